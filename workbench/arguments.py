@@ -1,0 +1,39 @@
+"""Checks of plain arguments, so that every public call words its refusals alike."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection
+
+import numpy as np
+
+
+def integer(name: str, value: object, low: int = 0, high: int | None = None) -> int:
+    """`value` as a Python int in [low, high]. NumPy integers pass; bools and floats do not."""
+    allowed = f"of at least {low}" if high is None else f"from {low} to {_spell(high)}"
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer {allowed}, not {value!r}")
+    if value < low or (high is not None and int(value) > high):
+        raise ValueError(f"{name} must be an integer {allowed}, not {value}")
+    return int(value)
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    listed = ", ".join(repr(choice) for choice in choices)
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be one of {listed}, not {value!r}")
+    raise ValueError(f"{name} must be one of {listed}, not {value!r}{suggest(value, choices)}")
+
+
+def suggest(misspelt: str, choices: Collection[str]) -> str:
+    """A clause that offers the nearest choice, or nothing."""
+    nearest = difflib.get_close_matches(misspelt, list(choices), n=1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def _spell(limit: int) -> str:
+    if limit > 2**16 and limit & (limit + 1) == 0:
+        return f"2^{limit.bit_length()} - 1"
+    return str(limit)

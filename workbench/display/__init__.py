@@ -1,0 +1,1 @@
+"""Text and HTML forms, plots, widgets and magics."""

@@ -1,0 +1,60 @@
+"""The one look of every picture."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+from cycler import cycler
+from matplotlib.figure import Figure
+
+# Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
+BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+PURPLE, SKY, YELLOW, GREY = "#CC79A7", "#56B4E9", "#F0E442", "#7F7F7F"
+PALETTE = (BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY, YELLOW)
+ENGINE_COLOURS = {
+    "tensor": BLUE,
+    "vector": GREEN,
+    "scalar": ORANGE,
+    "gpsimd": PURPLE,
+    "dma": SKY,
+    "sync": GREY,
+    "collective": RED,
+}
+SEQUENTIAL = "cividis"
+
+
+class Picture(Figure):
+    """A figure that shows in a notebook by itself, with a stable text form and no pyplot state."""
+
+    description = ""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=self.dpi, metadata={"Software": None})
+        return image.getvalue()
+
+    def __repr__(self) -> str:
+        return f"<picture: {self.description}>"
+
+    __str__ = __repr__
+
+
+def figure(
+    description: str,
+    rows: int = 1,
+    columns: int = 1,
+    size: tuple[float, float] = (8.0, 3.4),
+    **subplot_options: Any,
+) -> tuple[Picture, Any]:
+    """A matplotlib figure and its axes. `description` is its text form."""
+    # An opaque white ground keeps the labels legible in JupyterLab's dark theme too.
+    picture = Picture(figsize=size, dpi=90, layout="constrained", facecolor="white")
+    picture.description = description
+    axes = picture.subplots(rows, columns, **subplot_options)
+    for panel in picture.axes:
+        panel.set_prop_cycle(cycler(color=PALETTE))
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.set_axisbelow(True)
+        panel.grid(color="#E6E6E6")
+    return picture, axes

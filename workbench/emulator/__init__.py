@@ -1,0 +1,1 @@
+"""The public NKI API on NumPy, faithful per engine, recording a trace."""

@@ -1,0 +1,1 @@
+"""`nki.isa`: a file per instruction family. Each lists its public names in `__all__`."""

@@ -1,0 +1,132 @@
+"""The memory behind tensors."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from workbench.emulator.dtypes import DType
+from workbench.emulator.machine import Core, Machine, fail, user_line
+from workbench.emulator.options import MAX_BYTES_VARIABLE
+from workbench.targets import PARTITIONS
+from workbench.trace import ON_CHIP, Buffer, Region
+
+# What AWS's simulator leaves in fresh integer tiles. Float tiles hold NaN.
+_FRESH_INTEGER = 4
+
+
+class Storage:
+    """A buffer's bytes. They are freed with its last tensor; the trace keeps only the `Buffer`."""
+
+    __slots__ = ("_held", "_machine", "_pitch", "buffer", "bytes", "written")
+
+    def __init__(self, machine: Machine, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self.bytes: Any = None  # stays None in a run that skips the arithmetic
+        self.written = False
+        self._machine = machine
+        self._pitch = buffer.row_bytes
+        self._held = 0
+
+    def __del__(self) -> None:
+        self._machine.live_bytes -= self._held
+
+    def reserve(self) -> None:
+        size, limit = self.buffer.nbytes, self._machine.options.max_bytes
+        if self._machine.live_bytes + size > limit:
+            fail(
+                "emulator-limit",
+                f"a {self.buffer.dtype} tensor of shape {self.buffer.shape} takes {size:,} bytes, "
+                f"which brings the kernel past the limit of {limit:,}. "
+                f"If that size is meant, raise {MAX_BYTES_VARIABLE}",
+            )
+        self.bytes = np.empty(size, np.uint8)
+        self._held = size
+        self._machine.live_bytes += size
+
+    def place(self, memory: np.ndarray, partition: int, byte: int) -> None:
+        """Live inside `memory`, so that tiles at one address overlap as they do on the device."""
+        self._pitch = memory.shape[1]
+        self.bytes = memory.reshape(-1)[partition * self._pitch + byte :]
+
+    def view(self, region: Region, dtype: DType) -> np.ndarray:
+        """The region's elements in place, without regard to any indirection."""
+        start = region.offset * dtype.itemsize
+        strides = [stride * dtype.itemsize for stride in region.strides]
+        if self._pitch != self.buffer.row_bytes:
+            partition, byte = divmod(start, self.buffer.row_bytes)
+            start, strides[0] = partition * self._pitch + byte, self._pitch
+        return np.ndarray(region.shape, dtype.storage, self.bytes, start, strides)
+
+
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for count in reversed(shape):
+        strides.append(step)
+        step *= count
+    return tuple(reversed(strides))
+
+
+def whole(buffer: Buffer, dtype: DType) -> Region:
+    return Region(buffer, dtype, dtype.itemsize, buffer.shape, row_major_strides(buffer.shape), 0)
+
+
+def allocate(
+    core: Core,
+    shape: tuple[int, ...],
+    dtype: DType,
+    space: str,
+    name: str = "",
+    address: tuple[int, int] | None = None,
+    role: str = "local",
+    contents: np.ndarray | None = None,
+) -> Storage:
+    machine = core.machine
+    partitions = shape[0] if space in ON_CHIP else 1
+    row_bytes = math.prod(shape[space in ON_CHIP :]) * dtype.itemsize
+    buffers = machine.trace.buffers
+    place = (machine.trace.file, machine.trace.line) if role == "input" else user_line()
+    buffer = Buffer(
+        len(buffers), name, space, shape, dtype, partitions, row_bytes, role, address,
+        core.index, core.rank, *place,
+    )  # fmt: skip
+    buffers.append(buffer)
+    storage = Storage(machine, buffer)
+    if core.computes and not _place_at_address(core, storage):
+        storage.reserve()
+        elements = storage.bytes.view(dtype.storage)
+        if contents is None:
+            elements.fill(_FRESH_INTEGER if dtype.storage.kind in "iu" else np.nan)
+        else:
+            elements.reshape(contents.shape)[...] = contents
+    return storage
+
+
+def allocate_shared(core: Core, shape: tuple[int, ...], dtype: DType, name: str) -> Storage:
+    """Shared HBM: the same allocation on each core of a rank gives the same memory."""
+    if core.options.lnc == 1:
+        return allocate(core, shape, dtype, "shared_hbm", name)
+    key = core.next_visit(("shared_hbm", core.rank, name, shape, dtype))
+    if key not in core.machine.shared:
+        core.machine.shared[key] = allocate(core, shape, dtype, "shared_hbm", name)
+    return core.machine.shared[key]
+
+
+def _place_at_address(core: Core, storage: Storage) -> bool:
+    """A tile that does not fit at its address gets memory of its own; a check reports it."""
+    buffer, target = storage.buffer, core.target
+    if buffer.address is None or buffer.space not in ON_CHIP:
+        return False
+    partition, byte = buffer.address
+    width = target.sbuf_partition_bytes if buffer.space == "sbuf" else target.psum_partition_bytes
+    if not (
+        0 <= partition <= PARTITIONS - buffer.partitions and 0 <= byte <= width - buffer.row_bytes
+    ):
+        return False
+    if buffer.space not in core.state:
+        # All ones is NaN in every float type.
+        core.state[buffer.space] = np.full((PARTITIONS, width), 0xFF, np.uint8)
+    storage.place(core.state[buffer.space], partition, byte)
+    return True

@@ -1,0 +1,1 @@
+"""Short NumPy definitions of what each kernel computes."""

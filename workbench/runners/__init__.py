@@ -1,0 +1,1 @@
+"""Chooses where a kernel runs, and runs it there."""

@@ -1,0 +1,52 @@
+"""The emulator as a runner: execute, then check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from workbench.checks import check
+from workbench.emulator.launch import execute, new_trace
+from workbench.emulator.options import Observer, Options
+from workbench.runners.run import Run
+from workbench.runners.settings import Settings
+from workbench.trace import KernelError, fold
+
+
+def emulate(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    settings: Settings,
+    observer: Observer | None = None,
+) -> Run:
+    options = Options(settings.target, settings.lnc, settings.nki_version, observer=observer)
+    trace = new_trace(function, options)
+    try:
+        output = execute(function, args, kwargs, options, trace)
+    except KernelError as error:
+        error.findings[:] = fold([*error.findings, *check(trace, function, finished=False)])
+        raise
+    findings = check(trace, function)
+    return Run(
+        trace.kernel,
+        output,
+        "emulator",
+        trace.target,
+        trace.lnc,
+        trace.nki_version,
+        trace,
+        findings,
+    )
+
+
+def trace_shapes(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings
+) -> Run:
+    """The kernel's trace from shapes alone, without arithmetic or checks."""
+    options = Options(settings.target, settings.lnc, settings.nki_version, computes=False)
+    trace = new_trace(function, options)
+    output = execute(function, args, kwargs, options, trace)
+    return Run(
+        trace.kernel, output, settings.runner, trace.target, trace.lnc, trace.nki_version, trace
+    )
