@@ -16,6 +16,35 @@ if TYPE_CHECKING:
     from workbench.timing import Timeline
 
 
+@dataclass(frozen=True, repr=False)
+class Measurement:
+    """The times of a run on a device. Only `device_ns` is comparable with a modelled time."""
+
+    device_ns: float  # the kernel on the device, by the profiler
+    cold_ns: float  # the first call, by the host's clock: it compiles
+    warm_ns: float  # the same call again, which can reuse the SDK's cache
+
+    @property
+    def compile_ns(self) -> float:
+        """What only the first call paid."""
+        return max(self.cold_ns - self.warm_ns, 0.0)
+
+    @property
+    def host_ns(self) -> float:
+        """What a warm call spends off the device: dispatch, loading and transfers."""
+        return max(self.warm_ns - self.device_ns, 0.0)
+
+    def __repr__(self) -> str:
+        parts = {
+            "device": self.device_ns,
+            "host": self.host_ns,
+            "compile": self.compile_ns,
+            "cold call": self.cold_ns,
+            "warm call": self.warm_ns,
+        }
+        return ", ".join(f"{name} {duration(ns)} measured" for name, ns in parts.items())
+
+
 @dataclass(eq=False, repr=False)
 class Run(Showable):
     """A kernel's output, and what is known of how it came about."""
@@ -28,6 +57,7 @@ class Run(Showable):
     nki_version: str
     trace: Trace | None = None
     findings: list[Finding] = field(default_factory=list)
+    measured: Measurement | None = None  # only from a device
 
     @cached_property
     def timeline(self) -> Timeline | None:
@@ -48,9 +78,13 @@ class Run(Showable):
             engines = Counter(instruction.engine for instruction in self.trace)
             counts = ", ".join(f"{count:,} {engine}" for engine, count in engines.most_common())
             lines.append(f"instructions: {counts or 'none'}")
-        return "\n".join(
-            [*lines, *(map(repr, self.findings) if self.findings else ["no findings"])]
-        )
+        if self.measured is not None:
+            lines.append(repr(self.measured))
+        if self.findings:
+            lines.extend(map(repr, self.findings))
+        else:
+            lines.append("not checked" if self.trace is None else "no findings")
+        return "\n".join(lines)
 
 
 def describe(output: Any) -> str:
@@ -59,3 +93,10 @@ def describe(output: Any) -> str:
     if hasattr(output, "shape"):
         return f"{output.dtype}{list(output.shape)}"
     return repr(output)
+
+
+def duration(ns: float) -> str:
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if ns >= size:
+            return f"{ns / size:.3g} {unit}"
+    return f"{ns:.0f} ns"
