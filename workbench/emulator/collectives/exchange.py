@@ -131,7 +131,7 @@ def _running(call: Call, group: tuple[int, ...]) -> tuple[int, ...]:
         call.fail(
             "invalid-operand",
             f"the group names rank {max(group)}, but this launch has {core.machine.ranks}. "
-            f"Pass an argument as wb.PerRank([...]) with {max(group) + 1} values, one for each rank",
+            f"Pass an argument as wb.PerRank([...]) with {max(group) + 1} values, one a rank",
         )
     return group
 
