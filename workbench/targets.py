@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 KIB = 1024
 GIB = 1024**3
@@ -19,6 +19,14 @@ NKI_VERSIONS = ("0.3", "0.4", "0.5", "0.6", "0.7")
 _ARCHITECTURE = "NKI architecture guides"
 _INSTANCES = "Trn1, Trn2 and Inf2 architecture pages"
 _ISA = "nki.isa reference"
+_COST_TABLES = "nki.isa reference of SDK 2.26, the last with cost tables"
+_TRN1_GUIDE = "Trainium and Inferentia2 architecture guide"
+_TRN2_GUIDE = "Trainium2 architecture guide"
+_TRN3_GUIDE = "Trainium3 architecture guide"
+_DMA_OVERVIEW = "NKI DMA overview"
+_DMA_GUIDE = "NKI DMA bandwidth guide"
+_TRNRAND = "trnrand's trn2 profile"
+_VECTOR_ADDS = "the vector additions on trn2"
 
 
 def _figure(basis: str, source: str, *values: Any) -> Any:
@@ -46,6 +54,54 @@ class Target:
     matmul_stationary_max: int = _figure(DOCUMENTED, _ISA, 128)
     matmul_moving_max: int = _figure(DOCUMENTED, _ISA, 512, 512, 4096)
 
+    tensor_ghz: float = _figure(DOCUMENTED, _ARCHITECTURE, 2.8, 2.4, 2.4)
+    vector_ghz: float = _figure(DOCUMENTED, _ARCHITECTURE, 1.12, 0.96, 1.2)
+    scalar_ghz: float = _figure(DOCUMENTED, _ARCHITECTURE, 1.4, 1.2, 1.2)
+    gpsimd_ghz: float = _figure(DOCUMENTED, _ARCHITECTURE, 1.4, 1.2, 1.2)
+    launch_ns: float = _figure(CALIBRATED, "The one-tile vector addition on trn2", 10_000.0)
+    semaphore_ns: float = _figure(ASSUMED, "A signal from one engine to another", 100.0)
+
+    min_cycles: int = _figure(DOCUMENTED, f"{_COST_TABLES}: MIN_II", 64)
+    access_cycles: int = _figure(DOCUMENTED, f"{_TRN1_GUIDE}: starting a tensor access", 60)
+    fast_stride_bytes: int = _figure(DOCUMENTED, f"{_TRN1_GUIDE}: wider strides halve the rate", 16)
+    runtime_offset_cycles: int = _figure(DOCUMENTED, _COST_TABLES, 600)
+    gpsimd_start_cycles: int = _figure(DOCUMENTED, f"{_COST_TABLES}: iota, affine_select", 150)
+    # From an engine's being free again until another instruction can read the result.
+    tensor_result_cycles: int = _figure(ASSUMED, "Across and down the 128 x 128 array", 256)
+    vector_result_cycles: int = _figure(CALIBRATED, f"{_TRNRAND}: lone shift and xor", 85)
+    scalar_result_cycles: int = _figure(
+        CALIBRATED, f"NKI performance guide (v2); profiles in the {_DMA_OVERVIEW}", 140, 290, 290
+    )
+    vector_sbuf_ports: int = _figure(
+        DOCUMENTED, f"{_ARCHITECTURE}: 128 or 256 elements a cycle; {_TRNRAND} agrees", 1, 2, 2
+    )
+    vector_16_bit_speedup: int = _figure(DOCUMENTED, f"{_TRN2_GUIDE}: performance mode", 1, 2, 2)
+    scalar_16_bit_speedup: int = _figure(DOCUMENTED, _TRN3_GUIDE, 1, 1, 2)
+    float32_matmul_passes: int = _figure(DOCUMENTED, _TRN1_GUIDE, 4)
+    float32_transpose_passes: int = _figure(DOCUMENTED, f"{_TRN2_GUIDE}: transpose mode", 4, 2, 2)
+    activation_table_ns: float = _figure(CALIBRATED, f"Profiles in the {_DMA_OVERVIEW}", 1300.0)
+    vector_blocks_gpsimd: bool = _figure(DOCUMENTED, f"{_TRN1_GUIDE}; {_TRNRAND}", True)
+    vector_blocks_scalar_on_psum: bool = _figure(DOCUMENTED, _ARCHITECTURE, True, False, False)
+
+    dma_engines: int = _figure(DOCUMENTED, _DMA_OVERVIEW, 16)
+    dma_bytes_per_ns: float = _figure(DOCUMENTED, f"{_DMA_GUIDE}: per engine", 17.0, 23.0, 33.0)
+    dma_latency_ns: float = _figure(DOCUMENTED, f"{_DMA_GUIDE}: issue included", 1300.0)
+    dma_descriptor_ns: float = _figure(CALIBRATED, f"{_DMA_OVERVIEW}: 8 short rows in 97 ns", 12.0)
+    dma_efficient_bytes: int = _figure(DOCUMENTED, f"{_DMA_GUIDE}: least advised row", 2 * KIB)
+    # The rate over the first `dma_efficient_bytes` of each row, when rows lie apart in HBM.
+    dma_strided_bytes_per_ns: float = _figure(
+        CALIBRATED, "The matmuls on trn1, which all move 104 GB/s; peak elsewhere", 6.5, 23.0, 33.0
+    )
+    dma_transpose_share: float = _figure(DOCUMENTED, f"{_TRN2_GUIDE}: from HBM", 0.9)
+    dma_sbuf_transpose_share: float = _figure(DOCUMENTED, f"{_TRN2_GUIDE}: within SBUF", 0.5)
+    dma_accumulate_share: float = _figure(DOCUMENTED, _TRN3_GUIDE, 0.5, 0.5, 1.0)
+    gpsimd_dma_bytes_per_ns: float = _figure(DOCUMENTED, _TRN2_GUIDE, 153.0)
+    swdge_ns: float = _figure(CALIBRATED, f"Tiles of one row in {_VECTOR_ADDS}", 485.0)
+    swdge_descriptor_ns: float = _figure(CALIBRATED, f"Tiles of 128 rows in {_VECTOR_ADDS}", 0.9)
+    swdge_index_ns: float = _figure(ASSUMED, "Reading and checking one index of a gather", 4.0)
+    hwdge_ns: float = _figure(DOCUMENTED, "NKI descriptor generation reference", 600.0)
+    static_dma_ns: float = _figure(ASSUMED, "Triggering descriptors that the host built", 200.0)
+
     @property
     def sbuf_usable_bytes(self) -> int:
         """What a kernel may use of one SBUF partition."""
@@ -54,6 +110,11 @@ class Target:
     @property
     def psum_partition_bytes(self) -> int:
         return self.psum_banks * self.psum_bank_bytes
+
+    @property
+    def dma_gb_per_s(self) -> float:
+        """All of a core's DMA engines together."""
+        return self.dma_engines * self.dma_bytes_per_ns
 
     def __repr__(self) -> str:
         return f"Target({self.name})"
@@ -67,6 +128,70 @@ def _build(name: str, generation: int) -> Target:
 TARGETS = {
     name: _build(name, generation)
     for name, generation in (("trn1", 2), ("inf2", 2), ("trn2", 3), ("trn3", 4))
+}
+
+
+class Rate(NamedTuple):
+    """An instruction's cycles for each element in a partition, before any faster mode."""
+
+    cycles: float
+    basis: str
+    source: str
+
+
+def _rates(cycles: float, basis: str, source: str, ops: str) -> dict[str, Rate]:
+    return dict.fromkeys(ops.split(), Rate(cycles, basis, source))
+
+
+_ONE_INPUT = f"{_TRN1_GUIDE}: the rule for one input tile"
+_TWO_INPUTS = f"{_TRN1_GUIDE}: the rule for two input tiles"
+
+# On the Vector and Scalar engines.
+STREAM_RATES = {
+    **_rates(
+        1,
+        DOCUMENTED,
+        _COST_TABLES,
+        "activation activation_reduce bn_stats dropout max8 memset nc_find_index8 "
+        "nc_match_replace8 nc_stream_shuffle nc_transpose range_select tensor_copy tensor_reduce "
+        "tensor_scalar tensor_scalar_reduce",
+    ),
+    **_rates(
+        2,
+        DOCUMENTED,
+        _COST_TABLES,
+        "scalar_tensor_tensor tensor_copy_predicated tensor_tensor tensor_tensor_scan",
+    ),
+    **_rates(13 / 3, DOCUMENTED, _COST_TABLES, "bn_aggr"),
+    **_rates(8, DOCUMENTED, _COST_TABLES, "reciprocal"),
+    **_rates(1 / 4, DOCUMENTED, _TRN3_GUIDE, "exponential quantize_mx rand2"),
+    **_rates(
+        1,
+        ASSUMED,
+        _ONE_INPUT,
+        "activate2 rand_get_state rand_set_state rng set_rng_seed tensor_scalar_cumulative",
+    ),
+    **_rates(2, ASSUMED, _TWO_INPUTS, "select_reduce"),
+}
+
+GPSIMD_RATES = {
+    **_rates(1, DOCUMENTED, _COST_TABLES, "affine_select iota"),
+    **_rates(4, DOCUMENTED, _ISA, "topk"),
+    **_rates(4, DOCUMENTED, "NKI API reference: rsqrt at a quarter of Scalar's rate", "activation"),
+    **_rates(6.5, CALIBRATED, f"{_TRNRAND}: a 32-bit add", "tensor_tensor"),
+    **_rates(3.25, ASSUMED, "Half of tensor_tensor, for one input tile", "tensor_scalar"),
+    **_rates(
+        1,
+        ASSUMED,
+        "As iota: no arithmetic on the data",
+        "memset rand_get_state rand_set_state rng set_rng_seed tensor_copy",
+    ),
+    **_rates(
+        6.5,
+        ASSUMED,
+        "As tensor_tensor, the one measured GpSimd loop",
+        "local_gather nc_n_gather nonzero_with_count sequence_bounds tensor_partition_reduce",
+    ),
 }
 
 

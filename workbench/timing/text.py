@@ -1,0 +1,33 @@
+"""Times, sizes and tables as text."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+TIME_UNITS = (("s", 1e9), ("ms", 1e6), ("us", 1e3), ("ns", 1.0))
+_SIZE_UNITS = (("GiB", 2.0**30), ("MiB", 2.0**20), ("KiB", 2.0**10), ("B", 1.0))
+
+
+def unit_for(value: float, units: Sequence[tuple[str, float]] = TIME_UNITS) -> tuple[str, float]:
+    return next((unit for unit in units if abs(value) >= unit[1]), units[-1])
+
+
+def duration(ns: float) -> str:
+    name, scale = unit_for(ns)
+    return f"{ns / scale:.4g} {name}"
+
+
+def size(nbytes: float) -> str:
+    name, scale = unit_for(nbytes, _SIZE_UNITS)
+    return f"{nbytes / scale:.4g} {name}"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.rjust(width) if column in right else cell.ljust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in (header, *rows)
+    )

@@ -1,0 +1,127 @@
+"""A kernel's modelled latency, and where the time goes."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from workbench.showable import Showable
+from workbench.timing import breakdown, text
+from workbench.timing.compute_costs import matmul_flops
+from workbench.timing.critical_path import CriticalPath, critical_path
+from workbench.timing.dma_costs import hbm_bytes
+from workbench.timing.schedules import Schedule, make_schedule
+from workbench.timing.steps import DISPLAY_NAMES, ENGINES
+from workbench.trace import Trace
+
+_ALWAYS_LISTED = ("tensor", "vector", "scalar", "gpsimd", "dma")
+
+
+class Timeline(Showable):
+    """A trace scheduled on its target's engines. Every time is modelled, in nanoseconds."""
+
+    def __init__(self, steps: Schedule) -> None:
+        self._schedule = steps
+        self.trace = steps.trace
+        self.total_ns = steps.total_ns
+
+    @property
+    def launch_ns(self) -> float:
+        """The part of the total that any kernel takes, before its first instruction."""
+        return self._schedule.target.launch_ns if len(self.trace) else 0.0
+
+    @cached_property
+    def start_ns(self) -> np.ndarray:
+        """When each instruction of the trace starts. A DMA starts as it is issued."""
+        return self._schedule.starts[self._schedule.first_nodes]
+
+    @cached_property
+    def end_ns(self) -> np.ndarray:
+        """When each instruction of the trace leaves its engine."""
+        return self._schedule.ends[self._schedule.last_nodes]
+
+    @cached_property
+    def busy_ns(self) -> dict[str, float]:
+        """Each engine's busy time on the core where it is busiest. DMA includes issuing."""
+        steps = self._schedule
+        busy = {e: float(steps.busy_by_core(steps.on_engine(e)).max()) for e in ENGINES}
+        return {engine: ns for engine, ns in busy.items() if ns or engine in _ALWAYS_LISTED}
+
+    @property
+    def utilisation(self) -> dict[str, float]:
+        """`busy_ns` as fractions of the total."""
+        return {engine: ns / (self.total_ns or 1.0) for engine, ns in self.busy_ns.items()}
+
+    @property
+    def bottleneck(self) -> str:
+        """The busiest engine, or "none" for a kernel without instructions."""
+        return max(self.busy_ns, key=self.busy_ns.__getitem__) if len(self.trace) else "none"
+
+    @cached_property
+    def _hbm_traffic(self) -> tuple[int, int]:
+        moved = [hbm_bytes(instruction) for instruction in self.trace]
+        moved += [(max(-n, 0), max(n, 0)) for n in self._schedule.spills.values()]
+        return sum(read for read, _ in moved), sum(written for _, written in moved)
+
+    @property
+    def hbm_read_bytes(self) -> int:
+        return self._hbm_traffic[0]
+
+    @property
+    def hbm_write_bytes(self) -> int:
+        return self._hbm_traffic[1]
+
+    @property
+    def hbm_bytes(self) -> int:
+        """Read and written by all cores, spills included."""
+        return sum(self._hbm_traffic)
+
+    @cached_property
+    def matmul_flops(self) -> int:
+        return sum(map(matmul_flops, self.trace))
+
+    @cached_property
+    def critical_path(self) -> CriticalPath:
+        return critical_path(self._schedule)
+
+    @cached_property
+    def by_line(self) -> breakdown.Breakdown:
+        return breakdown.by_line(self._schedule, self._critical_ns)
+
+    @cached_property
+    def by_stage(self) -> breakdown.Breakdown:
+        return breakdown.by_stage(self._schedule, self._critical_ns)
+
+    @cached_property
+    def _critical_ns(self) -> np.ndarray:
+        """Each instruction's part of the critical path. The launch is no instruction's."""
+        parts = np.zeros(len(self.trace))
+        for number, link in enumerate(self.critical_path):
+            parts[link.position] += link.end_ns - link.start_ns + (link.wait_ns if number else 0.0)
+        return parts
+
+    def _title(self) -> str:
+        trace = self.trace
+        ranks = f", {trace.ranks} ranks" if trace.ranks > 1 else ""
+        return f"{trace.kernel} on {trace.target}, LNC {trace.lnc}{ranks}"
+
+    def __repr__(self) -> str:
+        rows = [
+            [DISPLAY_NAMES[engine], text.duration(ns), f"{self.utilisation[engine]:.0%}"]
+            for engine, ns in self.busy_ns.items()
+        ]
+        read, written = map(text.size, self._hbm_traffic)
+        return "\n".join(
+            [
+                f"{self._title()}: {text.duration(self.total_ns)} modelled",
+                f"bottleneck: {DISPLAY_NAMES.get(self.bottleneck, self.bottleneck)}",
+                text.table(["engine", "busy", "utilisation"], rows, right=(1, 2)),
+                f"HBM: {read} read, {written} written",
+            ]
+        )
+
+
+def schedule(trace: Trace) -> Timeline:
+    """Model a trace's latency. The result depends on shapes and never on values."""
+    return Timeline(make_schedule(trace))
