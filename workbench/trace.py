@@ -43,7 +43,11 @@ class Finding(Showable):
         return f"{place}{self.severity} [{self.code}] {self.message}{repeats}"
 
 
-def fold(findings: Iterable[Finding]) -> list[Finding]:
+class Findings(list[Finding], Showable):
+    """A list of findings that shows as a card in a notebook."""
+
+
+def fold(findings: Iterable[Finding]) -> Findings:
     """Merge the repeats from each line into the first, with a count."""
     first: dict[tuple[str, str, str, int], Finding] = {}
     counts: dict[tuple[str, str, str, int], int] = {}
@@ -51,14 +55,14 @@ def fold(findings: Iterable[Finding]) -> list[Finding]:
         key = (finding.code, finding.severity, finding.file, finding.line)
         first.setdefault(key, finding)
         counts[key] = counts.get(key, 0) + finding.count
-    return [replace(finding, count=counts[key]) for key, finding in first.items()]
+    return Findings(replace(finding, count=counts[key]) for key, finding in first.items())
 
 
 class KernelError(Exception):
     """The kernel could not be run to its end. `findings` says why, the fatal one first."""
 
     def __init__(self, findings: Iterable[Finding]) -> None:
-        self.findings = list(findings)
+        self.findings = Findings(findings)
         super().__init__(self.findings)
 
     def __str__(self) -> str:

@@ -1,0 +1,80 @@
+"""The generators and the stream in NumPy."""
+
+from __future__ import annotations
+
+import numpy as np
+
+PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+_THREEFRY_ROTATIONS = ((10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20))
+_THREEFRY_PARITY = 0x1BD11BDA
+
+_CHUNK = 8192  # blocks at a time: their temporaries stay in the processor's cache
+
+
+def mulhilo32(a: np.ndarray, b: np.ndarray | np.uint32) -> tuple[np.ndarray, np.ndarray]:
+    product = np.multiply(a, b, dtype=np.uint64)
+    return (product >> 32).astype(np.uint32), product.astype(np.uint32)
+
+
+def philox4x32(counters: np.ndarray, keys: np.ndarray, rounds: int = 10) -> np.ndarray:
+    x0, x1, x2, x3 = counters.T
+    k0, k1 = keys.T
+    for _ in range(rounds):
+        high0, low0 = mulhilo32(x0, np.uint32(PHILOX_MULTIPLIERS[0]))
+        high1, low1 = mulhilo32(x2, np.uint32(PHILOX_MULTIPLIERS[1]))
+        x0, x1, x2, x3 = high1 ^ x1 ^ k0, low1, high0 ^ x3 ^ k1, low0
+        k0, k1 = k0 + np.uint32(PHILOX_KEY_STEPS[0]), k1 + np.uint32(PHILOX_KEY_STEPS[1])
+    return np.stack([x0, x1, x2, x3], axis=1)
+
+
+def threefry4x32(counters: np.ndarray, keys: np.ndarray, rounds: int = 20) -> np.ndarray:
+    key = [*keys.T, np.bitwise_xor.reduce(keys, axis=1) ^ np.uint32(_THREEFRY_PARITY)]
+    x = [counters[:, i] + key[i] for i in range(4)]
+    for number in range(rounds):
+        pairs = ((0, 1), (2, 3)) if number % 2 == 0 else ((0, 3), (2, 1))
+        for (a, b), rotation in zip(pairs, _THREEFRY_ROTATIONS[number % 8], strict=True):
+            x[a] = x[a] + x[b]
+            x[b] = (x[b] << rotation | x[b] >> (32 - rotation)) ^ x[a]
+        if number % 4 == 3:
+            injection = number // 4 + 1
+            x = [x[i] + key[(injection + i) % 5] for i in range(4)]
+            x[3] += injection
+    return np.stack(x, axis=1)
+
+
+def uniform(words: np.ndarray) -> np.ndarray:
+    return (words >> 8).astype(np.float32) * np.float32(2**-24)
+
+
+def box_muller(words: np.ndarray) -> np.ndarray:
+    """`u` is rounded as the stream defines; the rest is done in float64 and rounded once."""
+    u = words[0::2].astype(np.float32) * np.float32(2**-32) + np.float32(2**-33)
+    radius = np.sqrt(-2 * np.log(u, dtype=np.float64))
+    angle = 2 * np.pi * uniform(words[1::2]).astype(np.float64)
+    normals = np.empty(words.size, np.float32)
+    normals[0::2], normals[1::2] = radius * np.cos(angle), radius * np.sin(angle)
+    return normals
+
+
+def draw(
+    distribution: str, generator: str, n: int, seed: int, stream: int, offset: int
+) -> np.ndarray:
+    first, skip = divmod(offset, 4)
+    blocks = (skip + n + 3) // 4
+    values = np.empty((blocks, 4), np.uint32 if distribution == "bits" else np.float32)
+    key = np.array([[seed % 2**32, seed >> 32, 0, 0]], np.uint32)
+    counters = np.empty((4, min(blocks, _CHUNK)), np.uint32)
+    counters[2], counters[3] = stream % 2**32, stream >> 32
+    for start in range(0, blocks, _CHUNK):
+        index = np.arange(min(_CHUNK, blocks - start), dtype=np.uint64) + np.uint64(first + start)
+        chunk = counters[:, : index.size]
+        chunk[0], chunk[1] = index, index >> 32
+        if generator == "philox":
+            words = philox4x32(chunk.T, key[:, :2]).ravel()
+        else:
+            words = threefry4x32(chunk.T, key).ravel()
+        if distribution != "bits":
+            words = uniform(words) if distribution == "uniform" else box_muller(words)
+        values[start : start + index.size] = words.reshape(-1, 4)
+    return values.ravel()[skip : skip + n]
