@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+# Jupyter refuses to start as root unless told to, and containers often have no other user.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
+# The tests run side by side, where BLAS's own threads would only get in each other's way.
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: lab test lint notebooks bench conformance
+
+lab: $(READY)
+	$(BIN)/jupyter lab $(AS_ROOT) $(LAB_OPTIONS) notebooks/00-tour.ipynb
+
+test: $(READY)
+	$(ONE_THREAD) $(BIN)/pytest -q -n auto --maxprocesses 4 tests
+	$(ONE_THREAD) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadscope --nbval notebooks/
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+notebooks: $(READY)
+	$(BIN)/python tools/refresh_notebooks.py notebooks/*.ipynb
+
+bench: $(READY)
+	$(BIN)/pip install -q -e '.[bench]'
+	for script in $(filter-out %/compare.py,$(wildcard benchmarks/*.py)); do \
+		$(BIN)/python $$script || exit; \
+	done
+
+conformance: $(READY)
+	$(BIN)/python tools/conformance.py
+
+$(READY): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e '.[test,lint]'
+	touch $@

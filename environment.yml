@@ -1,0 +1,23 @@
+# From the checkout: conda env create -f environment.yml
+name: nki-workbench
+channels:
+  - conda-forge
+dependencies:
+  - python>=3.11,<3.14
+  - cloudpickle>=3.0
+  - greenlet>=3.0
+  - ipywidgets>=8.1
+  - jupyterlab>=4.2
+  - markupsafe>=2.1
+  - matplotlib-base>=3.8
+  - ml_dtypes>=0.5
+  - nbconvert>=7.16
+  - numpy>=2.0
+  - pandas>=2.2
+  - papermill>=2.6
+  - scipy>=1.13
+  - simpy>=4.1
+  - tqdm>=4.66
+  - pip
+  - pip:
+      - -e .[test]
