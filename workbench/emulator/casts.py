@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,45 @@ EXACT_LIMIT = 2**24  # float32 holds every integer up to here
 
 Bounds = tuple[float, float]
 
+_FLOAT32 = np.dtype(np.float32)
+_E4M3FN_ROUNDS_TO_NAN = 464  # halfway from the largest value, 448, to the code that means NaN
+
 
 def to_float32(values: Any) -> Any:
-    if isinstance(values, np.ndarray):
-        return values.astype(np.float32, copy=False)
-    return np.float32(values)
+    if not isinstance(values, np.ndarray):
+        return np.float32(values)
+    storage = values.dtype
+    if storage == _FLOAT32:
+        return values
+    if storage == dtypes.bfloat16.storage and values.ndim:
+        return np.left_shift(values.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    if storage.itemsize == 1 and storage.kind not in "iub" and values.ndim:
+        return _every_value(storage).take(values.view(np.uint8))
+    return values.astype(np.float32)
+
+
+@functools.cache
+def _every_value(storage: np.dtype[Any]) -> np.ndarray:
+    """A table is several times as fast as ml_dtypes' own conversion of an 8-bit float."""
+    return np.arange(256, dtype=np.uint8).view(storage).astype(np.float32)
 
 
 def bounds(values: np.ndarray) -> Bounds:
     """The least and the greatest value; both are NaN if any value is."""
-    return (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
+    if not values.size:
+        return 0.0, 0.0
+    return float(np.minimum.reduce(values, None)), float(np.maximum.reduce(values, None))
+
+
+def integer_bounds(values: np.ndarray) -> tuple[int, int]:
+    """An interval that holds every value: from zero, if that saves a pass over them."""
+    if not values.size:
+        return 0, 0
+    signed = values.dtype.kind == "i"
+    high = int(np.maximum.reduce(values.view(f"u{values.itemsize}") if signed else values, None))
+    if signed and high >> (8 * values.itemsize - 1):
+        return int(values.min()), int(values.max())
+    return 0, high
 
 
 def store(call: Call, dst: NkiTensor, result: np.ndarray, known: Bounds | None = None) -> None:
@@ -38,7 +68,11 @@ def from_float32(
     if dtype.is_integer:
         return _to_integer(call, values, dtype, known or bounds(values))
     if dtype is dtypes.tfloat32:
-        return _to_tfloat32(values)
+        return round_to_tfloat32(values)
+    if dtype is dtypes.float8_e4m3fn:
+        _check_e4m3fn(call, values)
+    elif dtype.is_packed:
+        _refuse_packed(call, dtype)
     return values.astype(dtype.storage, copy=False)
 
 
@@ -46,11 +80,13 @@ def convert(
     call: Call, values: np.ndarray, source: DType, dtype: DType, bit_exact: bool = True
 ) -> np.ndarray:
     """A copy's values. `bit_exact` is whether the engine leaves equal dtypes unconverted."""
-    if source is dtype and bit_exact:
+    if source is dtype and (bit_exact or source.is_packed):
         return values
+    if source.is_packed:
+        _refuse_packed(call, source)
     if not (source.is_integer and dtype.is_integer):
         return from_float32(call, to_float32(values), dtype)
-    low, high = bounds(values)
+    low, high = integer_bounds(values)
     if max(dtype.low, -EXACT_LIMIT) <= low and high <= min(dtype.high, EXACT_LIMIT):
         return values.astype(dtype.storage)
     exact = values.astype(np.int64)
@@ -76,13 +112,20 @@ def report_lost_bits(call: Call, exact: object, got: object, count: int, advice:
     )
 
 
+def round_to_tfloat32(values: np.ndarray) -> np.ndarray:
+    """Round away the 13 lowest bits of the mantissa, ties to even."""
+    bits = np.array(values, np.float32).view(np.uint32)
+    rounded = (bits + np.uint32(0xFFF) + ((bits >> 13) & 1)) & np.uint32(0xFFFFE000)
+    return np.where(np.isnan(values), values, rounded.view(np.float32))
+
+
 def _to_integer(call: Call, values: np.ndarray, dtype: DType, known: Bounds) -> np.ndarray:
     low, high = known
     if dtype.low <= low and high <= dtype.high:
         if dtype is dtypes.uint32 and high < 2**31:
             return np.rint(values).astype(np.int32).view(np.uint32)  # the signed cast is faster
         return np.rint(values).astype(dtype.storage)
-    rounded = np.rint(values).astype(np.float64)
+    rounded = np.asarray(np.rint(values), np.float64)
     clamped = (rounded < dtype.low) | (rounded > dtype.high)
     if clamped.any():
         advice = "Casts saturate and never wrap: keep the value in range, or use a wider dtype"
@@ -95,6 +138,25 @@ def _to_integer(call: Call, values: np.ndarray, dtype: DType, known: Bounds) -> 
     return np.clip(np.nan_to_num(rounded), dtype.low, dtype.high).astype(dtype.storage)
 
 
+def _check_e4m3fn(call: Call, values: np.ndarray) -> None:
+    beyond = np.abs(values) > _E4M3FN_ROUNDS_TO_NAN
+    if beyond.any():
+        call.warn(
+            "unverified-semantics",
+            f"{values[beyond][0]:g} is beyond float8_e4m3fn, which ends at 448 and has no "
+            f"infinity ({_elements(int(beyond.sum()))}). The docs do not say whether the cast "
+            "saturates; the emulator gives NaN. Clamp the value first",
+        )
+
+
+def _refuse_packed(call: Call, dtype: DType) -> None:
+    call.fail(
+        "invalid-operand",
+        f"{dtype} packs four values and cannot be converted. Only quantize_mx writes it and only "
+        "nc_matmul_mx reads it; to move its bits, copy between equal dtypes or use .view()",
+    )
+
+
 def _report_clamp(call: Call, value: object, count: int, dtype: DType, advice: str) -> None:
     call.warn(
         "saturating-cast",
@@ -105,10 +167,3 @@ def _report_clamp(call: Call, value: object, count: int, dtype: DType, advice: s
 
 def _elements(count: int) -> str:
     return "1 element" if count == 1 else f"{count:,} elements"
-
-
-def _to_tfloat32(values: np.ndarray) -> np.ndarray:
-    """Round away the 13 lowest bits of the mantissa, ties to even."""
-    bits = np.array(values, np.float32).view(np.uint32)
-    rounded = (bits + np.uint32(0xFFF) + ((bits >> 13) & 1)) & np.uint32(0xFFFFE000)
-    return np.where(np.isnan(values), values, rounded.view(np.float32))

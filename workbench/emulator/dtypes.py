@@ -52,6 +52,13 @@ float8_e5m2_x4 = _define("float8_e5m2_x4", np.uint32)
 float8_e4m3fn_x4 = _define("float8_e4m3fn_x4", np.uint32)
 float4_e2m1fn_x4 = _define("float4_e2m1fn_x4", np.uint16)
 
+WORDS = (int32, uint32)
+NARROW_INTEGERS = (int8, uint8, int16, uint16, bool_)
+INTEGERS = (*NARROW_INTEGERS, *WORDS)
+FLOAT8 = (float8_e4m3, float8_e4m3fn, float8_e5m2)
+NARROW_FLOATS = (*FLOAT8, float16, bfloat16)
+FLOATS = (*NARROW_FLOATS, tfloat32, float32)
+
 
 def as_dtype(dtype: Any) -> DType:
     """The NKI type for one of ours, its name, or a NumPy or torch type."""

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
+from enum import Enum
 from typing import Any
 
 import numpy as np
 
-from workbench.emulator import enums
+from workbench.emulator import dtypes, enums
 from workbench.emulator.call import Call
+from workbench.emulator.dtypes import DType
+from workbench.emulator.placement import check_placements, report_partition_broadcast
 from workbench.emulator.tensor import NkiTensor
 from workbench.trace import ON_CHIP
 
@@ -17,44 +21,203 @@ PSUM = ("psum",)
 HBM = ("private_hbm", "shared_hbm")
 DMA_REACH = SBUF + HBM
 
+INT32_MAX = 2**31 - 1
+
+_NUMBERS = (int, float, np.number, np.bool_, dtypes.bfloat16.storage.type)
+_FROM_GENERATION = {3: "trn2 and later", 4: "trn3"}
+_MOVE_TO = {"sbuf": "Copy it to SBUF first", "psum": "Allocate it with buffer=nl.psum"}
+
 
 def expect_in(call: Call, spaces: tuple[str, ...], **tensors: Any) -> None:
     for label, tensor in tensors.items():
-        if type(tensor) is not NkiTensor:
-            call.fail("invalid-operand", f"{label} must be a tensor, not {type(tensor).__name__}")
-        if tensor._space not in spaces:
-            call.error(
-                "invalid-operand",
-                f"{label} is in {tensor._space} but must be in {' or '.join(spaces)}",
-            )
+        if type(tensor) is not NkiTensor or tensor._space not in spaces:
+            _report_misplaced(call, spaces, label, tensor)
+
+
+def expect_tiles(call: Call, spaces: tuple[str, ...], **tiles: Any) -> None:
+    """Operands of a compute engine: in `spaces`, and placed where the engine reaches them."""
+    expect_in(call, spaces, **tiles)
+    check_placements(call, tiles)
+
+
+def _report_misplaced(call: Call, spaces: tuple[str, ...], label: str, tensor: Any) -> None:
+    if not isinstance(tensor, NkiTensor):
+        call.fail("invalid-operand", f"{label} must be a tensor, not {type(tensor).__name__}")
+    if tensor._space in spaces:
+        return
+    advice = _MOVE_TO.get(spaces[0], "Copy it there first")
+    if label.endswith("dst") and spaces[0] == "sbuf":
+        advice = "Write to an SBUF tile, and copy from there"
+    call.error(
+        "invalid-operand",
+        f"{label} is in {tensor._space} but must be in {' or '.join(spaces)}. {advice}",
+    )
+
+
+def expect_one_in_sbuf(call: Call, **pair: Any) -> None:
+    first, second = pair.values()
+    if isinstance(first, NkiTensor) and first._space == second._space == "psum":
+        call.error(
+            "invalid-operand",
+            f"{' and '.join(pair)} are both in PSUM, which has one read port. Copy one to SBUF",
+        )
 
 
 def expect_alike(call: Call, dst: NkiTensor, **tensors: NkiTensor) -> None:
-    """Each tensor has `dst`'s partitions, and as many elements in each."""
-    for label, tensor in tensors.items():
-        shape = tensor.shape
-        if shape != dst.shape and (
-            shape[0] != dst.shape[0] or math.prod(shape) != math.prod(dst.shape)
-        ):
+    """Each tensor has `dst`'s partitions, and as many elements in each.
+
+    One that NumPy would broadcast is an error that the emulator carries on from.
+    """
+    unlike = {
+        label: tensor.shape
+        for label, tensor in tensors.items()
+        if tensor.shape != dst.shape
+        and (tensor.shape[0] != dst.shape[0] or tensor.size != dst.size)
+    }
+    if not unlike:
+        return
+    rule = "They need the same number of partitions and of elements in each"
+    for label, shape in unlike.items():
+        if _broadcast_shape(shape, dst.shape) is None:
+            call.fail("invalid-operand", f"{label} has shape {shape} and dst {dst.shape}. {rule}")
+    label, shape = min(unlike.items(), key=lambda item: item[1][0])
+    if shape[0] != dst.shape[0]:
+        report_partition_broadcast(call, f"{label}, of shape {shape},", dst.shape[0])
+    else:
+        call.error(
+            "invalid-operand",
+            f"{label} has shape {shape} and dst {dst.shape}. {rule}: use .broadcast(), or "
+            "tensor_scalar for a (P, 1) operand",
+        )
+
+
+def _broadcast_shape(shape: tuple[int, ...], goal: tuple[int, ...]) -> tuple[int, ...] | None:
+    """`shape` in the rank of `goal`, such that it broadcasts to it."""
+    if shape[0] not in (1, goal[0]):
+        return None
+    if math.prod(shape[1:]) == math.prod(goal[1:]):
+        return (shape[0], *goal[1:])
+    if math.prod(shape[1:]) == 1:
+        return (shape[0], *[1] * (len(goal) - 1))
+    fits = len(shape) == len(goal) and all(n in (1, m) for n, m in zip(shape, goal, strict=True))
+    return shape if fits else None
+
+
+def expect_shape(call: Call, partitions: int, elements: int, **tiles: NkiTensor) -> None:
+    for label, tile in tiles.items():
+        if tile.shape[0] != partitions or tile.size != partitions * elements:
             call.fail(
                 "invalid-operand",
-                f"{label} has shape {shape} and dst {dst.shape}. They need the same number of "
-                "partitions and of elements in each",
+                f"{label} has shape {tile.shape}, but needs {partitions} partitions with "
+                f"{elements} element{'s' * (elements != 1)} in each",
             )
+
+
+def expect_dtype(call: Call, allowed: Collection[DType], **tiles: Any) -> None:
+    """A constant or None in place of a tile passes."""
+    for label, tile in tiles.items():
+        if isinstance(tile, NkiTensor) and tile.dtype not in allowed:
+            call.error(
+                "invalid-operand",
+                f"{label} is {tile.dtype} but must be {' or '.join(allowed)}. "
+                "Convert it with tensor_copy, or allocate it so",
+            )
+
+
+def expect_same_dtype(call: Call, dst: NkiTensor, **tiles: NkiTensor) -> None:
+    for label, tile in tiles.items():
+        if tile.dtype is not dst.dtype:
+            call.error(
+                "invalid-operand",
+                f"{label} is {tile.dtype} and dst {dst.dtype}, but this instruction does not "
+                "convert. Give both one dtype",
+            )
+
+
+def expect_unpacked(call: Call, *tiles: NkiTensor) -> None:
+    for tile in tiles:
+        if tile.dtype.is_packed:
+            call.fail(
+                "invalid-operand",
+                f"it cannot compute on {tile.dtype}, which packs four values for nc_matmul_mx",
+            )
+
+
+def expect_bitvec(call: Call, dst: NkiTensor, **tiles: NkiTensor) -> None:
+    """Bitvec operators take integer tiles of one dtype."""
+    for label, tile in {**tiles, "dst": dst}.items():
+        if not tile.dtype.is_integer:
+            call.error(
+                "invalid-operand",
+                f"{label} is {tile.dtype}, but bitvec operators take integers. "
+                f"Pass its .view(nl.uint{8 * tile.dtype.itemsize})",
+            )
+            return
+    for label, tile in tiles.items():
+        if tile.dtype.storage != dst.dtype.storage:
+            call.error(
+                "wont-compile",
+                f"a bitvec operator cannot go from {tile.dtype} ({label}) into {dst.dtype} (dst). "
+                "That simulates, but the compiler's verifier refuses it. Use .view() to give "
+                "both one dtype",
+            )
+            return
+
+
+def expect_available(call: Call, what: str, generation: int = 2, nki_version: str = "0.3") -> None:
+    core = call.core
+    if core.target.generation < generation:
+        call.error(
+            "invalid-operand",
+            f"{what} exists on {_FROM_GENERATION[generation]}, not on {core.target.name}. "
+            "Choose that target, or do without it",
+        )
+    if core.older_than(nki_version):
+        call.error(
+            "wont-compile",
+            f"{what} needs NKI {nki_version} or later, and this is {core.options.nki_version}",
+        )
+
+
+def expect_member(call: Call, enumeration: type[Enum], label: str, value: Any) -> None:
+    if not isinstance(value, enumeration):
+        call.fail(
+            "invalid-operand",
+            f"{label} must be a member of nisa.{enumeration.__name__}, not {value!r}",
+        )
 
 
 def choose_engine(call: Call, engine: Any, default: str, allowed: tuple[str, ...]) -> str:
     if engine is enums.engine.unknown:
         return default
-    if not isinstance(engine, enums.engine):
-        call.fail("invalid-operand", f"engine must be a member of nisa.engine, not {engine!r}")
+    expect_member(call, enums.engine, "engine", engine)
     if engine.name not in allowed:
-        choices = " or ".join(allowed)
         call.error(
-            "invalid-operand", f"with these operands it runs on {choices}, not {engine.name}"
+            "invalid-operand",
+            f"with these operands it runs on {' or '.join(allowed)}, not {engine.name}",
         )
         return default
     return engine.name
+
+
+def expect_constants(call: Call, **constants: Any) -> None:
+    for label, value in constants.items():
+        if not isinstance(value, _NUMBERS):
+            call.fail("invalid-operand", f"{label} must be a number, not {value!r}")
+        if isinstance(value, int) and value > INT32_MAX and call.core.older_than("0.4"):
+            call.error(
+                "wont-compile",
+                f"{label} is {value:#x}, and NKI 0.3 refuses an immediate above 2^31 - 1 "
+                "(NCC_IBCG901). Pass it in a tile, or build it from 16-bit halves",
+            )
+
+
+def expect_int32(call: Call, **constants: Any) -> None:
+    for label, value in constants.items():
+        if not isinstance(value, int | np.integer):
+            call.fail("invalid-operand", f"{label} must be an integer, not {value!r}")
+        if not -INT32_MAX - 1 <= value <= INT32_MAX:
+            call.error("invalid-operand", f"{label} is {value}, but must fit in int32")
 
 
 def expect_per_partition(call: Call, data: NkiTensor, **operands: Any) -> tuple[NkiTensor, ...]:
@@ -62,25 +225,69 @@ def expect_per_partition(call: Call, data: NkiTensor, **operands: Any) -> tuple[
     tiles = []
     for label, operand in operands.items():
         if isinstance(operand, NkiTensor):
-            expect_in(call, ON_CHIP, **{label: operand})
-            if operand.size != operand.shape[0] or operand.shape[0] not in (1, data.shape[0]):
-                call.fail(
-                    "invalid-operand",
-                    f"{label} has shape {operand.shape} but must be ({data.shape[0]}, 1)",
-                )
+            expect_tiles(call, ON_CHIP, **{label: operand})
+            if operand.size == 1 < data.shape[0]:
+                report_partition_broadcast(call, label, data.shape[0])
+            else:
+                expect_shape(call, data.shape[0], 1, **{label: operand})
             tiles.append(operand)
-        elif operand is not None and not isinstance(operand, int | float | np.number):
-            call.fail("invalid-operand", f"{label} must be a number or a tile, not {operand!r}")
+        elif operand is not None:
+            expect_constants(call, **{label: operand})
     return tuple(tiles)
 
 
+def expect_float32_operands(call: Call, **operands: Any) -> None:
+    """The (P, 1) operands of arithmetic, which the engine takes as float32 immediates."""
+    for label, operand in operands.items():
+        if not isinstance(operand, NkiTensor) or operand.dtype is dtypes.float32:
+            continue
+        if operand.dtype.is_integer:
+            call.error(
+                "wont-compile",
+                f"{label} is a (P, 1) tile of {operand.dtype}, but arithmetic with a (P, 1) "
+                "operand is float32 only. That simulates, but does not compile. For integers use "
+                "tensor_tensor with the operand's .broadcast(); otherwise convert it to float32",
+            )
+        else:
+            expect_dtype(call, (dtypes.float32,), **{label: operand})
+
+
 def read_like(call: Call, tensor: NkiTensor, like: NkiTensor) -> np.ndarray:
+    """The values of an operand that passed `expect_alike`, in the shape of `like`."""
     values = call.read(tensor)
-    return values if values.shape == like.shape else values.reshape(like.shape)
+    if values.shape == like.shape:
+        return values
+    if values.size == like.size:
+        return values.reshape(like.shape)
+    shape = _broadcast_shape(values.shape, like.shape)
+    assert shape is not None
+    return np.broadcast_to(values.reshape(shape), like.shape)
 
 
-def read_per_partition(call: Call, operand: Any, like: NkiTensor) -> Any:
-    """A constant as it is, or a (P, 1) tile shaped to broadcast against `like`."""
+def read_rows(call: Call, tile: NkiTensor) -> np.ndarray:
+    """The tile's values with its free dimensions flattened."""
+    return as_rows(call.read(tile))
+
+
+def as_rows(values: np.ndarray) -> np.ndarray:
+    return values.reshape(len(values), math.prod(values.shape[1:]))
+
+
+def read_per_partition(call: Call, operand: Any, like: NkiTensor | None = None) -> Any:
+    """A constant as it is, or a (P, 1) tile shaped to broadcast against `like` or against rows."""
     if isinstance(operand, NkiTensor):
-        return call.read(operand).reshape((-1,) + (1,) * (like.ndim - 1))
+        return call.read(operand).reshape((-1,) + (1,) * (1 if like is None else like.ndim - 1))
     return 0 if operand is None else operand
+
+
+def constants_of(*operands: Any) -> tuple[Any, ...]:
+    """The operands for the trace, as JSON values: None stands for a tile or for no operand."""
+    return tuple([_as_json(operand) for operand in operands])
+
+
+def _as_json(operand: Any) -> Any:
+    if not isinstance(operand, _NUMBERS):
+        return None
+    if isinstance(operand, int | np.integer):
+        return int(operand)
+    return float(operand) if math.isfinite(operand) else str(float(operand))

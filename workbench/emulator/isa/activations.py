@@ -1,25 +1,46 @@
-"""Instructions of the Scalar engine."""
+"""Activation functions: on the Scalar engine, and trn3's exponential on Vector."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from workbench.emulator import casts, enums
+import numpy as np
+
+from workbench.emulator import casts, dtypes, enums
+from workbench.emulator.accumulators import FusedReduction
 from workbench.emulator.activation_functions import activate, find_function
-from workbench.emulator.arithmetic import Step, fused_multiply_add, store_checked
+from workbench.emulator.arithmetic import float_stages, fused_multiply_add, store_checked
 from workbench.emulator.call import Call, instruction
 from workbench.emulator.operands import (
+    constants_of,
     expect_alike,
-    expect_in,
+    expect_available,
+    expect_dtype,
+    expect_float32_operands,
     expect_per_partition,
+    expect_tiles,
+    expect_unpacked,
     read_like,
     read_per_partition,
 )
-from workbench.emulator.operators import OPERATORS
+from workbench.emulator.operators import OPERATORS, find_arithmetic
+from workbench.emulator.placement import check_scalar_scatter
+from workbench.emulator.steps import Step
 from workbench.emulator.tensor import NkiTensor
 from workbench.trace import ON_CHIP
 
-__all__ = ["activation"]
+__all__ = ["activate2", "activation", "activation_reduce", "exponential"]
+
+_SCALAR_COMMANDS = ("idle", "reset", "reduce", "reset_reduce")
+_BIAS_DTYPES = (*dtypes.NARROW_FLOATS, dtypes.float32, *dtypes.INTEGERS)
+_ACTIVATE2_PAIRS = (
+    ("multiply", "add"),
+    ("multiply", "subtract"),
+    ("multiply", "bypass"),
+    ("add", "bypass"),
+    ("subtract", "bypass"),
+    ("bypass", "bypass"),
+)
 
 
 @instruction
@@ -35,23 +56,204 @@ def activation(
     reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
     name: str | None = None,
 ) -> None:
-    """`dst = op(data * scale + bias)`."""
-    expect_in(call, ON_CHIP, dst=dst, data=data)
-    expect_alike(call, dst, data=data)
-    tiles = expect_per_partition(call, data, bias=bias, scale=scale)
+    """`dst = op(data * scale + bias)`, which can also be summed into Scalar's registers."""
+    _activation(call, dst, op, data, bias, scale, reduce_op, reduce_res, reduce_cmd, name)
+
+
+@instruction
+def activation_reduce(
+    call: Call,
+    dst: NkiTensor,
+    op: Any,
+    data: NkiTensor,
+    reduce_op: Any,
+    reduce_res: NkiTensor,
+    bias: float | NkiTensor | None = None,
+    scale: float | NkiTensor = 1.0,
+    name: str | None = None,
+) -> None:
+    """`activation`, with the sum of each partition's results in `reduce_res`."""
+    command = enums.reduce_cmd.reset_reduce
+    _activation(call, dst, op, data, bias, scale, reduce_op, reduce_res, command, name)
+
+
+def _activation(
+    call: Call,
+    dst: NkiTensor,
+    op: Any,
+    data: NkiTensor,
+    bias: Any,
+    scale: Any,
+    reduce_op: Any,
+    reduce_res: NkiTensor | None,
+    command: enums.reduce_cmd,
+    name: str | None,
+) -> None:
+    _check_tiles(call, dst, data)
+    tiles = expect_per_partition(call, dst, bias=bias, scale=scale)
+    expect_float32_operands(call, scale=scale)
+    expect_dtype(call, _BIAS_DTYPES, bias=bias)
     function = find_function(call, op)
-    if reduce_res is not None or reduce_cmd is not enums.reduce_cmd.idle:
-        call.fail("not-emulated", "the fused reduction is not emulated")
-    if call.core.target.generation == 2 and function == "log" and isinstance(bias, int | float):
-        call.error("NCC_IBIR605", "on trn1 and inf2 the bias of log must be a (P, 1) tile")
-    if not call.issue("scalar", (data, *tiles), (dst,), name, ops=(function,)):
+    if call.core.target.generation == 2:
+        _check_first_generation_bias(call, function, bias)
+    reducer = find_arithmetic(call, reduce_op or np.add, "reduce_op", ("add",))
+    reduction = FusedReduction(call, "scalar", dst, reducer, command, _SCALAR_COMMANDS, reduce_res)
+    if not call.issue(
+        "scalar", (data, *tiles), (dst, *reduction.writes), name,
+        ops=(function,), constants=constants_of(bias, scale), **reduction.attrs,
+    ):  # fmt: skip
         return
+    scales = 1.0 if scale is None else read_per_partition(call, scale, dst)
+    _run(call, dst, data, function, scales, read_per_partition(call, bias, dst), reduction)
+
+
+def _check_tiles(call: Call, dst: NkiTensor, data: NkiTensor) -> None:
+    expect_tiles(call, ON_CHIP, dst=dst, data=data)
+    expect_alike(call, dst, data=data)
+    expect_unpacked(call, data)
+    check_scalar_scatter(call, dst)
+
+
+def _check_first_generation_bias(call: Call, function: str, bias: Any) -> None:
+    chip, tile = call.core.target.name, isinstance(bias, NkiTensor)
+    cure = "Pass nisa.activation a (P, 1) float32 tile as bias"
+    if function == "reciprocal" and bias is not None:
+        call.error("invalid-operand", f"on {chip} reciprocal takes no bias. Add it beforehand")
+    elif function == "log" and bias is None:
+        call.warn(
+            "NCC_IBIR605",
+            f"on {chip} log without a bias tile gets a scalar bias, which the compiler has been "
+            f"seen to refuse. {cure}, of zeros",
+        )
+    elif bias is not None and not tile:
+        call.error(
+            "NCC_IBIR605" if function == "log" else "invalid-operand",
+            f"on {chip} the bias of {function} cannot be the scalar {bias}. {cure}",
+        )
+
+
+def _run(
+    call: Call,
+    dst: NkiTensor,
+    data: NkiTensor,
+    function: str,
+    scale: Any,
+    bias: Any,
+    reduction: FusedReduction,
+    slope: Any = 0.0,
+) -> None:
     values = read_like(call, data, dst)
-    scales, biases = read_per_partition(call, scale, dst), read_per_partition(call, bias, dst)
-    narrow = casts.to_float32(values)
-    result = activate(call, function, fused_multiply_add(narrow, scales, biases))
-    if function == "copy":
-        steps = [Step(OPERATORS["multiply"], scales), Step(OPERATORS["add"], biases)]
-        store_checked(call, dst, values, steps, [narrow, result])
+    result = activate(call, function, fused_multiply_add(values, scale, bias), slope)
+    held = reduction.run(result)
+    if dst.dtype.is_integer and function in ("copy", "abs", "relu", "square"):
+        last = Step(OPERATORS.get(function, OPERATORS["bypass"]), 0)
+        steps = [Step(OPERATORS["multiply"], scale), Step(OPERATORS["add"], bias), last]
+        store_checked(call, dst, values, steps, [result])
     else:
         casts.store(call, dst, result)
+    reduction.read_out(held)
+
+
+@instruction
+def activate2(
+    call: Call,
+    dst: NkiTensor,
+    op: Any,
+    data: NkiTensor,
+    imm0: float | NkiTensor,
+    imm1: float | NkiTensor,
+    op0: Any,
+    op1: Any,
+    relu_param: float | NkiTensor = 0.0,
+    reverse0: bool = False,
+    reverse1: bool = False,
+    reduce_op: Any = None,
+    reduce_res: NkiTensor | None = None,
+    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
+    name: str | None = None,
+) -> None:
+    """`dst = op((data <op0> imm0) <op1> imm1)`, which can also be reduced into the registers."""
+    expect_available(call, "this instruction", 4, "0.4")
+    _check_tiles(call, dst, data)
+    tiles = expect_per_partition(call, dst, imm0=imm0, imm1=imm1, relu_param=relu_param)
+    function = find_function(call, op)
+    stated = [
+        Step(find_arithmetic(call, op0, "op0"), imm0, reverse0),
+        Step(find_arithmetic(call, op1, "op1"), imm1, reverse1),
+    ]
+    pair = _check_activate2_steps(call, *stated)
+    reducers = ("add", "maximum", "minimum", "abs_max", "abs_min")
+    reducer = find_arithmetic(call, reduce_op or np.add, "reduce_op", reducers)
+    reduction = FusedReduction(
+        call, "scalar", dst, reducer, reduce_cmd, _SCALAR_COMMANDS, reduce_res
+    )
+    if not call.issue(
+        "scalar", (data, *tiles), (dst, *reduction.writes), name,
+        ops=(function, *pair), function=function,
+        constants=constants_of(imm0, imm1, relu_param), **reduction.attrs,
+    ):  # fmt: skip
+        return
+    scale, bias = 1.0, 0.0
+    for operator, immediate, reverse in stated:
+        operand = casts.to_float32(read_per_partition(call, immediate, dst))
+        if operator.name == "multiply":
+            scale = operand
+        elif operator.name == "subtract":
+            scale, bias = (-scale, operand) if reverse else (scale, -operand)
+        elif operator.name == "add":
+            bias = operand
+    slope = casts.to_float32(read_per_partition(call, relu_param, dst))
+    _run(call, dst, data, function, scale, bias, reduction, slope)
+
+
+def _check_activate2_steps(call: Call, first: Step, second: Step) -> tuple[str, str]:
+    pair = (first.operator.name, second.operator.name)
+    if pair not in _ACTIVATE2_PAIRS:
+        pairs = ", ".join(f"({a}, {b})" for a, b in _ACTIVATE2_PAIRS)
+        call.fail("invalid-operand", f"(op0, op1) is ({', '.join(pair)}). It takes {pairs}")
+    for position, step in enumerate((first, second)):
+        if step.reverse and step.operator.name == "bypass":
+            call.error("invalid-operand", f"reverse{position} needs op{position}, which is bypass")
+    if isinstance(first.operand, NkiTensor):
+        expect_dtype(call, (first.operand.dtype,), imm1=second.operand)
+    return pair
+
+
+@instruction
+def exponential(
+    call: Call,
+    dst: NkiTensor,
+    src: NkiTensor,
+    max_value: float | NkiTensor = 0.0,
+    reduce_res: NkiTensor | None = None,
+    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
+    reduce_init: float | NkiTensor = 0.0,
+    name: str | None = None,
+) -> None:
+    """`dst = exp(src - max_value)`, which can also be summed into Vector's registers."""
+    expect_available(call, "this instruction", 4)
+    expect_tiles(call, ON_CHIP, dst=dst, src=src)
+    expect_alike(call, dst, src=src)
+    expect_unpacked(call, src)
+    expect_dtype(call, (*dtypes.FLOATS, *dtypes.NARROW_INTEGERS, dtypes.int32), dst=dst)
+    expect_dtype(call, _BIAS_DTYPES, src=src)
+    expect_dtype(call, dtypes.FLOATS, reduce_res=reduce_res)
+    tiles = expect_per_partition(call, dst, max_value=max_value, reduce_init=reduce_init)
+    expect_float32_operands(call, max_value=max_value, reduce_init=reduce_init)
+    loads = reduce_cmd is enums.reduce_cmd.load_reduce
+    if not loads and (isinstance(reduce_init, NkiTensor) or reduce_init):
+        call.error("invalid-operand", "reduce_init is only for reduce_cmd.load_reduce")
+    commands = ("idle", "reset_reduce", "reduce", "load_reduce")
+    reduction = FusedReduction(
+        call, "vector", dst, OPERATORS["add"], reduce_cmd, commands, reduce_res, reduce_init
+    )
+    if not call.issue(
+        "vector", (src, *tiles), (dst, *reduction.writes), name,
+        ops=("exp",), constants=constants_of(max_value), **reduction.attrs,
+    ):  # fmt: skip
+        return
+    shift = Step(OPERATORS["subtract"], read_per_partition(call, max_value, dst))
+    result = np.exp(float_stages(read_like(call, src, dst), [shift])[-1])
+    held = reduction.run(result)
+    casts.store(call, dst, result)
+    reduction.read_out(held)

@@ -1,13 +1,33 @@
-"""Instructions of the Tensor engine."""
+"""Matrix products and transposes."""
 
 from __future__ import annotations
 
-from workbench.emulator import casts, enums
-from workbench.emulator.call import Call, instruction
-from workbench.emulator.operands import PSUM, SBUF, expect_in
-from workbench.emulator.tensor import NkiTensor
+import numpy as np
 
-__all__ = ["nc_matmul"]
+from workbench.emulator import casts, dtypes, enums, tensor_engine
+from workbench.emulator.call import Call, instruction
+from workbench.emulator.operands import (
+    PSUM,
+    SBUF,
+    choose_engine,
+    expect_available,
+    expect_dtype,
+    expect_in,
+    expect_member,
+    expect_same_dtype,
+    expect_shape,
+    expect_tiles,
+    expect_unpacked,
+    read_rows,
+)
+from workbench.emulator.placement import QUADRANT, gathers
+from workbench.emulator.tensor import NkiTensor
+from workbench.targets import PARTITIONS
+from workbench.trace import ON_CHIP
+
+__all__ = ["nc_matmul", "nc_transpose"]
+
+_WIDE = (dtypes.float32, dtypes.tfloat32)
 
 
 @instruction
@@ -26,21 +46,140 @@ def nc_matmul(
     name: str | None = None,
 ) -> None:
     """`dst = stationary.T @ moving`, or `dst += ...` when it accumulates."""
-    expect_in(call, PSUM, dst=dst)
-    expect_in(call, SBUF, stationary=stationary, moving=moving)
-    started = call.core.state.setdefault("matmul_started", set())
-    key = (dst._region.buffer.id, dst.offset)
-    adds = key in started if accumulate is None else bool(accumulate)
-    started.add(key)
+    tensor_engine.check_buffers(call, dst, stationary, moving)
+    expect_member(call, enums.matmul_perf_mode, "perf_mode", perf_mode)
+    tiling = tensor_engine.check_tiling(call, tile_position, tile_size, dst, stationary, moving)
+    depth = 1
+    if perf_mode is enums.matmul_perf_mode.double_row:
+        _check_double_row(call, stationary, moving, tiling["tile_size"])
+        depth = 2
+    tensor_engine.check_sizes(call, dst, stationary, moving, tiling["tile_size"], depth)
+    _check_dtypes(call, dst, stationary, moving, is_transpose)
+    if is_transpose and accumulate is None:
+        adds: bool | np.ndarray = False
+    else:
+        adds = tensor_engine.plan_accumulation(call, dst, accumulate)
     if not call.issue(
         "tensor", (stationary, moving), (dst,), name,
-        accumulate=accumulate, adds=adds, onezero=(is_stationary_onezero, is_moving_onezero),
-        transpose=is_transpose, perf_mode=perf_mode.name, tile_size=tuple(tile_size),
+        onezero=(bool(is_stationary_onezero), bool(is_moving_onezero)),
+        transpose=bool(is_transpose), perf_mode=perf_mode.name,
+        **tiling, **tensor_engine.accumulation_attrs(accumulate, adds),
     ):  # fmt: skip
         return
-    depth = stationary.shape[0]
-    left = casts.to_float32(call.read(stationary)).reshape(depth, -1)
-    product = left.T @ casts.to_float32(call.read(moving)).reshape(depth, -1)
-    if adds:
-        product += casts.to_float32(call.read(dst)).reshape(product.shape)
-    casts.store(call, dst, product)
+    right = _operand(call, moving, depth, "moving", is_moving_onezero)
+    if is_transpose and adds is False and np.array_equal(right, np.eye(len(right))):
+        _transpose_on_tensor_engine(call, dst, stationary)
+        return
+    left = _operand(call, stationary, depth, "stationary", is_stationary_onezero)
+    tensor_engine.store_product(call, dst, left.T @ right, adds)
+
+
+def _operand(call: Call, tile: NkiTensor, depth: int, label: str, onezero: bool) -> np.ndarray:
+    values = casts.to_float32(call.read(tile))
+    if tile.dtype is dtypes.tfloat32:
+        values = casts.round_to_tfloat32(values)
+    elif onezero and tile.dtype is dtypes.float32:
+        others = values[(values != 0) & (values != 1)]
+        if others.size and not np.isnan(others).all():
+            call.warn(
+                "unverified-semantics",
+                f"is_{label}_onezero is set, but {label} holds {others[0]!s}. The device may then "
+                "drop the low bits; the emulator keeps them. Remove the hint",
+            )
+    return values.reshape(tile.shape[0] * depth, tile._region.free_size // depth)
+
+
+def _check_double_row(
+    call: Call, stationary: NkiTensor, moving: NkiTensor, tile_size: tuple[int, ...]
+) -> None:
+    expect_available(call, "perf_mode=double_row", 3)
+    expect_dtype(call, dtypes.FLOAT8, stationary=stationary, moving=moving)
+    if tile_size and tile_size[1] != PARTITIONS:
+        call.error("invalid-operand", "double_row cannot be combined with column tiling")
+    for label, tile in (("stationary", stationary), ("moving", moving)):
+        if tile.shape[1] != 2:
+            call.fail(
+                "invalid-operand",
+                f"{label} has shape {tile.shape}, but for double_row it must be (K / 2, 2, ...)",
+            )
+
+
+def _check_dtypes(
+    call: Call, dst: NkiTensor, stationary: NkiTensor, moving: NkiTensor, is_transpose: bool
+) -> None:
+    expect_unpacked(call, stationary, moving)
+    pair = (stationary.dtype, moving.dtype)
+    if is_transpose:
+        _check_transposed_dtype(call, dst, stationary, "tensor")
+        if gathers(moving):
+            call.error("invalid-operand", "with is_transpose, moving cannot be an .indirect() view")
+        return
+    expect_dtype(call, dtypes.FLOATS, stationary=stationary, moving=moving)
+    narrow_dst = (dtypes.bfloat16,) if call.core.target.generation > 3 else ()
+    expect_dtype(call, (dtypes.float32, *narrow_dst), dst=dst)
+    if (pair[0] in _WIDE) != (pair[1] in _WIDE):
+        call.error(
+            "invalid-operand",
+            f"stationary is {pair[0]} and moving {pair[1]}. If one is float32 or tfloat32, the "
+            "other must be too",
+        )
+    if dtypes.float8_e4m3fn in pair:
+        expect_available(call, "a matmul of float8_e4m3fn", 4, "0.4")
+        if dtypes.float8_e4m3 in pair:
+            call.error("invalid-operand", "float8_e4m3 and float8_e4m3fn cannot be mixed")
+    for label, tile in (("stationary", stationary), ("moving", moving)):
+        if gathers(tile):
+            expect_dtype(call, dtypes.NARROW_FLOATS, **{f"the .indirect() view {label}": tile})
+
+
+@instruction
+def nc_transpose(
+    call: Call,
+    dst: NkiTensor,
+    data: NkiTensor,
+    engine: enums.engine = enums.engine.unknown,
+    name: str | None = None,
+) -> None:
+    """Swap the partition axis with the flattened free axes: into PSUM, or up to 32 x 32."""
+    expect_tiles(call, ON_CHIP, dst=dst, data=data)
+    partitions, elements = data.shape[0], data._region.free_size
+    expect_shape(call, elements, partitions, dst=dst)
+    default = "tensor" if (data._space, dst._space) == ("sbuf", "psum") else "vector"
+    chosen = choose_engine(call, engine, default, ("tensor", "vector"))
+    if chosen == "tensor":
+        expect_in(call, PSUM, dst=dst)
+        expect_in(call, SBUF, data=data)
+    elif max(partitions, elements) > QUADRANT:
+        call.error(
+            "invalid-operand",
+            f"data has shape {data.shape}, and Vector transposes up to ({QUADRANT}, {QUADRANT}). "
+            "The Tensor engine takes (128, 128), from SBUF into a PSUM tile",
+        )
+    _check_transposed_dtype(call, dst, data, chosen)
+    if not call.issue(chosen, (data,), (dst,), name):
+        return
+    if chosen == "tensor":
+        _transpose_on_tensor_engine(call, dst, data)
+    else:
+        call.write(dst, casts.convert(call, read_rows(call, data).T, data.dtype, dst.dtype))
+
+
+def _check_transposed_dtype(call: Call, dst: NkiTensor, data: NkiTensor, engine: str) -> None:
+    # Before trn2 a transpose on the Tensor engine is a plain matmul, which writes float32.
+    plain_matmul = engine == "tensor" and call.core.target.generation == 2
+    if not (plain_matmul and dst.dtype is dtypes.float32):
+        expect_same_dtype(call, dst, data=data)
+
+
+def _transpose_on_tensor_engine(call: Call, dst: NkiTensor, data: NkiTensor) -> None:
+    values = read_rows(call, data).T
+    if call.core.target.generation == 2 and data.dtype in dtypes.FLOATS:
+        wide = casts.to_float32(values)
+        if not np.isfinite(wide).all():
+            call.warn(
+                "unverified-semantics",
+                f"data holds {wide[~np.isfinite(wide)][0]!s}. On {call.core.target.name} this "
+                "transpose multiplies by an identity matrix, which can spread NaN along the "
+                "partition; the emulator copies. Use the largest finite value instead",
+            )
+    call.write(dst, casts.convert(call, values, data.dtype, dst.dtype))

@@ -1,0 +1,163 @@
+"""Reductions along the free axes and across partitions, and the batch-norm statistics."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.emulator import casts
+from workbench.emulator.arithmetic import store_computed
+from workbench.emulator.call import Call, instruction
+from workbench.emulator.integers import bits, store_bits
+from workbench.emulator.operands import (
+    SBUF,
+    expect_bitvec,
+    expect_shape,
+    expect_tiles,
+    expect_unpacked,
+    read_rows,
+)
+from workbench.emulator.operators import REDUCTIONS, Operator, find_operator, reduce_along
+from workbench.emulator.tensor import NkiTensor
+from workbench.trace import ON_CHIP
+
+__all__ = ["bn_aggr", "bn_stats", "tensor_partition_reduce", "tensor_reduce"]
+
+BN_STATS_MAX = 512
+
+_ACROSS_PARTITIONS = ("add", "average", "maximum", "bitwise_or", "bitwise_and")
+
+
+@instruction
+def tensor_reduce(
+    call: Call,
+    dst: NkiTensor,
+    op: Any,
+    data: NkiTensor,
+    axis: int | Sequence[int],
+    negate: bool = False,
+    keepdims: bool = False,
+    name: str | None = None,
+) -> None:
+    """Reduce the last free axes of `data`."""
+    expect_tiles(call, ON_CHIP, dst=dst, data=data)
+    operator = _find_reduction(call, op, REDUCTIONS, dst, data)
+    if negate and operator.bitvec:
+        call.error("invalid-operand", f"negate is for arithmetic, not for nl.{operator.name}")
+    axes = _find_axes(call, axis, data)
+    kept = [dim for dim in range(data.ndim) if dim not in axes]
+    expect_shape(call, data.shape[0], math.prod(data.shape[dim] for dim in kept[1:]), dst=dst)
+    if call.issue(
+        "vector", (data,), (dst,), name, ops=(operator.name,), axis=axes, negate=bool(negate)
+    ):
+        values = call.read(data).transpose(*kept, *axes).reshape(dst.size, -1)
+        _reduce(call, dst, operator, values, 1, negate)
+
+
+@instruction
+def tensor_partition_reduce(
+    call: Call, dst: NkiTensor, op: Any, data: NkiTensor, name: str | None = None
+) -> None:
+    """Reduce across the partitions of `data`, into one."""
+    expect_tiles(call, SBUF, dst=dst, data=data)
+    operator = _find_reduction(call, op, _ACROSS_PARTITIONS, dst, data)
+    expect_shape(call, 1, data._region.free_size, dst=dst)
+    if call.issue("gpsimd", (data,), (dst,), name, ops=(operator.name,)):
+        _reduce(call, dst, operator, read_rows(call, data), 0)
+
+
+def _find_reduction(
+    call: Call, op: Any, among: tuple[str, ...], dst: NkiTensor, data: NkiTensor
+) -> Operator:
+    operator = find_operator(call, op, among=among)
+    if not data.size:
+        call.fail("invalid-operand", f"data has shape {data.shape}: there is nothing to reduce")
+    if operator.bitvec:
+        expect_bitvec(call, dst, data=data)
+    else:
+        expect_unpacked(call, data)
+    return operator
+
+
+def _find_axes(call: Call, axis: Any, data: NkiTensor) -> tuple[int, ...]:
+    stated = list(axis) if isinstance(axis, Sequence) else [axis]
+    rank = data.ndim
+    if not stated or not all(isinstance(n, int | np.integer) and -rank <= n < rank for n in stated):
+        call.fail("invalid-operand", f"axis={axis!r} names no axes of a tile of shape {data.shape}")
+    axes = tuple(sorted({int(n) % rank for n in stated}))
+    if axes[0] == 0:
+        call.fail(
+            "invalid-operand",
+            "axis 0 is the partition axis, which Vector cannot reduce. "
+            "Use tensor_partition_reduce, or a matmul with ones",
+        )
+    if any(data.shape[dim] > 1 for dim in range(axes[0], rank) if dim not in axes):
+        call.error(
+            "invalid-operand",
+            f"axis={axis!r} of shape {data.shape} must be the last free axes, with none left out. "
+            "Bring them to the end with .permute()",
+        )
+    return axes
+
+
+def _reduce(
+    call: Call,
+    dst: NkiTensor,
+    operator: Operator,
+    values: np.ndarray,
+    axis: int,
+    negate: bool = False,
+) -> None:
+    if operator.bitvec:
+        store_bits(call, dst, reduce_along(operator, bits(values, values.itemsize), axis))
+        return
+    sign = -1 if negate else 1
+    store_computed(call, dst, lambda x: sign * reduce_along(operator, x, axis), values)
+
+
+@instruction
+def bn_stats(call: Call, dst: NkiTensor, data: NkiTensor, name: str | None = None) -> None:
+    """The count, mean and sum of squared deviations of the even elements, then of the odd."""
+    expect_tiles(call, ON_CHIP, dst=dst, data=data)
+    expect_shape(call, data.shape[0], 6, dst=dst)
+    expect_unpacked(call, data)
+    if data._region.free_size > BN_STATS_MAX:
+        call.error(
+            "invalid-operand",
+            f"data has {data._region.free_size} elements in a partition and the limit is "
+            f"{BN_STATS_MAX}. Take it in parts, and join their statistics with bn_aggr",
+        )
+    if not call.issue("vector", (data,), (dst,), name):
+        return
+    rows = casts.to_float32(read_rows(call, data))
+    columns = []
+    for half in (rows[:, 0::2], rows[:, 1::2]):
+        mean = half.sum(axis=1) / max(half.shape[1], 1)
+        squares = np.square(half - mean[:, None]).sum(axis=1)
+        columns += [np.full_like(mean, half.shape[1]), mean, squares]
+    casts.store(call, dst, np.stack(columns, axis=1))
+
+
+@instruction
+def bn_aggr(call: Call, dst: NkiTensor, data: NkiTensor, name: str | None = None) -> None:
+    """The mean and variance of everything that the `bn_stats` results in `data` describe."""
+    expect_tiles(call, ON_CHIP, dst=dst, data=data)
+    expect_shape(call, data.shape[0], 2, dst=dst)
+    expect_unpacked(call, data)
+    if data._region.free_size % 3:
+        call.fail(
+            "invalid-operand",
+            f"data has {data._region.free_size} elements in a partition, but the results of "
+            "bn_stats come in threes",
+        )
+    if not call.issue("vector", (data,), (dst,), name):
+        return
+    rows = casts.to_float32(read_rows(call, data))
+    counts, means, squares = rows[:, 0::3], rows[:, 1::3], rows[:, 2::3]
+    total = counts.sum(axis=1)
+    mean = (counts * means).sum(axis=1) / total
+    variance = (squares + counts * np.square(means - mean[:, None])).sum(axis=1) / total
+    casts.store(call, dst, np.stack([mean, variance], axis=1))

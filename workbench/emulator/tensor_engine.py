@@ -1,0 +1,117 @@
+"""What the Tensor engine's two matmuls share: sizes, tiling modes and accumulation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from workbench.emulator import casts, dtypes
+from workbench.emulator.call import Call
+from workbench.emulator.operands import (
+    PSUM,
+    SBUF,
+    expect_available,
+    expect_in,
+    expect_shape,
+    read_rows,
+)
+from workbench.emulator.placement import QUADRANT, check_placements, gathers
+from workbench.emulator.psum_history import record_matmul
+from workbench.emulator.tensor import NkiTensor
+from workbench.targets import PARTITIONS
+
+
+def check_buffers(call: Call, dst: NkiTensor, stationary: NkiTensor, moving: NkiTensor) -> None:
+    expect_in(call, PSUM, dst=dst)
+    expect_in(call, SBUF, stationary=stationary, moving=moving)
+    check_placements(call, {"dst": dst, "stationary": stationary, "moving": moving})
+
+
+def check_tiling(call: Call, position: Any, size: Any, *tiles: NkiTensor) -> dict[str, Any]:
+    """Returns the `tile_position` and `tile_size` for the trace: empty without tiling."""
+    position, size = _pair(call, "tile_position", position), _pair(call, "tile_size", size)
+    if bool(position) != bool(size):
+        call.error("invalid-operand", "pass both tile_position and tile_size, or neither")
+        position = size = ()
+    for label, start, extent in zip(("row", "column"), position, size, strict=False):
+        if extent not in (QUADRANT, 2 * QUADRANT, PARTITIONS):
+            call.error("invalid-operand", f"the {label} tile size is {extent}: use 32, 64 or 128")
+        elif start % extent or not 0 <= start < PARTITIONS:
+            call.error(
+                "invalid-operand",
+                f"the {label} tile starts at {start}, but must start at a multiple of its size, "
+                f"{extent}, below {PARTITIONS}",
+            )
+    if size and size[0] == QUADRANT:
+        expect_available(call, f"a row tile of {QUADRANT}", 3)
+    if any(position) and gathers(*tiles):
+        call.error("invalid-operand", "with an .indirect() operand, tile_position must be (0, 0)")
+    return {"tile_position": position, "tile_size": size}
+
+
+def _pair(call: Call, label: str, value: Any) -> tuple[int, ...]:
+    if value is None or value == ():
+        return ()
+    pair = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if len(pair) not in (0, 2) or not all(isinstance(n, int | np.integer) for n in pair):
+        call.fail("invalid-operand", f"{label} must be (row, column), not {value!r}")
+    return tuple(map(int, pair))
+
+
+def check_sizes(
+    call: Call,
+    dst: NkiTensor,
+    stationary: NkiTensor,
+    moving: NkiTensor,
+    tile_size: tuple[int, ...],
+    depth: int = 1,
+) -> None:
+    """`depth` is how many rows of the contraction a partition holds along its first free axis."""
+    if stationary.shape[0] != moving.shape[0]:
+        call.fail(
+            "invalid-operand",
+            f"stationary has shape {stationary.shape} and moving {moving.shape}. The contraction "
+            "runs along the partitions, so they need as many",
+        )
+    height, width = stationary._region.free_size // depth, moving._region.free_size // depth
+    expect_shape(call, height, width, dst=dst)
+    target = call.core.target
+    rows, columns = tile_size or (PARTITIONS, target.matmul_stationary_max)
+    widest = target.matmul_moving_max
+    if dst.dtype is dtypes.bfloat16 and target.generation > 3 and not call.core.older_than("0.5"):
+        widest *= 2
+    for what, size, limit in (
+        ("stationary has {} partitions", min(stationary.shape[0], PARTITIONS), rows),
+        ("stationary has {} elements in a partition", height, columns),
+        ("moving has {} elements in a partition", width, widest),
+    ):
+        if size > limit:
+            where = f"tile_size={tile_size}" if limit in tile_size else target.name
+            call.error(
+                "invalid-operand",
+                f"{what.format(size)} and the limit for {where} is {limit}. Split it into tiles",
+            )
+
+
+def plan_accumulation(call: Call, dst: NkiTensor, accumulate: Any) -> bool | np.ndarray:
+    """Whether the product is added to `dst`: for all of it, or for each element."""
+    if accumulate is not None and not isinstance(accumulate, int | np.integer | np.bool_):
+        call.fail("invalid-operand", f"accumulate must be True, False or None, not {accumulate!r}")
+    earlier = record_matmul(call.core, dst)
+    return earlier if accumulate is None else bool(accumulate)
+
+
+def accumulation_attrs(accumulate: Any, adds: bool | np.ndarray) -> dict[str, Any]:
+    attrs = {"accumulate": None if accumulate is None else bool(accumulate), "adds": adds is True}
+    return attrs if isinstance(adds, bool) else {**attrs, "adds_partly": True}
+
+
+def store_product(call: Call, dst: NkiTensor, product: np.ndarray, adds: bool | np.ndarray) -> None:
+    if adds is True and dst.dtype is dtypes.float32 and dst._indirection is None:
+        elements = dst._elements()
+        elements += product.reshape(dst.shape)
+        return
+    if adds is not False:
+        np.add(product, casts.to_float32(read_rows(call, dst)), out=product, where=adds)
+    casts.store(call, dst, product)
