@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from workbench.emulator.host_values import PerRank
 from workbench.runners.emulate import emulate, trace_shapes
-from workbench.runners.kernel import Kernel
+from workbench.runners.reach import jit_parts
+from workbench.runners.rebind import for_emulator
 from workbench.runners.run import Run
-from workbench.runners.settings import SHAPES_ONLY, Settings, settle
+from workbench.runners.settings import SDK_RUNNERS, SHAPES_ONLY, Settings, settle
 
 if TYPE_CHECKING:
     from workbench.timing import Timeline
@@ -18,11 +21,14 @@ F = TypeVar("F", bound=Callable[..., Run])
 
 def unwrap(kernel: Any) -> tuple[Callable[..., Any], int | None]:
     """A kernel's plain function, ready for the emulator, and the degree in its brackets."""
-    if isinstance(kernel, Kernel):
-        return kernel.func, kernel.lnc
+    function, degree = _parts(kernel)
+    return for_emulator(function), degree
+
+
+def _parts(kernel: Any) -> tuple[Callable[..., Any], int | None]:
     if not callable(kernel):
         raise TypeError(f"kernel must be a function, not {type(kernel).__name__}")
-    return kernel, None
+    return jit_parts(kernel) or (kernel, None)
 
 
 def operation(function: F) -> F:
@@ -32,11 +38,27 @@ def operation(function: F) -> F:
 
 
 def launch(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings) -> Run:
+    function = _parts(kernel)[0]
+    if settings.runner == "reference":
+        raise ValueError(
+            "the reference runner is only for built-in operations: a kernel has no NumPy "
+            "definition. Use runner='emulator'"
+        )
+    if settings.runner in SDK_RUNNERS:
+        if not any(isinstance(value, PerRank) for value in (*args, *kwargs.values())):
+            from workbench.runners.sdk.launch import run_on_sdk
+
+            return run_on_sdk(function, args, kwargs, settings)
+        if not settings.automatic:
+            raise ValueError(
+                f"the {settings.runner} runner runs one rank, so it takes no PerRank argument. "
+                "Use runner='emulator' for several ranks"
+            )
+        settings = replace(settings, runner="emulator")
+    function, args, kwargs = for_emulator((function, args, kwargs))
     if settings.runner is SHAPES_ONLY:
-        return trace_shapes(unwrap(kernel)[0], args, kwargs, settings)
-    if settings.runner != "emulator":
-        raise ValueError(f"the {settings.runner} runner cannot run this kernel")
-    return emulate(unwrap(kernel)[0], args, kwargs, settings)
+        return trace_shapes(function, args, kwargs, settings)
+    return emulate(function, args, kwargs, settings, settings.observer)
 
 
 def run(
@@ -54,7 +76,7 @@ def run(
         return kernel(
             *args, runner=runner, target=target, lnc=lnc, nki_version=nki_version, **kernel_kwargs
         )
-    degree = unwrap(kernel)[1] if lnc is None else lnc
+    degree = _parts(kernel)[1] if lnc is None else lnc
     return launch(kernel, args, kernel_kwargs, settle(runner, target, degree, nki_version))
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from workbench.runners.dispatch import launch
 from workbench.runners.run import Run
-from workbench.runners.settings import SHAPES_ONLY, Settings
-from workbench.trace import Trace
+from workbench.runners.settings import SHAPES_ONLY, Settings, switch
+from workbench.trace import WARNING, Finding, KernelError, Trace
 
 
 class Launch(NamedTuple):
@@ -24,7 +25,14 @@ def run_operation(
     if settings.runner == "reference":
         return _bare(name, reference(), "reference", settings)
     kernel, args, kwargs, finish = plan()
-    run = launch(kernel, args, kwargs, settings)
+    try:
+        run = launch(kernel, args, kwargs, settings)
+    except (ValueError, TypeError):
+        raise
+    except Exception as error:
+        if not _may_fall_back(settings):
+            raise
+        return _fall_back(name, settings, reference, error)
     run.kernel = name
     if settings.runner is not SHAPES_ONLY:
         run.output = finish(run.output)
@@ -36,6 +44,26 @@ def nothing_to_launch(name: str, output: Any, settings: Settings) -> Run:
     run = _bare(name, output, settings.runner, settings)
     if settings.runner in ("emulator", SHAPES_ONLY):
         run.trace = Trace(name, run.target, run.lnc, run.nki_version)
+    return run
+
+
+def _may_fall_back(settings: Settings) -> bool:
+    required = switch("WORKBENCH_REQUIRE_NKI") or switch("TRNRAND_REQUIRE_NKI")
+    # A degree that the target lacks is a mistake in the call, not a failure of the kernel.
+    return settings.automatic and not required and settings.lnc <= settings.target.max_lnc
+
+
+def _fall_back(
+    name: str, settings: Settings, reference: Callable[[], Any], error: Exception
+) -> Run:
+    cause = error.findings[0] if isinstance(error, KernelError) else repr(error)
+    message = (
+        f"{name} failed on the {settings.runner} runner, so this is its NumPy reference's "
+        f"result. Set WORKBENCH_REQUIRE_NKI=1 to get the error instead. The failure: {cause}"
+    )
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
+    run = _bare(name, reference(), "reference", settings)
+    run.findings.append(Finding("fallback", WARNING, message))
     return run
 
 

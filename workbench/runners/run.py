@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from workbench.showable import Showable
+from workbench.timing import Timeline, schedule
+from workbench.timing.text import duration
 from workbench.trace import Finding, Trace
-
-if TYPE_CHECKING:
-    from workbench.timing import Timeline
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,8 +61,6 @@ class Run(Showable):
     @cached_property
     def timeline(self) -> Timeline | None:
         """The modelled schedule, or None without a trace."""
-        from workbench.timing import schedule
-
         return None if self.trace is None else schedule(self.trace)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -78,6 +75,9 @@ class Run(Showable):
             engines = Counter(instruction.engine for instruction in self.trace)
             counts = ", ".join(f"{count:,} {engine}" for engine, count in engines.most_common())
             lines.append(f"instructions: {counts or 'none'}")
+        if self.timeline is not None and self.trace:
+            total, bottleneck = duration(self.timeline.total_ns), self.timeline.bottleneck
+            lines.append(f"latency: {total} modelled, bottleneck {bottleneck}")
         if self.measured is not None:
             lines.append(repr(self.measured))
         if self.findings:
@@ -93,10 +93,3 @@ def describe(output: Any) -> str:
     if hasattr(output, "shape"):
         return f"{output.dtype}{list(output.shape)}"
     return repr(output)
-
-
-def duration(ns: float) -> str:
-    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
-        if ns >= size:
-            return f"{ns / size:.3g} {unit}"
-    return f"{ns:.0f} ns"

@@ -1,0 +1,92 @@
+"""Fixtures that turn this machine into one with a stand-in SDK, profiler and device."""
+
+import importlib.util
+import json
+import os
+import sysconfig
+import tempfile
+import time
+import venv
+from pathlib import Path
+
+import psutil
+import pytest
+
+from workbench.runners.sdk import discovery
+
+HERE = Path(__file__).parent
+DEVICE_NS = 12_500  # what the stand-in profiler reports
+
+
+def make_environment(folder, *import_paths):
+    """A second Python with NumPy and ml_dtypes, but no workbench. Returns its site-packages."""
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+    for name in ("numpy", "ml_dtypes"):
+        installed = Path(importlib.util.find_spec(name).origin).parent
+        (packages / name).symlink_to(installed)
+    (packages / "standins.pth").write_text("\n".join(map(str, import_paths)))
+    return packages
+
+
+class Machine:
+    def __init__(self, folder, python, monkeypatch):
+        self.folder, self.python, self.monkeypatch = folder, python, monkeypatch
+        (folder / "jobs").mkdir()
+        monkeypatch.setattr(tempfile, "tempdir", str(folder / "jobs"))
+        monkeypatch.setattr(discovery, "DEVICE_FILES", str(folder / "dev" / "neuron[0-9]*"))
+        monkeypatch.setattr(discovery, "DEVICE_FOLDER", str(folder / "sys"))
+        monkeypatch.setattr(discovery, "TOOLS_FOLDER", str(HERE / "tools"))
+        monkeypatch.setattr(discovery, "IMAGE_ENVIRONMENTS", str(folder / "opt" / "venv_*"))
+        monkeypatch.setenv("WORKBENCH_SDK_PYTHON", python)
+        monkeypatch.setenv("STANDIN_FOLDER", str(folder))
+        monkeypatch.setenv("PATH", os.defpath)
+        monkeypatch.delenv("PYTHONPATH", raising=False)
+
+    def add_chip(self, kind="Trn1"):
+        architecture = self.folder / "sys/neuron0/info/architecture"
+        architecture.mkdir(parents=True)
+        (architecture / "instance_type").write_text(f"{kind}\n")
+        (self.folder / "dev").mkdir()
+        (self.folder / "dev/neuron0").touch()
+
+    def fault(self, name):
+        self.monkeypatch.setenv("STANDIN_FAULT", name or "")
+
+    def use_whole_api(self):
+        """Let the stand-in borrow the emulator, for kernels beyond its own few operations."""
+        self.monkeypatch.setenv("STANDIN_BACKEND", "emulator")
+        paths = (str(HERE.parents[1]), sysconfig.get_path("purelib"))
+        self.monkeypatch.setenv("PYTHONPATH", os.pathsep.join(paths))
+
+    def records(self, name):
+        file = self.folder / name
+        return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+    def survivors(self):
+        """The processes of past launches that are still alive after a moment to die."""
+        pids = [launch["pid"] for launch in self.records("launches")] + self.records("children")
+        deadline = time.monotonic() + 10
+        while (alive := list(filter(_is_alive, pids))) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return alive
+
+    def wait_for_child(self):
+        deadline = time.monotonic() + 60
+        while not self.records("children") and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def _is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture
+def machine(tmp_path, tmp_path_factory, monkeypatch):
+    environment = tmp_path_factory.getbasetemp() / "sdk-environment"
+    if not environment.exists():
+        make_environment(environment, HERE / "sdk")
+    return Machine(tmp_path, str(environment / "bin" / "python"), monkeypatch)

@@ -1,0 +1,56 @@
+"""How the stand-in computes: a few operations on plain NumPy, or all of them on the emulator."""
+
+import functools
+import os
+
+EMULATED = os.environ.get("STANDIN_BACKEND") == "emulator"
+running = False
+
+
+def execute(function, args, kwargs, lnc):
+    global running
+    running = True
+    try:
+        return _emulate(function, args, kwargs, lnc) if EMULATED else function(*args, **kwargs)
+    finally:
+        running = False
+
+
+def _emulate(function, args, kwargs, lnc):
+    from workbench.emulator.launch import execute, new_trace
+    from workbench.emulator.options import Options
+    from workbench.targets import find_target
+
+    options = Options(find_target(os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"]), lnc, "0.6")
+    return execute(function, args, kwargs, options, new_trace(function, options))
+
+
+def complete(namespace):
+    """Give a module the emulator's names, or else a stub for each name that it lacks."""
+    if EMULATED:
+        from workbench.runners.nki_module import emulated_modules
+
+        module = emulated_modules()[namespace["__name__"]]
+        namespace.update({name: getattr(module, name) for name in module.__all__})
+        return
+
+    @functools.cache
+    def stub(name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+        def missing(*args, **kwargs):
+            raise NotImplementedError(f"the stand-in has no {name}")
+
+        return missing
+
+    namespace["__getattr__"] = stub
+
+
+def only_while_running(function):
+    @functools.wraps(function)
+    def guarded(*args, **kwargs):
+        assert running, "AWS's function was called outside AWS's launch"
+        return function(*args, **kwargs)
+
+    return guarded

@@ -1,0 +1,139 @@
+"""Copies a kernel that was written against AWS's `nki`, so that the copy calls the emulator.
+
+Nothing is patched: AWS's modules and the user's own functions stay as they are.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import importlib
+from enum import Enum
+from types import CellType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from typing import Any
+
+from workbench.runners.kernel import Kernel
+from workbench.runners.nki_module import emulated_modules
+from workbench.runners.reach import (
+    NkiName,
+    Origins,
+    closure_of,
+    fields_of,
+    globals_used,
+    home_of,
+    jit_parts,
+    package_of,
+)
+from workbench.runners.sdk.discovery import imported_aws_nki
+
+# What `type` makes for itself, and refuses to be given.
+_MADE_BY_TYPE = (GetSetDescriptorType, MemberDescriptorType)
+
+
+def for_emulator(value: Any) -> Any:
+    """`value`, with whatever it reaches of AWS's `nki` exchanged for the emulator's."""
+    return _Rebinder().convert(value) if imported_aws_nki() else value
+
+
+class _Rebinder:
+    def __init__(self) -> None:
+        self._origins = Origins()
+        self._copies: dict[int, tuple[Any, Any]] = {}  # the original too, so that its id stays
+        self._builtins = {**vars(builtins), "__import__": self._import}
+
+    def convert(self, value: Any) -> Any:
+        if id(value) not in self._copies:
+            self._remember(value, value)  # a container that holds itself ends here
+            self._remember(value, self._copy(value))
+        return self._copies[id(value)][1]
+
+    def _remember(self, value: Any, copy: Any) -> Any:
+        self._copies[id(value)] = value, copy
+        return copy
+
+    def _copy(self, value: Any) -> Any:
+        if name := self._origins.nki_name(value):
+            return _emulated(name, value)
+        if parts := jit_parts(value):
+            kernel = self._remember(value, Kernel(*parts))
+            kernel.func = self.convert(parts[0])
+            return kernel
+        if isinstance(value, tuple | list | set | frozenset | dict):
+            return self._container(value)
+        if isinstance(value, functools.partial):
+            parts = self.convert((value.func, value.args, value.keywords))
+            return functools.partial(parts[0], *parts[1], **parts[2])
+        if isinstance(value, staticmethod | classmethod):
+            return type(value)(self.convert(value.__func__))
+        if isinstance(value, property):
+            return property(*self.convert((value.fget, value.fset, value.fdel)))
+        if self._origins.is_library(home_of(value)) or isinstance(value, Enum):
+            return value
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, ModuleType):
+            return self._module(value)
+        return self._class(value) if isinstance(value, type) else self._instance(value)
+
+    def _container(self, container: Any) -> Any:
+        items = list(container.items() if isinstance(container, dict) else container)
+        copies = [self.convert(item) for item in items]
+        kind = self.convert(type(container))
+        if kind is type(container) and all(a is b for a, b in zip(items, copies, strict=True)):
+            return container
+        if isinstance(container, dict):
+            return dict(copies)
+        return kind(*copies) if hasattr(kind, "_fields") else kind(copies)
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        cells = {name: CellType() for name in function.__code__.co_freevars}
+        namespace = {**function.__globals__, "__builtins__": self._builtins}
+        copy = FunctionType(function.__code__, namespace, None, None, tuple(cells.values()))
+        self._remember(function, functools.update_wrapper(copy, function))
+        del copy.__wrapped__  # type: ignore[attr-defined]
+        vars(copy).update(self.convert(vars(function)))
+        copy.__defaults__ = self.convert(function.__defaults__)
+        copy.__kwdefaults__ = self.convert(function.__kwdefaults__)
+        namespace.update(self.convert(globals_used(function)))
+        for name, value in closure_of(function).items():
+            cells[name].cell_contents = self.convert(value)
+        return copy
+
+    def _module(self, module: ModuleType) -> ModuleType:
+        copy = ModuleType(module.__name__)
+        vars(copy)["__getattr__"] = lambda name: self.convert(getattr(module, name))
+        return copy
+
+    def _class(self, kind: type) -> type:
+        if issubclass(kind, Enum):
+            return kind
+        members = {k: v for k, v in vars(kind).items() if not isinstance(v, _MADE_BY_TYPE)}
+        members["__qualname__"] = kind.__qualname__
+        copy = type(kind)(kind.__name__, self.convert(kind.__bases__), members)  # type: ignore[misc]
+        self._remember(kind, copy)
+        for name, member in members.items():
+            if (converted := self.convert(member)) is not member:
+                setattr(copy, name, converted)
+        return copy
+
+    def _instance(self, instance: Any) -> Any:
+        try:
+            copy = self._remember(instance, object.__new__(self.convert(type(instance))))
+        except TypeError:  # built on a native type, such as an array
+            return instance
+        for name, value in fields_of(instance).items():
+            object.__setattr__(copy, name, self.convert(value))
+        return copy
+
+    def _import(self, name: str, scope: Any, _: Any, names: Any = (), level: int = 0) -> Any:
+        """Serves an import statement in the body of a kernel."""
+        if level == 0 and name in emulated_modules():
+            return emulated_modules()[name if names else package_of(name)]
+        return self.convert(importlib.__import__(name, scope, None, names or (), level))
+
+
+def _emulated(name: NkiName, original: Any) -> Any:
+    module, path = name
+    if module not in emulated_modules():
+        return original
+    return functools.reduce(getattr, filter(None, path.split(".")), emulated_modules()[module])

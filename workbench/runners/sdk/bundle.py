@@ -1,0 +1,167 @@
+"""Writes a kernel into a job folder: its source, and only the helpers and values that it uses.
+
+The rest of its module or notebook stays behind, so that may import what the SDK's Python lacks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from enum import Enum
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from workbench.runners.reach import (
+    Origins,
+    closure_of,
+    fields_of,
+    globals_used,
+    home_of,
+    instructions_of,
+    jit_parts,
+    package_of,
+)
+from workbench.runners.sdk.sources import Excerpt, Sources, methods_of
+from workbench.runners.sdk.worker import Encoder
+
+
+class Bundle(Encoder):
+    def __init__(self, folder: Path, suffix: str) -> None:
+        """`suffix` goes on the name of every function, so that no cache knows it."""
+        super().__init__(folder, "input")
+        self.definitions: list[dict[str, Any]] = []
+        self.files: dict[str, str] = {}  # the user's file, by the name of its excerpt's module
+        self._suffix = suffix
+        self._origins = Origins()
+        self._sources = Sources()
+        self._numbers: dict[Any, int] = {}
+        self._modules: list[tuple[ModuleType, dict[str, Any]]] = []
+        self._attributes: set[str] = set()  # every attribute name in the code so far
+
+    def finish(self) -> list[dict[str, Any]]:
+        """Fill in what is used of the user's modules, and return all definitions."""
+        while missing := [
+            (module, names, name)
+            for module, names in self._modules
+            for name in sorted(self._attributes.intersection(vars(module)).difference(names))
+        ]:
+            for module, names, name in missing:
+                names[name] = self._named(name, getattr(module, name), module.__name__)
+        return self.definitions
+
+    def encode_other(self, value: Any) -> Any:
+        if name := self._origins.nki_name(value):
+            return ["import", *name]
+        if parts := jit_parts(value):
+            return self._call(["import", "nki", "jit"], (parts[0],))
+        if isinstance(value, functools.partial):
+            arguments = (value.func, *value.args)
+            return self._call(["import", "functools", "partial"], arguments, value.keywords)
+        if isinstance(value, Enum):
+            return ["attribute", self.encode(type(value)), value.name]
+        if isinstance(value, MethodType):
+            return ["attribute", self.encode(value.__self__), value.__name__]
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return self._call(self.encode(type(value)), tuple(value))
+        if self._origins.is_library(home_of(value)):
+            return self._from_library(value)
+        if isinstance(value, FunctionType | type | ModuleType):
+            return ["definition", self._define(value)]
+        return ["instance", self.encode(type(value)), self.encode(fields_of(value))]
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: Any = None) -> Any:
+        return ["call", function, self.encode(args), self.encode(kwargs or {})]
+
+    def _from_library(self, value: Any) -> Any:
+        if isinstance(value, ModuleType):
+            module, path = value.__name__, ""
+        else:
+            module, path = _importable_name(value)
+        if package_of(module) == "workbench":
+            raise TypeError("the workbench itself is not there to call in the SDK's process")
+        return ["import", module, path]
+
+    def _define(self, value: FunctionType | type | ModuleType) -> int:
+        if value in self._numbers:
+            return self._numbers[value]
+        number = self._numbers[value] = len(self.definitions)
+        module = f"shipped_{number}{self._suffix}"
+        definition: dict[str, Any] = {"module": module, "name": "", "early": {}, "late": {}}
+        self.definitions.append(definition)
+        if isinstance(value, ModuleType):
+            self._modules.append((value, definition["late"]))
+            return number
+
+        functions = [value] if isinstance(value, FunctionType) else methods_of(value)
+        used = _used_by(functions)
+        scope = {**_scope_of(value, functions), **used}
+        if isinstance(value, FunctionType):
+            excerpt = self._sources.of_function(value, self._suffix)
+        else:
+            excerpt = self._sources.of_class(value, scope)
+        self._write(module, excerpt, value.__name__)
+        self._attributes.update(_attribute_names(functions))
+
+        definition["name"] = excerpt.name
+        for part, values in (("early", excerpt.early), ("late", used)):
+            definition[part] = {k: self._named(k, v, value.__name__) for k, v in values.items()}
+        for name in sorted(excerpt.wanted.intersection(scope).difference(used)):
+            if self._origins.nki_name(scope[name]):  # annotations matter only if they are NKI's
+                definition["late"][name] = self.encode(scope[name])
+        return number
+
+    def _write(self, module: str, excerpt: Excerpt, name: str) -> None:
+        try:
+            compile(excerpt.text, excerpt.file, "exec")
+        except SyntaxError as error:
+            raise TypeError(f"{name} cannot stand apart from its scope: {error.msg}") from None
+        (self.folder / f"{module}.py").write_text(excerpt.text, encoding="utf-8")
+        self.files[module] = excerpt.file
+
+    def _named(self, name: str, value: Any, user: str) -> Any:
+        with naming(f"{user} uses {name}"):
+            return self.encode(value)
+
+
+@contextlib.contextmanager
+def naming(what: str) -> Iterator[None]:
+    """Say where a value that cannot be sent came from."""
+    try:
+        yield
+    except TypeError as error:
+        raise TypeError(f"{what}: {error}") from None
+
+
+def _used_by(functions: list[FunctionType]) -> dict[str, Any]:
+    used = {}
+    for function in functions:
+        used.update(globals_used(function) | closure_of(function))
+    return {name: value for name, value in used.items() if name != "__class__"}
+
+
+def _scope_of(value: FunctionType | type, functions: list[FunctionType]) -> dict[str, Any]:
+    if functions:
+        return functions[0].__globals__
+    return getattr(sys.modules.get(value.__module__), "__dict__", {})
+
+
+def _attribute_names(functions: list[FunctionType]) -> set[str]:
+    steps = (step for function in functions for step in instructions_of(function.__code__))
+    return {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+
+
+def _importable_name(value: Any) -> tuple[str, str]:
+    name = getattr(value, "__name__", None) or getattr(value, "_name", None) or ""
+    module = getattr(value, "__module__", None) or package_of(home_of(value))
+    # The package first, as its private modules differ between versions.
+    for place in (package_of(module), module):
+        if getattr(sys.modules.get(place), name, None) is value:
+            return place, name
+    kind = "method" if isinstance(value, BuiltinFunctionType) else type(value).__name__
+    raise TypeError(
+        f"a {kind} cannot be sent to the SDK's process. Numbers, strings, arrays, containers, "
+        "and your own functions, classes and their instances can"
+    )

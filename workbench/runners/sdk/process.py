@@ -1,0 +1,91 @@
+"""Runs the SDK's programs, so that none of them outlives its run."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from workbench.runners.sdk.worker import STAGE
+from workbench.runners.settings import variable
+
+TIMEOUT_VARIABLE = "WORKBENCH_TIMEOUT"
+DEFAULT_TIMEOUT_SECONDS = 1800.0
+QUIET_SECONDS = 3.0  # progress is shown only after this long
+
+_POLL_SECONDS = 0.25
+
+
+class Supervisor:
+    """The programs of one run. They share a folder, an environment, a log and a deadline."""
+
+    def __init__(self, title: str, folder: Path, environment: Mapping[str, str]) -> None:
+        self.folder = folder
+        self.log = folder / "full.log"
+        self.seconds = timeout_seconds()
+        self._title = title
+        self._environment = environment
+        self._start = time.monotonic()
+        self._shown = ""
+
+    @property
+    def stage(self) -> str:
+        return (self.folder / STAGE).read_text()
+
+    def run(self, stage: str, command: Sequence[str], output: IO[bytes] | None = None) -> int:
+        """Return the exit status. Raises TimeoutError at the deadline."""
+        (self.folder / STAGE).write_text(stage)
+        with (
+            self.log.open("ab") as log,
+            subprocess.Popen(
+                command,
+                cwd=self.folder,
+                env=self._environment,
+                stdin=subprocess.PIPE,
+                stdout=output or log,
+                stderr=log,
+                start_new_session=True,
+            ) as process,
+        ):
+            try:
+                return self._wait(process)
+            finally:
+                # Also after a clean exit or a crash: the compiler's children may still be there.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+                self._show("")
+
+    def _wait(self, process: subprocess.Popen[bytes]) -> int:
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return process.wait(_POLL_SECONDS)
+            elapsed = time.monotonic() - self._start
+            if elapsed > self.seconds:
+                raise TimeoutError
+            if elapsed > QUIET_SECONDS:
+                self._show(f"{self._title}: {self.stage}, {elapsed:.0f} s so far")
+
+    def _show(self, status: str) -> None:
+        if status != self._shown:
+            ending = "" if status else "\r"
+            print(f"\r{status:<{len(self._shown)}}", end=ending, file=sys.stderr, flush=True)
+            self._shown = status
+
+
+def timeout_seconds() -> float:
+    text = variable(TIMEOUT_VARIABLE)
+    try:
+        seconds = DEFAULT_TIMEOUT_SECONDS if text is None else float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise ValueError(f"{TIMEOUT_VARIABLE} must be a positive number of seconds, not {text!r}")
+    return seconds
