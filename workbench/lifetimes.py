@@ -24,8 +24,8 @@ class Lifetime(NamedTuple):
     last: int
 
 
-def lifetimes(instructions: Iterable[Instruction]) -> list[Lifetime]:
-    """One for each SBUF or PSUM tile that an instruction touches, in order of first use."""
+def lifetimes(instructions: Iterable[Instruction], hbm: bool = False) -> list[Lifetime]:
+    """One for each tile that is touched, in order of first use. `hbm` adds the HBM tensors."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for position, instruction in enumerate(instructions):
@@ -34,7 +34,7 @@ def lifetimes(instructions: Iterable[Instruction]) -> list[Lifetime]:
             if buffer not in last:
                 first[buffer] = position
             last[buffer] = position
-    return [Lifetime(b, position, last[b]) for b, position in first.items() if b.space in ON_CHIP]
+    return [Lifetime(b, at, last[b]) for b, at in first.items() if hbm or b.space in ON_CHIP]
 
 
 def by_memory(lives: Iterable[Lifetime]) -> dict[tuple[int, int, str], list[Lifetime]]:

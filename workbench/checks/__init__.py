@@ -5,9 +5,36 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from workbench.trace import Finding, Trace, fold
+from workbench.checks.accumulation import check_accumulation
+from workbench.checks.capacity import check_capacity
+from workbench.checks.cores import check_cores
+from workbench.checks.initialization import check_initialization
+from workbench.checks.launch import check_collective_outputs, check_degree
+from workbench.checks.python_subset import check_python_subset
+from workbench.lifetimes import lifetimes
+from workbench.targets import find_target
+from workbench.trace import ERROR, Findings, Trace, fold
 
 
-def check(trace: Trace, function: Callable[..., Any], finished: bool = True) -> list[Finding]:
-    """Every finding of a run of `function`. `finished` is False if it stopped part-way."""
-    return fold([*trace.notes, *(note for instruction in trace for note in instruction.notes)])
+def check(trace: Trace, function: Callable[..., Any], finished: bool = True) -> Findings:
+    """Every finding of a run of `function`: errors first, then in source order.
+
+    `finished` is False if the run stopped part-way.
+    """
+    target = find_target(trace.target)
+    lives = lifetimes(trace.instructions, hbm=True)
+    between_cores, racing_reads = check_cores(trace, finished)
+    findings = [
+        *trace.notes,
+        *(note for instruction in trace.instructions for note in instruction.notes),
+        *check_degree(trace, target),
+        *check_python_subset(trace, function),
+        *check_collective_outputs(trace),
+        *check_capacity(trace, target, lives),
+        *check_initialization(trace, target, lives, finished, racing_reads),
+        *check_accumulation(trace, target, lives),
+        *between_cores,
+    ]
+    folded = fold(findings)
+    folded.sort(key=lambda f: (f.severity != ERROR, f.file != trace.file, f.file, f.line))
+    return folded

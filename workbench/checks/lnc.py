@@ -8,13 +8,14 @@ import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from workbench.arguments import integer, one_of
 from workbench.checks.compiler_flags import split_flags, with_lnc
 from workbench.showable import Showable
 from workbench.targets import NKI_VERSIONS, Target, find_target, older
-from workbench.trace import ERROR, Finding, short_name
+from workbench.trace import ERROR, Finding, Findings
 
 __all__ = ["LncReport", "check_lnc"]
 
@@ -36,7 +37,7 @@ class Launch(NamedTuple):
 
     @property
     def where(self) -> str:
-        return f" at {short_name(self.file)}:{self.line}" if self.file else ""
+        return f" at {PurePath(self.file).name}:{self.line}" if self.file else ""
 
 
 class Degree(NamedTuple):
@@ -55,7 +56,7 @@ class LncReport(Showable):
     kernels: tuple[tuple[Launch, Degree], ...]
     compiler: Degree
     runtime: Degree
-    findings: list[Finding]
+    findings: Findings
     fix: tuple[str, ...]
     notes: tuple[str, ...]
 
@@ -116,10 +117,10 @@ def check_launches(
     faults = [*_unreadable(settings), *_unsupported(settings, launches)]
     faults += _mismatches(settings, kernels)
     fix = tuple(dict.fromkeys(_changes(settings, launches))) if faults else ()
-    findings = [
+    findings = Findings(
         Finding(code, ERROR, message + _advice(fix), launch.file, launch.line)
         for code, message, launch in dict.fromkeys(faults)
-    ]
+    )
     return LncReport(
         settings.target.name,
         settings.nki_version,
@@ -230,11 +231,16 @@ def _changes(settings: _Settings, launches: Sequence[Launch]) -> Iterator[str]:
         yield f"close the quote in {FLAGS}"
     elif any(_number(option.value) != lnc for option in settings.options):
         rest = with_lnc(settings.flags, None)
-        yield f"export {FLAGS}={shlex.quote(rest)}" if rest else f"unset {FLAGS}"
+        yield f"export {FLAGS}={_quoted(rest)}" if rest else f"unset {FLAGS}"
     for launch in launches:
         wanted = None if settings.variable_sets_kernel else lnc
         if (launch.grid or (lnc if settings.variable_sets_kernel else 1)) != lnc:
             yield f"write {launch._replace(grid=wanted).call} for {launch.call}{launch.where}"
+
+
+def _quoted(text: str) -> str:
+    """Quoted for a shell, in the form that is easier to read."""
+    return f'"{text}"' if "'" in text and not set(text) & set('"$`\\!') else shlex.quote(text)
 
 
 def _advice(fix: Sequence[str]) -> str:

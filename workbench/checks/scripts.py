@@ -1,0 +1,117 @@
+"""Reads a script or a notebook as syntax trees, without running any of it."""
+
+from __future__ import annotations
+
+import ast
+import codecs
+import importlib.util
+import json
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+# Cell magics whose body is not Python. Any other's is tried as Python.
+_OTHER_LANGUAGES = {"bash", "sh", "script", "html", "js", "javascript", "latex", "markdown", "svg"}
+_TIMING_MAGICS = {"time", "timeit", "prun"}
+_WIDE_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class Piece(NamedTuple):
+    """A script, or one cell of a notebook. `tree` is None if it is not valid Python."""
+
+    place: str
+    tree: ast.Module | None
+    problem: str = ""
+
+
+def read_pieces(path: Path) -> list[Piece]:
+    text = _decode(path.read_bytes())
+    if path.suffix.lower() != ".ipynb":
+        piece = _parse(str(path), text)
+        if piece.tree is None:
+            raise ValueError(piece.problem)
+        return [piece]
+    return [_parse(f"{path} cell {number}", code) for number, code in _code_cells(path, text)]
+
+
+def magic_call(node: ast.AST) -> list[str]:
+    """The name and arguments of the IPython magic that `node` stands for, or nothing."""
+    match node:
+        case ast.Call(func=ast.Attribute(attr="run_line_magic" | "run_cell_magic"), args=parts):
+            texts = [part.value for part in parts if isinstance(part, ast.Constant)]
+            return [str(text) for text in texts] if len(texts) == len(parts) >= 2 else []
+    return []
+
+
+def _decode(data: bytes) -> str:
+    wide = next((name for mark, name in _WIDE_MARKS.items() if data.startswith(mark)), None)
+    try:
+        text = data.decode(wide) if wide else importlib.util.decode_source(data)
+    except (UnicodeError, SyntaxError):
+        # Launches and settings are ASCII, so any one-byte encoding reads them rightly.
+        text = data.removeprefix(codecs.BOM_UTF8).decode("latin-1")
+    return text.rstrip("\x1a")
+
+
+def _code_cells(path: Path, text: str) -> list[tuple[int, str]]:
+    """Each code cell with its number, which counts cells of all kinds from 1."""
+    try:
+        notebook: Any = json.loads(text)
+        cells = notebook["cells"] if "cells" in notebook else notebook["worksheets"][0]["cells"]
+        return [
+            (number, "".join(cell.get("source") or cell.get("input") or ""))
+            for number, cell in enumerate(cells, 1)
+            if cell["cell_type"] == "code"
+        ]
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not a notebook: its JSON is broken ({error})") from None
+    except (LookupError, TypeError, AttributeError):
+        raise ValueError(f"{path} is not a notebook: it has no list of cells") from None
+
+
+def _parse(place: str, code: str) -> Piece:
+    try:
+        return Piece(place, _python(code))
+    except SyntaxError as error:
+        return Piece(place, None, f"{place}:{error.lineno or 1} is not valid Python: {error.msg}")
+    except (ValueError, RecursionError, MemoryError) as error:
+        return Piece(place, None, f"{place} cannot be read as Python: {error}")
+
+
+def _python(code: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # the scanned code's, such as a bad escape
+        try:
+            return ast.parse(code)
+        except SyntaxError:
+            return _with_magics(code)
+
+
+def _with_magics(code: str) -> ast.Module:
+    """Parse IPython's syntax, and the Python inside magics such as `%time` and `%%capture`."""
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    lines = code.splitlines()
+    blank = next((number for number, line in enumerate(lines) if line.strip()), 0)
+    tree = ast.parse("\n" * blank + TransformerManager().transform_cell("\n".join(lines[blank:])))
+    for node in list(ast.walk(tree)):
+        if not isinstance(node, ast.Call):
+            continue
+        match magic_call(node):
+            case [name, _, body] if name not in _OTHER_LANGUAGES:
+                tree.body += _embedded(body, node.lineno)
+            case [name, words] if name in _TIMING_MAGICS:
+                # The statement starts after the magic's options, wherever those end.
+                tails = (words.split(None, skipped)[-1] for skipped in range(len(words.split())))
+                statements = (_embedded(t, node.lineno - 1) for t in tails if t[0] != "-")
+                tree.body += next(filter(None, statements), [])
+    return tree
+
+
+def _embedded(code: str, lines_before: int) -> list[ast.stmt]:
+    tree = _parse("", code).tree
+    return ast.increment_lineno(tree, lines_before).body if tree else []
