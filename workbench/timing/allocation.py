@@ -6,16 +6,18 @@ When none is free, the tile that is needed latest is spilled and later reloaded.
 
 from __future__ import annotations
 
-import heapq
-from collections import defaultdict, deque
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Sequence
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 from workbench.lifetimes import capacity, footprint
 from workbench.targets import Target
-from workbench.timing.dma_costs import spill_step
+from workbench.timing.compute_costs import psum_spill_step
+from workbench.timing.dma_costs import sbuf_spill_step
 from workbench.timing.graph import DATA, PSUM_SPACE, SBUF_SPACE, Graph, Wait
-from workbench.timing.steps import VECTOR, Step
-from workbench.trace import ON_CHIP, Buffer, Trace
+from workbench.trace import Buffer
 
 
 class Stay(NamedTuple):
@@ -25,113 +27,111 @@ class Stay(NamedTuple):
     nodes: list[int]
 
 
-class _Memory:
-    def __init__(self, size: float) -> None:
-        self.room = size
-        self.free: deque[tuple[float, int]] = deque([(size, -1)])  # bytes, and their last user
-        self.by_next_use: list[tuple[int, int, Buffer]] = []  # a heap; past uses sink to its bottom
+class Tile:
+    """An SBUF or PSUM buffer, as the allocator follows it through the program."""
 
-    def give(self, size: float, last_user: int) -> None:
-        self.room += size
-        self.free.append((size, last_user))
+    __slots__ = ("arrival", "buffer", "memory", "nodes", "reloaded", "saved", "size", "uses")
+
+    memory: _Memory
+    size: float
+    arrival: list[Wait]  # what must be done before its space may be written
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self.uses: list[int] = []  # positions in the trace
+        self.nodes: list[int] | None = None  # None while it is not on chip
+        self.saved = -1
+        self.reloaded = False
+
+
+class _Memory:
+    def __init__(self, size: float, why: int) -> None:
+        self.room = size
+        self.why = why
+        self.free: deque[tuple[float, Sequence[int]]] = deque([(size, ())])  # and its last users
+        self.touched: dict[Tile, None] = {}  # tiles whose next use is not in the heap yet
+        self.by_next_use: list[tuple[int, int, Tile]] = []  # past uses sink to the bottom
 
     def take(self, size: float) -> list[int]:
         self.room -= size
-        users = []
+        users: list[int] = []
         while size > 0:
-            piece, user = self.free.popleft()
+            piece, last_users = self.free.popleft()
             if piece > size:
-                self.free.appendleft((piece - size, user))
+                self.free.appendleft((piece - size, last_users))
             size -= piece
-            if user >= 0:
-                users.append(user)
+            users += last_users
         return users
+
+    def needed_latest(self, position: int) -> Tile | None:
+        """The tile to spill, unless all are operands of the instruction at `position`."""
+        for tile in self.touched:
+            if tile.size:
+                next_use = tile.uses[bisect_left(tile.uses, position)]
+                heappush(self.by_next_use, (-next_use, tile.buffer.id, tile))
+        self.touched.clear()
+        if self.by_next_use and -self.by_next_use[0][0] > position:
+            return heappop(self.by_next_use)[2]
+        return None
 
 
 class Allocator:
-    def __init__(self, trace: Trace, target: Target, graph: Graph) -> None:
+    def __init__(self, target: Target, graph: Graph) -> None:
         self.stays: list[Stay] = []
         self._target, self._graph = target, graph
         self._memories: dict[tuple[int, int, str], _Memory] = {}
-        self._resident: dict[Buffer, tuple[float, list[Wait], list[int]]] = {}
-        self._saved: dict[Buffer, int] = {}
-        self._tiles = [
-            tuple({r.buffer: None for r in i.reads + i.writes if r.buffer.space in ON_CHIP})
-            for i in trace
-        ]
-        self._uses: dict[Buffer, list[int]] = defaultdict(list)  # those still to come, last first
-        for position in range(len(trace) - 1, -1, -1):
-            for tile in self._tiles[position]:
-                self._uses[tile].append(position)
 
-    def before(self, position: int) -> list[Wait]:
-        """Bring an instruction's tiles on chip, and say what it must wait for to use them."""
-        waits: list[Wait] = []
-        for tile in self._tiles[position]:
-            if tile not in self._resident:
-                self._admit(tile, position)
-            waits += self._resident[tile][1]
-        return waits
+    def admit(self, tile: Tile, position: int) -> None:
+        """Bring a tile on chip for the instruction at `position`."""
+        buffer = tile.buffer
+        memory = tile.memory = self._memory(buffer)
+        # A tile at a chosen address waits for whatever it overlaps instead.
+        size = 0.0 if buffer.address else footprint(buffer, self._target)
+        while memory.room < size:
+            if victim := memory.needed_latest(position):
+                self._spill(victim, position)
+            else:  # one instruction's tiles do not fit, which a check reports
+                size = memory.room
+        tile.size, tile.nodes = size, []
+        users = self._graph.few(memory.take(size), position)
+        tile.arrival = [(user, memory.why) for user in users]
+        if tile.saved >= 0:
+            reload = self._move(buffer, position, [*tile.arrival, (tile.saved, DATA)], -1)
+            tile.arrival, tile.nodes, tile.reloaded = [(reload, DATA)], [reload], True
+        self.stays.append(Stay(buffer, tile.nodes))
 
-    def after(self, position: int, node: int) -> None:
-        for tile in self._tiles[position]:
-            self._resident[tile][2].append(node)
-            uses = self._uses[tile]
-            uses.pop()
-            if not uses:
-                self._release(tile, self._last_user(tile, position))
-            elif tile.address is None:
-                heapq.heappush(self._memory(tile).by_next_use, (-uses[-1], tile.id, tile))
+    def used(self, tile: Tile, position: int, node: int) -> None:
+        if tile.nodes is None:  # two operands of its last instruction
+            return
+        tile.nodes.append(node)
+        if tile.uses[-1] > position:
+            tile.memory.touched[tile] = None
+        else:
+            tile.memory.touched.pop(tile, None)
+            self._release(tile, self._graph.few(tile.nodes, position))
 
-    def _memory(self, tile: Buffer) -> _Memory:
-        key = tile.rank, tile.core, tile.space
+    def _memory(self, buffer: Buffer) -> _Memory:
+        key = buffer.rank, buffer.core, buffer.space
         if key not in self._memories:
-            self._memories[key] = _Memory(capacity(tile.space, self._target))
+            why = SBUF_SPACE if buffer.space == "sbuf" else PSUM_SPACE
+            self._memories[key] = _Memory(capacity(buffer.space, self._target), why)
         return self._memories[key]
 
-    def _admit(self, tile: Buffer, position: int) -> None:
-        memory = self._memory(tile)
-        # A tile at a chosen address waits for whatever it overlaps instead.
-        size = 0.0 if tile.address else footprint(tile, self._target)
-        while memory.room < size and self._spill(memory, position):
-            pass
-        size = min(size, memory.room)  # one instruction's tiles do not fit: a check reports it
-        users = memory.take(size)
-        why = SBUF_SPACE if tile.space == "sbuf" else PSUM_SPACE
-        waits = [(self._graph.join(users, position), why)] if users else []
-        nodes = []
-        if tile in self._saved:
-            nodes = [self._move(tile, position, [*waits, (self._saved.pop(tile), DATA)], -1)]
-            waits = [(nodes[0], DATA)]
-        self._resident[tile] = size, waits, nodes
-        self.stays.append(Stay(tile, nodes))
+    def _spill(self, tile: Tile, position: int) -> None:
+        assert tile.nodes is not None
+        tile.saved = self._move(tile.buffer, position, [(node, DATA) for node in tile.nodes], 1)
+        tile.nodes.append(tile.saved)
+        self._release(tile, (tile.saved,))
 
-    def _spill(self, memory: _Memory, position: int) -> bool:
-        if not memory.by_next_use or -memory.by_next_use[0][0] <= position:
-            return False
-        tile = heapq.heappop(memory.by_next_use)[2]
-        save = self._move(tile, position, [(self._last_user(tile, position), DATA)], 1)
-        self._resident[tile][2].append(save)
-        self._saved[tile] = save
-        self._release(tile, save)
-        return True
-
-    def _move(self, tile: Buffer, position: int, waits: list[Wait], direction: int) -> int:
-        """SBUF spills to HBM by DMA, and PSUM to SBUF on the Vector engine."""
-        target = self._target
-        if tile.space == "sbuf":
-            step, hbm_bytes = spill_step(tile.nbytes, target), tile.nbytes
-        else:
-            cycles = target.access_cycles + max(target.min_cycles, tile.row_bytes // 4)
-            step, hbm_bytes = Step("vector", VECTOR, cycles / target.vector_ghz), 0
+    def _move(self, buffer: Buffer, position: int, waits: list[Wait], direction: int) -> int:
+        in_sbuf = buffer.space == "sbuf"
+        step = (sbuf_spill_step if in_sbuf else psum_spill_step)(buffer, self._target)
         node = self._graph.add(step, position, waits)
-        self._graph.spills[node] = direction * hbm_bytes
+        self._graph.spills[node] = direction * buffer.nbytes if in_sbuf else 0
         return node
 
-    def _last_user(self, tile: Buffer, position: int) -> int:
-        return self._graph.join(self._resident[tile][2], position)
-
-    def _release(self, tile: Buffer, last_user: int) -> None:
-        size = self._resident.pop(tile)[0]
-        if size:
-            self._memory(tile).give(size, last_user)
+    def _release(self, tile: Tile, last_users: Sequence[int]) -> None:
+        tile.nodes = None
+        if tile.size:
+            tile.memory.room += tile.size
+            tile.memory.free.append((tile.size, last_users))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from workbench.targets import GPSIMD_RATES, STREAM_RATES, Rate, Target
 from workbench.timing.steps import GPSIMD, PSUM_PORT, SBUF_PORT, SCALAR, TENSOR, VECTOR, Step
-from workbench.trace import Instruction, Region
+from workbench.trace import Buffer, Instruction, Region
 
-_16_BIT_FLOATS = ("bfloat16", "float16")
+FLOATS_OF_16_BITS = ("bfloat16", "float16")
 _ONE_INPUT = ("tensor_copy", "tensor_scalar")
 _TWO_INPUTS = ("tensor_tensor", "scalar_tensor_tensor", "tensor_copy_predicated", "select_reduce")
 _PACKED_BFLOAT16 = {
@@ -28,16 +29,21 @@ def no_cost(instruction: Instruction) -> ValueError:
 def tensor_step(instruction: Instruction, target: Target) -> Step:
     if instruction.op not in ("nc_matmul", "nc_matmul_mx", "nc_transpose"):
         raise no_cost(instruction)
-    stationary, result, attrs = instruction.reads[0], instruction.writes[0], instruction.attrs
+    result = instruction.writes[0]
     # One column of the result leaves the array each cycle, however deep the contraction is.
-    cycles: float = max(min(target.min_cycles, result.shape[0]), result.free_size)
-    if stationary.dtype == "float32":
-        if instruction.op == "nc_transpose" or attrs.get("transpose"):
-            cycles *= target.float32_transpose_passes
-        else:
-            cycles *= target.float32_matmul_passes / (2 if any(attrs.get("onezero", ())) else 1)
+    columns = max(min(target.min_cycles, result.shape[0]), result.free_size)
+    cycles = columns * matmul_passes(instruction, target)
     ghz = target.tensor_ghz
     return Step("tensor", TENSOR, cycles / ghz, target.tensor_result_cycles / ghz)
+
+
+def matmul_passes(instruction: Instruction, target: Target) -> float:
+    """float32 goes through the array in pieces. An operand of ones and zeros has fewer."""
+    if instruction.reads[0].dtype != "float32":
+        return 1
+    if instruction.op == "nc_transpose" or instruction.attrs.get("transpose"):
+        return target.float32_transpose_passes
+    return target.float32_matmul_passes / (2 if any(instruction.attrs.get("onezero", ())) else 1)
 
 
 def vector_step(instruction: Instruction, target: Target) -> Step:
@@ -58,7 +64,7 @@ def vector_step(instruction: Instruction, target: Target) -> Step:
 def scalar_step(instruction: Instruction, target: Target) -> Step:
     tiles, elements = _streamed(instruction)
     cycles = elements * _rate(instruction, STREAM_RATES)
-    if instruction.op in _ONE_INPUT and all(tile.dtype in _16_BIT_FLOATS for tile in tiles):
+    if instruction.op in _ONE_INPUT and all(tile.dtype in FLOATS_OF_16_BITS for tile in tiles):
         cycles /= target.scalar_16_bit_speedup
     resources = SCALAR
     if target.vector_blocks_scalar_on_psum and any(t.buffer.space == "psum" for t in tiles):
@@ -75,6 +81,12 @@ def gpsimd_step(instruction: Instruction, target: Target) -> Step:
     if instruction.op == "topk":
         cycles += instruction.writes[0].free_size
     return Step("gpsimd", GPSIMD | SBUF_PORT, cycles / target.gpsimd_ghz)
+
+
+def psum_spill_step(tile: Buffer, target: Target) -> Step:
+    """Copying a whole tile between PSUM and SBUF."""
+    cycles = target.access_cycles + max(target.min_cycles, math.prod(tile.shape[1:]))
+    return Step("vector", VECTOR, cycles / target.vector_ghz)
 
 
 def matmul_flops(instruction: Instruction) -> int:
@@ -116,7 +128,7 @@ def _vector_speedup(instruction: Instruction, tiles: list[Region], target: Targe
     """How many times faster than its listed rate: by a second port, and by packing 16-bit pairs."""
     op = instruction.op
     in_sbuf = all(tile.buffer.space == "sbuf" for tile in tiles)
-    narrow = all(tile.dtype in _16_BIT_FLOATS for tile in tiles)
+    narrow = all(tile.dtype in FLOATS_OF_16_BITS for tile in tiles)
     contiguous = narrow and all(_inner_stride(tile) == 1 for tile in tiles)
     if op in _ONE_INPUT:
         ports = target.vector_sbuf_ports if in_sbuf else 1

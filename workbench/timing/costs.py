@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from workbench.targets import Target
 from workbench.timing import compute_costs
-from workbench.timing.dma_costs import DMA_OPS, dma_steps
+from workbench.timing.dma_costs import DMA_OPS, accumulates, dma_steps
 from workbench.timing.steps import COLLECTIVE, SEQUENCERS, SYNC, Step
 from workbench.trace import Instruction, Trace
 
@@ -32,18 +32,33 @@ _IN_EVERY_TABLE = ("copy", "identity", "square", "abs", "sign", "relu", "prelu",
 
 def steps_of(trace: Trace, target: Target) -> Iterator[tuple[Step, ...]]:
     """Each instruction's steps, with the costs that depend on other instructions."""
-    loaded_tables: dict[tuple[int, int], str] = {}
+    loads = set(table_loads(trace))
     side_by_side = _matmuls_side_by_side(trace)
-    for instruction in trace:
-        steps = steps_alone(instruction, target, trace.lnc)
-        if table := activation_table(instruction):
-            core = instruction.rank, instruction.core
-            if loaded_tables.get(core) != table:
-                loaded_tables[core] = table
-                steps = (steps[0]._replace(busy_ns=steps[0].busy_ns + target.activation_table_ns),)
+    known: dict[Hashable, tuple[Step, ...]] = {}
+    for position, instruction in enumerate(trace):
+        try:
+            steps = known[form := _form(instruction)]
+        except KeyError:
+            steps = known[form] = steps_alone(instruction, target, trace.lnc)
+        except TypeError:  # an attribute is a list
+            steps = steps_alone(instruction, target, trace.lnc)
+        if position in loads:
+            steps = (steps[0]._replace(busy_ns=steps[0].busy_ns + target.activation_table_ns),)
         elif side_by_side and (size := instruction.attrs.get("tile_size")):
             steps = (steps[0]._replace(busy_ns=steps[0].busy_ns / side_by_side[tuple(size)]),)
         yield steps
+
+
+def _form(instruction: Instruction) -> Hashable:
+    """All that a cost depends on. A loop repeats a few forms, so each is costed once."""
+    form: list[object] = [instruction.op, instruction.engine, *instruction.attrs.items()]
+    for region in instruction.reads + instruction.writes:
+        buffer, dtype, itemsize, shape, strides, offset, indirect, _ = region
+        form += buffer.space, buffer.address, buffer.row_bytes, dtype, shape, strides, indirect
+        form.append(offset * itemsize // (buffer.row_bytes or 1))
+    if instruction.op == "dma_compute":
+        form.append(accumulates(instruction))
+    return tuple(form)
 
 
 def steps_alone(instruction: Instruction, target: Target, lnc: int) -> tuple[Step, ...]:
@@ -64,12 +79,16 @@ def steps_alone(instruction: Instruction, target: Target, lnc: int) -> tuple[Ste
     return (_BY_ENGINE[instruction.engine](instruction, target),)
 
 
-def activation_table(instruction: Instruction) -> str:
-    """The function whose table the Scalar engine must hold for this instruction, if any."""
-    if instruction.op not in _ACTIVATIONS or instruction.engine != "scalar":
-        return ""
-    function = instruction.attrs.get("function") or instruction.attrs["ops"][0]
-    return "" if function in _IN_EVERY_TABLE else function
+def table_loads(trace: Trace) -> Iterator[int]:
+    """The activations before which the Scalar engine must load another function's table."""
+    loaded: dict[tuple[int, int], str] = {}
+    for position, instruction in enumerate(trace):
+        if instruction.engine == "scalar" and instruction.op in _ACTIVATIONS:
+            function = instruction.attrs.get("function") or instruction.attrs["ops"][0]
+            core = instruction.rank, instruction.core
+            if function not in _IN_EVERY_TABLE and loaded.get(core) != function:
+                loaded[core] = function
+                yield position
 
 
 def _matmuls_side_by_side(trace: Trace) -> dict[tuple[int, ...], int]:

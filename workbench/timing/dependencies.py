@@ -8,48 +8,73 @@ from workbench.targets import Target
 from workbench.timing.allocation import Allocator, Stay
 from workbench.timing.costs import steps_of
 from workbench.timing.graph import DATA, ISSUE, JOIN, MEETING, ORDER, Graph, Wait
-from workbench.timing.hazards import Place, Places
+from workbench.timing.hazards import Place, find_places
 from workbench.trace import Trace
 
 
 def build_graph(trace: Trace, target: Target) -> tuple[Graph, list[Stay]]:
     graph = Graph()
-    places = Places(trace, target)
-    allocator = Allocator(trace, target, graph)
+    allocator = Allocator(target, graph)
     meetings: dict[Hashable, int] = {}
-    for position, steps in enumerate(steps_of(trace, target)):
-        instruction, read, written = (
-            trace[position],
-            places.read[position],
-            places.written[position],
-        )
-        waits = allocator.before(position) + _hazards(read, written)
+    program = zip(trace, steps_of(trace, target), *find_places(trace, target), strict=True)
+    for position, (instruction, steps, read, written) in enumerate(program):
+        waits = _memory_waits(read, written, allocator, position)
         for earlier in instruction.after:
             if earlier < position:
                 waits.append((graph.last_nodes[earlier], DATA))
-        if (sync := instruction.attrs.get("sync")) is not None:
-            if sync not in meetings:
-                meetings[sync] = graph.add(JOIN, position, [])
-            graph.waits[meetings[sync]] += waits
-            waits = [(meetings[sync], MEETING)]
+        if "sync" in instruction.attrs:
+            waits = _meet(graph, meetings, instruction.attrs["sync"], position, waits)
         node = graph.add(steps[0], position, waits)
         graph.first_nodes.append(node)
-        for step in steps[1:]:
-            node = graph.add(step, position, [(node, ISSUE)])
+        if len(steps) > 1:
+            node = graph.add(steps[1], position, [(node, ISSUE)])
         graph.last_nodes.append(node)
-        _record(node, read, written)
-        allocator.after(position, node)
+        _record(read, written, allocator, position, node)
     return graph, allocator.stays
 
 
-def _hazards(read: tuple[Place, ...], written: tuple[Place, ...]) -> list[Wait]:
-    waits = [(writer, DATA) for place in read for writer in place.writers()]
-    return waits + [(user, ORDER) for place in written for user in place.users()]
+def _memory_waits(
+    read: list[Place], written: list[Place], allocator: Allocator, position: int
+) -> list[Wait]:
+    waits: list[Wait] = []
+    for place in read:
+        if tile := place.tile:
+            if tile.nodes is None:
+                allocator.admit(tile, position)
+            if tile.reloaded:
+                waits += tile.arrival
+        for writer in place.writers():
+            waits.append((writer, DATA))
+    for place in written:
+        if tile := place.tile:
+            if tile.nodes is None:
+                allocator.admit(tile, position)
+            if tile.reloaded or place.writer < 0:
+                waits += tile.arrival
+        for user in place.users():
+            waits.append((user, ORDER))
+    return waits
 
 
-def _record(node: int, read: tuple[Place, ...], written: tuple[Place, ...]) -> None:
+def _meet(
+    graph: Graph, meetings: dict[Hashable, int], sync: Hashable, position: int, waits: list[Wait]
+) -> list[Wait]:
+    """Instructions with one `sync` start when all of them are ready."""
+    if sync not in meetings:
+        meetings[sync] = graph.add(JOIN, position, [])
+    graph.waits[meetings[sync]] += waits
+    return [(meetings[sync], MEETING)]
+
+
+def _record(
+    read: list[Place], written: list[Place], allocator: Allocator, position: int, node: int
+) -> None:
     for place in read:
         place.readers.append(node)
+        if place.tile:
+            allocator.used(place.tile, position, node)
     for place in written:
         place.writer = node
         place.readers = []
+        if place.tile:
+            allocator.used(place.tile, position, node)

@@ -15,7 +15,7 @@ from workbench.timing.steps import (
     SYNC_DGE,
     Step,
 )
-from workbench.trace import ON_CHIP, Instruction, Region
+from workbench.trace import ON_CHIP, Buffer, Instruction, Region
 
 DMA_OPS = ("dma_copy", "dma_transpose", "dma_compute", "sendrecv", "sendrecv_compute")
 
@@ -49,10 +49,10 @@ def dma_steps(instruction: Instruction, target: Target) -> tuple[Step, Step]:
     return _issue(instruction, transfer, target), move
 
 
-def spill_step(nbytes: int, target: Target) -> Step:
+def sbuf_spill_step(tile: Buffer, target: Target) -> Step:
     """Moving a whole tile between SBUF and HBM, with descriptors that the compiler built."""
     engines = ((1 << target.dma_engines) - 1) * FIRST_DMA_ENGINE
-    move_ns = nbytes / (target.dma_engines * target.dma_bytes_per_ns)
+    move_ns = tile.nbytes / target.dma_gb_per_s
     return Step("dma", engines, max(move_ns, target.static_dma_ns), _completion_ns(target))
 
 

@@ -12,6 +12,7 @@ DATA, ORDER, ISSUE, SBUF_SPACE, PSUM_SPACE, MEETING = range(6)
 Wait = tuple[int, int]  # the node waited for, and why
 
 JOIN = Step("", 0, 0.0)  # takes no time: stands for all that it waits for
+_FEW = 4
 
 
 @dataclass
@@ -31,8 +32,8 @@ class Graph:
         self.waits.append(waits)
         return len(self.steps) - 1
 
-    def join(self, nodes: Sequence[int], position: int) -> int:
-        """One node that is done when all of `nodes` are."""
-        if len(nodes) == 1:
-            return nodes[0]
-        return self.add(JOIN, position, [(node, ORDER) for node in nodes])
+    def few(self, nodes: Sequence[int], position: int) -> Sequence[int]:
+        """`nodes`, or if they are many, one node that is done when all of them are."""
+        if len(nodes) <= _FEW:
+            return nodes
+        return (self.add(JOIN, position, [(node, ORDER) for node in nodes]),)

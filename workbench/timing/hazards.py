@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from workbench.targets import Target
+from workbench.timing.allocation import Tile
 from workbench.timing.overlaps import Pattern, byte_axes, neighbours
-from workbench.trace import Instruction, Region, Trace
+from workbench.trace import ON_CHIP, Buffer, Instruction, Region, Trace
 
 
 class Place:
     """One access pattern on one core, with its last writer and the readers since."""
 
-    __slots__ = ("overlapping", "readers", "writer")
+    __slots__ = ("overlapping", "readers", "region", "tile", "writer")
 
-    def __init__(self) -> None:
+    def __init__(self, region: Region, tile: Tile | None) -> None:
+        self.region = region
+        self.tile = tile
         self.writer = -1
         self.readers: list[int] = []
-        self.overlapping: list[Place] = []
+        self.overlapping: Sequence[Place] = ()
 
     def writers(self) -> list[int]:
         """Whose data a read sees. Writers older than its own are ordered before that one."""
-        found = [other.writer for other in self.overlapping if other.writer > self.writer]
-        if self.writer >= 0:
-            found.append(self.writer)
+        found = [self.writer] if self.writer >= 0 else []
+        for other in self.overlapping:
+            if other.writer > self.writer:
+                found.append(other.writer)
         return found
 
     def users(self) -> list[int]:
@@ -38,65 +42,75 @@ class Place:
         return found
 
 
-class Places:
-    """Every place in a trace. Each core has its own: only a synchronisation orders two cores."""
+def find_places(trace: Trace, target: Target) -> tuple[list[list[Place]], list[list[Place]]]:
+    """What each instruction reads, and what it writes.
 
-    def __init__(self, trace: Trace, target: Target) -> None:
-        self._target = target
-        self._known: dict[Hashable, Place] = {}
-        self._memories: dict[Hashable, list[tuple[Place, Region]]] = defaultdict(list)
-        # What nothing writes, such as an input, orders nothing.
-        self._written = {r.buffer for instruction in trace for r in written_by(instruction)}
-        self.read = [self._find(i.reads, i.core) for i in trace]
-        self.written = [self._find(written_by(i), i.core) for i in trace]
-        self._link()
+    Each core has places of its own, as only a synchronisation orders one core after another.
+    """
+    writes = list(map(_written_by, trace))
+    changed = {region.buffer for regions in writes for region in regions}
+    known: dict[Hashable, Place] = {}
+    tiles: dict[Buffer, Tile] = {}
+    memories: dict[Hashable, list[Place]] = defaultdict(list)
 
-    def _find(self, regions: tuple[Region, ...], core: int) -> tuple[Place, ...]:
+    def find(regions: tuple[Region, ...], core: int, position: int) -> list[Place]:
         places = []
         for region in regions:
             buffer = region.buffer
-            if buffer.address is None and buffer not in self._written:
+            tile = tiles.get(buffer)
+            if tile is None and buffer.space in ON_CHIP:
+                tile = tiles[buffer] = Tile(buffer)
+            if tile is not None:
+                tile.uses.append(position)
+            elif buffer not in changed:  # an input orders nothing
                 continue
             key = region[:7], core
-            place = self._known.get(key)
+            place = known.get(key)
             if place is None:
-                place = self._known[key] = Place()
-                memory = (buffer.rank, buffer.space) if buffer.address else buffer
-                self._memories[memory, core].append((place, region))
+                place = known[key] = Place(region, tile)
+                addressed = tile is not None and buffer.address
+                memories[(buffer.rank, buffer.space) if addressed else buffer, core].append(place)
             places.append(place)
-        return tuple(places)
+        return places
 
-    def _link(self) -> None:
-        # Tiles made in a loop are sliced alike, so each layout is solved once.
-        solved: dict[tuple[Pattern, ...], list[list[int]]] = {}
-        for entries in self._memories.values():
-            if len(entries) > 1:
-                layout = tuple(self._pattern(region) for _, region in entries)
-                if layout not in solved:
-                    solved[layout] = neighbours(layout)
-                for (place, _), others in zip(entries, solved[layout], strict=True):
-                    place.overlapping = [entries[other][0] for other in others]
-        self._known.clear()
-        self._memories.clear()
-
-    def _pattern(self, region: Region) -> Pattern:
-        buffer = region.buffer
-        shape, strides, itemsize = region.shape, region.strides, region.itemsize
-        offset = region.offset * itemsize
-        if region.indirect:  # where the indices point is not known from shapes alone
-            shape, strides = (buffer.partitions, buffer.row_bytes), (buffer.row_bytes, 1)
-            itemsize, offset = 1, 0
-        if buffer.address:
-            pitch, row_bytes = self._target.sbuf_partition_bytes, buffer.row_bytes or 1
-            partition, byte = divmod(offset, row_bytes)
-            offset = (buffer.address[0] + partition) * pitch + buffer.address[1] + byte
-            strides = (strides[0] * pitch // row_bytes, *strides[1:])
-        shift, axes = byte_axes(shape, strides, itemsize)
-        return Pattern(offset + shift, axes)
+    read, written = [], []
+    for position, instruction in enumerate(trace):
+        read.append(find(instruction.reads, instruction.core, position))
+        written.append(find(writes[position], instruction.core, position))
+    _link([places for places in memories.values() if len(places) > 1], target)
+    return read, written
 
 
-def written_by(instruction: Instruction) -> tuple[Region, ...]:
+def _written_by(instruction: Instruction) -> tuple[Region, ...]:
     """A barrier counts as writing its tensor: the other core's data arrives with it."""
     if instruction.op == "core_barrier":
         return instruction.reads + instruction.writes
     return instruction.writes
+
+
+def _link(memories: list[list[Place]], target: Target) -> None:
+    # Tiles made in a loop are sliced alike, so each layout is solved once.
+    solved: dict[tuple[Pattern, ...], list[list[int]]] = {}
+    for places in memories:
+        layout = tuple([_pattern(place.region, target) for place in places])
+        if layout not in solved:
+            solved[layout] = neighbours(layout)
+        for place, others in zip(places, solved[layout], strict=True):
+            if others:
+                place.overlapping = [places[other] for other in others]
+
+
+def _pattern(region: Region, target: Target) -> Pattern:
+    buffer = region.buffer
+    shape, strides, itemsize = region.shape, region.strides, region.itemsize
+    offset = region.offset * itemsize
+    if region.indirect:  # where the indices point is not known from shapes alone
+        shape, strides = (buffer.partitions, buffer.row_bytes), (buffer.row_bytes, 1)
+        itemsize, offset = 1, 0
+    if buffer.address and buffer.space in ON_CHIP:
+        pitch, row_bytes = target.sbuf_partition_bytes, buffer.row_bytes or 1
+        partition, byte = divmod(offset, row_bytes)
+        offset = (buffer.address[0] + partition) * pitch + buffer.address[1] + byte
+        strides = (strides[0] * pitch // row_bytes, *strides[1:])
+    shift, axes = byte_axes(shape, strides, itemsize)
+    return Pattern(offset + shift, axes)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,6 +79,19 @@ def covered(starts: np.ndarray, ends: np.ndarray) -> float:
     return float((ends - starts).sum())
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Scheduling makes millions of small objects, which the collector would scan again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def make_schedule(trace: Trace) -> Schedule:
     target = find_target(trace.target)
     graph, stays = build_graph(trace, target)

@@ -73,11 +73,15 @@ class _Player:
 
     def _dispatch(self, core: _Core, now: float) -> None:
         played, ready = self.played, core.ready
-        for node, resources in sorted([(heap[0], wanted) for wanted, heap in ready.items()]):
-            if resources & core.taken:
-                continue
-            heappop(ready[resources])
-            if not ready[resources]:
+        while True:
+            first = None
+            for wanted, heap in ready.items():
+                if not wanted & core.taken and (first is None or heap[0] < first[0]):
+                    first, resources = heap, wanted
+            if first is None:
+                break
+            node = heappop(first)
+            if not first:
                 del ready[resources]
             core.taken |= resources
             if played.starts[node] < now:

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import json
+import os
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
+from workbench.arguments import integer
 from workbench.showable import Showable
-from workbench.timing import breakdown, text
+from workbench.timing import breakdown, lanes, text
+from workbench.timing.advice import Advice, advise
 from workbench.timing.compute_costs import matmul_flops
 from workbench.timing.critical_path import CriticalPath, critical_path
+from workbench.timing.difference import Difference
 from workbench.timing.dma_costs import hbm_bytes
+from workbench.timing.occupancy import Occupancy, occupancy
+from workbench.timing.roofline import Roofline, roofline
 from workbench.timing.schedules import Schedule, make_schedule
 from workbench.timing.steps import DISPLAY_NAMES, ENGINES
 from workbench.trace import Trace
@@ -101,6 +109,45 @@ class Timeline(Showable):
             parts[link.position] += link.end_ns - link.start_ns + (link.wait_ns if number else 0.0)
         return parts
 
+    @cached_property
+    def advice(self) -> list[Advice]:
+        return advise(self._schedule, self._critical_ns)
+
+    @cached_property
+    def occupancy(self) -> Occupancy:
+        return occupancy(self._schedule)
+
+    @cached_property
+    def roofline(self) -> Roofline:
+        return roofline(self._schedule, self.hbm_bytes)
+
+    def compare(self, other: object) -> Difference:
+        """This timeline beside another, or beside a run's."""
+        return Difference(self, timeline_of(other))
+
+    def chart(self, width: int = 72) -> str:
+        """The lanes as text. A darker mark means busier: by quarters, `.`, `:`, `+` and `#`."""
+        return lanes.chart(self._schedule, integer("width", width, 1, 10_000))
+
+    def to_perfetto(self, path: str | os.PathLike[str]) -> Path:
+        """Write a JSON trace that Perfetto and chrome://tracing open."""
+        file = Path(path)
+        file.write_text(json.dumps(lanes.perfetto(self._schedule)), encoding="utf-8")
+        return file
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Timeline):
+            return NotImplemented
+        return (
+            self.trace.target == other.trace.target
+            and self.total_ns == other.total_ns
+            and np.array_equal(self.start_ns, other.start_ns)
+            and np.array_equal(self.end_ns, other.end_ns)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.total_ns)
+
     def _title(self) -> str:
         trace = self.trace
         ranks = f", {trace.ranks} ranks" if trace.ranks > 1 else ""
@@ -118,6 +165,7 @@ class Timeline(Showable):
                 f"bottleneck: {DISPLAY_NAMES.get(self.bottleneck, self.bottleneck)}",
                 text.table(["engine", "busy", "utilisation"], rows, right=(1, 2)),
                 f"HBM: {read} read, {written} written",
+                *(f"advice: {advice!r}" for advice in self.advice),
             ]
         )
 
@@ -125,3 +173,15 @@ class Timeline(Showable):
 def schedule(trace: Trace) -> Timeline:
     """Model a trace's latency. The result depends on shapes and never on values."""
     return Timeline(make_schedule(trace))
+
+
+def timeline_of(subject: object) -> Timeline:
+    """A timeline, or the timeline of a run."""
+    found = subject if isinstance(subject, Timeline) else getattr(subject, "timeline", subject)
+    if found is None:
+        raise ValueError(
+            "this run has no trace, and so no timeline: run it on the emulator, or use wb.estimate"
+        )
+    if not isinstance(found, Timeline):
+        raise TypeError(f"expected a run or a timeline, not {type(subject).__name__}")
+    return found
