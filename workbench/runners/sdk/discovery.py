@@ -27,6 +27,7 @@ TOOLS_FOLDER = "/opt/aws/neuron/bin"
 DEVICE_FILES = "/dev/neuron[0-9]*"
 DEVICE_FOLDER = "/sys/devices/virtual/neuron_device"
 
+_PLACEHOLDER = "`nki` is PyPI's placeholder, not AWS's package, and raises as it is imported"
 _IMPORT_SECONDS = 120
 _REPORT_MARK = "nki-report:"
 _TRY_IMPORT = f"""
@@ -52,6 +53,10 @@ class Sdk:
     version: str = ""
     problem: str = ""  # empty if the SDK is usable
     import_path: str = ""  # where `nki` is, if that Python might not find it unaided
+
+    @property
+    def is_placeholder(self) -> bool:
+        return self.problem == _PLACEHOLDER
 
     @property
     def nki_version(self) -> str:
@@ -169,7 +174,7 @@ def try_import(python: str) -> Sdk:
 
 def _judge(python: str, version: str = "", error: str = "") -> Sdk:
     if "WRONG PACKAGE" in error:
-        problem = "`nki` is PyPI's placeholder, not AWS's package, and raises as it is imported"
+        problem = _PLACEHOLDER
     elif "No module named 'nki'" in error or version.endswith("+emulator"):
         problem = "AWS's `nki` is not installed"
     elif error:

@@ -1,0 +1,133 @@
+"""The defaults for runner, target, LNC and version, and when an operation falls back."""
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.standins.kernels import X, scale
+from tests.standins.machine import HERE, make_environment
+from workbench.runners.operation import Launch, run_operation
+from workbench.runners.settings import settle
+
+
+def chosen(**options):
+    settings = settle(**options)
+    return settings.runner, settings.target.name, settings.lnc, settings.nki_version
+
+
+@pytest.fixture
+def laptop(machine, monkeypatch):
+    monkeypatch.delenv("WORKBENCH_SDK_PYTHON")
+    return machine
+
+
+def test_defaults_without_an_sdk(laptop, monkeypatch):
+    assert chosen() == ("emulator", "trn1", 1, "0.7")
+    monkeypatch.setenv("NEURON_PLATFORM_TARGET_OVERRIDE", "gen3")
+    monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "2")
+    monkeypatch.setenv("WORKBENCH_RUNNER", "reference")
+    assert chosen() == ("reference", "trn2", 2, "0.7")
+    assert chosen(runner="emulator", target="trn3", lnc=1) == ("emulator", "trn3", 1, "0.7")
+    assert wb.run(scale[1], X, runner="emulator").lnc == 1
+
+
+def test_auto_takes_the_device_only_when_it_can_run_the_call(machine):
+    assert chosen() == ("emulator", "trn1", 1, "0.6")
+    machine.add_chip("Trn2")
+    assert chosen() == ("hardware", "trn2", 1, "0.6")
+    assert chosen(target="trn3")[0] == chosen(nki_version="0.3")[0] == "emulator"
+    with pytest.raises(ValueError, match="this machine has trn2"):
+        settle("hardware", target="trn3")
+    with pytest.raises(ValueError, match=r"the SDK has NKI 0\.6"):
+        settle("simulator", nki_version="0.3")
+
+
+def test_the_machine_images_newest_working_environment_is_found(laptop):
+    for name, version, sdk in (("a", "0.5.0", True), ("b", "0.6.0", True), ("c", "0.10.0", False)):
+        packages = make_environment(laptop.folder / f"opt/venv_{name}", *[HERE / "sdk"] * sdk)
+        (packages / f"nki-{version}.dist-info").mkdir()
+    wb.run(scale, X, runner="simulator")
+    assert laptop.records("launches")[0]["python"] == str(laptop.folder / "opt/venv_b/bin/python")
+
+
+@pytest.mark.parametrize("runner", ["simulator", "hardware"])
+def test_a_named_runner_without_an_sdk_is_refused(laptop, monkeypatch, runner):
+    monkeypatch.setenv("WORKBENCH_SDK_PYTHON", str(laptop.folder / "absent"))
+    with pytest.raises(ValueError, match=r"needs AWS's Neuron SDK.*does not start"):
+        wb.random.bits(4, runner=runner)
+
+
+def test_an_sdk_that_is_too_old_is_refused_until_it_is_repaired(laptop, monkeypatch):
+    make_environment(laptop.folder / "old", HERE / "sdk")
+    monkeypatch.setenv("WORKBENCH_SDK_PYTHON", str(laptop.folder / "old"))
+    monkeypatch.setenv("STANDIN_VERSION", "0.2.0")
+    with pytest.raises(ValueError, match=r"older than 0\.3"):
+        settle("simulator")
+    monkeypatch.setenv("STANDIN_VERSION", "1.4.0")
+    assert settle("simulator").nki_version == "0.7"
+
+
+def test_trnrands_variable_selects_the_simulator_if_it_imports(machine, monkeypatch):
+    monkeypatch.setenv("TRNRAND_USE_SIMULATOR", "1")
+    machine.add_chip()
+    assert chosen()[0] == "simulator"
+    monkeypatch.delenv("WORKBENCH_SDK_PYTHON")
+    assert chosen()[0] == "emulator"
+
+
+def double(runner="auto", **options):
+    def plan():
+        return Launch(scale, (X,), {}, lambda output: output)
+
+    return run_operation("double", settle(runner, **options), plan, lambda: X * 2)
+
+
+@pytest.fixture
+def failing_device(machine):
+    machine.add_chip()
+    machine.fault("compile-error")
+
+
+def test_under_auto_a_failed_operation_falls_back_with_a_warning(failing_device):
+    with pytest.warns(RuntimeWarning, match=r"failed on the hardware runner.*NCC_IBIR229"):
+        run = double()
+    assert (run.runner, run.findings[0].code) == ("reference", "fallback")
+    np.testing.assert_array_equal(run.output, X * 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "options"),
+    [
+        ("WORKBENCH_REQUIRE_NKI", "1", {}),
+        ("TRNRAND_REQUIRE_NKI", "1", {}),
+        ("WORKBENCH_RUNNER", "hardware", {}),
+        ("WORKBENCH_REQUIRE_NKI", "0", {"runner": "hardware"}),
+        ("WORKBENCH_REQUIRE_NKI", "0", {"lnc": 2}),
+    ],
+)
+def test_nothing_falls_back_when_the_kernel_is_required(
+    failing_device, monkeypatch, name, value, options
+):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(wb.KernelError, match="NCC_"):
+        double(**options)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "WORKBENCH_RUNNER",
+        "NEURON_PLATFORM_TARGET_OVERRIDE",
+        "NEURON_LOGICAL_NC_CONFIG",
+        "TRNRAND_USE_SIMULATOR",
+    ],
+)
+def test_a_bad_variable_is_named(laptop, monkeypatch, name):
+    monkeypatch.setenv(name, "banana")
+    with pytest.raises(ValueError, match=name):
+        settle()
+
+
+def test_a_kernel_has_no_reference():
+    with pytest.raises(ValueError, match="only for built-in operations"):
+        wb.run(scale, X, runner="reference")

@@ -1,0 +1,188 @@
+"""Kernels reach the worker with their helpers and constants, and never stale."""
+
+import functools
+import importlib
+import math
+import sys
+import threading
+
+import numpy as np
+import pytest
+from IPython.core.compilerop import CachingCompiler
+
+import workbench as wb
+from tests.standins.kernels import X, apply
+from workbench.runners.sdk.bundle import Bundle
+from workbench.runners.sdk.worker import Linker
+
+import nki.language as nl
+
+FIRST_CELL = """
+import dataclasses, enum, functools, math, typing
+import matplotlib, pytest  # neither is in the SDK's environment
+import nki, nki.isa as nisa, nki.language as nl
+from nki.isa import dma_copy
+from tests.standins import kernels
+
+OFFSET = 1.0
+OPS = {"plus": nl.add, "times": nl.multiply}
+
+class Order(enum.Enum):
+    first = 1
+
+class Pair(typing.NamedTuple):
+    low: float
+    high: float
+
+@dataclasses.dataclass(frozen=True)
+class Config(nl.NKIObject):
+    gain: float = 2.0
+
+    def shift(self, x):
+        return kernels.apply(x, OPS["plus"], OFFSET * self.gain)
+
+def make(factor):
+    @nki.jit
+    def stage(x, op=OPS["times"],
+              unused=factor):
+        return kernels.apply(x, op, factor)
+    return stage
+
+TRIPLE, HALVE = make(3.0), make(0.5)
+"""
+SECOND_CELL = """
+@nki.jit
+def kernel(x: "nl.NkiTensor", config: Config, pair=Pair(0.0, math.sqrt(16))) -> pytest.Item:
+    assert Order.first.value == 1
+    return kernels.apply(HALVE(TRIPLE(config.shift(x))), nl.add, pair.high)
+"""
+
+
+class Notebook:
+    """Runs cells as IPython does: their source exists only in the line cache."""
+
+    def __init__(self, monkeypatch):
+        module = type(sys)("notebook")
+        monkeypatch.setitem(sys.modules, "notebook", module)
+        self.names, self.count = vars(module), 0
+
+    def run(self, cell):
+        self.count += 1
+        exec(compile(cell, CachingCompiler().cache(cell, self.count), "exec"), self.names)
+
+
+@pytest.mark.parametrize("runner", ["simulator", "hardware"])
+def test_cells_work_and_an_edit_is_never_stale(machine, monkeypatch, runner):
+    machine.fault("stale-cache")
+    notebook = Notebook(monkeypatch)
+
+    def result():
+        names = notebook.names
+        return wb.run(names["kernel"], X, names["Config"](gain=4.0), runner=runner).output
+
+    notebook.run(FIRST_CELL)
+    notebook.run(SECOND_CELL)
+    np.testing.assert_array_equal(result(), (X + 4) * 1.5 + 4)
+    notebook.run("OFFSET = 10.0")
+    np.testing.assert_array_equal(result(), (X + 40) * 1.5 + 4)
+    notebook.run(SECOND_CELL.replace("nl.add", "nl.multiply"))
+    np.testing.assert_array_equal(result(), (X + 40) * 1.5 * 4)
+
+
+def rebuilt(value, folder):
+    bundle = Bundle(folder, f"_{folder.name}")
+    node = bundle.encode(value)
+    return Linker(folder, bundle.finish()).link(node)
+
+
+def is_even(n):
+    return n == 0 or is_odd(n - 1)
+
+
+def is_odd(n):
+    return n != 0 and is_even(n - 1)
+
+
+def doubled(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        return 2 * function(*args)
+
+    return wrapper
+
+
+@doubled
+def größe(n, *, label="é", limit=(1, 2)):
+    return len([label for _ in range(n)]) + limit[1]
+
+
+class Base:
+    def value(self):
+        return 1
+
+
+class Derived(Base):
+    @property
+    def more(self):
+        return super().value() + is_even(2)
+
+
+PICK = (lambda n: n + 1, lambda n: n * 10, lambda n: n - 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (is_even, True),
+        (größe, 12),
+        (PICK[1], 40),
+        (functools.partial(math.pow, 2), 16),
+        (lambda n: Derived().more + n, 6),
+    ],
+)
+def test_a_rebuilt_function_computes_the_same(tmp_path, function, expected):
+    assert rebuilt(function, tmp_path)(4) == expected
+
+
+@pytest.mark.parametrize(
+    "value",
+    [2**70, -math.inf, (1, [2.5, None], {"a": {3}}), range(1, 9, 2), slice(None, 3), np.uint32(7)],
+)
+def test_a_constant_keeps_its_type_and_value(tmp_path, value):
+    copy = rebuilt(value, tmp_path)
+    assert type(copy) is type(value) and copy == value
+
+
+def test_nki_objects_travel_by_name(tmp_path):
+    names = Bundle(tmp_path, "").encode([nl.bfloat16, nl.add, nl.sbuf, nl])[1:]
+    assert names == [["import", "nki.language", n] for n in ("bfloat16", "add", "sbuf", "")]
+
+
+LOCK = threading.Lock()
+
+
+def test_a_value_that_cannot_be_sent_is_named(machine):
+    def kernel(x):
+        with LOCK:
+            return apply(x, nl.add, 1.0)
+
+    with pytest.raises(TypeError, match="kernel uses LOCK: a lock cannot be sent"):
+        wb.run(kernel, X, runner="simulator")
+    assert list((machine.folder / "jobs").iterdir()) == []
+
+
+def test_a_function_without_source_is_refused(tmp_path):
+    with pytest.raises(TypeError, match=r"source of .* is not available"):
+        rebuilt(eval("lambda: 0"), tmp_path)
+
+
+def test_a_file_edited_since_its_import_is_refused(tmp_path, monkeypatch):
+    file = tmp_path / "edited_kernels.py"
+    file.write_text("def kernel():\n    return 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("edited_kernels")
+    monkeypatch.delitem(sys.modules, "edited_kernels")
+    assert rebuilt(module.kernel, tmp_path)() == 1
+    file.write_text("def kernel():\n    return 22\n")
+    with pytest.raises(ValueError, match="has changed since kernel was imported"):
+        rebuilt(module.kernel, tmp_path)

@@ -1,0 +1,124 @@
+"""Runs one call on several runners, and finds where their results differ."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from workbench.arguments import one_of
+from workbench.runners.dispatch import run
+from workbench.runners.outputs import Difference, arrays_in, copy_arrays, first_difference
+from workbench.runners.run import Run
+from workbench.runners.settings import RUNNERS, settle, usable_runners
+from workbench.showable import Showable
+from workbench.timing import text
+from workbench.trace import Finding, KernelError
+
+__all__ = ["Comparison", "compare"]
+
+COLUMNS = ("runner", "result", "on the device", "whole call")
+
+
+@dataclass(eq=False, repr=False)
+class Comparison(Showable):
+    """Each runner's result against that of the first which succeeded. All keys are runners."""
+
+    kernel: str
+    target: str
+    runs: dict[str, Run] = field(default_factory=dict)
+    differences: dict[str, Difference] = field(default_factory=dict)
+    failures: dict[str, list[Finding]] = field(default_factory=dict)
+    wall_ns: dict[str, int] = field(default_factory=dict)  # the whole call, by the host's clock
+
+    @property
+    def agree(self) -> bool:
+        """Whether every runner succeeded, with equal values."""
+        return not self.differences and not self.failures
+
+    def rows(self) -> list[tuple[str, str, str, str]]:
+        return [
+            (runner, self._verdict(runner), self._latency(runner), f"{text.duration(ns)} measured")
+            for runner, ns in self.wall_ns.items()
+        ]
+
+    def remarks(self) -> list[str]:
+        remarks = [f"{runner}: {difference}" for runner, difference in self.differences.items()]
+        remarks += [f"{runner}: {findings[0]}" for runner, findings in self.failures.items()]
+        if len(self.wall_ns) == 1:
+            remarks.append("Nothing to compare with: `workbench doctor` lists the usable runners.")
+        return remarks
+
+    def _verdict(self, runner: str) -> str:
+        if runner in self.failures:
+            return "failed"
+        if runner == next(iter(self.runs)):
+            return "baseline"
+        return "differs" if runner in self.differences else "equal"
+
+    def _latency(self, runner: str) -> str:
+        done = self.runs.get(runner)
+        if done and done.measured:
+            return f"{text.duration(done.measured.device_ns)} measured"
+        if done and runner == "emulator" and done.timeline is not None:
+            return f"{text.duration(done.timeline.total_ns)} modelled"
+        return "-"
+
+    def __repr__(self) -> str:
+        table = text.table(COLUMNS, self.rows())
+        return "\n".join([f"{self.kernel} on {self.target}", table, *self.remarks()])
+
+
+def compare(
+    kernel: Any,
+    /,
+    *args: Any,
+    runners: Sequence[str] | None = None,
+    target: str | None = None,
+    lnc: int | None = None,
+    nki_version: str | None = None,
+    **kernel_kwargs: Any,
+) -> Comparison:
+    """Run a kernel or a built-in operation on `runners`: by default, all that are usable.
+
+    Each runner gets its own copy of the arrays, and what it writes to them is compared too.
+    """
+    if "runner" in kernel_kwargs:
+        raise TypeError("compare takes runners=[...], not runner=")
+    settings = settle("emulator", target, lnc, nki_version)
+    if runners is None:
+        runners = ["reference"] if getattr(kernel, "is_operation", False) else []
+        runners += usable_runners(settings.target, settings.nki_version)
+    options: dict[str, Any] = {"target": target, "lnc": lnc, "nki_version": nki_version}
+    comparison = Comparison(getattr(kernel, "__name__", "kernel"), settings.target.name)
+
+    baseline: dict[str, Any] = {}
+    for runner in _named(runners, options):
+        own_args, own_kwargs = copy_arrays((args, kernel_kwargs))
+        start = time.perf_counter_ns()
+        try:
+            done = run(kernel, *own_args, runner=runner, **options, **own_kwargs)
+        except KernelError as error:
+            comparison.failures[runner] = error.findings
+            continue
+        finally:
+            comparison.wall_ns[runner] = time.perf_counter_ns() - start
+        comparison.runs[runner] = done
+        results = {"output": done.output}
+        results.update([*arrays_in(own_args, "args"), *arrays_in(own_kwargs, "kwargs")])
+        baseline = baseline or results
+        found = (first_difference(baseline[name], results[name], name=name) for name in results)
+        if difference := next(filter(None, found), None):
+            comparison.differences[runner] = difference
+    return comparison
+
+
+def _named(runners: Sequence[str], options: dict[str, Any]) -> list[str]:
+    """The runners without repeats. One that cannot run here is refused before any has run."""
+    if isinstance(runners, str) or not isinstance(runners, Sequence):
+        raise TypeError(f"runners must be a list such as ['emulator', 'hardware'], not {runners!r}")
+    if not runners:
+        raise ValueError("runners is empty: name at least one")
+    chosen = (settle(one_of("each runner", name, RUNNERS), **options).runner for name in runners)
+    return list(dict.fromkeys(chosen))
