@@ -128,6 +128,17 @@ def preset(instance: str, ranks_per_chip: int = 1) -> Topology:
     return Torus(width, height, ranks_per_chip=ranks_per_chip, link=link, on_chip=on_chip)
 
 
+def cables(topology: Topology) -> list[Hop]:
+    """Every link between chips, in its direction toward higher coordinates."""
+    hops = []
+    for chip in range(topology.chips):
+        for stride, extent in ((1, topology.width), (topology.width, topology.height)):
+            here = chip // stride % extent
+            if here + 1 < extent or (topology.wraps and extent > 1):
+                hops.append(Hop(chip, chip + ((here + 1) % extent - here) * stride, 1))
+    return hops
+
+
 def route(topology: Topology, start: int, end: int) -> list[Hop]:
     """A shortest way between two chips: along the row, then along the column."""
     hops = []

@@ -1,0 +1,155 @@
+"""Checks an epilogue before launch, and packs it for the kernel."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.arguments import one_of, suggest
+from workbench.emulator.host_values import Spec
+from workbench.reference.gemm import K_TILE, Entry
+
+SCOPES = ("k_tile", "output_tile", "kernel")  # in the order in which they run
+FIELDS = {
+    "bias": ("bias",),
+    "relu": (),
+    "gelu": (),
+    "sigmoid": (),
+    "scale": ("factor",),
+    "clamp": ("lo", "hi"),
+    "add": ("other",),
+    "dequant": ("scale",),
+}
+WITH_TENSOR = ("bias", "add", "dequant")  # in the order of the kernel's arguments
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def parse(epilogue: Any, m: int, n: int, k: int) -> list[Entry]:
+    """The entries with their scopes filled in, and their operands as the chip will hold them."""
+    if epilogue is None:
+        return []
+    if not isinstance(epilogue, list | tuple):
+        raise TypeError(
+            "epilogue must be a list of entries, such as [{'op': 'relu'}], "
+            f"not {type(epilogue).__name__}"
+        )
+    entries: list[Entry] = []
+    for position, given in enumerate(epilogue):
+        try:
+            entries.append(_parse_entry(given, m, n, k))
+            _expect_order(entries)
+        except (TypeError, ValueError) as error:
+            op = given.get("op") if isinstance(given, Mapping) else None
+            name = f"epilogue[{position}]" + (f" ({op})" if isinstance(op, str) else "")
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{name}: {error}") from None
+    return entries
+
+
+def _parse_entry(given: Any, m: int, n: int, k: int) -> Entry:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"an entry must be a dict, such as {{'op': 'relu'}}, not {given!r}")
+    if "op" not in given:
+        raise ValueError(f"the field 'op' is missing; the entry has {list(given)}")
+    op = one_of("op", given["op"], FIELDS)
+    _expect_fields(given, FIELDS[op])
+    default_scope = "k_tile" if op == "dequant" else "output_tile"
+    entry = {"op": op, "scope": one_of("scope", given.get("scope", default_scope), SCOPES)}
+    k_tiles = math.ceil(k / K_TILE)
+    shapes = {
+        "bias": ((n,), "one value for each column"),
+        "other": ((m, n), "the shape of the result"),
+        "scale": ((k_tiles,), f"one value for each {K_TILE} of K = {k}"),
+    }
+    for field in FIELDS[op]:
+        value = given[field]
+        entry[field] = (
+            _tensor(field, value, *shapes[field]) if field in shapes else _number(field, value)
+        )
+    if op == "clamp" and entry["lo"] > entry["hi"]:
+        raise ValueError(f"lo must not be above hi, but they are {given['lo']} and {given['hi']}")
+    if op == "dequant" and entry["scope"] != "k_tile" and k_tiles != 1:
+        raise ValueError(
+            f"scope {entry['scope']!r} runs after the {k_tiles} K tiles are summed, too late to "
+            "give each its own scale. Use scope 'k_tile', or the op 'scale' for one factor"
+        )
+    return entry
+
+
+def _expect_fields(given: Mapping[Any, Any], fields: tuple[str, ...]) -> None:
+    known = ("op", *fields, "scope")
+    for field in given:
+        if field not in known:
+            listed = ", ".join(map(repr, known))
+            raise ValueError(
+                f"unknown field {field!r}; it takes {listed}{suggest(str(field), known)}"
+            )
+    for field in fields:
+        if field not in given:
+            raise ValueError(f"the field {field!r} is missing")
+
+
+def _expect_order(entries: list[Entry]) -> None:
+    before, last = (entry["scope"] for entry in ([entries[0], *entries])[-2:])
+    if SCOPES.index(last) < SCOPES.index(before):
+        raise ValueError(
+            f"scope {last!r} runs before {before!r}, so this entry cannot follow "
+            f"epilogue[{len(entries) - 2}] ({entries[-2]['op']}). Reorder them, or change a scope"
+        )
+
+
+def _is_real(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind != "b" and np.can_cast(dtype, np.float64, "same_kind")
+
+
+def _tensor(field: str, value: Any, shape: tuple[int, ...], meaning: str) -> Any:
+    if not isinstance(value, Spec):
+        value = np.asarray(value)
+        if not _is_real(value.dtype):
+            raise TypeError(f"{field} must be an array of real numbers, not of {value.dtype}")
+    if value.shape != shape:
+        raise ValueError(f"{field} must have shape {shape}, {meaning}, not {value.shape}")
+    # Narrow floats are worth keeping only in `other`, which is as large as the result.
+    dtype = value.dtype if field == "other" and str(value.dtype) == "bfloat16" else np.float32
+    return Spec(shape, dtype) if isinstance(value, Spec) else value.astype(dtype, copy=False)
+
+
+def _number(field: str, value: Any) -> float:
+    number = np.asarray(value)
+    if number.ndim or not _is_real(number.dtype):
+        raise TypeError(f"{field} must be one real number, not {value!r}")
+    open_end = {"lo": -math.inf, "hi": math.inf}.get(field)
+    if not (abs(float(number)) <= _FLOAT32_MAX or float(number) == open_end):
+        raise ValueError(f"{field} must be a finite float32 number, not {value}")
+    return float(np.float32(number))
+
+
+def operands(entries: Sequence[Entry], op: str) -> list[Any]:
+    return [entry[FIELDS[op][0]] for entry in entries if entry["op"] == op]
+
+
+def pack(entries: Sequence[Entry]) -> tuple[Any, ...]:
+    """The kernel's `biases`, `others`, `scales` and `epilogue`."""
+    slots: Counter[str] = Counter()
+    packed = []
+    for entry in entries:
+        op = entry["op"]
+        constants = () if op in WITH_TENSOR else tuple(entry[field] for field in FIELDS[op])
+        packed.append((op, entry["scope"], slots[op], constants))
+        slots[op] += 1
+    return (*(_stack(operands(entries, op)) for op in WITH_TENSOR), tuple(packed))
+
+
+def _stack(tensors: list[Any]) -> Any:
+    if not tensors:
+        return None
+    alike = len({str(tensor.dtype) for tensor in tensors}) == 1
+    dtype = tensors[0].dtype if alike else np.float32
+    if any(isinstance(tensor, Spec) for tensor in tensors):
+        return Spec((len(tensors), *tensors[0].shape), dtype)
+    return np.stack([tensor.astype(dtype, copy=False) for tensor in tensors])
