@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+
+import numpy as np
 
 from workbench.emulator.call import Call
 from workbench.emulator.tensor import NkiTensor
@@ -165,3 +166,18 @@ def partition_runs(tile: NkiTensor, partitions: list[int]) -> tuple[NkiTensor, .
     starts = sorted(p for p in wanted if p - 1 not in wanted)
     stops = sorted(p + 1 for p in wanted if p + 1 not in wanted)
     return tuple(tile[start:stop] for start, stop in zip(starts, stops, strict=True))
+
+
+def expect_whole_groups(call: Call, label: str, tile: NkiTensor) -> None:
+    if tile.shape[0] % GPSIMD_GROUP:
+        call.fail(
+            "invalid-operand",
+            f"{label} has {tile.shape[0]} partitions, but needs a multiple of {GPSIMD_GROUP}, "
+            "the partitions of one GpSimd processor. Pad it",
+        )
+
+
+def unwind_groups(rows: np.ndarray) -> np.ndarray:
+    """One list for each GpSimd processor, read down its 16 partitions a column at a time."""
+    groups = len(rows) // GPSIMD_GROUP
+    return rows.reshape(groups, GPSIMD_GROUP, -1).transpose(0, 2, 1).reshape(groups, -1)

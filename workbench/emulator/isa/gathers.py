@@ -1,0 +1,168 @@
+"""Moving elements by index: within a partition, a GpSimd group or a quadrant."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from workbench.emulator import casts, dtypes
+from workbench.emulator.call import Call, instruction
+from workbench.emulator.operands import (
+    SBUF,
+    expect_dtype,
+    expect_int32,
+    expect_same_dtype,
+    expect_shape,
+    expect_tiles,
+    read_rows,
+)
+from workbench.emulator.placement import (
+    GPSIMD_GROUP,
+    QUADRANT,
+    check_start,
+    expect_whole_groups,
+    partition_runs,
+    unwind_groups,
+)
+from workbench.emulator.tensor import NkiTensor
+from workbench.trace import ON_CHIP
+
+__all__ = ["local_gather", "nc_n_gather", "nc_stream_shuffle"]
+
+_RUN_LENGTHS = (1, 2, 4, 8, 16, 32)
+_MOST_INDICES = 4096
+_KEEP = 255  # in a shuffle mask, leaves the partition as it is
+
+
+@instruction
+def nc_n_gather(
+    call: Call, dst: NkiTensor, data: NkiTensor, indices: NkiTensor, name: str | None = None
+) -> None:
+    """`dst[p, i] = data[p, indices[p, i]]`, with the free axes flattened."""
+    expect_tiles(call, SBUF, dst=dst, data=data, indices=indices)
+    expect_shape(call, data.shape[0], indices._region.free_size, indices=indices, dst=dst)
+    expect_same_dtype(call, dst, data=data)
+    expect_dtype(call, (dtypes.uint32,), indices=indices)
+    if call.issue("gpsimd", (data, indices), (dst,), name):
+        _gather(call, dst, data, read_rows(call, indices).astype(np.int64))
+
+
+@instruction
+def local_gather(
+    call: Call,
+    dst: NkiTensor,
+    src_buffer: NkiTensor,
+    index: NkiTensor,
+    num_elem_per_idx: int = 1,
+    num_valid_indices: int | None = None,
+    name: str | None = None,
+) -> None:
+    """Gather runs of elements. Each 16 partitions share one list, read down `index`'s columns."""
+    expect_tiles(call, SBUF, dst=dst, src_buffer=src_buffer, index=index)
+    expect_whole_groups(call, "src_buffer", src_buffer)
+    expect_shape(call, src_buffer.shape[0], index._region.free_size, index=index)
+    expect_shape(call, src_buffer.shape[0], dst._region.free_size, dst=dst)
+    expect_same_dtype(call, dst, src_buffer=src_buffer)
+    expect_dtype(call, (dtypes.uint16,), index=index)
+    count, run = _gather_counts(call, dst, index, num_valid_indices, num_elem_per_idx)
+    if not call.issue(
+        "gpsimd", (src_buffer, index), (dst,), name, num_valid_indices=count, num_elem_per_idx=run
+    ):
+        return
+    starts = unwind_groups(read_rows(call, index))[:, :count].astype(np.int64)
+    places = (starts[:, :, None] + np.arange(run)).reshape(len(starts), -1)
+    _gather(call, dst, src_buffer, places.repeat(GPSIMD_GROUP, axis=0))
+
+
+def _gather_counts(
+    call: Call, dst: NkiTensor, index: NkiTensor, stated: int | None, run: int
+) -> tuple[int, int]:
+    """How many indices each group uses, and how many elements each index brings."""
+    held, wanted = GPSIMD_GROUP * index._region.free_size, dst._region.free_size
+    count = held if stated is None else stated
+    expect_int32(call, num_valid_indices=count, num_elem_per_idx=run)
+    if not 1 <= count <= held:
+        call.fail(
+            "invalid-operand", f"num_valid_indices is {count}, but a group's index holds {held}"
+        )
+    if count * run != wanted:
+        sizes = (
+            f"{count} indices times num_elem_per_idx={run} is {count * run}, but a partition of "
+            f"dst has {wanted} elements. Pass both counts, and size dst to their product"
+        )
+        if wanted % count:
+            call.fail("invalid-operand", sizes)
+        run = wanted // count
+        call.warn("unverified-semantics", f"{sizes}; the emulator takes {run} for each index")
+    if run not in _RUN_LENGTHS:
+        call.error("invalid-operand", f"num_elem_per_idx is {run}. It takes {_RUN_LENGTHS}")
+    if count > _MOST_INDICES:
+        call.error(
+            "invalid-operand",
+            f"a group has {count} indices and the limit is {_MOST_INDICES}. Use nc_n_gather",
+        )
+    return int(count), int(run)
+
+
+def _gather(call: Call, dst: NkiTensor, source: NkiTensor, places: np.ndarray) -> None:
+    rows = read_rows(call, source)
+    outside = (places < 0) | (places >= rows.shape[1])
+    values = np.take_along_axis(rows, np.where(outside, 0, places), axis=1)
+    if outside.any():
+        call.warn(
+            "out-of-bounds",
+            f"partition {np.argwhere(outside)[0, 0]} gathers element {places[outside][0]}, outside "
+            f"0 to {rows.shape[1] - 1}. The device's result is undefined; the emulator gives 0",
+        )
+        values[outside] = 0
+    call.write(dst, casts.convert(call, values, source.dtype, dst.dtype))
+
+
+@instruction
+def nc_stream_shuffle(
+    call: Call,
+    dst: NkiTensor,
+    src: NkiTensor,
+    shuffle_mask: Sequence[int],
+    name: str | None = None,
+) -> None:
+    """In each 32 partitions, partition i comes from `shuffle_mask[i]`, or stays if that is 255."""
+    expect_tiles(call, ON_CHIP, dst=dst, src=src)
+    expect_shape(call, dst.shape[0], src._region.free_size, dst=dst)
+    expect_same_dtype(call, dst, src=src)
+    fewer, more = sorted((dst, src), key=lambda tile: tile.shape[0])
+    check_start(call, "dst" if fewer is dst else "src", fewer, more.shape[0])
+    mask = _check_mask(call, shuffle_mask)
+    sources = {
+        target: target - target % QUADRANT + mask[target % QUADRANT]
+        for target in range(dst.shape[0])
+        if mask[target % QUADRANT] != _KEEP
+    }
+    if missing := [target for target, source in sources.items() if source >= src.shape[0]]:
+        call.warn(
+            "out-of-bounds",
+            f"partition {missing[0]} of dst comes from partition {sources[missing[0]]}, but src "
+            f"has {src.shape[0]}. The mask acts within each 32 partitions; the emulator leaves "
+            "such partitions as they are",
+        )
+        sources = {target: source for target, source in sources.items() if target not in missing}
+    reads = partition_runs(src, list(sources.values())) or (src,)
+    writes = partition_runs(dst, list(sources)) or (dst,)
+    if call.issue("vector", reads, writes, name, shuffle_mask=mask) and sources:
+        values = read_rows(call, dst).copy()
+        moved = read_rows(call, src)[list(sources.values())]
+        values[list(sources)] = casts.convert(call, moved, src.dtype, dst.dtype)
+        call.write(dst, values)
+
+
+def _check_mask(call: Call, mask: Sequence[int]) -> tuple[int, ...]:
+    if not hasattr(mask, "__len__") or len(mask) != QUADRANT:
+        call.fail("invalid-operand", f"shuffle_mask must be a list of {QUADRANT} partitions")
+    for entry in mask:
+        if not isinstance(entry, int | np.integer) or not (0 <= entry < QUADRANT or entry == _KEEP):
+            call.fail(
+                "invalid-operand",
+                f"shuffle_mask holds {entry!r}, but takes 0 to 31, or 255 to keep a partition",
+            )
+    return tuple(map(int, mask))

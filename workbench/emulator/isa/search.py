@@ -1,0 +1,232 @@
+"""Finding the largest values, and the places of given ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from workbench.emulator import casts, dtypes
+from workbench.emulator.arithmetic import store_computed
+from workbench.emulator.call import Call, instruction
+from workbench.emulator.operands import (
+    SBUF,
+    constants_of,
+    expect_available,
+    expect_constants,
+    expect_dtype,
+    expect_int32,
+    expect_shape,
+    expect_tiles,
+    expect_unpacked,
+    read_rows,
+)
+from workbench.emulator.placement import (
+    GPSIMD_GROUP,
+    expect_whole_groups,
+    partition_runs,
+    unwind_groups,
+)
+from workbench.emulator.tensor import NkiTensor
+from workbench.trace import ON_CHIP
+
+__all__ = [
+    "max8",
+    "nc_find_index8",
+    "nc_match_replace8",
+    "nonzero_with_count",
+    "sequence_bounds",
+    "topk",
+]
+
+_SLOTS = 8
+_LONGEST_SEARCH = 16_384
+_LONGEST_SNAKE = 65_535
+_LARGEST_K = 32_767
+_INDEX_DTYPES = (dtypes.uint16, dtypes.uint32)
+_FLOAT32_OR_INT32 = (dtypes.float32, dtypes.int32)
+
+
+@instruction
+def max8(call: Call, dst: NkiTensor, src: NkiTensor, name: str | None = None) -> None:
+    """The 8 largest values of each partition, in descending order."""
+    expect_tiles(call, ON_CHIP, dst=dst, src=src)
+    _check_searched(call, "src", src)
+    expect_shape(call, src.shape[0], _SLOTS, dst=dst)
+    if call.issue("vector", (src,), (dst,), name):
+        store_computed(call, dst, lambda x: np.sort(x)[:, : -_SLOTS - 1 : -1], read_rows(call, src))
+
+
+@instruction
+def nc_find_index8(
+    call: Call, dst: NkiTensor, data: NkiTensor, vals: NkiTensor, name: str | None = None
+) -> None:
+    """The place of each of 8 values in `data`, or all ones. Repeats take successive places."""
+    expect_tiles(call, ON_CHIP, dst=dst, data=data, vals=vals)
+    _check_searched(call, "data", data)
+    expect_shape(call, data.shape[0], _SLOTS, dst=dst, vals=vals)
+    expect_dtype(call, _INDEX_DTYPES, dst=dst)
+    if call.issue("vector", (data, vals), (dst,), name):
+        places, _ = _match(call, data, vals, range(_SLOTS))
+        call.write(dst, places.astype(dst.dtype.storage))
+
+
+@instruction
+def nc_match_replace8(
+    call: Call,
+    dst: NkiTensor,
+    data: NkiTensor,
+    vals: NkiTensor,
+    imm: float,
+    dst_idx: NkiTensor | None = None,
+    name: str | None = None,
+) -> None:
+    """Copy `data` with `imm` for the first match of each of 8 values, the last value first."""
+    indices = {} if dst_idx is None else {"dst_idx": dst_idx}
+    expect_tiles(call, ON_CHIP, dst=dst, data=data, vals=vals, **indices)
+    _check_searched(call, "data", data)
+    expect_shape(call, data.shape[0], data._region.free_size, dst=dst)
+    expect_shape(call, data.shape[0], _SLOTS, vals=vals, **indices)
+    expect_dtype(call, _INDEX_DTYPES, dst_idx=dst_idx)
+    expect_constants(call, imm=imm)
+    writes = (dst, *indices.values())
+    if not call.issue("vector", (data, vals), writes, name, constants=constants_of(imm)):
+        return
+    places, matched = _match(call, data, vals, reversed(range(_SLOTS)))
+    store_computed(call, dst, lambda x, y: np.where(matched, y, x), read_rows(call, data), imm)
+    if dst_idx is not None:
+        call.write(dst_idx, places.astype(dst_idx.dtype.storage))
+
+
+def _check_searched(call: Call, label: str, tile: NkiTensor) -> None:
+    expect_unpacked(call, tile)
+    length = tile._region.free_size
+    rule = f"{label} has {length:,} elements in a partition, but must have 8 to {_LONGEST_SEARCH:,}"
+    if length < _SLOTS:
+        call.fail("invalid-operand", f"{rule}. Pad it")
+    if length > _LONGEST_SEARCH:
+        call.error("invalid-operand", f"{rule}. Search it in parts")
+
+
+def _match(
+    call: Call, data: NkiTensor, vals: NkiTensor, slots: Iterable[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each slot's place, or -1, and a mask of the places that were taken."""
+    rows = casts.to_float32(read_rows(call, data))
+    wanted = casts.to_float32(read_rows(call, vals))
+    partitions = np.arange(len(rows))
+    places, taken = np.empty(wanted.shape, np.int64), np.zeros(rows.shape, bool)
+    for slot in slots:
+        hits = (rows == wanted[:, slot, None]) & ~taken
+        first = hits.argmax(axis=1)
+        found = hits[partitions, first]
+        places[:, slot] = np.where(found, first, -1)
+        taken[partitions, first] |= found
+    return places, taken
+
+
+@instruction
+def topk(
+    call: Call,
+    val_dst: NkiTensor,
+    idx_dst: NkiTensor,
+    src: NkiTensor,
+    n: int,
+    name: str | None = None,
+) -> None:
+    """The K largest of `n` values, ascending, and their places, for each 16 partitions.
+
+    Values and results both run down a group's 16 partitions and then on to the next column.
+    """
+    expect_available(call, "this instruction", nki_version="0.6")
+    expect_tiles(call, SBUF, val_dst=val_dst, idx_dst=idx_dst, src=src)
+    expect_whole_groups(call, "src", src)
+    k = val_dst._region.free_size
+    expect_shape(call, src.shape[0], k, val_dst=val_dst, idx_dst=idx_dst)
+    expect_dtype(call, (dtypes.bfloat16,), val_dst=val_dst, src=src)
+    expect_dtype(call, (dtypes.uint32,), idx_dst=idx_dst)
+    expect_int32(call, n=n)
+    held = GPSIMD_GROUP * src._region.free_size
+    if not 1 <= k <= n <= held:
+        call.fail(
+            "invalid-operand",
+            f"K is {k} and n is {n}, but they need 1 <= K <= n <= {held}, the size of 16 "
+            "partitions of src",
+        )
+    if not (_SLOTS <= n <= _LONGEST_SNAKE and k <= _LARGEST_K):
+        call.error(
+            "invalid-operand",
+            f"n is {n} and K is {k}, but n must be 8 to {_LONGEST_SNAKE:,} and K at most "
+            f"{_LARGEST_K:,}",
+        )
+    used = src[:, : -(-n // GPSIMD_GROUP)] if src.ndim == 2 else src
+    if not call.issue("gpsimd", (used,), (val_dst, idx_dst), name, n=int(n), k=k):
+        return
+    snakes = casts.to_float32(unwind_groups(read_rows(call, used)))[:, :n]
+    places = np.argsort(-snakes, kind="stable")[:, k - 1 :: -1]
+    casts.store(call, val_dst, _wind_groups(np.take_along_axis(snakes, places, 1)))
+    call.write(idx_dst, _wind_groups(places).astype(idx_dst.dtype.storage))
+
+
+def _wind_groups(snakes: np.ndarray) -> np.ndarray:
+    """Lay each list of K down 16 partitions of K columns, with zeros after it."""
+    groups, k = snakes.shape
+    padded = np.pad(snakes, ((0, 0), (0, (GPSIMD_GROUP - 1) * k)))
+    return padded.reshape(groups, k, GPSIMD_GROUP).transpose(0, 2, 1).reshape(-1, k)
+
+
+@instruction
+def nonzero_with_count(
+    call: Call,
+    dst: NkiTensor,
+    src: NkiTensor,
+    index_offset: int = 0,
+    padding_val: int = -1,
+    name: str | None = None,
+) -> None:
+    """In every 16th partition: the places of the nonzero elements, padding, and their count."""
+    expect_available(call, "this instruction", 3)
+    expect_tiles(call, SBUF, dst=dst, src=src)
+    expect_shape(call, src.shape[0], src._region.free_size + 1, dst=dst)
+    expect_dtype(call, _FLOAT32_OR_INT32, src=src)
+    expect_dtype(call, (dtypes.int32,), dst=dst)
+    expect_int32(call, index_offset=index_offset, padding_val=padding_val)
+    leaders = list(range(0, src.shape[0], GPSIMD_GROUP))
+    reads, writes = partition_runs(src, leaders), partition_runs(dst, leaders)
+    constants = constants_of(index_offset, padding_val)
+    if not call.issue("gpsimd", reads, writes, name, constants=constants):
+        return
+    for source, target in zip(reads, writes, strict=True):
+        places = np.flatnonzero(call.read(source) != 0)
+        row = np.full(target.size, padding_val)
+        row[: places.size], row[-1] = places + index_offset, places.size
+        call.write(target, row.astype(dst.dtype.storage))
+
+
+@instruction
+def sequence_bounds(
+    call: Call, dst: NkiTensor, segment_ids: NkiTensor, name: str | None = None
+) -> None:
+    """Where each element's run of equal ids starts and ends. Id 0 is padding: (length, -1)."""
+    expect_tiles(call, SBUF, dst=dst, segment_ids=segment_ids)
+    partitions, length = segment_ids.shape[0], segment_ids._region.free_size
+    expect_shape(call, partitions, 2 * length, dst=dst)
+    expect_dtype(call, _FLOAT32_OR_INT32, dst=dst, segment_ids=segment_ids)
+    if partitions != 1:
+        call.error("invalid-operand", f"segment_ids has {partitions} partitions, but must have 1")
+    if not call.issue("gpsimd", (segment_ids,), (dst,), name):
+        return
+    ids = read_rows(call, segment_ids)
+    if (wrong := ids[(ids < 0) | (ids % 1 > 0)]).size:
+        call.warn(
+            "unverified-semantics",
+            f"the segment id {wrong[0]!s} is not a non-negative integer, the only kind that the "
+            "docs define; the emulator treats it as any other id",
+        )
+    positions = np.arange(length)
+    opens = np.where(ids != np.roll(ids, 1, axis=1), positions, 0)
+    closes = np.where(ids != np.roll(ids, -1, axis=1), positions + 1, length)
+    starts = np.maximum.accumulate(opens, axis=1)
+    ends = np.minimum.accumulate(closes[:, ::-1], axis=1)[:, ::-1]
+    pairs = np.stack([np.where(ids == 0, length, starts), np.where(ids == 0, -1, ends)], axis=1)
+    casts.store(call, dst, pairs.astype(np.float32))
