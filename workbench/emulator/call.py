@@ -9,9 +9,11 @@ from typing import Any, Concatenate, NoReturn, ParamSpec
 
 import numpy as np
 
-from workbench.emulator.indirect import Resolved
+from workbench.emulator.indirect import Resolved, index_in_use
 from workbench.emulator.machine import Core, current_core, fail, user_line
-from workbench.emulator.tensor import NKIObject, NkiTensor
+from workbench.emulator.objects import NKIObject, VirtualRegister
+from workbench.emulator.signatures import explain_arguments
+from workbench.emulator.tensor import NkiTensor
 from workbench.trace import ERROR, WARNING, Finding, Instruction, Region
 
 P = ParamSpec("P")
@@ -24,15 +26,20 @@ class NkiInstruction(NKIObject):
         self._position = handle
 
     def depends_on(self, *producers: NkiInstruction) -> NkiInstruction:
+        """Run this instruction after each of `producers`."""
         consumer = current_core().machine.trace[self._position]
         consumer.after += tuple(producer._position for producer in producers)
         return self
 
 
+class NkiValidationError(Exception):
+    """AWS's class for a broken hardware rule. The emulator reports those as findings instead."""
+
+
 class Call:
     """An instruction checks its operands, calls `issue`, and computes if that returns True."""
 
-    __slots__ = ("_notes", "_observed", "_position", "_resolved", "core", "op")
+    __slots__ = ("_after", "_notes", "_observed", "_position", "_resolved", "core", "op")
 
     def __init__(self, op: str, core: Core) -> None:
         self.op = op
@@ -40,6 +47,7 @@ class Call:
         self._notes: tuple[Finding, ...] = ()
         self._resolved: dict[int, Resolved] = {}
         self._position = -1
+        self._after: tuple[int, ...] = ()
         self._observed: tuple[list[np.ndarray], tuple[NkiTensor, ...]] | None = None
 
     def error(self, code: str, message: str) -> None:
@@ -51,6 +59,11 @@ class Call:
 
     def fail(self, code: str, message: str) -> NoReturn:
         fail(code, f"{self.op}: {message}")
+
+    def use(self, register: VirtualRegister) -> int | None:
+        """Read a register, before `issue`. Its value is None if the run skips the arithmetic."""
+        self._after += register.after
+        return register.read()
 
     def issue(
         self,
@@ -67,17 +80,20 @@ class Call:
         machine.step()
         for tensor in reads + writes:
             if tensor._indirection is not None:
-                reads = self._resolve(tensor, reads, skip_out_of_bounds)
+                reads = self._resolve(tensor, reads, skip_out_of_bounds, engine)
         for tensor in writes:
             tensor._storage.written = True
         # A name such as "bias#3" labels its stage; the suffix keeps names unique for the compiler.
         stage = name.partition("#")[0] if name and "#" in name else core.stage
         instructions = machine.trace.instructions
         self._position = len(instructions)
+        if core.in_order is not None:
+            self._after += core.in_order
+            core.in_order = (self._position,)
         instructions.append(
             Instruction(
                 self.op, engine, self._regions(reads), self._regions(writes), attrs, *user_line(),
-                core.index, core.rank, name or "", stage,
+                core.index, core.rank, name or "", stage, self._after,
             )
         )  # fmt: skip
         observer = core.options.observer
@@ -86,12 +102,18 @@ class Call:
         return core.computes
 
     def _resolve(
-        self, tensor: NkiTensor, reads: tuple[NkiTensor, ...], skip_out_of_bounds: bool
+        self, tensor: NkiTensor, reads: tuple[NkiTensor, ...], skip: bool, engine: str
     ) -> tuple[NkiTensor, ...]:
-        assert tensor._indirection is not None
+        if tensor._region.indirect == ("free" if engine == "dma" else "vector"):
+            self.fail(
+                "invalid-operand",
+                "a vector_offset is for DMA instructions, and .indirect() for compute instructions",
+            )
+        index = index_in_use(tensor)
+        if isinstance(index, VirtualRegister):
+            self.use(index)
         if self.core.computes:
-            self._resolved[id(tensor)] = Resolved(tensor, skip_out_of_bounds)
-        index = tensor._indirection.index
+            self._resolved[id(tensor)] = Resolved(tensor, skip, engine)
         return (*reads, index) if isinstance(index, NkiTensor) else reads
 
     def _regions(self, tensors: tuple[NkiTensor, ...]) -> tuple[Region, ...]:
@@ -101,6 +123,11 @@ class Call:
             self.resolved(tensor).region if tensor._indirection else tensor._region
             for tensor in tensors
         )
+
+    def annotate(self, **attrs: Any) -> None:
+        """Add to the instruction's attrs what showed only after `issue`."""
+        recorded = self.core.machine.trace.instructions[self._position]
+        recorded.attrs = {**recorded.attrs, **attrs}
 
     def resolved(self, tensor: NkiTensor) -> Resolved:
         return self._resolved[id(tensor)]
@@ -128,15 +155,20 @@ class Call:
             trace[self._position].notes = self._notes
 
 
-def instruction(body: Callable[Concatenate[Call, P], None]) -> Callable[P, NkiInstruction]:
+def instruction(
+    body: Callable[Concatenate[Call, P], None], op: str = ""
+) -> Callable[P, NkiInstruction]:
     """Make a public instruction of `body`, whose first parameter receives the `Call`."""
-    op = body.__name__
+    op = op or body.__name__
 
     @functools.wraps(body)
     def run(*args: P.args, **kwargs: P.kwargs) -> NkiInstruction:
         call = Call(op, current_core())
         try:
             body(call, *args, **kwargs)
+        except TypeError:
+            explain_arguments(f"nisa.{op}", public, args, kwargs)
+            raise
         finally:
             call._finish()
         if call._observed is not None and (observer := call.core.options.observer):

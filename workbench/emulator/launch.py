@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from workbench.emulator.host_values import HostValues, PerRank
+from workbench.emulator.legacy import refuse_legacy_kernel
 from workbench.emulator.machine import Core, Machine
 from workbench.emulator.options import Options
 from workbench.trace import Trace
@@ -33,6 +34,7 @@ def execute(
     trace: Trace,
 ) -> Any:
     """Return the kernel's output. `trace` is filled as it runs, so a failure leaves a part."""
+    refuse_legacy_kernel(function, trace)
     names = _positional_names(function, args, kwargs)
     counts = {len(value) for value in (*args, *kwargs.values()) if isinstance(value, PerRank)}
     if len(counts) > 1 or 0 in counts:
@@ -51,6 +53,8 @@ def execute(
     try:
         results = machine.run(program)
         outputs = [host.to_host(results[rank * options.lnc]) for rank, host in enumerate(hosts)]
+        for host in hosts:
+            host.check_writable()
         for host in hosts:
             host.write_back()
     finally:
@@ -71,8 +75,12 @@ def _positional_names(
         signature.bind(*args, **kwargs)
     except TypeError as error:
         raise TypeError(f"{getattr(function, '__name__', 'kernel')}{signature}: {error}") from None
-    names = list(signature.parameters)
-    return [names[min(position, len(names) - 1)] for position in range(len(args))]
+    names = []
+    for parameter in signature.parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [f"{parameter.name}[{at}]" for at in range(len(args))]
+        names.append(parameter.name)
+    return names[: len(args)]
 
 
 def _keep_sources(trace: Trace) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from greenlet import getcurrent, greenlet
 
 from workbench.emulator.options import MAX_INSTRUCTIONS_VARIABLE, Options
-from workbench.targets import older
+from workbench.targets import Target, find_target, older
 from workbench.trace import ERROR, Finding, KernelError, Trace
 
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
@@ -32,6 +32,13 @@ def current_core() -> Core:
 
 def inside_kernel() -> bool:
     return _running.get(None) is not None
+
+
+def current_target() -> Target:
+    """The running kernel's target, else the one that a launch would choose by the environment."""
+    if inside_kernel():
+        return current_core().target
+    return find_target(os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE", "").strip() or "trn1")
 
 
 def user_line() -> tuple[str, int]:
@@ -61,6 +68,7 @@ class Meeting:
 
     id: int
     payloads: dict[Core, Any] = field(default_factory=dict)
+    left: int = 0
 
 
 class Core:
@@ -74,6 +82,9 @@ class Core:
         self.target = machine.options.target
         self.computes = machine.options.computes
         self.stage = ""
+        # For each open profiler region: the stage around it, and the fault if it stays open.
+        self.regions: list[tuple[str, Finding]] = []
+        self.in_order: tuple[int, ...] | None = None  # under no_reorder, the last instruction
         self.state: dict[str, Any] = {}  # what outlives an instruction, such as accumulators
         self.visits: Counter[Hashable] = Counter()
         self._ready: Callable[[], bool] | None = None
@@ -95,7 +106,11 @@ class Core:
         """Wait until all `members` have come to the meeting, and return what each brought."""
         meeting.payloads[self] = payload
         self.wait_until(lambda: len(meeting.payloads) >= len(members), what)
-        return [meeting.payloads[member] for member in members]
+        payloads = [meeting.payloads[member] for member in members]
+        meeting.left += 1
+        if meeting.left == len(members):
+            meeting.payloads.clear()
+        return payloads
 
     def wait_until(self, ready: Callable[[], bool], what: str) -> None:
         if ready():
@@ -128,14 +143,17 @@ class Machine:
         return self.cores[rank * self.options.lnc + index]
 
     def step(self) -> None:
-        """Count an instruction or a loop iteration against the limit."""
+        """Count an instruction, an allocation or a device loop's iteration against the limit."""
         self.steps += 1
         if self.steps > self.options.max_instructions:
-            fail(
-                "emulator-limit",
-                f"the kernel passed the limit of {self.options.max_instructions:,} instructions. "
-                f"If this loop is meant to run that long, raise {MAX_INSTRUCTIONS_VARIABLE}",
-            )
+            self.stop_at_limit(f"the kernel passed {self.options.max_instructions:,} steps")
+
+    def stop_at_limit(self, what: str) -> NoReturn:
+        fail(
+            "emulator-limit",
+            f"{what}. The limit is {self.options.max_instructions:,} instructions and allocations. "
+            f"If this loop is meant to run that long, raise {MAX_INSTRUCTIONS_VARIABLE}",
+        )
 
     def run(self, program: Callable[[Core], Any]) -> list[Any]:
         """Run `program` on every core. Each runs until it must wait, so the order is fixed."""
@@ -145,6 +163,7 @@ class Machine:
             _running.set(core)
             with np.errstate(all="ignore"):
                 results[core] = program(core)
+            self.trace.notes += [unclosed for _, unclosed in core.regions]
 
         pending = {core: greenlet(run_core) for core in self.cores}
         try:

@@ -2,31 +2,66 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import pkgutil
+from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any, NoReturn
 
-from workbench.emulator import collectives, isa, language
+from workbench.arguments import suggest
+from workbench.emulator.legacy import NAMES as LEGACY_NAMES
+
+# The package or file behind each module, parents before children.
+_SOURCES = {
+    "nki.language": "language",
+    "nki.isa": "isa",
+    "nki.isa.constants": "isa.constants",
+    "nki.collectives": "collectives",
+    "nki.dtype": "language.types",
+    "nki.typing": "annotations",
+}
+
+NOT_EMULATED = {
+    "nki.language.int64": "only 32-bit device scalars are",
+    "nki.compiler": "there is no compiler here",
+    "nki.experimental": "AWS publishes no reference for it",
+}
 
 
-def _gather(name: str, sources: list[ModuleType]) -> ModuleType:
-    module = ModuleType(name, f"The workbench's emulation of {name}.")
-    names = {public: getattr(source, public) for source in sources for public in source.__all__}
-    module.__dict__.update(names, __all__=sorted(names), __path__=[])
+class _Module(ModuleType):
+    def __getattr__(self, name: str) -> NoReturn:
+        path = f"{self.__name__}.{name}"
+        if path in NOT_EMULATED:
+            raise AttributeError(f"{path} is not emulated: {NOT_EMULATED[path]}")
+        if name in LEGACY_NAMES:
+            raise AttributeError(
+                f"{path} belongs to the legacy NKI API and is gone. Use {LEGACY_NAMES[name]}"
+            )
+        known = self.__dict__["__all__"]
+        raise AttributeError(f"{self.__name__} has no name {name!r}{suggest(name, known)}")
+
+    def __or__(self, other: Any) -> Any:
+        """Kernels annotate with `nki.dtype | None`, although `nki.dtype` is a module."""
+        return Any
+
+
+def new_module(name: str, names: Mapping[str, Any]) -> ModuleType:
+    module = _Module(name, f"The workbench's emulation of {name}.")
+    spec = ModuleSpec(name, None, is_package=True)
+    module.__dict__.update(names, __all__=sorted(names), __path__=[], __spec__=spec)
     return module
 
 
-def _files(package: ModuleType) -> list[ModuleType]:
-    found = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
-    return [importlib.import_module(file.name) for file in found]
+@functools.cache
+def submodule(name: str) -> ModuleType:
+    source = importlib.import_module(f"{__package__}.{_SOURCES[name]}")
+    found = pkgutil.iter_modules(getattr(source, "__path__", []), f"{source.__name__}.")
+    files = [importlib.import_module(file.name) for file in found] or [source]
+    return new_module(name, {public: getattr(f, public) for f in files for public in f.__all__})
 
 
 def build_submodules() -> dict[str, ModuleType]:
     """Each module by its full name, parents before children."""
-    sources = {
-        "nki.language": _files(language),
-        "nki.isa": _files(isa),
-        "nki.collectives": _files(collectives),
-        "nki.isa.constants": [importlib.import_module("workbench.emulator.isa.constants")],
-    }
-    return {name: _gather(name, files) for name, files in sources.items()}
+    return {name: submodule(name) for name in _SOURCES}

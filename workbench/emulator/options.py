@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from workbench.targets import GIB, Target
+from workbench.trace import Trace
 
 MAX_INSTRUCTIONS_VARIABLE = "WORKBENCH_MAX_INSTRUCTIONS"
 MAX_BYTES_VARIABLE = "WORKBENCH_MAX_BYTES"
@@ -16,6 +17,8 @@ MAX_BYTES_VARIABLE = "WORKBENCH_MAX_BYTES"
 
 class Observer(Protocol):
     """Sees the values that chosen instructions read and wrote, in the order of their regions."""
+
+    def begin(self, trace: Trace) -> None: ...
 
     def wants(self, position: int) -> bool: ...
 
@@ -39,7 +42,7 @@ def max_bytes() -> int:
 
 
 def max_instructions() -> int:
-    return _limit(MAX_INSTRUCTIONS_VARIABLE, 2_000_000)
+    return _limit(MAX_INSTRUCTIONS_VARIABLE, 1_000_000)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench.emulator.dtypes import DType
+from workbench.emulator.layout import row_major_strides
 from workbench.emulator.machine import Core, Machine, fail, user_line
 from workbench.emulator.options import MAX_BYTES_VARIABLE
 from workbench.targets import PARTITIONS
@@ -57,16 +58,9 @@ class Storage:
         strides = [stride * dtype.itemsize for stride in region.strides]
         if self._pitch != self.buffer.row_bytes:
             partition, byte = divmod(start, self.buffer.row_bytes)
-            start, strides[0] = partition * self._pitch + byte, self._pitch
+            start = partition * self._pitch + byte
+            strides[0] = strides[0] // self.buffer.row_bytes * self._pitch
         return np.ndarray(region.shape, dtype.storage, self.bytes, start, strides)
-
-
-def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides, step = [], 1
-    for count in reversed(shape):
-        strides.append(step)
-        step *= count
-    return tuple(reversed(strides))
 
 
 def whole(buffer: Buffer, dtype: DType) -> Region:
@@ -84,6 +78,7 @@ def allocate(
     contents: np.ndarray | None = None,
 ) -> Storage:
     machine = core.machine
+    machine.step()
     partitions = shape[0] if space in ON_CHIP else 1
     row_bytes = math.prod(shape[space in ON_CHIP :]) * dtype.itemsize
     buffers = machine.trace.buffers
@@ -104,13 +99,17 @@ def allocate(
     return storage
 
 
-def allocate_shared(core: Core, shape: tuple[int, ...], dtype: DType, name: str) -> Storage:
+def allocate_shared(
+    core: Core, shape: tuple[int, ...], dtype: DType, name: str, contents: np.ndarray | None = None
+) -> Storage:
     """Shared HBM: the same allocation on each core of a rank gives the same memory."""
+    role = "local" if contents is None else "constant"
     if core.options.lnc == 1:
-        return allocate(core, shape, dtype, "shared_hbm", name)
-    key = core.next_visit(("shared_hbm", core.rank, name, shape, dtype))
+        return allocate(core, shape, dtype, "shared_hbm", name, None, role, contents)
+    key = core.next_visit(("shared_hbm", core.rank, name, shape, dtype, role))
     if key not in core.machine.shared:
-        core.machine.shared[key] = allocate(core, shape, dtype, "shared_hbm", name)
+        storage = allocate(core, shape, dtype, "shared_hbm", name, None, role, contents)
+        core.machine.shared[key] = storage
     return core.machine.shared[key]
 
 

@@ -3,53 +3,69 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
-import operator
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 
+from workbench.emulator import layout, view_rules
 from workbench.emulator.dtypes import DType, as_dtype
 from workbench.emulator.enums import MemoryRegion
-from workbench.emulator.machine import fail, note
-from workbench.emulator.storage import Storage, row_major_strides, whole
-from workbench.trace import ERROR, ON_CHIP, Region
+from workbench.emulator.layout import Layout, LayoutError, dimension, whole_number, whole_numbers
+from workbench.emulator.machine import fail, inside_kernel
+from workbench.emulator.objects import DynamicSlice, NKIObject, VirtualRegister
+from workbench.emulator.storage import Storage, whole
+from workbench.emulator.versions import require_version
+from workbench.trace import ON_CHIP, Region
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _MEMORY_REGIONS = {region.value: region for region in MemoryRegion}
+_ALL = slice(None)
 
 
-class NKIObject:
-    """The base of every class whose instances a kernel may use."""
-
-    def __init__(self, **kwargs: Any) -> None:
-        self.__dict__.update(kwargs)
-
-
-class VirtualRegister(NKIObject):
-    """A run-time integer. `value` is None where it comes from data that the run skipped."""
-
-    def __init__(self, state: int | None = None, frozen: bool = False) -> None:
-        self.value = state
-        self.frozen = frozen
-
-
-@dataclass(frozen=True)
-class DynamicSlice:
-    start: Any
-    size: int
-
-
-@dataclass(frozen=True)
-class Indirection:
+class Indirection(NamedTuple):
     """A run-time addition to a view's offset: each value of `index`, times `stride`."""
 
     kind: str  # scalar, vector or free
     index: NkiTensor | VirtualRegister
     stride: int
+    last: int | None = None  # the greatest valid index, where less than the buffer bounds it
+
+
+def _view_method(introduced: str = "") -> Callable[[F], F]:
+    """Turns a `LayoutError` into a finding, and notes a method that this NKI version lacks."""
+
+    def decorate(method: F) -> F:
+        @functools.wraps(method)
+        def view(self: NkiTensor, *args: Any, **kwargs: Any) -> Any:
+            if introduced and inside_kernel():
+                require_version(f".{method.__name__}()", introduced, "indexing or .ap()")
+            try:
+                return method(self, *args, **kwargs)
+            except LayoutError as error:
+                problem = str(error)
+            fail("invalid-operand", f".{method.__name__}() of {self._describe()}: {problem}")
+
+        return cast(F, view)
+
+    return decorate
+
+
+def _python_operator(name: str, reverse: bool = False) -> Callable[..., Any]:
+    def method(self: NkiTensor, other: Any) -> NkiTensor:
+        from workbench.emulator.tensor_syntax import apply_operator
+
+        return apply_operator(name, *((other, self) if reverse else (self, other)))
+
+    return method
 
 
 class NkiTensor(NKIObject):
+    """A view of SBUF, PSUM or HBM. On chip, dimension 0 runs across partitions."""
+
     def __init__(
         self,
         storage: Storage,
@@ -89,13 +105,40 @@ class NkiTensor(NKIObject):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def data(self) -> NkiTensor:
+        """The tensor itself, so that it can stand where a grid of tiles does."""
+        return self
+
     def __repr__(self) -> str:
         return f"NkiTensor(shape={self.shape}, dtype={self.dtype}, buffer={self._space})"
+
+    def __str__(self) -> str:
+        return f"{self!r}\n{self._elements()}" if self._has_values() else repr(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """A copy of the present values, for a debugger. The device has nothing like it."""
+        if not self._has_values():
+            raise TypeError("an indirect view, or a tensor in an estimate, has no values to show")
+        return np.array(self._elements(), dtype)
+
+    __array_ufunc__ = None
+    __iter__ = None
+
+    def _has_values(self) -> bool:
+        return self._storage.bytes is not None and self._indirection is None
+
+    def _describe(self) -> str:
+        return f"a {self.shape} {self.dtype} tensor in {self._space}"
 
     def _elements(self) -> np.ndarray:
         if self._array is None:
             self._array = self._storage.view(self._region, self.dtype)
         return self._array
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self.shape, self._region.strides, self._region.offset)
 
     def _restride(
         self,
@@ -107,6 +150,8 @@ class NkiTensor(NKIObject):
     ) -> NkiTensor:
         dtype = dtype or self.dtype
         indirection = indirection or self._indirection
+        if len(shape) < 2 and (not shape or self._space in ON_CHIP):
+            shape, strides = (*shape, 1), (*strides, 1)
         region = Region(
             self._region.buffer,
             dtype,
@@ -119,103 +164,218 @@ class NkiTensor(NKIObject):
         return NkiTensor(self._storage, region, dtype, indirection)
 
     def _refuse(self, message: str) -> NoReturn:
-        fail("invalid-operand", f"{message} ({self!r})")
+        fail("invalid-operand", f"{self._describe()}: {message}")
+
+    def _first_is_fixed(self) -> bool:
+        if self._region.indirect == "free":
+            raise LayoutError("a view made by .indirect() can only be passed to an instruction")
+        return self._space in ON_CHIP or self._region.indirect == "vector"
+
+    def _free_dim(self, dim: Any, extra: int = 0) -> int:
+        """`dim` counted from the front, which must not be the partition dimension."""
+        index = dimension(dim, self.ndim + extra)
+        if self._first_is_fixed() and index == 0:
+            raise LayoutError(view_rules.PARTITIONS_STAY)
+        return index
+
+    def is_contiguous(self) -> bool:
+        """Whether the view is dense and row-major: within each partition, if on chip."""
+        first = self._space in ON_CHIP
+        return layout.is_dense(self.shape[first:], self.strides[first:])
 
     def is_indirect(self) -> bool:
+        """Whether the view has an index that is known only at run time."""
         return self._indirection is not None
 
     def get_pattern(self) -> list[list[int]]:
+        """The `[stride, count]` pairs that `ap` takes."""
         return [[stride, count] for stride, count in zip(self.strides, self.shape, strict=True)]
 
     def __getitem__(self, key: Any) -> NkiTensor:
         keys = key if type(key) is tuple else (key,)
         old_shape, old_strides, offset = self.shape, self._region.strides, self._region.offset
-        if any(part is Ellipsis for part in keys):
-            at = [part is Ellipsis for part in keys].index(True)
-            filler = (builtins.slice(None),) * (len(old_shape) - len(keys) + 1)
-            keys = keys[:at] + filler + keys[at + 1 :]
-        if len(keys) > len(old_shape):
-            self._refuse(f"{len(keys)} indices for {len(old_shape)} dimensions")
         on_chip = self._space in ON_CHIP
-        shape, strides = [], []
+        if len(keys) > len(old_shape) or self._indirection is not None:
+            keys = view_rules.full_keys(self, keys)
+        shape, strides, indirection = [], [], None
         for dim, part in enumerate(keys):
             extent, stride = old_shape[dim], old_strides[dim]
-            if type(part) is DynamicSlice:
-                part = builtins.slice(part.start, part.start + part.size)
             if type(part) is builtins.slice:
-                start, stop, step = part.indices(extent)
-                count = len(range(start, stop, step))
-                if part.stop is not None and part.stop > extent:
-                    problem = f"slice {part.start}:{part.stop} passes the end of dimension {dim}"
-                    note("out-of-bounds", ERROR, f"{problem}, of size {extent}. Clamp its end")
-                offset += start * stride
-                shape.append(count)
-                strides.append(stride * step)
-                continue
-            index = operator.index(part)
-            if not -extent <= index < extent:
-                fail("out-of-bounds", f"index {index} is outside dimension {dim}, of size {extent}")
-            offset += index % extent * stride
-            if on_chip and dim == 0:
-                shape.append(1)
-                strides.append(stride)
+                start = 0 if part.start is None else part.start
+                stop = extent if part.stop is None else part.stop
+                plain = part.step is None and type(start) is int and type(stop) is int
+                if plain and 0 <= start < stop <= extent:
+                    count, step = stop - start, 1
+                else:
+                    start, count, step = view_rules.slice_bounds(self, dim, part)
+            elif part is Ellipsis:
+                return self[view_rules.full_keys(self, keys)]
+            else:
+                window = type(part) is DynamicSlice
+                start, count, step = (part.start, part.size, 1) if window else (part, 1, 1)
+                if isinstance(start, NkiTensor | VirtualRegister):
+                    require_version("a run-time index in []", "0.7", ".ap(scalar_offset=...)")
+                    indirection, start = self._run_time_index(dim, start, count, indirection), 0
+                elif not (
+                    type(start) is type(count) is int and 0 <= start < start + count <= extent
+                ):
+                    start, count = view_rules.index_bounds(self, dim, part)
+                if not (window or (on_chip and dim == 0)):
+                    offset += start * stride
+                    continue
+            offset += start * stride
+            shape.append(count)
+            strides.append(stride * step)
         shape += old_shape[len(keys) :]
         strides += old_strides[len(keys) :]
-        if len(shape) < 1 + on_chip:
-            shape.append(1)
-            strides.append(1)
-        return self._restride(shape, strides, offset)
+        return self._restride(shape, strides, offset, None, indirection)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        from workbench.emulator.tensor_syntax import assign
+
+        assign(self[key], value)
+
+    __add__, __radd__ = _python_operator("add"), _python_operator("add", True)
+    __sub__, __rsub__ = _python_operator("subtract"), _python_operator("subtract", True)
+    __mul__, __rmul__ = _python_operator("multiply"), _python_operator("multiply", True)
+    __truediv__, __rtruediv__ = _python_operator("divide"), _python_operator("divide", True)
+
+    def _run_time_index(
+        self, dim: int, index: Any, count: int, earlier: Indirection | None = None
+    ) -> Indirection:
+        if earlier or self._indirection:
+            self._refuse(view_rules.ONE_INDEX)
+        if dim == 0 and self._space in ON_CHIP:
+            self._refuse("a run-time index cannot choose partitions. Index a free dimension")
+        if not 1 <= count <= self.shape[dim]:
+            problem = f"a window of {count} does not fit dimension {dim}"
+            fail("out-of-bounds", f"{problem}, of size {self.shape[dim]}")
+        view_rules.check_index(self, "scalar", index)
+        return Indirection("scalar", index, self.strides[dim], self.shape[dim] - count)
+
+    @_view_method("0.5")
+    def slice(self, dim: int, start: int, end: int, step: int = 1) -> NkiTensor:
+        """Elements `start` up to `end` of one dimension."""
+        start, end, step = whole_numbers("(start, end, step)", (start, end, step))
+        if step < 1:
+            raise LayoutError(f"step must be at least 1, not {step}")
+        if start < 0 or end < 0:
+            fail("out-of-bounds", f".slice() takes no negative bounds, such as {start}:{end}")
+        return self[(_ALL,) * dimension(dim, self.ndim) + (builtins.slice(start, end, step),)]
+
+    @_view_method("0.5")
+    def select(self, dim: int, index: int | NkiTensor | VirtualRegister) -> NkiTensor:
+        """One element of a dimension, which is removed. `index` may be a (1, 1) tile."""
+        dim = dimension(dim, self.ndim)
+        if isinstance(index, NkiTensor | VirtualRegister):
+            indirection = self._run_time_index(dim, index, 1)
+            return self._restride(*self._layout.splice(dim, dim + 1, (), ()), None, indirection)
+        if whole_number("index", index) < 0:
+            fail("out-of-bounds", f".select() takes no negative index, such as {index}")
+        return self[(_ALL,) * dim + (index,)]
+
+    @_view_method("0.5")
     def permute(self, dims: tuple[int, ...]) -> NkiTensor:
-        return self._restride([self.shape[d] for d in dims], [self.strides[d] for d in dims])
+        """The dimensions in the order `dims`."""
+        order = whole_numbers("dims", dims)
+        result = layout.permute(self._layout, order)
+        if self._first_is_fixed() and order[0] != 0:
+            raise LayoutError(view_rules.PARTITIONS_STAY)
+        return self._restride(*result)
 
+    @_view_method("0.5")
     def broadcast(self, dim: int, size: int) -> NkiTensor:
-        shape, strides = list(self.shape), list(self.strides)
-        shape[dim], strides[dim] = size, 0
-        return self._restride(shape, strides)
+        """A dimension of size 1, repeated `size` times."""
+        dim, size = self._free_dim(dim), whole_number("size", size)
+        if self.shape[dim] != 1 or size < 1:
+            raise LayoutError(f"dimension {dim} must have size 1 to be repeated {size} times")
+        return self._restride(*self._layout.splice(dim, dim + 1, (size,), (0,)))
 
+    @_view_method("0.5")
     def expand_dim(self, dim: int) -> NkiTensor:
-        shape, strides = list(self.shape), list(self.strides)
-        shape.insert(dim, 1)
-        strides.insert(dim, 1)
-        return self._restride(shape, strides)
+        """With a new dimension of size 1 at `dim`."""
+        return self._expand(self._free_dim(dim, 1))
 
+    def _expand(self, dim: int) -> NkiTensor:
+        stride = self.strides[dim] * self.shape[dim] if dim < self.ndim else 1
+        return self._restride(*self._layout.splice(dim, dim, (1,), (stride,)))
+
+    @_view_method("0.5")
+    def squeeze_dim(self, dim: int) -> NkiTensor:
+        """Without dimension `dim`, which has size 1."""
+        dim = self._free_dim(dim)
+        if self.shape[dim] != 1:
+            raise LayoutError(f"dimension {dim} has size {self.shape[dim]}, not 1")
+        return self._restride(*self._layout.splice(dim, dim + 1, (), ()))
+
+    @_view_method("0.5")
     def reshape_dim(self, dim: int, shape: tuple[int, ...]) -> NkiTensor:
-        split = tuple(step * self.strides[dim] for step in row_major_strides(tuple(shape)))
-        return self._restride(
-            self.shape[:dim] + tuple(shape) + self.shape[dim + 1 :],
-            self.strides[:dim] + split + self.strides[dim + 1 :],
-        )
+        """With dimension `dim` split into `shape`, of which one size may be -1."""
+        sizes = whole_numbers("shape", shape)
+        dim = dimension(dim, self.ndim) if len(sizes) == 1 else self._free_dim(dim)
+        return self._restride(*layout.split(self._layout, dim, sizes))
 
+    @_view_method("0.5")
+    def flatten_dims(self, start_dim: int, end_dim: int) -> NkiTensor:
+        """With dimensions `start_dim` to `end_dim`, both included, merged into one."""
+        first, last = self._free_dim(start_dim), dimension(end_dim, self.ndim)
+        return self._restride(*layout.merge(self._layout, first, last))
+
+    @_view_method()
     def reshape(self, shape: tuple[int, ...]) -> NkiTensor:
-        on_chip = self._space in ON_CHIP
-        inner = row_major_strides(self.shape[on_chip:])
-        pairs = zip(self.shape[on_chip:], self.strides[on_chip:], inner, strict=True)
-        if math.prod(shape) != self.size or any(n > 1 and a != b for n, a, b in pairs):
-            self._refuse(f"cannot reshape to {shape} without copying")
-        return self._restride(
-            shape, self.strides[:on_chip] + row_major_strides(tuple(shape[on_chip:]))
-        )
+        """The same elements in a new shape, where that needs no copy."""
+        sizes = layout.infer(whole_numbers("shape", shape), self.size)
+        kept = self._first_is_fixed()
+        if kept and sizes[0] != self.shape[0]:
+            raise LayoutError(f"the new shape is {sizes}, but {view_rules.PARTITIONS_STAY}")
+        return self._restride(*layout.reshape(self._layout, sizes, kept))
 
+    @_view_method("0.5")
+    def rearrange(
+        self,
+        src_pattern: tuple[Any, ...],
+        dst_pattern: tuple[Any, ...],
+        fixed_sizes: dict[str, int] | None = None,
+    ) -> NkiTensor:
+        """Split, reorder and merge dimensions by name. A tuple of names is one dimension."""
+        result = layout.rearrange(self._layout, src_pattern, dst_pattern, fixed_sizes or {})
+        first = (self.shape[0], self.strides[0])
+        if self._first_is_fixed() and (result.shape[0], result.strides[0]) != first:
+            raise LayoutError(view_rules.PARTITIONS_STAY)
+        return self._restride(*result)
+
+    @_view_method()
     def view(self, dtype: Any) -> NkiTensor:
+        """The same bits as another dtype. The last dimension scales with the element size."""
         new = as_dtype(dtype)
-        old_size, new_size = self.dtype.itemsize, new.itemsize
-        if old_size == new_size:
-            return self._restride(self.shape, self.strides, dtype=new)
+        if self._indirection is not None:
+            raise LayoutError("an indirect view cannot change its dtype. Take the view first")
         return self._restride(
-            (*self.shape[:-1], self.shape[-1] * old_size // new_size),
-            (*(stride * old_size // new_size for stride in self.strides[:-1]), 1),
-            self.offset * old_size // new_size,
-            new,
+            *layout.reinterpret(self._layout, self.dtype.itemsize, new.itemsize), new
         )
 
+    reinterpret_cast = view
+
+    @_view_method("0.5")
     def vector_select(self, dim: int, vector_offset: NkiTensor) -> NkiTensor:
-        return self._restride(
-            (vector_offset.shape[0], *self.shape[1:]),
-            (0, *self.strides[1:]),
-            indirection=Indirection("vector", vector_offset, self.strides[0]),
-        )
+        """The rows of an HBM tensor that `vector_offset` names, one for each partition."""
+        view_rules.check_index(self, "vector", vector_offset, dim)
+        rows = self._layout.splice(0, 1, (vector_offset.size,), (0,))
+        indirection = Indirection("vector", vector_offset, self.strides[0], self.shape[0] - 1)
+        return self._restride(*rows, None, indirection)
 
+    @_view_method("0.5")
+    def indirect(self, index: NkiTensor, num_elem: int | None = None) -> NkiTensor:
+        """The columns of a tile at the offsets in `index`, to gather from or scatter to (trn3)."""
+        view_rules.check_index(self, "free", index)
+        count = index.size if num_elem is None else whole_number("num_elem", num_elem)
+        if count < 1:
+            raise LayoutError(f"num_elem must be at least 1, not {count}")
+        columns = layout.merge(self._layout, 1, self.ndim - 1)
+        indirection = Indirection("free", index, columns.strides[1], columns.shape[1] - 1)
+        return self._restride(*columns.splice(1, 2, (count,), (0,)), None, indirection)
+
+    @_view_method()
     def ap(
         self,
         pattern: list[list[int]],
@@ -225,16 +385,29 @@ class NkiTensor(NKIObject):
         indirect_dim: int = 0,
         dtype: Any = None,
     ) -> NkiTensor:
+        """Any `[stride, count]` pattern over the buffer, `offset` elements into this view."""
         new = self.dtype if dtype is None else as_dtype(dtype)
-        strides, shape = (list(column) for column in zip(*pattern, strict=True))
-        start = self.offset * self.dtype.itemsize // new.itemsize + (offset or 0)
-        step = self.strides[indirect_dim] * self.dtype.itemsize // new.itemsize
+        sizes = (self.dtype.itemsize, new.itemsize)
+        start = layout.rescale(self.offset, *sizes, "the view's offset")
+        result = layout.from_pattern(pattern, start + whole_number("offset", offset or 0))
         indirection = None
-        if vector_offset is not None:
-            indirection, strides[0] = Indirection("vector", vector_offset, step), 0
-        elif scalar_offset is not None:
-            indirection = Indirection("scalar", scalar_offset, step)
-        return self._restride(shape, strides, start, new, indirection)
+        if scalar_offset is not None and vector_offset is not None:
+            raise LayoutError("pass scalar_offset or vector_offset, not both")
+        if (index := scalar_offset if vector_offset is None else vector_offset) is not None:
+            kind = "scalar" if vector_offset is None else "vector"
+            dim = dimension(indirect_dim, self.ndim)
+            view_rules.check_index(self, kind, index, dim)
+            step = layout.rescale(self.strides[dim], *sizes, f"the stride of dimension {dim}")
+            indirection = Indirection(kind, index, step)
+        elif self._indirection is not None:
+            indirection = self._indirection._replace(last=None)
+        if indirection is not None and indirection.kind == "vector":
+            result = result.splice(0, 1, result.shape[:1], (0,))
+        if self._space in ON_CHIP:
+            result = view_rules.partition_pattern(self, result, new)
+        view = self._restride(*result, new, indirection)
+        view_rules.check_within_buffer(view, pattern)
+        return view
 
 
 def tensor_over(storage: Storage, dtype: DType) -> NkiTensor:

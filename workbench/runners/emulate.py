@@ -8,6 +8,7 @@ from typing import Any
 from workbench.checks import check
 from workbench.emulator.launch import execute, new_trace
 from workbench.emulator.options import Observer, Options
+from workbench.runners.launch_log import log_launch
 from workbench.runners.run import Run
 from workbench.runners.settings import Settings
 from workbench.trace import KernelError, fold
@@ -22,12 +23,18 @@ def emulate(
 ) -> Run:
     options = Options(settings.target, settings.lnc, settings.nki_version, observer=observer)
     trace = new_trace(function, options)
+    if observer is not None:
+        observer.begin(trace)
     try:
         output = execute(function, args, kwargs, options, trace)
     except KernelError as error:
-        error.findings[:] = fold([*error.findings, *check(trace, function, finished=False)])
+        # A trace that ran into a limit is huge, and checking it would only delay the message.
+        if error.findings[0].code != "emulator-limit":
+            error.findings[:] = fold([*error.findings, *check(trace, function, finished=False)])
+        log_launch(error.findings)
         raise
     findings = check(trace, function)
+    log_launch(findings)
     return Run(
         trace.kernel,
         output,

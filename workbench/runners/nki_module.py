@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import sys
 from types import ModuleType
 
-from workbench.emulator.namespaces import build_submodules
+from workbench.emulator.legacy import LegacyImportFinder
+from workbench.emulator.namespaces import build_submodules, new_module
 from workbench.runners.kernel import jit, simulate
+from workbench.runners.launch_log import LOG_VARIABLE
 from workbench.targets import NKI_VERSIONS
 
 
 @functools.cache
 def emulated_modules() -> dict[str, ModuleType]:
     """The emulator's `nki` and the modules below it, by full name."""
-    root = ModuleType("nki", "The workbench's emulation of NKI.")
-    root.__dict__.update(
-        jit=jit, simulate=simulate, __version__=f"{NKI_VERSIONS[-1]}.0+emulator", __path__=[]
-    )
+    root = new_module("nki", {"jit": jit, "simulate": simulate})
+    root.__dict__["__version__"] = f"{NKI_VERSIONS[-1]}.0+emulator"
     modules = {"nki": root, **build_submodules()}
     for name, module in modules.items():
         parent, _, child = name.rpartition(".")
@@ -27,8 +28,23 @@ def emulated_modules() -> dict[str, ModuleType]:
     return modules
 
 
-def provide_nki() -> None:
+def install_emulator() -> None:
+    """From now on `nki` is the emulator in this process, whatever else is installed."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "nki"]:
+        del sys.modules[name]
+    sys.modules.update(emulated_modules())
+
+
+def _real_nki_imports() -> bool:
     try:
-        importlib.import_module("nki")
+        # A folder that happens to be named nki imports too, but has nothing in it.
+        return hasattr(importlib.import_module("nki"), "jit")
     except Exception:  # PyPI's placeholder raises as it is imported
-        sys.modules.update(emulated_modules())
+        return False
+
+
+def provide_nki() -> None:
+    if LOG_VARIABLE in os.environ or not _real_nki_imports():
+        install_emulator()
+    if LegacyImportFinder not in sys.meta_path:
+        sys.meta_path.append(LegacyImportFinder)

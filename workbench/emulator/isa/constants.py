@@ -1,6 +1,6 @@
-"""The enumerations of `nki.isa`, which are also `nki.isa.constants`."""
+"""The enumerations and target queries of `nki.isa`, which are also `nki.isa.constants`."""
 
-from workbench.emulator.call import NkiInstruction
+from workbench.emulator.call import NkiInstruction, NkiValidationError
 from workbench.emulator.enums import (
     dge_mode,
     dma_engine,
@@ -10,14 +10,16 @@ from workbench.emulator.enums import (
     oob_mode,
     reduce_cmd,
 )
-from workbench.emulator.tensor import VirtualRegister
+from workbench.emulator.machine import current_target
 
 __all__ = [
     "NkiInstruction",
-    "VirtualRegister",
+    "NkiValidationError",
     "dge_mode",
     "dma_engine",
     "engine",
+    "get_nc_sub_version",
+    "get_nc_version",
     "gpsimd_engine",
     "matmul_perf_mode",
     "nc_version",
@@ -34,3 +36,13 @@ vector_engine = engine.vector
 scalar_engine = engine.scalar
 gpsimd_engine = engine.gpsimd
 unknown_engine = engine.unknown
+
+
+def get_nc_version() -> nc_version:
+    """The target's generation. Generations compare by age."""
+    return nc_version(current_target().generation)
+
+
+def get_nc_sub_version() -> int:
+    """The silicon revision within a generation: every target here is the first, 0."""
+    return 0

@@ -22,10 +22,12 @@ from workbench.emulator.dtypes import (
     uint32,
 )
 from workbench.emulator.enums import MemoryRegion
-from workbench.emulator.tensor import NKIObject, NkiTensor
+from workbench.emulator.objects import DynamicSlice, NKIObject
+from workbench.emulator.tensor import NkiTensor
 
 __all__ = [
     "DType",
+    "DynamicSlice",
     "MemoryRegion",
     "NKIObject",
     "NkiTensor",

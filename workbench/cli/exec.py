@@ -1,0 +1,117 @@
+"""Run a Python program unmodified, with the emulator as `nki`.
+
+The program's exit status is passed on, and a summary of the findings follows its output. Python
+processes that it starts get the emulator too.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import runpy
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from workbench.runners.launch_log import LOG_VARIABLE, read_launches
+from workbench.runners.nki_module import install_emulator
+from workbench.targets import NKI_VERSIONS, find_target
+from workbench.trace import ERROR, Finding, fold
+
+_MOST_SHOWN = 100
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "workbench exec [options] (script.py | -m module) [arguments ...]"
+    parser.add_argument("--target", help="trn1, inf2, trn2, trn3, or an instance type")
+    parser.add_argument("--nki-version", choices=NKI_VERSIONS, help="whose rules apply")
+    parser.add_argument(
+        "--strict", action="store_true", help="exit with 1 if the program passes but has findings"
+    )
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does"
+    )
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    as_module = arguments.module is not None
+    # argparse ends -m at a "--", and hands the rest to the script.
+    command = [*(arguments.module or ()), *arguments.script]
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        raise ValueError("exec needs a script, or -m and a module")
+    if not as_module and not os.path.exists(command[0]):
+        raise FileNotFoundError(f"there is no script {command[0]}")
+    with _emulated_nki(arguments.target, arguments.nki_version) as log:
+        try:
+            status = _run_program(command, as_module)
+        finally:
+            launches = read_launches(log)
+            sys.stdout.flush()
+            print(_summary(launches), file=sys.stderr)
+    return status or int(arguments.strict and any(launches))
+
+
+@contextlib.contextmanager
+def _emulated_nki(target: str | None, nki_version: str | None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="workbench-exec-") as folder:
+        log = Path(folder, "launches")
+        log.touch()
+        # In a child process, `import nki` finds this first, and it puts the emulator in its place.
+        Path(folder, "nki.py").write_text("import workbench\n")
+        variables = {
+            LOG_VARIABLE: str(log),
+            "PYTHONPATH": os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")])),
+            "WORKBENCH_RUNNER": "emulator",
+        }
+        if target is not None:
+            variables["NEURON_PLATFORM_TARGET_OVERRIDE"] = find_target(target).name
+        if nki_version is not None:
+            variables["WORKBENCH_NKI_VERSION"] = nki_version
+        install_emulator()
+        os.environ.update(variables)
+        yield log
+
+
+def _run_program(command: list[str], as_module: bool) -> int:
+    sys.argv = command
+    sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(command[0]))
+    try:
+        if as_module:
+            runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(command[0]), run_name="__main__")
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return 1
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 1
+    return 0
+
+
+def _count(number: int, one: str, many: str) -> str:
+    return f"{number:,} {one if number == 1 else many}"
+
+
+def _summary(launches: list[list[Finding]]) -> str:
+    findings = fold(finding for launch in launches for finding in launch)
+    findings.sort(key=lambda finding: finding.severity != ERROR)
+    severities = Counter(finding.severity for finding in findings)
+    verdict = ", ".join(_count(n, severity, f"{severity}s") for severity, n in severities.items())
+    ran = _count(len(launches), "kernel launch", "kernel launches")
+    lines = [f"workbench: {ran} on the emulator, {verdict or 'no findings'}"]
+    lines += [f"  {finding!r}" for finding in findings[:_MOST_SHOWN]]
+    if len(findings) > _MOST_SHOWN:
+        lines.append(f"  and {len(findings) - _MOST_SHOWN:,} more")
+    return "\n".join(lines)

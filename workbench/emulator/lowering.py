@@ -1,0 +1,157 @@
+"""What the functions of `nki.language` are built from: new tiles, and `nki.isa` instructions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from workbench.emulator import dtypes
+from workbench.emulator.dtypes import DType, as_dtype
+from workbench.emulator.machine import current_core, fail, note
+from workbench.emulator.namespaces import submodule
+from workbench.emulator.storage import allocate
+from workbench.emulator.tensor import NkiTensor, tensor_over
+from workbench.targets import PARTITIONS
+from workbench.trace import ERROR, ON_CHIP
+
+nisa: Any = submodule("nki.isa")
+
+_STAGING_COLUMNS = 2048  # of the tile through which a tensor in HBM is filled
+
+
+class _Operators:
+    """`op.add` is `nl.add`. It is looked up late, as `nki.language` is built on this module."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(submodule("nki.language"), name)
+
+
+op = _Operators()
+
+
+def new_tile(
+    shape: tuple[int, ...],
+    dtype: Any,
+    space: str = "sbuf",
+    name: str = "",
+    address: tuple[int, int] | None = None,
+) -> NkiTensor:
+    if len(shape) < 2:
+        if math.prod(shape) > 1:
+            problem = f"a tile in {space} needs two dimensions or more, not shape {shape}"
+            note("invalid-operand", ERROR, f"{problem}. Use {(*shape, 1)} or {(1, *shape)}")
+        shape = (math.prod(shape), 1)
+    if shape[0] > PARTITIONS:
+        note(
+            "invalid-operand",
+            ERROR,
+            f"a tile of shape {shape} takes {shape[0]} partitions, but {space} has {PARTITIONS}. "
+            f"Work on {PARTITIONS} rows at a time",
+        )
+    dtype = as_dtype(dtype)
+    return tensor_over(allocate(current_core(), shape, dtype, space, name, address), dtype)
+
+
+def like(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+    """A new tile in SBUF with the shape of `x`, and its dtype unless another is given."""
+    return new_tile(x.shape, x.dtype if dtype is None else dtype)
+
+
+def expect_tensor(function: str, **operands: Any) -> None:
+    for label, value in operands.items():
+        if not isinstance(value, NkiTensor):
+            fail("invalid-operand", f"nl.{function}: {label} must be a tensor, not {value!r}")
+
+
+def expect_tile(function: str, **operands: Any) -> None:
+    expect_tensor(function, **operands)
+    for label, value in operands.items():
+        if value._space not in ON_CHIP:
+            fail(
+                "invalid-operand",
+                f"nl.{function}: {label} is in {value._space}. Bring it on chip with nl.load first",
+            )
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number | np.bool_)
+
+
+def converted(x: NkiTensor, dtype: Any) -> NkiTensor:
+    """A copy of `x` in SBUF."""
+    result = like(x, dtype)
+    nisa.tensor_copy(result, x)
+    return result
+
+
+def with_scalar(x: NkiTensor, *steps: Any, dtype: Any = dtypes.float32) -> NkiTensor:
+    """A new tile from one `tensor_scalar`, of op0, operand0, and maybe op1, operand1."""
+    result = like(x, dtype)
+    nisa.tensor_scalar(result, x, *steps[:2], False, *steps[2:])
+    return result
+
+
+def with_tile(x: NkiTensor, operator: Any, y: NkiTensor, dtype: Any = dtypes.float32) -> NkiTensor:
+    result = like(x, dtype)
+    if x._space == y._space == "psum":
+        y = converted(y, y.dtype)
+    nisa.tensor_tensor(result, x, y, operator)
+    return result
+
+
+def activated(x: NkiTensor, function: Any, dtype: Any = dtypes.float32) -> NkiTensor:
+    result = like(x, dtype)
+    nisa.activation(result, function, x)
+    return result
+
+
+def broadcast(x: NkiTensor, shape: tuple[int, ...]) -> NkiTensor:
+    """`x` at `shape`, of its rank: a view along free dimensions, a copy across partitions."""
+    if x.shape[0] != shape[0]:
+        spread = new_tile((shape[0], *x.shape[1:]), x.dtype)
+        row = converted(x, None) if x._space == "psum" else x
+        repeated = (1, shape[0], *row.shape[1:]), (row.strides[0], 0, *row.strides[1:])
+        nisa.dma_copy(spread, row._restride(*repeated))
+        x = spread
+    steps = zip(x.shape, x.strides, shape, strict=True)
+    return x._restride(shape, [stride if old == new else 0 for old, stride, new in steps])
+
+
+def fill(dst: NkiTensor, value: Any) -> None:
+    if not is_number(value):
+        fail("invalid-operand", f"a tensor can be filled with a number, not with {value!r}")
+    value = _of_kind(value, dst.dtype)
+    generate(dst, lambda tile: nisa.memset(tile, value))
+
+
+def _of_kind(value: Any, dtype: DType) -> Any:
+    """`memset` takes an int for an integer tile and a float for any other."""
+    if dtype.storage.kind not in "iu":
+        return float(value)
+    return int(value) if float(value).is_integer() else value
+
+
+def generate(dst: NkiTensor, make: Callable[[NkiTensor], Any]) -> None:
+    """Write `dst` by `make`, which writes tiles: a piece at a time through SBUF if it is in HBM."""
+    if dst._space in ON_CHIP:
+        make(dst)
+        return
+    if not dst.is_contiguous() or dst.is_indirect():
+        for first in range(0, dst.shape[0], PARTITIONS):
+            _through_sbuf(dst[first : min(first + PARTITIONS, dst.shape[0])], make)
+        return
+    done = 0
+    while left := dst.size - done:
+        rows = min(left, PARTITIONS)
+        columns = min(left // rows, _STAGING_COLUMNS)
+        _through_sbuf(dst._restride((rows, columns), (columns, 1), dst.offset + done), make)
+        done += rows * columns
+
+
+def _through_sbuf(dst: NkiTensor, make: Callable[[NkiTensor], Any]) -> None:
+    tile = new_tile((dst.shape[0], dst._region.free_size), dst.dtype)
+    make(tile)
+    nisa.dma_copy(dst, tile)
