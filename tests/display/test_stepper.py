@@ -1,0 +1,133 @@
+import base64
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.small_kernels import count_up, double, gather, ramp
+
+import nki.isa as nisa
+import nki.language as nl
+
+
+def test_each_step_has_the_values_from_before_and_after_it():
+    x = ramp()
+    stepper = wb.step(double, x, at=4)
+    np.testing.assert_array_equal(stepper.read[0], x[:, 4:])
+    np.testing.assert_array_equal(stepper.written[0], 2 * x[:, 4:])
+    np.testing.assert_array_equal(stepper.run.output, 2 * x)
+    marked = next(line for line in stepper.card.value.split("<div") if "&gt; " in line)
+    assert "nisa.tensor_scalar(part, part" in marked
+
+
+def test_buttons_move_and_redraw():
+    stepper = wb.step(double, ramp())
+    first = stepper.image.value
+    visited = []
+    for label in ("Back", "Next", "Same line", "Same line", "Back"):
+        stepper.buttons[label].click()
+        visited.append(stepper.position)
+    assert visited == [0, 1, 4, 4, 3]
+    assert stepper.image.value != first
+    assert stepper.buttons["Next finding"].disabled
+
+
+def test_next_finding_goes_to_the_instruction_at_fault():
+    x = np.ones((2, 8), np.int32)
+    x[0, 5] = 2**24 + 1
+    stepper = wb.step(double, x)
+    stepper.buttons["Next finding"].click()
+    assert stepper.position == 4
+    assert "inexact-integer" in stepper.card.value
+
+
+def test_integers_show_as_hex_from_the_chosen_place():
+    stepper = wb.step(double, -ramp(dtype=np.int32))
+    stepper.controls["partition"].value = 1
+    assert "0xfffffff8  0xfffffff7" in stepper.card.value
+    bits = stepper.image.value
+    stepper.controls["integers"].value = "heat map"
+    assert stepper.image.value != bits
+
+
+def test_the_saved_output_holds_a_picture():
+    bundle = wb.step(double, ramp())._repr_mimebundle_()
+    assert base64.b64decode(bundle["image/png"]).startswith(b"\x89PNG")
+    assert "instruction 0 of 6" in bundle["text/plain"]
+
+
+def test_any_step_can_be_reached_in_bounded_memory():
+    x, limit = np.zeros((128, 128), np.float32), 2**20
+    stepper = wb.step(count_up, x, 400, max_recorded_bytes=limit)
+    x[:] = -1  # a replay must not see this
+    for position in (399, 7, 200):
+        stepper.position = position
+        assert (stepper.written[0] == position).all()
+        assert stepper.recorded_bytes <= limit
+    assert (x == -1).all()
+
+
+def test_recording_holds_far_less_than_all_the_values():
+    from workbench.recording import Recording
+
+    x = np.zeros((128, 512), np.float32)
+    tracemalloc.start()
+    Recording(count_up, (x, 200), {}, focus=100, limit=2**22)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**23 < 200 * x.nbytes
+
+
+def test_a_tile_too_large_to_keep_is_cut_short():
+    x = ramp(4096, rows=16)
+    stepper = wb.step(double, x, tile=4096, max_recorded_bytes=2**16)
+    kept = stepper.read[0]
+    assert 0 < kept.size < x.size
+    np.testing.assert_array_equal(kept, x[:, : kept.shape[1]])
+    assert stepper.recorded_bytes <= 2**16
+
+
+def test_a_failing_kernel_opens_where_it_stopped():
+    stepper = wb.step(gather, ramp(), np.array([[1], [9]], np.int32))
+    assert stepper.run is None
+    assert stepper.position == len(stepper.trace) - 1
+    assert "out-of-bounds" in stepper.card.value
+    stepper.position = 0
+    assert stepper.written[0].tolist() == [[1], [9]]
+
+
+def test_a_kernel_that_changes_is_not_shown_with_other_values():
+    amount = [1.0]
+
+    def kernel(x):
+        tile = nl.ndarray(x.shape, x.dtype, buffer=nl.sbuf)
+        for _ in range(40):
+            nisa.memset(tile, amount[0])
+
+    stepper = wb.step(kernel, ramp(512), max_recorded_bytes=2**17)
+    amount[0] = 2.0
+    stepper.position = 39
+    assert "call wb.step again" in stepper.text.value
+
+
+def test_it_steps_through_a_built_in_operation():
+    stepper = wb.step(wb.random.bits, 8, seed=3, at=-1)
+    np.testing.assert_array_equal(stepper.run, wb.random.bits(8, seed=3, runner="reference"))
+    assert stepper.position == len(stepper.trace) - 1
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"at": 6}, ValueError, "from -6 to 5"),
+        ({"at": 1.5}, TypeError, "at must be an integer"),
+        ({"runner": "hardware"}, ValueError, "'emulator'"),
+        ({"max_recorded_bytes": 10}, ValueError, "at least 65536"),
+        ({"tile": 16}, ValueError, "nothing to step through"),
+        ({"tlie": 4}, TypeError, "tlie"),
+    ],
+)
+def test_bad_arguments_are_named(options, error, message):
+    with pytest.raises(error, match=message):
+        wb.step(double, ramp(), **options)

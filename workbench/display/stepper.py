@@ -1,0 +1,167 @@
+"""A widget that moves through a run, an instruction at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets
+import numpy as np
+
+from workbench.arguments import integer, one_of
+from workbench.display.explorer import Explorer
+from workbench.display.step_card import step_card, step_title
+from workbench.display.style import Picture
+from workbench.display.tiles import Cursor, Tile, draw_tiles, tile_name
+from workbench.recording import Recording
+from workbench.trace import Finding
+
+__all__ = ["step"]
+
+_BITS, _HEAT_MAP = "hex and bits", "heat map"
+
+
+def step(
+    kernel: Any,
+    /,
+    *args: Any,
+    at: int | None = None,
+    max_recorded_bytes: int = 64 * 2**20,
+    runner: str = "emulator",
+    **kwargs: Any,
+) -> Stepper:
+    """Step through a kernel or a built-in operation on the emulator. Arguments are as for `run`.
+
+    It opens at instruction `at` (negative counts from the end), else where the kernel failed,
+    else at the first. The kernel works on copies, so the arguments stay as they are.
+    """
+    one_of("the stepper's runner", runner, ("auto", "emulator"))
+    limit = integer("max_recorded_bytes", max_recorded_bytes, 2**16)
+    focus = 0 if at is None else max(integer("at", at, -(2**63)), 0)
+    recording = Recording(kernel, args, kwargs, focus, limit)
+    if at is None:
+        at = -1 if recording.error else 0
+    return Stepper(recording, at)
+
+
+def _found_by_checks(recording: Recording) -> list[Finding]:
+    """The findings that belong to a line, rather than to one of the instructions on it."""
+    noted = {(n.code, n.file, n.line) for instruction in recording.trace for n in instruction.notes}
+    findings = getattr(recording.run or recording.error, "findings", [])
+    return [f for f in findings if (f.code, f.file, f.line) not in noted]
+
+
+class Stepper(Explorer):
+    """`position` is the instruction shown; `read` and `written` are its tiles' values."""
+
+    def __init__(self, recording: Recording, at: int) -> None:
+        self._recording = recording
+        self.trace = recording.trace
+        self.run = recording.run  # None if the kernel failed
+        self._checked_later = _found_by_checks(recording)
+        self.card = ipywidgets.HTML(layout={"width": "100%"})
+        narrow = {"layout": {"width": "150px"}, "style": {"description_width": "initial"}}
+        controls = {
+            "position": ipywidgets.IntSlider(
+                self._checked(at),
+                max=len(self.trace) - 1,
+                description="instruction",
+                continuous_update=False,
+                layout={"width": "420px"},
+            ),
+            "partition": ipywidgets.BoundedIntText(max=2**31, description="partition", **narrow),
+            "column": ipywidgets.BoundedIntText(max=2**31, description="column", **narrow),
+            "integers": ipywidgets.Dropdown(
+                options=[_BITS, _HEAT_MAP],
+                description="integers as",
+                style=narrow["style"],
+                layout={"width": "210px"},
+            ),
+        }
+        super().__init__(self._draw_step, controls)
+        self.buttons = {
+            "Back": self._button("Back", lambda _: True, backward=True),
+            "Next": self._button("Next", lambda _: True),
+            "Same line": self._button("Same line", self._on_this_line),
+            "Next finding": self._button("Next finding", self._has_finding),
+        }
+        self.buttons["Next finding"].disabled = not any(
+            map(self._has_finding, range(len(self.trace)))
+        )
+        slider, *viewing = controls.values()
+        wrapping = {"flex_flow": "row wrap"}
+        self.children = [
+            ipywidgets.HBox([slider, *self.buttons.values()], layout=wrapping),
+            ipywidgets.HBox(viewing, layout=wrapping),
+            self.card,
+            self.text,
+            self.image,
+        ]
+
+    @property
+    def position(self) -> int:
+        return self.controls["position"].value
+
+    @position.setter
+    def position(self, position: int) -> None:
+        self.controls["position"].value = self._checked(position)
+
+    @property
+    def read(self) -> list[np.ndarray]:
+        return self._recording.values(self.position).read
+
+    @property
+    def written(self) -> list[np.ndarray]:
+        return self._recording.values(self.position).written
+
+    @property
+    def recorded_bytes(self) -> int:
+        return self._recording.nbytes
+
+    def _checked(self, position: int) -> int:
+        count = len(self.trace)
+        return integer("the instruction's position", position, -count, count - 1) % count
+
+    def _findings_at(self, position: int) -> list[Finding]:
+        """What showed as the instruction ran, and what the checks said later about its line."""
+        instruction = self.trace[position]
+        place = instruction.file, instruction.line
+        later = [f for f in self._checked_later if (f.file, f.line) == place]
+        return [*instruction.notes, *later]
+
+    def _has_finding(self, position: int) -> bool:
+        return bool(self._findings_at(position))
+
+    def _on_this_line(self, position: int) -> bool:
+        here, there = self.trace[self.position], self.trace[position]
+        return (here.file, here.line) == (there.file, there.line)
+
+    def _button(
+        self, label: str, stops_at: Callable[[int], bool], backward: bool = False
+    ) -> ipywidgets.Button:
+        def move(_: ipywidgets.Button) -> None:
+            here = self.position
+            ahead = range(here - 1, -1, -1) if backward else range(here + 1, len(self.trace))
+            self.position = next(filter(stops_at, ahead), here)
+
+        button = ipywidgets.Button(description=label, layout={"width": "auto"})
+        button.on_click(move)
+        return button
+
+    def _tiles(self, position: int) -> list[Tile]:
+        instruction, (read, written) = self.trace[position], self._recording.values(position)
+        operands = (("reads", instruction.reads, read), ("writes", instruction.writes, written))
+        return [
+            Tile(verb, tile_name(self.trace, region), region, values)
+            for verb, regions, kept in operands
+            for region, values in zip(regions, kept, strict=False)
+        ]
+
+    def _draw_step(self, position: int, partition: int, column: int, integers: str) -> Picture:
+        self.card.value = ""
+        tiles = self._tiles(position)
+        cursor = Cursor(partition, column, all(tile.values.shape[1] == 1 for tile in tiles))
+        findings = self._findings_at(position)
+        error = self._recording.error if position == len(self.trace) - 1 else None
+        self.card.value = step_card(self.trace, position, tiles, cursor, findings, error)
+        return draw_tiles(step_title(self.trace, position), tiles, cursor, integers == _BITS)
