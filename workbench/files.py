@@ -1,0 +1,50 @@
+"""What every stored format shares: atomic writing, and a header with a version."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+
+class UnreadableFile(ValueError):
+    """A stored file is damaged, of another kind, or newer than this version can read."""
+
+
+def check_header(header: object, kind: str, newest: int, path: str | os.PathLike[str]) -> None:
+    if not isinstance(header, dict) or header.get("format") != kind:
+        raise UnreadableFile(f"{path} is damaged, or is not an {kind} file")
+    version = header.get("version")
+    if type(version) is not int or version < 1:
+        raise UnreadableFile(f"{path} is damaged: its format version is {version!r}")
+    if version > newest:
+        raise UnreadableFile(
+            f"{path} was written by a newer workbench: its format is version {version}, and this "
+            f"one reads up to version {newest}. Upgrade nki-workbench to open it"
+        )
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` once the block has ended without an error."""
+    final = Path(os.path.realpath(path))
+    if not final.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {final.parent}")
+    if final.exists() and not final.is_file():
+        raise OSError(f"cannot write {path}: it exists and is not a regular file")
+    # Not tempfile's, whose files only their owner can read.
+    draft = final.with_name(f".workbench-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if final.exists():
+            shutil.copymode(final, draft)
+        draft.replace(final)
+    finally:
+        draft.unlink(missing_ok=True)
