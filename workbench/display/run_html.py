@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
@@ -20,9 +21,13 @@ from workbench.display.markup import (
     quiet,
     table,
 )
-from workbench.runners.run import Run, describe, duration
+from workbench.runners.run import Run, describe
 from workbench.showable import to_html
+from workbench.timing.text import duration
 from workbench.trace import ERROR, Finding, Trace, short_name
+
+if TYPE_CHECKING:
+    from workbench.verdict import Verdict
 
 _FINDINGS_IN_VIEW = 6
 _MOST_FINDINGS = 200
@@ -78,12 +83,18 @@ def _modelled(run: Run) -> Markup | None:
     return join([total, quiet(f", bottleneck: {run.timeline.bottleneck}")])
 
 
-def run_card(run: Run, verdict: Markup | None = None, wrong: bool = False) -> Markup:
+def _verdict(verdict: Verdict) -> Markup:
+    label = badge("right", "good") if verdict.correct else badge("wrong", "error")
+    return join([label, verdict.message], " ")
+
+
+def run_card(run: Run, verdict: Verdict | None = None) -> Markup:
     """The card of a run, led by how its output compares with a reference if that is known."""
     checked = run.trace is not None or bool(run.findings)
     tone = tone_of(run.findings) if checked else ""
+    stored_by = [verdict.stored_by] if verdict and verdict.stored_by else []
     summary = {
-        "result": verdict,
+        "result": verdict and _verdict(verdict),
         "output": code(describe(run.output)),
         "time": _modelled(run),
         "on the device": None if run.measured is None else repr(run.measured),
@@ -93,9 +104,11 @@ def run_card(run: Run, verdict: Markup | None = None, wrong: bool = False) -> Ma
     return card(
         run.kernel,
         facts(summary),
-        findings_html(run.findings, None if run.trace is None else run.trace.sources),
+        findings_html(
+            [*run.findings, *stored_by], None if run.trace is None else run.trace.sources
+        ),
         note=f"on {run.runner} ({run.target}, LNC {run.lnc}, NKI {run.nki_version})",
-        tone="error" if wrong else tone,
+        tone="error" if verdict and not verdict.correct else tone,
     )
 
 

@@ -1,0 +1,93 @@
+import sys
+
+import numpy as np
+import pytest
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from tests.small_kernels import ramp
+
+CELL = """\
+@nki.jit
+def scale(x, factor=2.0):
+    tile = nl.ndarray(x.shape, x.dtype, buffer=nl.sbuf)
+    nisa.dma_copy(tile, x)
+    nisa.tensor_scalar(tile, tile, nl.multiply, factor)
+    out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+    nisa.dma_copy(out, tile)
+    return out
+
+def expected(x, factor=2.0):
+    x *= factor
+    return x
+"""
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # the shell replaces it
+    config = Config({"HistoryManager": {"enabled": False}})
+    shell = InteractiveShell(ipython_dir=str(tmp_path), config=config, user_ns={"x": ramp()})
+    shell.run_line_magic("load_ext", "workbench")
+    return shell
+
+
+def test_a_right_kernel_gets_one_card_and_stays_defined(shell):
+    outcome = shell.run_cell_magic(
+        "kernel", 'x, factor=3.0, reference=expected, target="trn2"', CELL
+    )
+    assert outcome.correct
+    assert outcome.run.target == "trn2"
+    for words in (">right<", "us modelled", "bottleneck", "no findings"):
+        assert words in outcome._repr_html_()
+    np.testing.assert_array_equal(shell.user_ns["x"], ramp())  # though the reference writes to it
+    np.testing.assert_array_equal(shell.user_ns["scale"](ramp()), 2 * ramp())
+
+
+def test_a_wrong_kernel_says_where(shell):
+    outcome = shell.run_cell_magic("kernel", "x, reference=x + {'a': x}['a'] + (x == 9)", CELL)
+    assert outcome.correct is False
+    assert "output[1, 1]: 18, expected 19" in repr(outcome)
+    assert "nisa.dma_copy(out, tile)" in outcome._repr_html_()
+
+
+def test_findings_have_the_line_numbers_of_the_cell(shell):
+    outcome = shell.run_cell_magic("kernel", "x", CELL.replace("nisa.dma_copy(tile, x)", "pass"))
+    assert outcome.correct is None
+    assert repr(outcome.findings[0]).startswith("cell:6: warning [uninitialized-read]")
+
+
+def test_a_kernel_that_stops_gets_a_card_too(shell):
+    outcome = shell.run_cell_magic("kernel", "x", CELL.replace("(tile, x)", "(tile, x[99])"))
+    assert outcome.run is None
+    assert "out-of-bounds" in outcome._repr_html_()
+    assert "x[99]" in outcome._repr_html_()
+
+
+def test_an_empty_line_only_defines(shell):
+    shell.user_ns["nl"] = "taken"
+    assert shell.run_cell_magic("kernel", "", CELL) is None
+    assert "scale" in shell.user_ns
+    assert shell.user_ns["nl"] == "taken"
+
+
+def test_the_kernel_can_be_undecorated_or_named(shell):
+    plain = CELL.replace("@nki.jit\n", "")
+    assert shell.run_cell_magic("kernel", "x, reference=expected  # a comment", plain).correct
+    assert shell.run_cell_magic("kernel", "x, kernel=scale", plain).kernel == "scale"
+
+
+@pytest.mark.parametrize(
+    ("line", "cell", "error", "message"),
+    [
+        ("--inputs x", CELL, UsageError, "as in a Python call"),
+        ("x", "y = 1", UsageError, "defines no function"),
+        ("x, reference=missing", CELL, NameError, "missing"),
+        ("x, rtol=-1", CELL, ValueError, "rtol"),
+        ("x", "def broken(:", SyntaxError, "line 2"),
+    ],
+)
+def test_mistakes_are_named(shell, line, cell, error, message):
+    with pytest.raises(error, match=message):
+        shell.run_cell_magic("kernel", line, cell)

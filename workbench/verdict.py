@@ -1,0 +1,136 @@
+"""Whether a run's output is what a reference gives, and if not, where it differs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from workbench.emulator.host_values import as_array
+from workbench.runners.run import Run
+from workbench.trace import Finding, Region, Trace
+
+_TIGHTEST_DEFAULT = 1e-4
+_ROUNDINGS_ALLOWED = 2.5
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    correct: bool
+    message: str
+    max_error: float = math.nan  # the largest absolute difference
+    stored_by: Finding | None = None  # the line that wrote the first wrong value
+
+    def __repr__(self) -> str:
+        return f"{'right' if self.correct else 'wrong'}: {self.message}"
+
+
+def check_tolerances(**tolerances: float | None) -> None:
+    for name, value in tolerances.items():
+        if value is not None and not isinstance(value, int | float | np.number):
+            raise TypeError(f"{name} must be a number, not {value!r}")
+        if value is not None and not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be finite and at least 0, not {value}")
+
+
+def judge(run: Run, expected: Any, rtol: float | None = None, atol: float | None = None) -> Verdict:
+    """A value is right within `atol + rtol * |expected|`, and a NaN only where one is expected."""
+    outputs, wanted = _tensors(run.output), _tensors(expected)
+    if not wanted:
+        raise ValueError("the reference returned nothing to compare with: is its `return` missing?")
+    if len(outputs) != len(wanted):
+        counts = f"the kernel returned {len(outputs)} outputs, and the reference {len(wanted)}"
+        return Verdict(False, counts)
+    verdicts = []
+    for position, (output, want) in enumerate(zip(outputs, wanted, strict=True)):
+        name = "output" if len(outputs) == 1 else f"output[{position}]"
+        if output.shape != want.shape:
+            shapes = f"{name} has shape {output.shape}, but the reference gives {want.shape}"
+            return Verdict(False, shapes)
+        regions = run.trace.outputs if run.trace and len(run.trace.outputs) == len(outputs) else ()
+        origin = (run.trace, regions[position]) if run.trace and regions else None
+        verdicts.append(_compare(name, output, want, _tolerance(output, want, rtol, atol), origin))
+    worst = float(np.max([verdict.max_error for verdict in verdicts]))
+    first = next((verdict for verdict in verdicts if not verdict.correct), None)
+    if first is None:
+        return Verdict(True, "; ".join(verdict.message for verdict in verdicts), worst)
+    return Verdict(False, first.message, worst, first.stored_by)
+
+
+def _tensors(value: Any) -> list[np.ndarray]:
+    if isinstance(value, Run):
+        return _tensors(value.output)
+    if isinstance(value, dict):
+        return _tensors(list(value.values()))
+    if isinstance(value, tuple | list):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return [] if value is None else [np.asarray(as_array(value))]
+
+
+def _tolerance(
+    output: np.ndarray, expected: np.ndarray, rtol: float | None, atol: float | None
+) -> tuple[float, float]:
+    if rtol is None and output.dtype.kind in "iub":
+        rtol = 0.0
+    elif rtol is None:
+        rtol = max(_TIGHTEST_DEFAULT, _ROUNDINGS_ALLOWED * float(ml_dtypes.finfo(output.dtype).eps))
+    if atol is None:
+        # A sum that cancels is off by a share of its terms, not of itself. A fixed figure would
+        # not do: it passes zeros for an output whose values are all small, as a softmax's are.
+        sizes = np.abs(expected.astype(np.float64))
+        sizes = sizes[(sizes > 0) & np.isfinite(sizes)]
+        atol = rtol * float(np.median(sizes)) if sizes.size else 0.0
+    return rtol, atol
+
+
+def _compare(
+    name: str,
+    output: np.ndarray,
+    expected: np.ndarray,
+    tolerance: tuple[float, float],
+    origin: tuple[Trace, Region] | None,
+) -> Verdict:
+    rtol, atol = tolerance
+    got, want = np.atleast_1d(output.astype(np.float64), expected.astype(np.float64))
+    with np.errstate(invalid="ignore"):
+        same = (got == want) | (np.isnan(got) & np.isnan(want))
+        max_error = float(np.where(same, 0.0, np.abs(got - want)).max(initial=0.0))
+    wrong = ~np.isclose(got, want, rtol, atol, equal_nan=True)
+    within = f"within rtol {rtol:.2g} and atol {atol:.2g}" if rtol or atol else "exactly"
+    if not wrong.any():
+        return Verdict(True, f"all {got.size:,} values match {within}", max_error)
+
+    places = np.nonzero(wrong)
+    first = tuple(int(axis[0]) for axis in places)
+    box = ", ".join(f"{axis.min()}:{axis.max() + 1}" for axis in places)
+    form = ".0f" if output.dtype.kind in "iub" else ".5g"
+    message = (
+        f"{len(places[0]):,} of {got.size:,} values do not match {within}, all in {name}[{box}]. "
+        f"The first is {name}{list(first)}: {got[first]:{form}}, expected {want[first]:{form}}"
+    )
+    stored_by = None
+    if origin and origin[1].shape == got.shape:
+        stored_by = _writer(*origin, first, f"{name}{list(first)}")
+    return Verdict(False, message, max_error, stored_by)
+
+
+def _writer(trace: Trace, output: Region, index: tuple[int, ...], name: str) -> Finding | None:
+    byte = (output.offset + int(np.dot(index, output.strides))) * output.itemsize
+    for position in reversed(range(len(trace))):
+        instruction = trace[position]
+        if any(w.buffer is output.buffer and _covers(w, byte) for w in instruction.writes):
+            message = f"instruction {position} ({instruction.op}) stored {name}"
+            return Finding("wrong-value", "error", message, instruction.file, instruction.line)
+    return None
+
+
+def _covers(region: Region, byte: int) -> bool:
+    element, (low, high) = byte // region.itemsize, region.span()
+    if region.shifts is None and not low <= element < high:
+        return False
+    steps = (np.arange(n) * stride for n, stride in zip(region.shape, region.strides, strict=True))
+    shifts = 0 if region.shifts is None else region.shifts
+    return bool(np.isin(element - region.offset - shifts, sum(np.ix_(*steps))).any())
