@@ -115,3 +115,31 @@ def test_a_run_that_stops_is_not_blamed_for_its_output():
         return out
 
     only(findings(kernel, X), "out-of-bounds")
+
+
+def test_rows_that_a_transfer_skips_are_neither_written_nor_read():
+    def kernel(x, rows, scatters):
+        skip, index = nisa.oob_mode.skip, load(rows)
+        tile, out = nl.ndarray((3, 8), x.dtype, nl.sbuf), store(filled(x.shape))
+        nisa.dma_copy(tile, x.vector_select(0, index), oob_mode=skip)
+        if scatters:
+            nisa.dma_copy(out.vector_select(0, index), tile, oob_mode=skip)
+        else:
+            nisa.dma_copy(out[:3], tile)  # fault
+        return out
+
+    rows = np.array([[5], [999], [6]], np.int32)
+    finding = only(findings(kernel, X, rows, False), "uninitialized-read")
+    assert "8 of 24 elements, first at [1, 0]" in finding.message
+    assert findings(kernel, X, rows, True) == []
+
+
+def test_an_on_chip_gather_may_leave_part_of_its_table_unwritten():
+    def kernel(columns):
+        table = nl.ndarray((128, 8), nl.float32, nl.sbuf)
+        if columns:
+            nisa.memset(table[:, :columns], 1)
+        nisa.nc_n_gather(filled((128, 2)), table, filled((128, 2), 3, nl.uint32))  # fault
+
+    assert findings(kernel, 4) == []
+    only(findings(kernel, 0), "uninitialized-read")

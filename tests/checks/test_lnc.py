@@ -37,7 +37,7 @@ def test_the_whole_matrix_and_that_each_fix_works(target, version):
         kernel = grid or (variable if version == "0.7" else None) or 1
         compiler = flag or variable or most
         expected = {"NCC_EVRF066"} if kernel != compiler else set()
-        if max(grid or 1, variable or 1, flag or 1) > most:
+        if max(kernel, compiler) > most or variable == 3:
             expected.add("NCC_EARG001")
 
         report = wb.check_lnc(target, grid, env, nki_version=version)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workbench.checks.elements import ElementMaps, describe, locate
+from workbench.checks.elements import ElementMap, ElementMaps, covers_buffer
 from workbench.checks.tally import Tally
+from workbench.checks.wording import describe, locate
 from workbench.lifetimes import Lifetime
 from workbench.targets import Target
-from workbench.trace import WARNING, Finding, Instruction, Region, Trace
+from workbench.trace import WARNING, Buffer, Finding, Instruction, Region, Trace
 
 # What last wrote an element. Adding is defined only onto the highest.
 _NOTHING, _OTHER_ENGINE, _MATMUL = range(3)
@@ -18,27 +19,55 @@ _NOTHING, _OTHER_ENGINE, _MATMUL = range(3)
 _PRELOAD_GENERATION = 4
 
 
+class _LastWriters:
+    """What last wrote each element of PSUM. A tile that is written only whole needs no map."""
+
+    def __init__(self, target: Target) -> None:
+        self._maps = ElementMaps(target, np.uint8)
+        self._whole: dict[Buffer, tuple[Region, int]] = {}
+
+    def record(self, region: Region, writer: int) -> None:
+        if region.buffer.address is None and covers_buffer(region):
+            self._whole[region.buffer] = region, writer
+        else:
+            self._map(region.buffer).set(region, writer)
+
+    def unless_all_matmul(self, region: Region) -> np.ndarray | None:
+        if self._whole.get(region.buffer, (region, _NOTHING))[1] == _MATMUL:
+            return None
+        cells = self._map(region.buffer).get(region)
+        return cells if np.count_nonzero(cells != _MATMUL) else None
+
+    def release(self, buffer: Buffer) -> None:
+        self._maps.release(buffer)
+        self._whole.pop(buffer, None)
+
+    def _map(self, buffer: Buffer) -> ElementMap:
+        if buffer in self._whole:
+            self._maps[buffer].set(*self._whole.pop(buffer))
+        return self._maps[buffer]
+
+
 def check_accumulation(trace: Trace, target: Target, lives: Sequence[Lifetime]) -> list[Finding]:
     last_use = {life.buffer: life.last for life in lives if life.buffer.space == "psum"}
     if not last_use:
         return []
     other_engine = _MATMUL if target.generation >= _PRELOAD_GENERATION else _OTHER_ENGINE
-    writers, found = ElementMaps(target, np.uint8), Tally()
+    writers, found = _LastWriters(target), Tally()
     for position, instruction in enumerate(trace.instructions):
         for region in instruction.writes:
-            buffer = region.buffer
-            if buffer.space != "psum":
+            if region.buffer.space != "psum":
                 continue
             if instruction.attrs.get("adds"):
-                cells = writers[buffer].get(region)
-                if not cells.size or cells.min() == _MATMUL:
+                cells = writers.unless_all_matmul(region)
+                if cells is None:
                     continue
                 # Left to itself, the compiler overwrites what has not been written.
                 inferred = instruction.attrs.get("accumulate") is None
                 undefined = cells == _OTHER_ENGINE if inferred else cells != _MATMUL
                 if undefined.any() and found.is_new("psum-accumulate", WARNING, instruction):
                     found.explain(_explain(instruction, region, cells, undefined, target))
-            writers[buffer].set(region, _MATMUL if instruction.engine == "tensor" else other_engine)
+            writers.record(region, _MATMUL if instruction.engine == "tensor" else other_engine)
         for region in instruction.reads:
             if last_use.get(region.buffer) == position:
                 writers.release(region.buffer)
@@ -52,7 +81,7 @@ def _explain(
     undefined: np.ndarray,
     target: Target,
 ) -> str:
-    start = f"{instruction.op} adds onto {describe(region.buffer)} where"
+    start = f"{instruction.op} adds onto {describe(region.buffer, instruction.file)} where"
     where = locate(region, undefined)
     cure = "Start the sum with accumulate=False, as in accumulate=(k > 0)"
     if (cells[undefined] == _NOTHING).any():

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from workbench.checks.elements import covers_buffer, describe
+from workbench.checks.elements import covers_buffer
 from workbench.checks.tally import Tally
+from workbench.checks.wording import describe, line_of
 from workbench.lifetimes import Lifetime, by_memory, capacity, footprint, occupancy, width
 from workbench.targets import PARTITIONS, Target
 from workbench.trace import ERROR, ON_CHIP, WARNING, Buffer, Finding, Instruction, Trace
@@ -55,7 +56,7 @@ def _misfit(buffer: Buffer, target: Target, found: Tally) -> bool:
     else:
         return False
     if found.is_new(f"{buffer.space}-capacity", ERROR, buffer):
-        found.explain(f"{describe(buffer)} {problem}")
+        found.explain(f"{describe(buffer, buffer.file)} {problem}")
     return True
 
 
@@ -135,22 +136,23 @@ def _check_live_set(trace: Trace, lives: Sequence[Lifetime], target: Target, fou
         return
     peak = positions[np.argmax(used)]
     live = [life.buffer for life in lives if life.first <= peak <= life.last]
-    if found.is_new(f"{space}-capacity", WARNING, trace[int(positions[np.argmax(over)])]):
+    onset = trace[int(positions[np.argmax(over)])]
+    if found.is_new(f"{space}-capacity", WARNING, onset):
         found.explain(
             f"the live tiles outgrow {space.upper()} here. At the peak {len(live):,} of them need "
             f"{_amount(used.max(), space, target)}, but {_limit(space, target)}, so the compiler "
-            f"must spill or reorder. The largest: {_largest(live, target)}. "
+            f"must spill or reorder. The largest: {_largest(live, target, onset.file)}. "
             "Use smaller tiles, or finish with each before making the next"
         )
 
 
-def _largest(tiles: Sequence[Buffer], target: Target) -> str:
-    sizes: Counter[int] = Counter()
+def _largest(tiles: Sequence[Buffer], target: Target, here: str) -> str:
+    sizes: Counter[str] = Counter()
     for tile in tiles:
-        sizes[tile.line] += math.ceil(footprint(tile, target))
-    counts = Counter(tile.line for tile in tiles)
+        sizes[line_of(tile, here)] += math.ceil(footprint(tile, target))
+    counts = Counter(line_of(tile, here) for tile in tiles)
     return ", ".join(
-        f"{counts[line]:,} from line {line} ({size:,} bytes)"
+        f"{counts[line]:,} from {line} ({size:,} bytes)"
         for line, size in sizes.most_common(_LINES_NAMED)
     )
 

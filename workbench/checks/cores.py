@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.checks.elements import ElementMap, describe, locate
+from workbench.checks.elements import ElementMap
 from workbench.checks.provenance import layout, number_values
 from workbench.checks.tally import Tally
-from workbench.trace import WARNING, Buffer, Finding, Instruction, Region, Trace, short_name
+from workbench.checks.wording import describe, line_of, locate
+from workbench.trace import WARNING, Buffer, Finding, Instruction, Region, Trace
 
 
 class _Access(NamedTuple):
@@ -193,9 +194,7 @@ def _conflicts(
 
 def _explain(race: _Race) -> str:
     (instruction, region, writes), other = race.access, race.other.instruction
-    place = f"line {other.line}"
-    if other.file != instruction.file:
-        place += f" of {short_name(other.file)}"
+    tensor, place = describe(region.buffer, instruction.file), line_of(other, instruction.file)
     cure = (
         "Give each core its own part by nl.program_id(0)"
         if writes
@@ -203,6 +202,6 @@ def _explain(race: _Race) -> str:
     )
     return (
         f"core {instruction.core}'s {instruction.op} {'writes' if writes else 'reads'} "
-        f"{describe(region.buffer)} where core {other.core}'s {other.op} at {place} writes "
+        f"{tensor} where core {other.core}'s {other.op} at {place} writes "
         f"({locate(region, race.contested)}), and no barrier orders them. {cure}"
     )

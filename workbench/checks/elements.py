@@ -107,10 +107,6 @@ class ElementMaps:
             found = self._by_buffer[buffer] = self._create(buffer)
         return found
 
-    def may_hold(self, buffer: Buffer) -> bool:
-        """False if the buffer's cells are sure to be as they were at the start."""
-        return buffer in self._by_buffer or buffer.address is not None
-
     def release(self, buffer: Buffer) -> None:
         self._by_buffer.pop(buffer, None)
 
@@ -146,35 +142,3 @@ def _dense_size(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
             return -1
         size *= count
     return size
-
-
-def describe(buffer: Buffer) -> str:
-    """A buffer as a message names it."""
-    shape = f"{buffer.dtype}{list(buffer.shape)}"
-    if buffer.role == "input":
-        return f"argument {buffer.name} ({shape})"
-    kind = f"{buffer.space.upper()} tile" if buffer.space in ON_CHIP else "HBM tensor"
-    name = f" {buffer.name!r}" if buffer.name else ""
-    return f"the {shape} {kind}{name} from line {buffer.line}"
-
-
-def locate(region: Region, marked: np.ndarray) -> str:
-    """How many of a region's elements are marked, and the first one's index in its buffer.
-
-    `marked` has the shape of what `ElementMap.get` gave for the region.
-    """
-    elements = marked.any(axis=-1)
-    shifted = region.shifts is not None
-    alike = region.shape[0] // elements.shape[shifted] if region.indirect != "vector" else 1
-    count, total = np.count_nonzero(elements) * alike, elements.size * alike
-
-    *position, cell = map(int, np.unravel_index(np.argmax(marked), marked.shape))
-    element = region.offset
-    if region.shifts is not None:
-        element += int(region.shifts[position.pop(0)])
-    element += sum(index * stride for index, stride in zip(position, region.strides, strict=True))
-    byte = element * region.itemsize + cell * region.itemsize // marked.shape[-1]
-    buffer = region.buffer
-    flat = byte * math.prod(buffer.shape) // buffer.nbytes
-    index = [int(i) for i in np.unravel_index(flat, buffer.shape)]
-    return f"{count:,} of {total:,} elements, first at {index}"

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from workbench.checks.elements import ElementMaps, covers_buffer, describe, locate
+from workbench.checks.elements import ElementMaps, covers_buffer
 from workbench.checks.tally import Tally
+from workbench.checks.wording import describe, locate
 from workbench.lifetimes import Lifetime
 from workbench.targets import Target
 from workbench.trace import WARNING, Buffer, Finding, Instruction, Region, Trace
+
+# The trace gives their whole source, though they read only the elements that the indices name.
+_GATHERS = ("nc_n_gather", "local_gather")
 
 
 class _Written:
@@ -55,15 +60,13 @@ def check_initialization(
         for region in instruction.reads:
             if region.buffer in whole or (instruction, region.buffer) in racing:
                 continue
-            for part in _needed(instruction, region):
-                missing = written.missing(part)
-                if missing is not None:
-                    if found.is_new("uninitialized-read", WARNING, instruction):
-                        found.explain(_unwritten_read(instruction, part, missing))
-                    break
+            fault = _unwritten_part(instruction, region, written)
+            if fault and found.is_new("uninitialized-read", WARNING, instruction):
+                found.explain(_unwritten_read(instruction, *fault))
         for region in instruction.writes:
             if region.buffer not in whole:
-                written.add(region)
+                for part in _moved(instruction, region):
+                    written.add(part)
         while endings and endings[-1].last <= position:
             written.maps.release(endings.pop().buffer)
 
@@ -74,36 +77,57 @@ def check_initialization(
     return found.findings()
 
 
-def _needed(instruction: Instruction, region: Region) -> Iterator[Region]:
-    """The parts of an operand whose values reach the result."""
-    if instruction.engine == "tensor" and region.buffer.space == "psum":
-        return  # accumulation has its own check
-    if instruction.op == "tensor_copy_predicated" and region is instruction.writes[0]:
-        return
+def _unwritten_part(
+    instruction: Instruction, region: Region, written: _Written
+) -> tuple[Region, np.ndarray] | None:
+    """A part of an operand that reaches the result, and its cells that hold no data."""
+    gathered = instruction.op in _GATHERS and region is instruction.reads[0]
+    is_index = instruction.attrs.get("skipped") and region.size != instruction.writes[0].size
+    for part in (region,) if is_index else _moved(instruction, region):
+        missing = written.missing(part)
+        if missing is not None and (not gathered or missing.all()):
+            return part, missing
+    return None
+
+
+def _moved(instruction: Instruction, region: Region) -> Sequence[Region]:
+    """What is left of the direct side of a transfer once `oob_mode.skip` has dropped rows."""
     skipped = instruction.attrs.get("skipped")
-    if not skipped or region.indirect or region is not instruction.reads[0]:
-        yield region
-    elif any(destination.indirect == "vector" for destination in instruction.writes):
-        for row in sorted(set(range(region.shape[0])).difference(skipped)):
-            offset = region.offset + row * region.strides[0]
-            yield region._replace(shape=(1, *region.shape[1:]), offset=offset)
+    if not skipped or region.indirect:
+        return (region,)
+    indirect = next(other for other in instruction.reads + instruction.writes if other.indirect)
+    if indirect.shifts is None or not indirect.shifts.size:
+        return ()
+    rows = region.shape[0]
+    if rows != len(indirect.shifts) + len(skipped):
+        return (region,)
+    return [
+        region._replace(
+            shape=(end - gap - 1, *region.shape[1:]),
+            offset=region.offset + (gap + 1) * region.strides[0],
+        )
+        for gap, end in itertools.pairwise([-1, *skipped, rows])
+        if end > gap + 1
+    ]
 
 
 def _unwritten_read(instruction: Instruction, region: Region, missing: np.ndarray) -> str:
+    tensor = describe(region.buffer, instruction.file)
     return (
-        f"{instruction.op} reads {describe(region.buffer)} where nothing has written "
+        f"{instruction.op} reads {tensor} where nothing has written "
         f"({locate(region, missing)}). On the device they hold leftovers. "
         "Write or memset them first, or read only the part that was written"
     )
 
 
 def _unwritten_output(region: Region, missing: np.ndarray) -> str:
+    tensor = describe(region.buffer, region.buffer.file)
     if missing.all():
         return (
-            f"the kernel returns {describe(region.buffer)}, but nothing stores to it. "
+            f"the kernel returns {tensor}, but nothing stores to it. "
             "Copy the result into it with nisa.dma_copy"
         )
     return (
-        f"the kernel returns {describe(region.buffer)} with a part that nothing stores to "
+        f"the kernel returns {tensor} with a part that nothing stores to "
         f"({locate(region, missing)}). Check that the loops cover it, the last partial tile too"
     )

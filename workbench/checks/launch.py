@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from workbench.checks.elements import describe
 from workbench.checks.lnc import unsupported_degree
+from workbench.checks.wording import describe
 from workbench.targets import Target
 from workbench.trace import ERROR, Finding, Trace
 
@@ -23,7 +23,7 @@ def check_collective_outputs(trace: Trace) -> Iterator[Finding]:
         for region in call.reads + call.writes:
             if region.buffer in returned:
                 message = (
-                    f"{call.op}: the kernel returns {describe(region.buffer)}, and a collective "
-                    "cannot use a kernel's output. Copy through a named shared_hbm tensor"
+                    f"{call.op}: the kernel returns {describe(region.buffer, call.file)}, and a "
+                    "collective cannot use an output. Copy through a named shared_hbm tensor"
                 )
                 yield Finding("invalid-operand", ERROR, message, call.file, call.line)

@@ -189,7 +189,11 @@ def _unreadable(settings: _Settings) -> Iterator[_Fault]:
 
 
 def _unsupported(settings: _Settings, launches: Sequence[Launch]) -> Iterator[_Fault]:
-    asked = [(degree, _ENVIRONMENT) for degree in (settings.variable, settings.flag) if degree]
+    variable = settings.variable
+    in_use = variable is settings.compiler or variable in map(settings.kernel, launches)
+    if variable and variable.value == 2 and not in_use:
+        variable = None  # only the runtime reads it, which gets a note
+    asked = [(degree, _ENVIRONMENT) for degree in (variable, settings.flag) if degree]
     asked += [(Degree(launch.grid, launch.call), launch) for launch in launches]
     for (value, origin), launch in asked:
         if value is not None and not settings.supports(value):
