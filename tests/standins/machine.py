@@ -64,17 +64,21 @@ class Machine:
         return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
 
     def survivors(self):
-        """The processes of past launches that are still alive after a moment to die."""
-        pids = [launch["pid"] for launch in self.records("launches")] + self.records("children")
-        deadline = time.monotonic() + 10
-        while (alive := list(filter(_is_alive, pids))) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        return alive
+        workers = [launch["pid"] for launch in self.records("launches")]
+        return survivors_among(workers + self.records("children"))
 
     def wait_for_child(self):
         deadline = time.monotonic() + 60
         while not self.records("children") and time.monotonic() < deadline:
             time.sleep(0.02)
+
+
+def survivors_among(pids):
+    """Those that are still alive after a moment to die."""
+    deadline = time.monotonic() + 10
+    while (alive := list(filter(_is_alive, pids))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return alive
 
 
 def _is_alive(pid):
