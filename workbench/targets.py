@@ -67,7 +67,7 @@ class Target:
     runtime_offset_cycles: int = _figure(DOCUMENTED, _COST_TABLES, 600)
     gpsimd_start_cycles: int = _figure(DOCUMENTED, f"{_COST_TABLES}: iota, affine_select", 150)
     # From an engine's being free again until another instruction can read the result.
-    tensor_result_cycles: int = _figure(ASSUMED, "Across and down the 128 x 128 array", 256)
+    tensor_result_cycles: int = _figure(CALIBRATED, "NKI performance guide: a lone matmul", 400)
     vector_result_cycles: int = _figure(CALIBRATED, f"{_TRNRAND}: lone shift and xor", 85)
     scalar_result_cycles: int = _figure(
         CALIBRATED, f"NKI performance guide (v2); profiles in the {_DMA_OVERVIEW}", 140, 290, 290
@@ -100,6 +100,9 @@ class Target:
     swdge_descriptor_ns: float = _figure(CALIBRATED, f"Tiles of 128 rows in {_VECTOR_ADDS}", 0.9)
     swdge_index_ns: float = _figure(ASSUMED, "Reading and checking one index of a gather", 4.0)
     hwdge_ns: float = _figure(DOCUMENTED, "NKI descriptor generation reference", 600.0)
+    spill_headroom_share: float = _figure(
+        ASSUMED, "Kept free in a memory that overflows, so that reloads can run ahead", 0.1
+    )
     static_dma_ns: float = _figure(ASSUMED, "Triggering descriptors that the host built", 200.0)
 
     @property

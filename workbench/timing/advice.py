@@ -1,4 +1,4 @@
-"""Plain advice, given only where the schedule shows that something costs a real part of the time."""
+"""Plain advice, only where the schedule shows that something costs a real part of the time."""
 
 from __future__ import annotations
 
@@ -100,12 +100,14 @@ def _small_dmas(seen: _Evidence) -> Iterator[Advice]:
     full = PARTITIONS * target.dma_efficient_bytes
     if found := seen.habit(lambda i: i.op in DMA_OPS and i.writes[0].nbytes < full):
         moved = found[0].writes[0]
+        narrow = moved.free_size * moved.itemsize < target.dma_efficient_bytes
+        fault = "are too narrow" if narrow else "have too few partitions"
         yield _at(
             found[0],
             "small-dmas",
             f"DMAs are too small: transfers like this one of {text.size(moved.nbytes)}, shape "
-            f"{moved.shape}, are {found[1]}. Each has a fixed cost, so use wider tiles: at least "
-            f"{text.size(target.dma_efficient_bytes)} in each of {PARTITIONS} partitions.",
+            f"{moved.shape}, are {found[1]}. Each has a fixed cost, and the tiles {fault}: move "
+            f"at least {text.size(target.dma_efficient_bytes)} in each of {PARTITIONS} partitions.",
         )
 
     def fragmented(instruction: Instruction) -> bool:
@@ -146,12 +148,16 @@ def _reloads(seen: _Evidence) -> Iterator[Advice]:
 def _spills(seen: _Evidence) -> Iterator[Advice]:
     spills = seen.schedule.spills
     if spills:
-        saved = sum(nbytes for nbytes in spills.values() if nbytes > 0)
-        what = f"SBUF, so {text.size(saved)} go to HBM" if saved else "PSUM, so some go to SBUF"
+        moved = sum(map(abs, spills.values()))
+        what = (
+            f"SBUF, which adds {text.size(moved)} of HBM traffic"
+            if moved
+            else "PSUM, so Vector copies some to SBUF and back"
+        )
         yield _at(
             seen.trace[int(seen.schedule.positions[min(spills)])],
             "spills",
-            f"The live tiles do not fit in {what} and back. Use smaller or fewer tiles.",
+            f"The live tiles do not fit in {what}. Use smaller or fewer tiles.",
         )
 
 
@@ -213,8 +219,8 @@ def _little_overlap(seen: _Evidence) -> Iterator[Advice]:
     if busiest < 0.5:
         yield Advice(
             "little-overlap",
-            f"No engine is busy more than {busiest:.0%} of the time: each waits for the one before. "
-            "Work on several tiles at once, and allocate them inside the loop rather than reuse one.",
+            f"No engine is busy more than {busiest:.0%} of the time: each waits for another. "
+            "Work on several tiles at once, and allocate them in the loop rather than reuse one.",
         )
 
 

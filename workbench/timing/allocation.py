@@ -1,7 +1,8 @@
 """Hands out SBUF and PSUM in program order, which bounds how far work can run ahead.
 
 A new tile takes the space that was freed longest ago, and waits for that space's last users.
-When none is free, the tile that is needed latest is spilled and later reloaded.
+When none is free, the tile that is needed latest is spilled and later reloaded. A tile that
+is still as it was loaded from an input is only reloaded.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ class Stay(NamedTuple):
 class Tile:
     """An SBUF or PSUM buffer, as the allocator follows it through the program."""
 
-    __slots__ = ("arrival", "buffer", "memory", "nodes", "reloaded", "saved", "size", "uses")
+    __slots__ = ("arrival", "buffer", "copied", "memory", "nodes", "size", "spilled", "uses")
 
     memory: _Memory
     size: float
@@ -40,13 +41,14 @@ class Tile:
         self.buffer = buffer
         self.uses: list[int] = []  # positions in the trace
         self.nodes: list[int] | None = None  # None while it is not on chip
-        self.saved = -1
-        self.reloaded = False
+        self.copied = -1  # the node after which a copy of its contents is off chip, if any
+        self.spilled = False
 
 
 class _Memory:
     def __init__(self, size: float, why: int) -> None:
-        self.room = size
+        self.size = self.room = size
+        self.headroom = 0.0  # while it overflows
         self.why = why
         self.free: deque[tuple[float, Sequence[int]]] = deque([(size, ())])  # and its last users
         self.touched: dict[Tile, None] = {}  # tiles whose next use is not in the heap yet
@@ -87,17 +89,19 @@ class Allocator:
         memory = tile.memory = self._memory(buffer)
         # A tile at a chosen address waits for whatever it overlaps instead.
         size = 0.0 if buffer.address else footprint(buffer, self._target)
-        while memory.room < size:
-            if victim := memory.needed_latest(position):
-                self._spill(victim, position)
-            else:  # one instruction's tiles do not fit, which a check reports
-                size = memory.room
+        if memory.room < size:
+            memory.headroom = memory.size * self._target.spill_headroom_share
+        while memory.room < size + memory.headroom and (victim := memory.needed_latest(position)):
+            self._spill(victim, position)
+        if memory.room - size > 2 * memory.headroom:
+            memory.headroom = 0.0
+        size = min(size, memory.room)  # if one instruction's tiles do not fit, a check reports it
         tile.size, tile.nodes = size, []
         users = self._graph.few(memory.take(size), position)
         tile.arrival = [(user, memory.why) for user in users]
-        if tile.saved >= 0:
-            reload = self._move(buffer, position, [*tile.arrival, (tile.saved, DATA)], -1)
-            tile.arrival, tile.nodes, tile.reloaded = [(reload, DATA)], [reload], True
+        if tile.spilled:
+            reload = self._move(buffer, position, [*tile.arrival, (tile.copied, DATA)], -1)
+            tile.arrival, tile.nodes = [(reload, DATA)], [reload]
         self.stays.append(Stay(buffer, tile.nodes))
 
     def used(self, tile: Tile, position: int, node: int) -> None:
@@ -119,9 +123,11 @@ class Allocator:
 
     def _spill(self, tile: Tile, position: int) -> None:
         assert tile.nodes is not None
-        tile.saved = self._move(tile.buffer, position, [(node, DATA) for node in tile.nodes], 1)
-        tile.nodes.append(tile.saved)
-        self._release(tile, (tile.saved,))
+        tile.spilled = True
+        if tile.copied < 0:
+            tile.copied = self._move(tile.buffer, position, [(n, DATA) for n in tile.nodes], 1)
+            tile.nodes.append(tile.copied)
+        self._release(tile, self._graph.few(tile.nodes, position))
 
     def _move(self, buffer: Buffer, position: int, waits: list[Wait], direction: int) -> int:
         in_sbuf = buffer.space == "sbuf"

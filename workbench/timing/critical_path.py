@@ -108,7 +108,7 @@ def _reason(schedule: Schedule, node: int, cause: int) -> str:
     why, other = int(schedule.reasons[node]), DISPLAY_NAMES[LANES[schedule.lanes[cause]]]
     if node in schedule.spills:
         return "spills or reloads a tile that does not fit"
-    if why == BUSY:
+    if why == BUSY or (why == graph.ORDER and schedule.lanes[node] == schedule.lanes[cause]):
         return _held(schedule, node, cause, other)
     if why == graph.DATA:
         return (

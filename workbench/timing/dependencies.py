@@ -30,6 +30,8 @@ def build_graph(trace: Trace, target: Target) -> tuple[Graph, list[Stay]]:
             node = graph.add(steps[1], position, [(node, ISSUE)])
         graph.last_nodes.append(node)
         _record(read, written, allocator, position, node)
+        if not read and instruction.op == "dma_copy":  # only an unchanged input has no place
+            _note_copy(written[0], node)
     return graph, allocator.stays
 
 
@@ -41,7 +43,7 @@ def _memory_waits(
         if tile := place.tile:
             if tile.nodes is None:
                 allocator.admit(tile, position)
-            if tile.reloaded:
+            if tile.spilled:
                 waits += tile.arrival
         for writer in place.writers():
             waits.append((writer, DATA))
@@ -49,7 +51,7 @@ def _memory_waits(
         if tile := place.tile:
             if tile.nodes is None:
                 allocator.admit(tile, position)
-            if tile.reloaded or place.writer < 0:
+            if tile.spilled or place.writer < 0:
                 waits += tile.arrival
         for user in place.users():
             waits.append((user, ORDER))
@@ -66,6 +68,11 @@ def _meet(
     return [(meetings[sync], MEETING)]
 
 
+def _note_copy(loaded: Place, node: int) -> None:
+    if loaded.tile and loaded.region.nbytes == loaded.tile.buffer.nbytes:
+        loaded.tile.copied = node
+
+
 def _record(
     read: list[Place], written: list[Place], allocator: Allocator, position: int, node: int
 ) -> None:
@@ -77,4 +84,5 @@ def _record(
         place.writer = node
         place.readers = []
         if place.tile:
+            place.tile.copied = -1
             allocator.used(place.tile, position, node)

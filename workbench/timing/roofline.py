@@ -68,7 +68,7 @@ def roofline(schedule: Schedule, hbm_bytes: int) -> Roofline:
 
 
 def _least_ns(matmul: Instruction, target: Target) -> float:
-    """Its time if it filled the array: each cell multiplies and adds once a cycle, per packed row."""
+    """Its time if it filled the array: a multiply and an add per cell, cycle and packed row."""
     packed = 4 if matmul.op == "nc_matmul_mx" else 1
     packed *= 2 if matmul.attrs.get("perf_mode") == "double_row" else 1
     flops_per_ns = 2 * PARTITIONS**2 * packed * target.tensor_ghz / matmul_passes(matmul, target)

@@ -81,7 +81,7 @@ def covered(starts: np.ndarray, ends: np.ndarray) -> float:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Scheduling makes millions of small objects, which the collector would scan again and again."""
+    """Scheduling makes millions of small objects, which the collector would keep scanning."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

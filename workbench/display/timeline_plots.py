@@ -1,0 +1,229 @@
+"""Pictures of where a kernel's time goes. Each takes a run, or a timeline from `wb.estimate`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench.arguments import integer
+from workbench.display import timeline_lanes
+from workbench.display.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    RED,
+    Picture,
+    figure,
+)
+from workbench.display.timeline_lanes import LANE_COLOURS, literal
+from workbench.timing import text
+from workbench.timing.breakdown import Breakdown
+from workbench.timing.lanes import used_lanes
+from workbench.timing.steps import DISPLAY_NAMES, LANES
+from workbench.timing.timeline import timeline_of
+from workbench.trace import ON_CHIP
+
+if TYPE_CHECKING:
+    from workbench.validation import Report
+
+__all__ = [
+    "cost_by_line",
+    "cost_by_stage",
+    "occupancy",
+    "roofline",
+    "timeline",
+    "timelines",
+    "validation",
+]
+
+_ROLE_STYLES = {"calibration": (GREY, "s"), "check": (BLUE, "o"), "held out": (RED, "^")}
+
+
+def timeline(
+    run: Any, start_ns: float = 0.0, end_ns: float | None = None, rank: int = 0
+) -> Picture:
+    """A lane for each engine of one rank, coloured by stage. `start_ns` and `end_ns` zoom in.
+
+    Where instructions are too many to tell apart, a lane's height shows how busy it is.
+    """
+    modelled = timeline_of(run)
+    lanes = used_lanes(modelled._schedule, integer("rank", rank, 0, modelled.trace.ranks - 1))
+    end_ns = _extent_ns(run) if end_ns is None else end_ns
+    if not 0 <= start_ns < end_ns < np.inf:
+        raise ValueError(f"the window needs 0 <= start_ns < end_ns, not {start_ns} to {end_ns}")
+    picture, axes = figure(f"timeline of {_heading(run)}", size=(9.0, 1.4 + 0.34 * len(lanes)))
+    colours = timeline_lanes.stage_colours(modelled)
+    timeline_lanes.draw(axes, modelled, lanes, (start_ns, end_ns), colours, _measured_ns(run))
+    axes.set_title(literal(_heading(run)), loc="left")
+    timeline_lanes.add_legend(picture, colours)
+    return picture
+
+
+def timelines(first: Any, second: Any) -> Picture:
+    """Two runs on one time axis. The text form is `first.timeline.compare(second)`."""
+    runs = first, second
+    both = [timeline_of(run) for run in runs]
+    lanes = [used_lanes(modelled._schedule, 0) for modelled in both]
+    heights = [max(len(own), 1) for own in lanes]
+    picture, panels = figure(
+        f"timelines of {_heading(first)} and of {_heading(second)}",
+        rows=2,
+        size=(9.0, 2.0 + 0.3 * sum(heights)),
+        sharex=True,
+        height_ratios=heights,
+    )
+    window = 0.0, max(map(_extent_ns, runs))
+    colours = timeline_lanes.stage_colours(*both)
+    for axes, run, modelled, own in zip(panels, runs, both, lanes, strict=True):
+        timeline_lanes.draw(axes, modelled, own, window, colours, _measured_ns(run))
+        axes.set_title(literal(_heading(run)), loc="left")
+    panels[0].set_xlabel("")
+    timeline_lanes.add_legend(picture, colours)
+    return picture
+
+
+def occupancy(run: Any, rank: int = 0) -> Picture:
+    """SBUF and PSUM in use over time, against their capacity."""
+    modelled = timeline_of(run)
+    rank = integer("rank", rank, 0, modelled.trace.ranks - 1)
+    peaks = (f"{s.upper()} peaks at {text.size(modelled.occupancy.peak_bytes(s))}" for s in ON_CHIP)
+    description = f"occupancy of {modelled._title()}: {', '.join(peaks)} a partition"
+    picture, panels = figure(description, rows=2, size=(8.0, 4.2), sharex=True)
+    unit, scale = text.unit_for(modelled.total_ns)
+    for usage in modelled.occupancy.memories:
+        if usage.rank == rank:
+            axes = panels[ON_CHIP.index(usage.space)]
+            moments, used = _envelope(usage.moments_ns, usage.used_bytes, modelled.total_ns)
+            axes.step(moments / scale, used / 1024, where="post", label=f"core {usage.core}", lw=1)
+            axes.fill_between(moments / scale, used / 1024, step="post", alpha=0.15)
+            if usage.core == modelled.trace.lnc - 1:
+                axes.axhline(usage.capacity_bytes / 1024, color=RED, ls="--", label="capacity")
+                axes.set(ylabel=f"{usage.space.upper()}\n(KiB a partition)", ylim=(0, None))
+    panels[0].set_title(literal(_heading(run)), loc="left")
+    panels[1].set(xlabel=f"modelled time ({unit})", xlim=(0, modelled.total_ns / scale or 1))
+    picture.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    return picture
+
+
+def _envelope(moments: np.ndarray, used: np.ndarray, total_ns: float) -> tuple[Any, Any]:
+    """A step function from 0, thinned to its peak in each column of pixels."""
+    moments, used = np.r_[0.0, moments], np.r_[0.0, used]
+    columns = (moments / (total_ns or 1.0) * timeline_lanes.COLUMNS).astype(int)
+    firsts = np.flatnonzero(np.diff(columns, prepend=-1))
+    lasts = np.r_[firsts[1:], len(moments)] - 1
+    return (
+        np.column_stack([moments[firsts], moments[lasts]]).ravel(),
+        np.column_stack([np.maximum.reduceat(used, firsts), used[lasts]]).ravel(),
+    )
+
+
+def roofline(run: Any) -> Picture:
+    """Each kind of work against its roof: DMA bandwidth on the left, the engines on the right."""
+    modelled, measured_ns = timeline_of(run), _measured_ns(run)
+    roofs = modelled.roofline
+    reached = [f"{w.kind} at {w.rate / roofs.limit(w):.0%} of the limit" for w in roofs.works]
+    description = f"roofline of {modelled._title()}: {', '.join(reached) or 'no arithmetic'}"
+    picture, axes = figure(description, size=(7.0, 4.0))
+    ridges = [work.peak_rate / roofs.bytes_per_ns for work in roofs.works]
+    known = [*ridges, *(work.per_byte for work in roofs.works if np.isfinite(work.per_byte))]
+    low, high = min(known, default=1.0) / 8, max(known, default=1.0) * 8
+    for work, ridge, colour in zip(roofs.works, ridges, (BLUE, GREEN), strict=False):
+        roof = [low * roofs.bytes_per_ns, work.peak_rate, work.peak_rate]
+        axes.plot([low, ridge, high], roof, color=colour, label=f"limit for {work.kind}")
+        per_byte = min(work.per_byte, high)
+        axes.plot(per_byte, work.rate, "o", color=colour, label=f"{work.kind}, modelled")
+        if measured_ns:
+            rate = work.amount / measured_ns
+            axes.plot(per_byte, rate, "x", color=colour, label=f"{work.kind}, measured")
+    axes.set(
+        xscale="log", yscale="log", xlabel="work per byte of HBM traffic", ylabel="work per ns"
+    )
+    axes.set_title(literal(_heading(run)), loc="left")
+    if roofs.works:
+        picture.legend(loc="outside right upper", frameon=False, fontsize="small")
+    return picture
+
+
+def cost_by_line(run: Any, top: int = 12) -> Picture:
+    """The source lines that keep the engines busiest."""
+    return _costs(run, timeline_of(run).by_line, top)
+
+
+def cost_by_stage(run: Any, top: int = 12) -> Picture:
+    """The stages that keep the engines busiest."""
+    return _costs(run, timeline_of(run).by_stage, top)
+
+
+def _costs(run: Any, costs: Breakdown, top: int) -> Picture:
+    shown = costs[: integer("top", top, 1)]
+    leader = f": {shown[0].label} costs most" if shown else ""
+    description = f"cost by {costs.kind} of {timeline_of(run)._title()}{leader}"
+    picture, axes = figure(description, size=(9.0, 1.4 + 0.3 * len(shown)))
+    unit, scale = text.unit_for(shown[0].busy_ns if shown else 0.0)
+    rows, left = np.arange(len(shown)), np.zeros(len(shown))
+    for lane in LANES:
+        widths = np.array([cost.by_lane.get(lane, 0.0) for cost in shown]) / scale
+        if widths.any():
+            axes.barh(rows, widths, left=left, color=LANE_COLOURS[lane], label=DISPLAY_NAMES[lane])
+            left += widths
+    with_source = costs.kind == "line"
+    labels = [f"{c.source[:44]}  {c.label[-30:]}" if with_source else c.label[:44] for c in shown]
+    axes.set_yticks(rows, map(literal, labels), fontsize="small")
+    axes.invert_yaxis()
+    axes.grid(False, axis="y")
+    axes.set_xlabel(f"modelled busy time, summed over cores ({unit})")
+    picture.suptitle(literal(_heading(run)))
+    if shown:
+        axes.legend(loc="lower right", frameon=False, fontsize="small")
+    return picture
+
+
+def validation(report: Report) -> Picture:
+    """Modelled against measured times, from `wb.validation.validate()`."""
+    from workbench.validation.report import FACTOR_BOUND, MEDIAN_ERROR_BOUND, Report
+
+    if not isinstance(report, Report):
+        raise TypeError(f"expected wb.validation.validate()'s report, not {type(report).__name__}")
+    rows = report.kernels
+    picture, (times, errors) = figure(
+        f"modelled against measured, {report.summary()[0]}",
+        columns=2,
+        size=(11.0, 1.2 + 0.19 * len(rows)),
+        width_ratios=(3, 2),
+    )
+    span = np.array([0.05, 1e5])
+    for factor, colour in ((FACTOR_BOUND, GREY), (1 + MEDIAN_ERROR_BOUND, ORANGE)):
+        errors.axvspan(1 / factor, factor, color=colour, alpha=0.12, lw=0)
+    times.plot(span, span, color=GREY, lw=1)
+    for role, (colour, marker) in _ROLE_STYLES.items():
+        own = [row for row in rows + report.instructions if row.role == role]
+        points = np.array([(row.measured_ns, row.modelled_ns) for row in own]).reshape(-1, 2) / 1e3
+        times.plot(*points.T, marker, color=colour, label=role, alpha=0.8)
+        places = [place for place, row in enumerate(rows) if row.role == role]
+        errors.plot([1 + rows[place].error for place in places], places, marker, color=colour)
+    times.set(xscale="log", yscale="log", xlabel="measured (us)", ylabel="modelled (us)")
+    times.set_title("Kernels and single instructions", loc="left")
+    times.legend(frameon=False)
+    errors.set(xscale="log", xlabel="modelled / measured", ylim=(len(rows) - 0.4, -0.6))
+    errors.set_title("Whole kernels", loc="left")
+    errors.set_xticks([0.5, 1 / 1.2, 1, 1.2, 2], ["0.5", "0.83", "1", "1.2", "2"], fontsize="small")
+    errors.set_yticks(range(len(rows)), [row.name for row in rows], fontsize="small")
+    errors.minorticks_off()
+    return picture
+
+
+def _measured_ns(run: Any) -> float | None:
+    measured = getattr(run, "measured", None)
+    return None if measured is None else measured.device_ns
+
+
+def _extent_ns(run: Any) -> float:
+    return max(timeline_of(run).total_ns, 1.02 * (_measured_ns(run) or 0.0), 1.0)
+
+
+def _heading(run: Any) -> str:
+    modelled, measured_ns = timeline_of(run), _measured_ns(run)
+    measured = "" if measured_ns is None else f", {text.duration(measured_ns)} measured"
+    return f"{modelled._title()}: {text.duration(modelled.total_ns)} modelled{measured}"
