@@ -12,7 +12,7 @@ import numpy as np
 from workbench.emulator.indirect import Resolved, index_in_use
 from workbench.emulator.machine import Core, current_core, fail, user_line
 from workbench.emulator.objects import NKIObject, VirtualRegister
-from workbench.emulator.signatures import explain_arguments
+from workbench.emulator.signatures import as_written, explain_arguments
 from workbench.emulator.tensor import NkiTensor
 from workbench.trace import ERROR, WARNING, Finding, Instruction, Region
 
@@ -52,13 +52,13 @@ class Call:
 
     def error(self, code: str, message: str) -> None:
         """The compiler or device would stop here, but the emulator can carry on."""
-        self._notes += (Finding(code, ERROR, f"{self.op}: {message}", *user_line()),)
+        self._notes += (Finding(code, ERROR, f"{as_written(self.op)}: {message}", *user_line()),)
 
     def warn(self, code: str, message: str) -> None:
-        self._notes += (Finding(code, WARNING, f"{self.op}: {message}", *user_line()),)
+        self._notes += (Finding(code, WARNING, f"{as_written(self.op)}: {message}", *user_line()),)
 
     def fail(self, code: str, message: str) -> NoReturn:
-        fail(code, f"{self.op}: {message}")
+        fail(code, f"{as_written(self.op)}: {message}")
 
     def use(self, register: VirtualRegister) -> int | None:
         """Read a register, before `issue`. Its value is None if the run skips the arithmetic."""

@@ -9,6 +9,19 @@ class MemoryRegion(Enum):
     private_hbm = "private_hbm"
     shared_hbm = "shared_hbm"
 
+    def __eq__(self, other: object) -> bool:
+        if self is INPUT_HBM or other is INPUT_HBM:
+            return all(isinstance(x, MemoryRegion) and "hbm" in x._value_ for x in (self, other))
+        return self is other
+
+    __hash__ = Enum.__hash__
+
+
+# Where an argument lives at LNC 1. AWS's guides say hbm in one place and shared_hbm in another, and
+# kernels assert either, so this is shared HBM that compares equal to both.
+INPUT_HBM = object.__new__(MemoryRegion)
+INPUT_HBM.__dict__.update(MemoryRegion.shared_hbm.__dict__)
+
 
 class engine(Enum):
     unknown = 0

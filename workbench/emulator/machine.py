@@ -17,7 +17,7 @@ from workbench.emulator.options import MAX_INSTRUCTIONS_VARIABLE, Options
 from workbench.targets import Target, find_target, older
 from workbench.trace import ERROR, Finding, KernelError, Trace
 
-_OWN_FOLDER = os.path.dirname(__file__) + os.sep
+OWN_FOLDER = os.path.dirname(__file__) + os.sep
 _running: ContextVar[Core] = ContextVar("core")
 
 
@@ -44,7 +44,7 @@ def current_target() -> Target:
 def user_line() -> tuple[str, int]:
     """The innermost line on the stack that is not the emulator's own."""
     frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_OWN_FOLDER):
+    while frame.f_code.co_filename.startswith(OWN_FOLDER):
         if frame.f_back is None:
             trace = current_core().machine.trace
             return trace.file, trace.line

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 from workbench.arguments import suggest
 from workbench.emulator.legacy import KEYWORDS
-from workbench.emulator.machine import fail
+from workbench.emulator.machine import OWN_FOLDER, fail
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,3 +47,14 @@ def public(function: F) -> F:
             raise
 
     return cast(F, call)
+
+
+def as_written(op: str) -> str:
+    """An instruction's name for a message, with the `nl` function that the user's line calls."""
+    written = op
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(OWN_FOLDER):
+        if frame.f_code.co_qualname == "public.<locals>.call":
+            written = f"nl.{frame.f_locals['function'].__name__}, as {op}"
+        frame = frame.f_back
+    return written

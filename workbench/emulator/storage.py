@@ -21,22 +21,22 @@ _FRESH_INTEGER = 4
 class Storage:
     """A buffer's bytes. They are freed with its last tensor; the trace keeps only the `Buffer`."""
 
-    __slots__ = ("_held", "_machine", "_pitch", "buffer", "bytes", "written")
+    __slots__ = ("_held", "_pitch", "buffer", "bytes", "machine", "written")
 
     def __init__(self, machine: Machine, buffer: Buffer) -> None:
         self.buffer = buffer
         self.bytes: Any = None  # stays None in a run that skips the arithmetic
         self.written = False
-        self._machine = machine
+        self.machine = machine
         self._pitch = buffer.row_bytes
         self._held = 0
 
     def __del__(self) -> None:
-        self._machine.live_bytes -= self._held
+        self.machine.live_bytes -= self._held
 
     def reserve(self) -> None:
-        size, limit = self.buffer.nbytes, self._machine.options.max_bytes
-        if self._machine.live_bytes + size > limit:
+        size, limit = self.buffer.nbytes, self.machine.options.max_bytes
+        if self.machine.live_bytes + size > limit:
             fail(
                 "emulator-limit",
                 f"a {self.buffer.dtype} tensor of shape {self.buffer.shape} takes {size:,} bytes, "
@@ -45,7 +45,7 @@ class Storage:
             )
         self.bytes = np.empty(size, np.uint8)
         self._held = size
-        self._machine.live_bytes += size
+        self.machine.live_bytes += size
 
     def place(self, memory: np.ndarray, partition: int, byte: int) -> None:
         """Live inside `memory`, so that tiles at one address overlap as they do on the device."""

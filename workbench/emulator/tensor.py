@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.emulator import layout, view_rules
 from workbench.emulator.dtypes import DType, as_dtype
-from workbench.emulator.enums import MemoryRegion
+from workbench.emulator.enums import INPUT_HBM, MemoryRegion
 from workbench.emulator.layout import Layout, LayoutError, dimension, whole_number, whole_numbers
 from workbench.emulator.machine import fail, inside_kernel
 from workbench.emulator.objects import DynamicSlice, NKIObject, VirtualRegister
@@ -95,6 +95,8 @@ class NkiTensor(NKIObject):
 
     @property
     def buffer(self) -> MemoryRegion:
+        if self._region.buffer.role == "input" and self._storage.machine.options.lnc == 1:
+            return INPUT_HBM
         return _MEMORY_REGIONS[self._space]
 
     @property

@@ -26,7 +26,7 @@ def is_on_chip(buffer: MemoryRegion) -> bool:
 
 
 def is_hbm(buffer: MemoryRegion) -> bool:
-    return buffer is MemoryRegion.private_hbm or buffer is MemoryRegion.shared_hbm
+    return buffer in (MemoryRegion.private_hbm, MemoryRegion.shared_hbm)
 
 
 class _TileSize(NKIObject):
