@@ -1,0 +1,200 @@
+"""What every segment-sum kernel starts with: its share of the points, loaded into SBUF.
+
+The engines add in float32 and a one-hot product multiplies by zero, so a row of values is summed
+as one or more *planes* that survive both. The encoding says which:
+
+count         no values; every point weighs 1
+plain         the values themselves
+guarded       the finite values, a flag for +inf or NaN, and a flag for -inf or NaN
+bytes         each byte of an unsigned integer, lowest first
+signed_bytes  the same, with the top byte signed
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import nki.isa as nisa
+import nki.language as nl
+
+PARTITIONS = 128
+LONG_ROW = 64  # columns
+FLOAT32_MAX = 3.4028234663852886e38
+
+
+class Job(nl.NKIObject):
+    """A launch's operands, and the float32 partial sums into which its parts are reduced.
+
+    indices: unsigned (n,). values: (rows, n), or (rows, n * planes) bytes, or None to count.
+    window: None, or float32 (1, 2) holding a subset's `start - 1` and how many bins it keeps.
+    """
+
+    def __init__(self, indices: Any, values: Any, window: Any, layout: tuple[Any, ...]) -> None:
+        self.indices = indices
+        self.values = values
+        self.rows = layout[0]
+        self.bins = layout[1]
+        self.encoding = layout[2]
+        self.planes = layout[3]
+        self.parts = layout[4]  # on each core
+        self.shards = layout[5]
+        self.halves = layout[6]  # 2 where a total can outgrow float32's integers
+        self.dtype = layout[7]
+        self.windowed = layout[8]
+        self.cores = nl.num_programs(0)
+        self.core = nl.program_id(0)
+        self.slots = self.cores * self.parts
+        self.partials = nl.ndarray(
+            (self.slots, self.rows * self.planes * self.bins),
+            dtype=nl.float32,
+            buffer=nl.shared_hbm,
+            name="partials",
+        )
+        if self.windowed:
+            self.window = tile((PARTITIONS, 2), nl.float32)
+            nisa.dma_copy(dst=self.window, src=window.ap([[0, PARTITIONS], [1, 2]]))
+
+
+class Piece(nl.NKIObject):
+    """Some rows of one part: a stretch of points, and where in the partials its sums go."""
+
+    def __init__(self, job: Job, part: int, first_row: int, rows: int) -> None:
+        slot = job.core * job.parts + part
+        self.points = job.indices.shape[0] // job.slots
+        self.first_point = slot * self.points
+        self.first_row = first_row
+        self.rows = rows
+        self.planes = rows * job.planes
+        self.offset = (slot * job.rows + first_row) * job.planes * job.bins
+
+
+class Grid(nl.NKIObject):
+    """The points of one tile: lane p, column t holds point first + p * lane_step + t * step."""
+
+    def __init__(self, first: int, lanes: int, lane_step: int, columns: int, step: int) -> None:
+        self.first = first
+        self.lanes = lanes
+        self.lane_step = lane_step
+        self.columns = columns
+        self.step = step
+
+
+def tile(shape: tuple[int, ...], dtype: Any) -> Any:
+    return nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf)
+
+
+def pieces(job: Job, rows_per_pass: int) -> list[Piece]:
+    """This core's work."""
+    found = []
+    for part in range(job.parts):
+        for row in range(0, job.rows, rows_per_pass):
+            found.append(Piece(job, part, row, min(rows_per_pass, job.rows - row)))
+    return found
+
+
+def blocks(piece: Piece, columns: int) -> list[Grid]:
+    """A piece's points in tiles of all partitions, each contiguous in HBM."""
+    found = []
+    total = piece.points // PARTITIONS
+    for done in range(0, total, columns):
+        width = min(columns, total - done)
+        found.append(Grid(piece.first_point + done * PARTITIONS, PARTITIONS, width, width, 1))
+    return found
+
+
+def load(dst: Any, src: Any, grid: Grid) -> None:
+    """Prebuilt descriptors start soonest, but a strided load would need one for every point."""
+    mode = nisa.dge_mode.none if grid.step == 1 else nisa.dge_mode.unknown
+    nisa.dma_copy(dst=dst, src=src, dge_mode=mode)
+
+
+def rows_per_load(piece: Piece, grid: Grid) -> int:
+    """One row of a block is a single run in HBM, which moves faster if it is long enough."""
+    return 1 if grid.columns >= LONG_ROW else piece.rows
+
+
+def load_bins(job: Job, grid: Grid) -> Any:
+    """Each point's bin, unsigned. A dropped point's is `job.bins` or more, or in the padding."""
+    shape = (grid.lanes, grid.columns)
+    indices = tile(shape, job.indices.dtype)
+    source = job.indices.ap([[grid.lane_step, grid.lanes], [grid.step, grid.columns]], grid.first)
+    load(indices, source, grid)
+    if not job.windowed:
+        return indices
+    # Bins count from 1 here, so that multiplying by a comparison sends the rest to 0.
+    place = tile(shape, nl.float32)
+    before, kept = job.window[0 : grid.lanes, 0:1], job.window[0 : grid.lanes, 1:2]
+    nisa.tensor_scalar(place, indices, nl.subtract, before)
+    nisa.scalar_tensor_tensor(place, place, nl.less_equal, kept, nl.multiply, place)
+    bins = tile(shape, nl.int32)
+    nisa.tensor_scalar(bins, place, nl.maximum, 0.0, op1=nl.subtract, operand1=1.0)
+    return bins.view(nl.uint32)
+
+
+def load_planes(job: Job, piece: Piece, grid: Grid) -> Any:
+    """(lanes, planes, columns): the points' weights, in a type that the Tensor engine takes."""
+    if job.encoding == "count":
+        ones = tile((grid.lanes, 1, grid.columns), nl.float16)
+        nisa.memset(ones, 1.0)
+        return ones
+    if job.encoding == "plain":
+        return load_values(job, piece, grid)
+    if job.encoding == "guarded":
+        return set_infinities_apart(load_values(job, piece, grid))
+    return load_bytes(job, piece, grid)
+
+
+def load_values(job: Job, piece: Piece, grid: Grid) -> Any:
+    n = job.indices.shape[0]
+    values = tile((grid.lanes, piece.rows, grid.columns), job.values.dtype)
+    rows = rows_per_load(piece, grid)
+    pattern = [[grid.lane_step, grid.lanes], [n, rows], [grid.step, grid.columns]]
+    for row in range(0, piece.rows, rows):
+        source = job.values.ap(pattern, (piece.first_row + row) * n + grid.first)
+        load(values[:, row : row + rows, :], source, grid)
+    return values
+
+
+def load_bytes(job: Job, piece: Piece, grid: Grid) -> Any:
+    width, rows, columns = job.planes, piece.rows, grid.columns
+    row_bytes = job.indices.shape[0] * width
+    raw = tile((grid.lanes, rows, columns, width), nl.uint8)
+    lanes = [grid.lane_step * width, grid.lanes]
+    together = rows_per_load(piece, grid)
+    pattern = [lanes, [row_bytes, together], [grid.step * width, columns], [1, width]]
+    for row in range(0, rows, together):
+        source = job.values.ap(pattern, (piece.first_row + row) * row_bytes + grid.first * width)
+        load(raw[:, row : row + together, :, :], source, grid)
+
+    planes = tile((grid.lanes, rows * width, columns), nl.float16)
+    for byte in range(width):
+        signed = job.encoding == "signed_bytes" and byte == width - 1
+        every = [[rows * columns * width, grid.lanes], [columns * width, rows], [width, columns]]
+        digits = raw.ap(every, byte, dtype=nl.int8 if signed else nl.uint8)
+        nisa.tensor_copy(plane(planes, width, byte), digits, nisa.engine.vector)
+    return planes
+
+
+def set_infinities_apart(values: Any) -> Any:
+    lanes, rows, columns = values.shape
+    planes = tile((lanes, rows * 3, columns), values.dtype)
+    # NaN fails every comparison, so it raises both flags, and they sum as inf - inf does.
+    flag_unless(plane(planes, 3, 1), values, nl.less_equal, FLOAT32_MAX)
+    flag_unless(plane(planes, 3, 2), values, nl.greater_equal, -FLOAT32_MAX)
+    finite = tile(values.shape, nl.uint8)
+    nisa.tensor_tensor(finite, plane(planes, 3, 1), plane(planes, 3, 2), nl.add)
+    nisa.tensor_scalar(finite, finite, nl.equal, 0.0)
+    nisa.memset(plane(planes, 3, 0), 0.0)
+    nisa.tensor_copy_predicated(plane(planes, 3, 0), values, finite)
+    return planes
+
+
+def flag_unless(flags: Any, values: Any, comparison: Any, bound: float) -> None:
+    nisa.tensor_scalar(flags, values, comparison, bound, op1=nl.equal, operand1=0.0)
+
+
+def plane(planes: Any, per_row: int, which: int) -> Any:
+    """One plane of every row."""
+    lanes, count, columns = planes.shape
+    rows = [per_row * columns, count // per_row]
+    return planes.ap([[count * columns, lanes], rows, [1, columns]], which * columns)
