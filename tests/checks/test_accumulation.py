@@ -40,3 +40,15 @@ def test_another_engine_ends_the_sum_for_the_elements_that_it_writes():
     finding = only(findings(kernel, X, target="trn2"), "psum-accumulate")
     assert "16 of 64 elements, first at [0, 6]" in finding.message
     assert findings(kernel, X, target="trn3") == []
+
+
+@pytest.mark.parametrize("target", ["trn1", "trn3"])
+def test_a_preloaded_bias_that_the_first_matmul_overwrites(target):
+    def kernel(x, accumulate):
+        tile, sums = load(x), nl.ndarray((8, 8), nl.float32, nl.psum)
+        nisa.tensor_copy(sums, tile[:8])
+        nisa.nc_matmul(sums, tile, tile, accumulate=accumulate)  # fault
+        return evict(sums)
+
+    assert "are lost" in only(findings(kernel, X, None, target=target), "psum-accumulate").message
+    assert findings(kernel, X, False, target=target) == []

@@ -143,3 +143,14 @@ def test_an_on_chip_gather_may_leave_part_of_its_table_unwritten():
 
     assert findings(kernel, 4) == []
     only(findings(kernel, 0), "uninitialized-read")
+
+
+def test_a_predicated_copy_needs_something_under_it():
+    def kernel(x, sides):
+        tile, chosen = nl.ndarray(x.shape, x.dtype, nl.sbuf), filled(x.shape, 0, nl.uint8)
+        for reverse in sides:
+            nisa.tensor_copy_predicated(tile, load(x), chosen, reverse_pred=reverse)
+        nisa.tensor_copy(load(x), tile)  # fault
+
+    assert "predicate" in only(findings(kernel, X, (False,)), "uninitialized-read").message
+    assert findings(kernel, X, (False, True)) == []

@@ -10,6 +10,7 @@ from workbench.checks.capacity import check_capacity
 from workbench.checks.cores import check_cores
 from workbench.checks.initialization import check_initialization
 from workbench.checks.launch import check_collective_outputs, check_degree
+from workbench.checks.overlap import check_overlap
 from workbench.checks.python_subset import check_python_subset
 from workbench.lifetimes import lifetimes
 from workbench.targets import find_target
@@ -33,6 +34,7 @@ def check(trace: Trace, function: Callable[..., Any], finished: bool = True) -> 
         *check_capacity(trace, target, lives),
         *check_initialization(trace, target, lives, finished, racing_reads),
         *check_accumulation(trace, target, lives),
+        *check_overlap(trace, target, lives),
         *between_cores,
     ]
     folded = fold(findings)

@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.checks.elements import ElementMap, ElementMaps, covers_buffer
 from workbench.checks.tally import Tally
-from workbench.checks.wording import describe, locate
+from workbench.checks.wording import describe, line_of, locate
 from workbench.lifetimes import Lifetime
 from workbench.targets import Target
 from workbench.trace import WARNING, Buffer, Finding, Instruction, Region, Trace
@@ -54,10 +54,19 @@ def check_accumulation(trace: Trace, target: Target, lives: Sequence[Lifetime]) 
         return []
     other_engine = _MATMUL if target.generation >= _PRELOAD_GENERATION else _OTHER_ENGINE
     writers, found = _LastWriters(target), Tally()
+    preloads: dict[Buffer, Instruction] = {}  # values from other engines that nothing has read
     for position, instruction in enumerate(trace.instructions):
+        for region in instruction.reads if preloads else ():
+            preloads.pop(region.buffer, None)
         for region in instruction.writes:
             if region.buffer.space != "psum":
                 continue
+            if instruction.engine != "tensor":
+                preloads[region.buffer] = instruction
+            elif preload := preloads.pop(region.buffer, None):
+                lost = _discards(instruction, preload)
+                if lost and found.is_new("psum-accumulate", WARNING, instruction):
+                    found.explain(_explain_discard(instruction, preload, target))
             if instruction.attrs.get("adds"):
                 cells = writers.unless_all_matmul(region)
                 if cells is None:
@@ -72,6 +81,29 @@ def check_accumulation(trace: Trace, target: Target, lives: Sequence[Lifetime]) 
             if last_use.get(region.buffer) == position:
                 writers.release(region.buffer)
     return found.findings()
+
+
+def _discards(matmul: Instruction, preload: Instruction) -> bool:
+    """Whether a matmul that was not told to overwrite does so, where values were put for it."""
+    attrs = matmul.attrs
+    if attrs.get("accumulate", False) is not None or attrs.get("adds") or preload.attrs.get("zero"):
+        return False
+    ours, theirs = matmul.writes[0], preload.writes[0]
+    (start, end), (low, high) = ours.span(), theirs.span()
+    same_rows = ours.first_partition == theirs.first_partition and ours.itemsize == theirs.itemsize
+    return same_rows and start < high and low < end
+
+
+def _explain_discard(matmul: Instruction, preload: Instruction, target: Target) -> str:
+    cure = (
+        "Pass accumulate=True to add onto them"
+        if target.generation >= _PRELOAD_GENERATION
+        else f"On {target.name} a matmul cannot add onto them: add them afterwards"
+    )
+    return (
+        f"{matmul.op} starts a new sum, so the values that {preload.op} at "
+        f"{line_of(preload, matmul.file)} put in PSUM are lost. {cure}"
+    )
 
 
 def _explain(

@@ -123,7 +123,7 @@ def _split_at_overwrites(trace: Trace, lives: Sequence[Lifetime]) -> list[Lifeti
 
 
 def _replaces(instruction: Instruction) -> bool:
-    keeps_some = instruction.attrs.get("adds") or instruction.attrs.get("skipped")
+    keeps_some = any(map(instruction.attrs.get, ("adds", "adds_partly", "skipped")))
     return not keeps_some and instruction.op != "tensor_copy_predicated"
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
 
 from workbench.checks.elements import ElementMaps, covers_buffer
+from workbench.checks.provenance import layout
 from workbench.checks.tally import Tally
 from workbench.checks.wording import describe, locate
 from workbench.lifetimes import Lifetime
@@ -24,6 +25,16 @@ class _Written:
     def __init__(self, trace: Trace, target: Target) -> None:
         self.whole = {buffer for buffer in trace.buffers if buffer.role != "local"}
         self.maps = ElementMaps(target)
+        self.predicated: dict[Buffer, set[Hashable]] = {}
+
+    def leaves_gaps(self, instruction: Instruction, region: Region) -> bool:
+        """One predicated copy is taken to leave gaps, and a second to fill them."""
+        if instruction.op != "tensor_copy_predicated":
+            return False
+        places = self.predicated.setdefault(region.buffer, set())
+        is_first = layout(region) not in places
+        places.add(layout(region))
+        return is_first
 
     def add(self, region: Region) -> None:
         buffer = region.buffer
@@ -62,9 +73,10 @@ def check_initialization(
                 continue
             fault = _unwritten_part(instruction, region, written)
             if fault and found.is_new("uninitialized-read", WARNING, instruction):
-                found.explain(_unwritten_read(instruction, *fault))
+                masked = region.buffer in written.predicated
+                found.explain(_unwritten_read(instruction, *fault, masked))
         for region in instruction.writes:
-            if region.buffer not in whole:
+            if region.buffer not in whole and not written.leaves_gaps(instruction, region):
                 for part in _moved(instruction, region):
                     written.add(part)
         while endings and endings[-1].last <= position:
@@ -111,8 +123,16 @@ def _moved(instruction: Instruction, region: Region) -> Sequence[Region]:
     ]
 
 
-def _unwritten_read(instruction: Instruction, region: Region, missing: np.ndarray) -> str:
+def _unwritten_read(
+    instruction: Instruction, region: Region, missing: np.ndarray, masked: bool
+) -> str:
     tensor = describe(region.buffer, instruction.file)
+    if masked:
+        return (
+            f"{instruction.op} reads {tensor} where at most a predicated copy has written "
+            f"({locate(region, missing)}). Those that its predicate left out hold leftovers. "
+            "Fill the tile before that copy"
+        )
     return (
         f"{instruction.op} reads {tensor} where nothing has written "
         f"({locate(region, missing)}). On the device they hold leftovers. "

@@ -190,7 +190,7 @@ def _unreadable(settings: _Settings) -> Iterator[_Fault]:
 
 def _unsupported(settings: _Settings, launches: Sequence[Launch]) -> Iterator[_Fault]:
     variable = settings.variable
-    in_use = variable is settings.compiler or variable in map(settings.kernel, launches)
+    in_use = variable in [settings.compiler, *map(settings.kernel, launches)]
     if variable and variable.value == 2 and not in_use:
         variable = None  # only the runtime reads it, which gets a note
     asked = [(degree, _ENVIRONMENT) for degree in (variable, settings.flag) if degree]

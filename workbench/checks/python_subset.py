@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -44,7 +45,9 @@ _RULE_FOR_NODE: dict[type[ast.AST], _Rule] = {
 def check_python_subset(trace: Trace, function: Callable[..., Any]) -> Iterator[Finding]:
     version = trace.nki_version
     if not older(version, "0.7"):
-        return
+        if os.environ.get("NKI_COMPILER_FRONTEND") != "custom":
+            return
+        version = "0.6"  # that setting brings back its parser
     for file, definition, is_kernel in kernel_definitions(function, trace):
         for rule, line in _breaches(definition, is_kernel):
             if older(version, rule.refused_until):
