@@ -1,0 +1,83 @@
+"""The picture of a sweep."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.arguments import one_of
+from workbench.display.style import PALETTE, Picture, figure
+from workbench.display.sweep.ranking import can_be_best, time_column
+
+if TYPE_CHECKING:
+    from workbench.display.sweep.result import Sweep
+
+_TIME_LABELS = {"modelled_us": "modelled time (us)", "measured_us": "measured time (us)"}
+_DASHES = ("-", "--", ":")
+_MOST_TICKS = 12
+
+
+def draw_sweep(result: Sweep, x: str | None, y: str | None) -> Picture:
+    """Column `y` against the swept name `x`. Points that cannot be best are crosses."""
+    table, sound, time = result.table, can_be_best(result.table), time_column(result.table)
+    longest = max(result.swept, key=lambda name: table[name].nunique(dropna=False))
+    x = longest if x is None else one_of("x", x, result.swept)
+    numbers = [name for name in table.select_dtypes("number") if name not in result.swept]
+    y = time if y is None else one_of("y", y, numbers)
+    others = [name for name in result.swept if name != x and table[name].nunique(dropna=False) > 1]
+
+    picture, axes = figure(f"{y} of {result.kernel} against {x}")
+    places, heights = _place_along(axes, table[x]), table[y]
+    lines = list(table.groupby(others, sort=False, dropna=False)) if others else [((), table)]
+    for number, (setting, rows) in enumerate(lines):
+        order = places[rows.index].sort_values().index
+        axes.plot(
+            places[order],
+            heights[order].where(sound[order]),
+            marker="o",
+            markersize=4,
+            linestyle=_DASHES[number // len(PALETTE) % len(_DASHES)],
+            label=" " + ", ".join(f"{n}={v}" for n, v in zip(others, setting, strict=True))
+            if 1 < len(lines) <= len(PALETTE) * len(_DASHES)
+            else None,
+        )
+    unsound = ~sound & heights.notna()
+    if unsound.any():
+        axes.plot(places[unsound], heights[unsound], "kx", label="wrong, or has findings")
+    if y == time and len(best := result.best_by().index):
+        ring = {"markersize": 11, "markerfacecolor": "none", "markeredgecolor": "black"}
+        axes.plot(places[best], heights[best], "o", label="best", **ring)
+
+    if _spans_decades(heights.dropna()):
+        axes.set_yscale("log")
+    elif y in _TIME_LABELS:
+        axes.set_ylim(0, 1.1 * heights.max() if heights.max() > 0 else 1)
+    failed = int((table["error"] != "").sum())
+    title = f"{result.kernel} ({failed} failed, not drawn)" if failed else result.kernel
+    axes.set(title=title, xlabel=x, ylabel=_TIME_LABELS.get(y, y))
+    legend = axes.get_legend_handles_labels()[0] and picture.legend(
+        loc="outside right upper", frameon=False, fontsize=8, ncols=1 + len(lines) // 17
+    )
+    texts = [axes.title, axes.xaxis.label, axes.yaxis.label, *(legend.texts if legend else ())]
+    for text in texts:
+        text.set_parse_math(False)
+    return picture
+
+
+def _spans_decades(values: pd.Series, ratio: float = 30) -> bool:
+    return len(values) > 0 and 0 < values.min() * ratio <= values.max() < np.inf
+
+
+def _place_along(axes: Any, values: pd.Series) -> pd.Series:
+    """Each point's place on the x axis: its value if that is a number, else its turn."""
+    if values.dtype.kind not in "iuf" or values.isna().any():
+        turns, names = pd.factorize(values.map(str))
+        axes.set_xticks(range(len(names)), names, parse_math=False)
+        return pd.Series(turns, values.index)
+    if _spans_decades(values, ratio=8) and values.median() < values.mean():
+        axes.set_xscale("log", base=2)
+    if values.nunique() <= _MOST_TICKS:
+        axes.set_xticks(values.unique(), [f"{value:,}" for value in values.unique()])
+    return values
