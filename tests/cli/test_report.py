@@ -1,0 +1,90 @@
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_notebook, new_output
+
+from workbench.cli import main
+from workbench.display.reports.parameters import share_out
+
+ODD_NAME = "<img src=x onerror=alert(1)> {x} #1"
+PARAMETERS = 'size = 1\nversion = "0.7"\nshape = (1, 2)\nfast = True'
+
+
+def notebook(path, *sources, parameters=PARAMETERS):
+    stale = [new_output("stream", text="from an earlier run")]
+    cells = [new_code_cell(parameters, metadata={"tags": ["parameters"]})]
+    for source in sources:
+        tags = ["raises-exception"] if "# expected" in source else []
+        cells.append(new_code_cell(source, metadata={"tags": tags}, outputs=stale))
+    path.parent.mkdir(exist_ok=True)
+    nbformat.write(new_notebook(cells=cells), path)
+    return str(path)
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_failures_keep_their_partial_output_and_spoil_no_other_page(tmp_path, capsys):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/beside.txt").write_text("read from beside it")
+    notebooks = [
+        notebook(tmp_path / "a/index.ipynb", "print(6 * 7 * size)", "1 / 0", "print(111 * 5)"),
+        notebook(tmp_path / "b/index.ipynb", "print(111 * 3)", "import os; os._exit(1)"),
+        notebook(
+            tmp_path / f"a/{ODD_NAME}.ipynb",
+            "int('x')  # expected",
+            "print(open('beside.txt').read(), repr(version))",
+        ),
+    ]
+    options = ["-p", "size", "1001", "-p", "version", "0.6", "--jobs", "2"]
+    assert main(["report", *notebooks, *options]) == 1
+
+    pages = {path.stem: path.read_text() for path in tmp_path.glob("workbench-report/*.html")}
+    assert set(pages) == {"index", "index-2", "index-3", ODD_NAME}
+    assert "42042\n" in pages["index-2"]
+    assert "555\n" not in pages["index-2"]
+    assert "333\n" in pages["index-3"]
+    assert "read from beside it &#39;0.6&#39;" in pages[ODD_NAME].replace("'", "&#39;")
+    for words in ("1 of 3", "ZeroDivisionError", "DeadKernelError", "%7Bx%7D%20%231.html"):
+        assert words in pages["index"]
+    for page in pages.values():
+        assert "from an earlier run" not in page
+        assert "<img src=x" not in page
+    assert capsys.readouterr().out.count("FAILED") == 2
+
+
+def test_success_is_status_0(tmp_path):
+    assert main(["report", notebook(tmp_path / "one.ipynb"), "-o", "deep/out"]) == 0
+    assert "1 of 1" in (tmp_path / "deep/out/index.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["one.ipynb", "-p", "sise", "2"], "did you mean 'size'"),
+        (["one.ipynb", "-p", "size", "big"], "such as 1"),
+        (["-p", "traget", "trn2"], "did you mean 'target'"),
+        (["one.ipynb", "two.ipynb"], "neither a file nor one of ours: 00-tour"),
+        (["one.ipynb", "notes.txt"], "not a notebook"),
+        (["one.ipynb", "--jobs", "0"], "at least 1"),
+        (["executed/one.ipynb", "-o", "."], "would replace"),
+    ],
+)
+def test_mistakes_stop_it_before_anything_runs(tmp_path, capsys, arguments, message):
+    notebook(tmp_path / "one.ipynb")
+    notebook(tmp_path / "executed/one.ipynb")
+    (tmp_path / "notes.txt").write_text("[]")
+    assert main(["report", *arguments]) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.rglob("*.html"))
+
+
+def test_each_notebook_gets_only_its_own_parameters_with_their_types(tmp_path):
+    notebook(tmp_path / "a.ipynb")
+    notebook(tmp_path / "b.ipynb", parameters="size: int = 1")
+    given = {"size": "2", "version": "0.6", "shape": "(3, 4)", "fast": "false"}
+    assert share_out(given, [tmp_path / "a.ipynb", tmp_path / "b.ipynb"]) == [
+        {"size": 2, "version": "0.6", "shape": [3, 4], "fast": False},
+        {"size": 2},
+    ]

@@ -1,0 +1,53 @@
+"""Copy the notebooks to a folder of yours, and open them in JupyterLab.
+
+A notebook that is already there is never replaced. Options after `--` go to JupyterLab.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from workbench.bundled import bundled_notebooks
+from workbench.files import replacing
+
+_DEFAULT_FOLDER = "workbench-notebooks"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", nargs="?", help=f"default: ./{_DEFAULT_FOLDER}")
+    parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
+    parser.add_argument("--no-browser", action="store_true", help="print the address instead")
+    parser.add_argument("options", nargs="*", metavar="-- OPTION", help="such as --port=8890")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    name, options = arguments.folder, arguments.options
+    if name and name.startswith("-"):  # argparse takes the first word after `--` for the folder
+        name, options = None, [name, *options]
+    folder = Path(name or _DEFAULT_FOLDER).expanduser().resolve()
+    notebooks = bundled_notebooks()
+    _copy(notebooks, folder)
+    if arguments.copy_only:
+        return 0
+    command = [sys.executable, "-m", "jupyterlab", str(folder / notebooks[0].name)]
+    command += ["--no-browser"] * arguments.no_browser + options
+    # JupyterLab serves the folder that it starts in, and takes over this process and its signals.
+    os.chdir(folder)
+    os.execv(sys.executable, command)
+
+
+def _copy(notebooks: list[Path], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    copied = 0
+    for notebook in notebooks:
+        theirs, ours = folder / notebook.name, notebook.read_bytes()
+        if not os.path.lexists(theirs):
+            with replacing(theirs) as file:
+                file.write(ours)
+            copied += 1
+        elif not theirs.is_file() or theirs.read_bytes() != ours:
+            print(f"kept your {theirs.name}; remove it to get a fresh copy")
+    print(f"copied {copied} of {len(notebooks)} notebooks to {folder}", flush=True)

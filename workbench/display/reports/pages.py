@@ -1,0 +1,108 @@
+"""Runs one notebook through papermill, and writes its page."""
+
+from __future__ import annotations
+
+import logging
+import os
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from nbconvert import HTMLExporter
+from traitlets.config import Config
+
+from workbench import bundled
+from workbench.files import replacing
+
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_PAPERMILL_BANNER = "papermill-error-cell-tag"
+
+
+@dataclass
+class Page:
+    source: Path
+    folder: Path
+    name: str
+    parameters: dict[str, Any]
+    failure: str = ""
+    seconds: float | None = None  # None until it has run
+
+    @property
+    def html(self) -> Path:
+        return self.folder / f"{self.name}.html"
+
+    @property
+    def executed(self) -> Path:
+        return self.folder / "executed" / f"{self.name}.ipynb"
+
+
+def run_notebook(page: Page, timeout: int | None) -> tuple[str, float]:
+    """Write the page, as far as the notebook gets. Returns why it failed, and the time taken."""
+    started = time.monotonic()
+    page.executed.unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory() as sockets:
+        # Sockets in a folder of their own: kernels that start together can pick one TCP port.
+        config = Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"})
+        crash = _execute(page, timeout, config if os.name == "posix" else Config())
+    began = page.executed.exists()
+    notebook = nbformat.read(page.executed, as_version=4) if began else nbformat.v4.new_notebook()
+    failure = _first_failure(notebook) or crash
+    _tidy(notebook, failure)
+    resources = {"metadata": {"name": page.name}}
+    html, _ = HTMLExporter(require_js_url="").from_notebook_node(notebook, resources)
+    for path, text in ((page.html, html), (page.executed, nbformat.writes(notebook))):
+        with replacing(path) as file:
+            file.write(text.encode())
+    return failure, time.monotonic() - started
+
+
+def _execute(page: Page, timeout: int | None, config: Config) -> str:
+    """What went wrong outside the cells, such as a kernel that died."""
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    # papermill reads braces in a path as fields to fill, so it is given the notebook itself.
+    notebook = nbformat.read(page.source, as_version=4)
+    kernel = notebook.metadata.setdefault("kernelspec", {"name": "python3", "display_name": ""})
+    try:
+        papermill.execute_notebook(
+            notebook,
+            str(page.executed).replace("{", "{{").replace("}", "}}"),
+            page.parameters,
+            kernel_name=kernel["name"],
+            language="python",
+            cwd=page.folder if page.source.parent in bundled.FOLDERS else page.source.parent,
+            progress_bar=False,
+            execution_timeout=timeout,
+            store_widget_state=False,
+            config=config,
+        )
+    except papermill.PapermillExecutionError:
+        pass  # raised also for a cell that is meant to fail, so the cells are judged here
+    except Exception as error:
+        return f"{type(error).__name__}: {error}".splitlines()[0]
+    return ""
+
+
+def _first_failure(notebook: nbformat.NotebookNode) -> str:
+    for cell in notebook.cells:
+        if "raises-exception" not in cell.metadata.get("tags", ()):
+            for output in cell.get("outputs", ()):
+                if output.output_type == "error":
+                    return f"In [{cell.execution_count}]: {output.ename}: {output.evalue}"
+    return ""
+
+
+def _tidy(notebook: nbformat.NotebookNode, failure: str) -> None:
+    cells = [c for c in notebook.cells if _PAPERMILL_BANNER not in c.metadata.get("tags", ())]
+    if failure:
+        banner = nbformat.v4.new_code_cell("# This notebook did not run to its end.")
+        banner.outputs = [nbformat.v4.new_output("stream", name="stderr", text=failure)]
+        cells.insert(0, banner)
+    notebook.cells = cells
+    for cell in cells:
+        for output in cell.get("outputs", ()):
+            # A widget needs its kernel. Without this the picture saved beside it shows.
+            output.get("data", {}).pop(_WIDGET_VIEW, None)
