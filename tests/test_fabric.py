@@ -111,6 +111,15 @@ def test_a_mesh_reduces_toward_its_centre():
     assert result.total_ns == pytest.approx(inward + 3 * step + 16 / LINK.gb_per_s)
 
 
+@pytest.mark.parametrize("sides", [(4, 4), (3, 2), (2, 3), (1, 6), (7, 1), (2, 1)])
+def test_hierarchical_on_a_mesh_equals_its_closed_form(sides):
+    hops = sum(side // 2 for side in sides)
+    ties = sum(side > 1 and side % 2 for side in sides)
+    closed_form = 2 * hops * message_ns(4096, "hbm") + ties * ACCESS_NS["hbm"](4096)
+    credit = 16 / LINK.gb_per_s
+    assert timed(Mesh(*sides, **LINKS), 4096).total_ns == pytest.approx(closed_form + credit)
+
+
 def test_ranks_of_one_chip_use_no_link_between_chips():
     step, read = message_ns(4096, "sram", ON_CHIP), ACCESS_NS["sram"](4096)
     result = timed(Ring(1, ranks_per_chip=4, **LINKS), 4096, buffer="sram")

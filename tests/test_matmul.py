@@ -166,6 +166,9 @@ def test_the_kernel_scope_takes_the_whole_result_through_hbm_again():
     assert separate.hbm_write_bytes - fused.hbm_write_bytes == 1024**2 * 4
     assert separate.hbm_read_bytes - fused.hbm_read_bytes >= 1024**2 * 4
     assert separate.total_ns > fused.total_ns
+    stages = np.array([instruction.stage for instruction in separate.trace])
+    second_pass = np.isin(stages, ["relu@kernel", "load@kernel"])
+    assert separate.start_ns[second_pass].min() >= separate.end_ns[stages == "store"].max()
 
 
 def test_instruction_names_are_unique_on_each_core():

@@ -17,6 +17,7 @@ _MOST_CHIPS = 1024
 _MOST_LABELLED = 16  # along one side
 _RADIUS = 0.17  # of a chip, where neighbours are 1 apart
 _LANE = 0.07  # between a cable and the arrow beside it
+_ARROW: dict[str, Any] = {"arrowstyle": "-|>", "mutation_scale": 8, "shrinkA": 0, "shrinkB": 0}
 
 
 def topology(*subjects: Topology | AllReduce) -> Picture:
@@ -32,7 +33,7 @@ def topology(*subjects: Topology | AllReduce) -> Picture:
     picture, panels = figure(
         f"the chips and links of {', '.join(map(_name, grids))}",
         columns=len(grids),
-        size=(max(inches * sum(widths), 2.8 * len(grids)), inches * tallest + 0.7),
+        size=(max(inches * sum(widths), 2.8 * len(grids)), inches * tallest + 0.9),
         squeeze=False,
         width_ratios=widths,
     )
@@ -88,7 +89,6 @@ def _draw_traffic(axes: Any, result: AllReduce) -> None:
         for start, end in _pieces(result.topology, hop, _LANE):
             ends = (start.real, start.imag), (end.real, end.imag)
             width = 0.4 + 1.8 * busy_ns / busiest
-            style = {"arrowstyle": "-|>", "mutation_scale": 8, "shrinkA": 0, "shrinkB": 0}
-            axes.add_patch(FancyArrowPatch(*ends, color=RED, lw=width, **style))
+            axes.add_patch(FancyArrowPatch(*ends, color=RED, lw=width, **_ARROW))
     time = f"{result.algorithm}: {text.duration(result.total_ns)} modelled"
     axes.set_title(f"{_name(result.topology)}\n{time}", size=10)

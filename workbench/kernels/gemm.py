@@ -188,16 +188,16 @@ def _load(job: Job, step: Step) -> None:
         if job.transpose_by_dma:
             pattern = [[k, block.rows], [TILE, chunk.tiles], [1, chunk.depth]]
             rows = job.a.ap(pattern=pattern, offset=block.row * k + start)
-            nisa.dma_transpose(dst=step.a.value, src=rows, name=f"load a#{tag}")
+            nisa.dma_transpose(dst=step.a.value, src=rows, name=f"load#a_{tag}")
         else:
             part = Block(block.row, block.rows, start, chunk.tiles * chunk.depth)
-            step.a.staged = load_tiles(job.a, part, f"load a#{tag}")
+            step.a.staged = load_tiles(job.a, part, f"load#a_{tag}")
     if step.b.value is None:
         shape = (chunk.depth, chunk.tiles, block.columns)
         step.b.value = nl.ndarray(shape, job.b.dtype, buffer=nl.sbuf)
         pattern = [[n, chunk.depth], [TILE * n, chunk.tiles], [1, block.columns]]
         rows = job.b.ap(pattern=pattern, offset=start * n + block.column)
-        nisa.dma_copy(dst=step.b.value, src=rows, name=f"load b#{tag}")
+        nisa.dma_copy(dst=step.b.value, src=rows, name=f"load#b_{tag}")
     fused = job.k_tile + job.output_tile
     for i in range(len(fused)):
         needed = fused[i].scope == "k_tile" or _ends_block(job, chunk)
@@ -279,14 +279,36 @@ def _second_pass(operations: list, product: nl.NkiTensor, result: nl.NkiTensor, 
     blocks = []
     for line in grid:
         blocks.extend(line)
+    if len(blocks) == 0:
+        return
+    slots = _slots_after_last_store(product, blocks)
     loaded = []
     for i in range(len(blocks) + 1):
         if i < len(blocks):
-            operands = []
+            block, tiles, operands = blocks[i], [], []
+            for t in range(block.tiles()):
+                slot = (i * blocks[0].tiles() + t) % slots.shape[1]
+                tiles.append(slots[0 : block.height(t), slot, 0 : block.columns])
+                name = f"load@kernel#{block.tag(t)}"
+                nisa.dma_copy(dst=tiles[t], src=block.part(product, t), name=name)
             for operation in operations:
-                operands.append(load_operand(operation, blocks[i]))
-            loaded.append((load_tiles(product, blocks[i], "load@kernel#product"), operands))
+                operands.append(load_operand(operation, block))
+            loaded.append((tiles, operands))
         if i > 0:
             tiles, operands = loaded.pop(0)
             for t in range(len(tiles)):
                 _finish(operations, operands, tiles[t], result, blocks[i - 1], t, "store@kernel")
+
+
+def _slots_after_last_store(product: nl.NkiTensor, blocks: list) -> nl.NkiTensor:
+    """Room for the second pass's loads, none of which can start before the first pass has ended.
+
+    The compiler orders by data alone, so each slot first receives the product's last element.
+    """
+    first, last = blocks[0], blocks[len(blocks) - 1]
+    count = (AHEAD + 1) * first.tiles()
+    slots = nl.ndarray((first.height(0), count, first.columns), nl.float32, buffer=nl.sbuf)
+    offset = (last.row + last.rows - 1) * product.shape[1] + last.column + last.columns - 1
+    element = product.ap(pattern=[[0, 1], [0, count], [1, 1]], offset=offset)
+    nisa.dma_copy(dst=slots[0:1, :, 0:1], src=element, name="load@kernel#fence")
+    return slots

@@ -56,7 +56,7 @@ def load_tiles(matrix: nl.NkiTensor, block: Block, name: str) -> list:
 
 def load_operand(operation: Operation, block: Block) -> Any:
     """What the operation needs in SBUF for this block: a tile, a list of tiles, or None."""
-    name = f"load {operation.op}@{operation.scope}#{operation.position}"
+    name = label(operation, "load")
     source = operation.stack
     if operation.op == "add":
         return load_tiles(source[operation.slot], block, name)

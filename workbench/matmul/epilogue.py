@@ -59,7 +59,8 @@ def _parse_entry(given: Any, m: int, n: int, k: int) -> Entry:
     op = one_of("op", given["op"], FIELDS)
     _expect_fields(given, FIELDS[op])
     default_scope = "k_tile" if op == "dequant" else "output_tile"
-    entry = {"op": op, "scope": one_of("scope", given.get("scope", default_scope), SCOPES)}
+    scope = one_of("scope", given.get("scope", default_scope), SCOPES)
+    entry: dict[str, Any] = {"op": op, "scope": scope}
     k_tiles = math.ceil(k / K_TILE)
     shapes = {
         "bias": ((n,), "one value for each column"),
@@ -73,9 +74,9 @@ def _parse_entry(given: Any, m: int, n: int, k: int) -> Entry:
         )
     if op == "clamp" and entry["lo"] > entry["hi"]:
         raise ValueError(f"lo must not be above hi, but they are {given['lo']} and {given['hi']}")
-    if op == "dequant" and entry["scope"] != "k_tile" and k_tiles != 1:
+    if op == "dequant" and scope != "k_tile" and k_tiles != 1:
         raise ValueError(
-            f"scope {entry['scope']!r} runs after the {k_tiles} K tiles are summed, too late to "
+            f"scope {scope!r} runs after the {k_tiles} K tiles are summed, too late to "
             "give each its own scale. Use scope 'k_tile', or the op 'scale' for one factor"
         )
     return entry
