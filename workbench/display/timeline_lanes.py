@@ -98,7 +98,7 @@ def _bars(
 def _density(
     axes: Any, schedule: Schedule, groups: Groups, row: int, window: Any, scale: float
 ) -> None:
-    edges = np.linspace(*window, COLUMNS + 1)
+    edges = np.linspace(window[0], window[1], COLUMNS + 1)
     floor = base = np.full(COLUMNS, row + _HEIGHT / 2)
     for colour, nodes in groups:
         top = floor - _HEIGHT * busy_fractions(schedule, nodes, edges)

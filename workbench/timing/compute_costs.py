@@ -156,6 +156,6 @@ def _with_overheads(
         cycles *= 2
     at_runtime_offset = any(tile.indirect == "scalar" for tile in tiles)
     least = target.runtime_offset_cycles if at_runtime_offset else target.min_cycles
-    # A second result is a running reduction, which takes another instruction to read out.
-    reads_out = len(instruction.writes) > 1 and instruction.op != "quantize_mx"
+    # A running reduction takes another instruction to read out.
+    reads_out = any(extra.free_size == 1 for extra in instruction.writes[1:])
     return target.access_cycles + max(cycles, least) + (target.min_cycles if reads_out else 0)

@@ -18,7 +18,6 @@ _BY_ENGINE = {
     "gpsimd": compute_costs.gpsimd_step,
 }
 _SEQUENCER_OPS = (
-    "register_alloc",
     "register_load",
     "register_move",
     "register_store",

@@ -20,7 +20,7 @@ def build_graph(trace: Trace, target: Target) -> tuple[Graph, list[Stay]]:
     for position, (instruction, steps, read, written) in enumerate(program):
         waits = _memory_waits(read, written, allocator, position)
         for earlier in instruction.after:
-            if earlier < position:
+            if earlier < position:  # one on a later instruction could close a cycle
                 waits.append((graph.last_nodes[earlier], DATA))
         if "sync" in instruction.attrs:
             waits = _meet(graph, meetings, instruction.attrs["sync"], position, waits)

@@ -75,7 +75,7 @@ def accumulates(instruction: Instruction) -> bool:
 
 def hbm_bytes(instruction: Instruction) -> tuple[int, int]:
     """Bytes read from HBM and written to it."""
-    if instruction.engine not in ("dma", "collective") or instruction.op == "core_barrier":
+    if instruction.engine not in ("dma", "collective"):
         return 0, 0
     return (
         sum(r.nbytes for r in instruction.reads if r.buffer.space not in ON_CHIP),
@@ -91,7 +91,7 @@ def describe(instruction: Instruction, target: Target) -> Transfer:
     run = max(min(runs), 1)
     descriptors = -(-elements // run)
     descriptor_bytes = run * max(side.itemsize for side in sides)
-    strided = any(s.buffer.space not in ON_CHIP and _run(s) < s.size for s in sides)
+    strided = any(map(_has_gaps_in_hbm, sides))
     indices = max((s.shape[0] for s in sides if s.indirect == "vector"), default=0)
     tiles = [side for side in sides if side.buffer.space in ON_CHIP]
     if not tiles:
@@ -107,6 +107,13 @@ def describe(instruction: Instruction, target: Target) -> Transfer:
     engines = max(last_engine - first_engine, 0) + 1
     share = min(partitions, -(-served // step)) / partitions
     return Transfer(descriptors, descriptor_bytes, first_engine, engines, share, strided, indices)
+
+
+def _has_gaps_in_hbm(region: Region) -> bool:
+    if region.buffer.space in ON_CHIP:
+        return False
+    low, high = region.span()
+    return region.indirect == "vector" or high - low > region.size
 
 
 def _run(region: Region) -> int:

@@ -47,7 +47,7 @@ def find_places(trace: Trace, target: Target) -> tuple[list[list[Place]], list[l
 
     Each core has places of its own, as only a synchronisation orders one core after another.
     """
-    writes = list(map(_written_by, trace))
+    writes = [_written_by(instruction, trace) for instruction in trace]
     changed = {region.buffer for regions in writes for region in regions}
     known: dict[Hashable, Place] = {}
     tiles: dict[Buffer, Tile] = {}
@@ -81,10 +81,11 @@ def find_places(trace: Trace, target: Target) -> tuple[list[list[Place]], list[l
     return read, written
 
 
-def _written_by(instruction: Instruction) -> tuple[Region, ...]:
+def _written_by(instruction: Instruction, trace: Trace) -> tuple[Region, ...]:
     """A barrier counts as writing its tensor: the other core's data arrives with it."""
     if instruction.op == "core_barrier":
-        return instruction.reads + instruction.writes
+        buffer = trace.buffers[instruction.attrs["buffer"]]
+        return (Region(buffer, "uint8", 1, (buffer.nbytes,), (1,), 0),)
     return instruction.writes
 
 

@@ -103,6 +103,8 @@ def _boxes_that_meet(boxes: list[_Box]) -> Iterator[tuple[int, int]]:
 def _share(first: Axes, second: Axes, gap: int) -> bool:
     """Whether two patterns, `gap` bytes apart, meet. The views below are never read."""
     origins = as_strided(np.zeros(1, np.uint8), (2,), (gap,))
-    one = as_strided(origins[:1], *zip(*first, strict=True))
-    other = as_strided(origins[1:], *zip(*second, strict=True))
+    one, other = (
+        as_strided(origin, [count for count, _ in axes], [stride for _, stride in axes])
+        for origin, axes in ((origins[:1], first), (origins[1:], second))
+    )
     return bool(np.may_share_memory(one, other, max_work=_SOLVER_WORK))  # type: ignore[arg-type]

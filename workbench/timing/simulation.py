@@ -54,7 +54,7 @@ class _Player:
         events, steps, cores = self.events, self.steps, self.cores
         while events:
             now = events[0][0]
-            changed = {}
+            changed: dict[_Core, None] = {}
             while events and events[0][0] == now:
                 node = heappop(events)[1]
                 if node < 0:
@@ -105,7 +105,7 @@ class _Player:
                     ready += result_ns if lane == "dma" else result_ns + self.semaphore_ns
                 elif why == DATA:
                     ready += result_ns
-            if ready >= played.starts[follower]:
+            if ready > played.starts[follower] or played.causes[follower] < 0:
                 played.starts[follower] = ready
                 played.causes[follower], played.reasons[follower] = node, why
             pending[follower] -= 1

@@ -65,8 +65,8 @@ def _matmul_cases(
     )
     family = f"{dtype} matmul"
     return [
-        Case(f"{family}, {name}", family, target, ms * MS, role, source, *model)
-        for (name, *model), (ms, role) in zip(variants, published, strict=True)
+        Case(f"{family}, {name}", family, target, ms * MS, role, source, model, turns, sample)
+        for (name, model, turns, sample), (ms, role) in zip(variants, published, strict=True)
     ]
 
 

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.timing.small import stream, streamed, tile
+from workbench.runners.run import Measurement
+
+import nki.isa as nisa
+
+PICTURES = ["timeline", "occupancy", "roofline", "cost_by_line", "cost_by_stage"]
+
+
+def texts(picture):
+    return [artist.get_text() for artist in picture.findobj(lambda a: hasattr(a, "get_text"))]
+
+
+def awkward():
+    nisa.memset(tile(), 0.0, name=r"$\bad$<b>#1")
+
+
+@pytest.mark.parametrize("name", PICTURES)
+def test_pictures_draw_any_text_and_an_empty_kernel(name):
+    for timeline in (wb.estimate(awkward), wb.estimate(lambda: None)):
+        picture = getattr(wb.plot, name)(timeline)
+        picture.draw_without_rendering()
+        assert any("modelled" in text for text in texts(picture))
+
+
+def test_the_card_escapes_text():
+    card = wb.estimate(awkward)._repr_html_()
+    assert "&lt;b&gt;" in card
+    assert "us modelled" in card
+
+
+def test_a_timeline_has_a_lane_for_each_engine_and_core_and_names_its_stages():
+    picture = wb.plot.timeline(streamed(1024, 512, lnc=2))
+    assert {"core 0 Vector", "core 1 DMA", "load", "square", "store"} <= set(texts(picture))
+
+
+def test_a_long_timeline_draws_few_shapes_and_a_zoom_draws_bars():
+    timeline = streamed(2000, 1)
+    whole = wb.plot.timeline(timeline).axes[0]
+    assert len(whole.patches) < 12
+    assert not whole.collections
+    assert wb.plot.timeline(timeline, 1e6, 1.02e6).axes[0].collections
+
+
+def test_a_measured_time_is_shown_beside_the_modelled_one():
+    run = wb.run(stream, np.ones((128, 512), np.float32), 512)
+    run.measured = Measurement(50_000.0, 1e9, 1e6)
+    for picture in (wb.plot.timeline(run), wb.plot.timelines(streamed(512, 512), run)):
+        assert "50 us measured" in texts(picture)
+        assert picture.axes[-1].get_xlim()[1] > 50
+    assert "other elements, measured" in texts(wb.plot.roofline(run))
+
+
+def test_bad_arguments():
+    timeline = streamed(512, 512)
+    with pytest.raises(ValueError, match="start_ns < end_ns"):
+        wb.plot.timeline(timeline, 5, 5)
+    with pytest.raises(ValueError, match="rank"):
+        wb.plot.occupancy(timeline, rank=1)
+    with pytest.raises(TypeError, match="report"):
+        wb.plot.validation(timeline)
