@@ -117,6 +117,7 @@ def test_nothing_falls_back_when_the_kernel_is_required(
     "name",
     [
         "WORKBENCH_RUNNER",
+        "WORKBENCH_NKI_VERSION",
         "NEURON_PLATFORM_TARGET_OVERRIDE",
         "NEURON_LOGICAL_NC_CONFIG",
         "TRNRAND_USE_SIMULATOR",

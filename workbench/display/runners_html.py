@@ -1,12 +1,13 @@
-"""Cards for a comparison of runners."""
+"""Cards for a comparison of runners and for a report of probes."""
 
 from __future__ import annotations
 
 from workbench.comparison import COLUMNS, Comparison
-from workbench.display.markup import badge, card, paragraph, table
+from workbench.display.markup import badge, card, code, paragraph, table
+from workbench.probes.report import ProbeReport
 from workbench.showable import to_html
 
-_TONES = {"equal": "good", "differs": "warning", "failed": "error"}
+_TONES = {"equal": "good", "agrees": "good", "differs": "warning", "failed": "error"}
 
 
 @to_html.register
@@ -22,3 +23,18 @@ def _comparison(comparison: Comparison) -> str:
         note=f"on {comparison.target}",
         tone="good" if comparison.agree else "warning",
     )
+
+
+@to_html.register
+def _probes(report: ProbeReport) -> str:
+    header, rows = report.table()
+    cells = [
+        (code(name), assumption, code(expected), *_answer(*rest))
+        for name, assumption, expected, *rest in rows
+    ]
+    tone = "warning" if report.disagreements else ""
+    return card(report.title, paragraph(report.summary), table(header, cells), tone=tone)
+
+
+def _answer(verdict: str = "", observed: str = "") -> tuple[object, ...]:
+    return (badge(verdict, _TONES.get(verdict, "")), code(observed)) if verdict else ()

@@ -34,6 +34,8 @@ def run_operation(
             raise
         return _fall_back(name, settings, reference, error)
     run.kernel = name
+    if run.trace is not None:
+        run.trace.kernel = name
     if settings.runner is not SHAPES_ONLY:
         run.output = finish(run.output)
     return run

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from enum import Enum
@@ -15,6 +16,8 @@ from workbench.runners.kernel import Kernel
 from workbench.runners.nki_module import emulated_modules
 
 _ALWAYS_LIBRARIES = frozenset({"nki", "neuronxcc", "numpy", "ml_dtypes", *sys.stdlib_module_names})
+_OWN_KERNELS = ("workbench.kernels", "workbench.validation")
+_CACHED = type(functools.cache(abs))
 
 NkiName = tuple[str, str]  # a module, and a dotted path within it
 
@@ -43,6 +46,11 @@ def jit_parts(value: Any) -> tuple[Callable[..., Any], int | None] | None:
         return None
     # AWS documents `kernel[1]` and `kernel` as the same launch, so only a 2 shows brackets.
     return function, 2 if getattr(value, "lnc", None) == 2 else None
+
+
+def without_cache(value: Any) -> Any:
+    """The function inside `functools.cache`, which would hide it as a library's object."""
+    return value.__wrapped__ if type(value) is _CACHED else value
 
 
 def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
@@ -103,7 +111,7 @@ class Origins:
         """True of an installed package without kernel code, which is used as it is."""
         package = package_of(module)
         if package == "workbench":
-            return not module.startswith(("workbench.kernels", "workbench.probes"))
+            return not module.startswith(_OWN_KERNELS)
         if package not in self._libraries:
             self._libraries[package] = package in _ALWAYS_LIBRARIES or (
                 _is_installed(package) and not _imports_nki(package)
@@ -119,7 +127,7 @@ def _is_installed(package: str) -> bool:
 def _imports_nki(package: str) -> bool:
     modules = (module for name, module in list(sys.modules.items()) if package_of(name) == package)
     return any(
-        type(value) is ModuleType and package_of(value.__name__) == "nki"
+        issubclass(type(value), ModuleType) and package_of(value.__name__) == "nki"
         for module in modules
         for value in list(getattr(module, "__dict__", {}).values())
     )

@@ -23,6 +23,7 @@ from workbench.runners.reach import (
     home_of,
     jit_parts,
     package_of,
+    without_cache,
 )
 from workbench.runners.sdk.discovery import imported_aws_nki
 
@@ -44,7 +45,7 @@ class _Rebinder:
     def convert(self, value: Any) -> Any:
         if id(value) not in self._copies:
             self._remember(value, value)  # a container that holds itself ends here
-            self._remember(value, self._copy(value))
+            self._remember(value, self._copy(without_cache(value)))
         return self._copies[id(value)][1]
 
     def _remember(self, value: Any, copy: Any) -> Any:

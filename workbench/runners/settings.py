@@ -43,6 +43,8 @@ class Settings:
     nki_version: str
     automatic: bool = False  # whether the runner was chosen for the user
     observer: Observer | None = None
+    precheck: bool = True  # whether the emulator runs before the SDK does
+    measure: bool = True  # whether a run on a device is timed
 
 
 def variable(name: str) -> str | None:
@@ -72,8 +74,9 @@ def settle(
     degree = _default_lnc() if lnc is None else integer("lnc", lnc, 1, 2)
     sdk = require_sdk(runner) if runner in SDK_RUNNERS else find_sdk()
     if nki_version is None:
-        nki_version = sdk.nki_version if sdk else NKI_VERSIONS[-1]
-    version = one_of("nki_version", nki_version, NKI_VERSIONS)
+        version = _default_version(sdk)
+    else:
+        version = one_of("nki_version", nki_version, NKI_VERSIONS)
 
     automatic = runner == "auto"
     if automatic:
@@ -120,3 +123,9 @@ def _default_target() -> Target:
 def _default_lnc() -> int:
     degree = variable("NEURON_LOGICAL_NC_CONFIG") or "1"
     return int(one_of("NEURON_LOGICAL_NC_CONFIG", degree, ("1", "2")))
+
+
+def _default_version(sdk: Sdk | None) -> str:
+    installed = sdk.nki_version if sdk else NKI_VERSIONS[-1]
+    name = "WORKBENCH_NKI_VERSION"
+    return one_of(name, variable(name) or installed, NKI_VERSIONS)

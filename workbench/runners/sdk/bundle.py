@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from workbench.runners.reach import (
@@ -23,6 +23,7 @@ from workbench.runners.reach import (
     instructions_of,
     jit_parts,
     package_of,
+    without_cache,
 )
 from workbench.runners.sdk.sources import Excerpt, Sources, methods_of
 from workbench.runners.sdk.worker import Encoder
@@ -53,6 +54,7 @@ class Bundle(Encoder):
         return self.definitions
 
     def encode_other(self, value: Any) -> Any:
+        value = without_cache(value)
         if name := self._origins.nki_name(value):
             return ["import", *name]
         if parts := jit_parts(value):
@@ -76,13 +78,26 @@ class Bundle(Encoder):
         return ["call", function, self.encode(args), self.encode(kwargs or {})]
 
     def _from_library(self, value: Any) -> Any:
+        if package_of(home_of(value)) == "workbench":
+            raise TypeError(
+                "this is part of the workbench or of its emulator, as a Spec or with_schedule's "
+                "result is, and the SDK's process has neither"
+            )
         if isinstance(value, ModuleType):
-            module, path = value.__name__, ""
-        else:
-            module, path = _importable_name(value)
-        if package_of(module) == "workbench":
-            raise TypeError("the workbench itself is not there to call in the SDK's process")
-        return ["import", module, path]
+            return ["import", value.__name__, ""]
+        name = getattr(value, "__name__", None) or getattr(value, "_name", None) or ""
+        module = getattr(value, "__module__", None) or home_of(value)
+        # The package first, as its private modules differ between versions.
+        for place in (package_of(module), module):
+            if (
+                self._origins.is_library(place)
+                and getattr(sys.modules.get(place), name, 0) is value
+            ):
+                return ["import", place, name]
+        raise TypeError(
+            f"a {type(value).__name__} cannot be sent to the SDK's process. Numbers, strings, "
+            "arrays, containers, and your own functions, classes and their instances can"
+        )
 
     def _define(self, value: FunctionType | type | ModuleType) -> int:
         if value in self._numbers:
@@ -151,17 +166,3 @@ def _scope_of(value: FunctionType | type, functions: list[FunctionType]) -> dict
 def _attribute_names(functions: list[FunctionType]) -> set[str]:
     steps = (step for function in functions for step in instructions_of(function.__code__))
     return {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-
-
-def _importable_name(value: Any) -> tuple[str, str]:
-    name = getattr(value, "__name__", None) or getattr(value, "_name", None) or ""
-    module = getattr(value, "__module__", None) or package_of(home_of(value))
-    # The package first, as its private modules differ between versions.
-    for place in (package_of(module), module):
-        if getattr(sys.modules.get(place), name, None) is value:
-            return place, name
-    kind = "method" if isinstance(value, BuiltinFunctionType) else type(value).__name__
-    raise TypeError(
-        f"a {kind} cannot be sent to the SDK's process. Numbers, strings, arrays, containers, "
-        "and your own functions, classes and their instances can"
-    )

@@ -92,7 +92,7 @@ def _checked_run(
     """The run so far: the emulator's trace, findings and output, unless checks are off."""
     name = getattr(function, "__name__", type(function).__name__)
     run = Run(name, None, settings.runner, settings.target.name, settings.lnc, settings.nki_version)
-    if not switch(PRECHECK_VARIABLE, default=True):
+    if not (settings.precheck and switch(PRECHECK_VARIABLE, default=True)):
         return run
     lnc = check_lnc(settings.target, settings.lnc, environment, nki_version=settings.nki_version)
     if not lnc.ok:
@@ -122,7 +122,8 @@ def _refuse(findings: Sequence[Finding]) -> None:
 
 
 def _find_profiler(sdk: Sdk, settings: Settings) -> str | None:
-    if settings.runner != "hardware" or not switch(MEASURE_VARIABLE, default=True):
+    wanted = settings.measure and switch(MEASURE_VARIABLE, default=True)
+    if settings.runner != "hardware" or not wanted:
         return None
     if profiler := sdk.find_tool(*PROFILERS):
         return profiler

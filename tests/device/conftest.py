@@ -1,0 +1,22 @@
+"""`pytest -m neuron` runs this folder on a device, and `-m nki_simulator` on AWS's simulator."""
+
+import pytest
+
+from tests.standins.machine import machine  # noqa: F401
+from workbench.runners.sdk.discovery import find_sdk
+from workbench.runners.settings import settle, usable_runners
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("hardware", marks=pytest.mark.neuron),
+        pytest.param("simulator", marks=pytest.mark.nki_simulator),
+    ]
+)
+def runner(request):
+    settings = settle("emulator")
+    if find_sdk() is None:
+        pytest.skip("AWS's Neuron SDK is not installed; see `workbench doctor`")
+    if request.param not in usable_runners(settings.target, settings.nki_version):
+        pytest.skip(f"no {request.param} for {settings.target.name} here; see `workbench doctor`")
+    return request.param

@@ -1,0 +1,88 @@
+"""The built-in kernels on AWS's runners, against oracles that share no code with them."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import randomgen
+
+import workbench as wb
+
+SEED, STREAM = 0xFEDCBA9876543210, 5
+
+
+def output_of(run, runner):
+    assert run.runner == runner
+    assert (run.measured is not None and run.measured.device_ns > 0) == (runner == "hardware")
+    return run.output
+
+
+def words(count, generator=randomgen.Philox):
+    source = generator(key=SEED, counter=(STREAM << 64) - 1, number=4, width=32)
+    return source.random_raw(count).astype(np.uint32)
+
+
+@pytest.mark.parametrize("method", ["limbs8", "limbs11", "gpsimd"])
+def test_multiplication(runner, method):
+    a, b = np.append(words(1998), np.uint32([2**32 - 1] * 2)).reshape(-1, 2).T
+    high, low = output_of(wb.random.mulhilo32(a, b, method, runner=runner), runner)
+    np.testing.assert_array_equal(high.astype(np.uint64) << 32 | low, a.astype(np.uint64) * b)
+
+
+def test_random123s_known_answer(runner):
+    counter = np.uint32([[0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344]])
+    run = wb.random.philox4x32(counter, np.uint32([[0xA4093822, 0x299F31D0]]), runner=runner)
+    assert output_of(run, runner).tolist() == [[0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "oracle"), [("philox", randomgen.Philox), ("threefry", randomgen.ThreeFry)]
+)
+def test_words(runner, name, oracle):
+    run = wb.random.bits(5000, SEED, STREAM, 3, generator=name, runner=runner)
+    np.testing.assert_array_equal(output_of(run, runner), words(5003, oracle)[3:])
+
+
+def test_uniforms(runner):
+    run = wb.random.uniform(5000, SEED, STREAM, runner=runner)
+    np.testing.assert_array_equal(output_of(run, runner), (words(5000) >> 8) * 2.0**-24)
+
+
+def test_normals(runner):
+    first, second = words(5000).reshape(-1, 2).T
+    u = first.astype(np.float32) * np.float32(2**-32) + np.float32(2**-33)
+    radius, angle = np.sqrt(-2 * np.log(u.astype(float))), 2 * np.pi * (second >> 8) * 2.0**-24
+    expected = np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1).ravel()
+    run = wb.random.normal(5000, SEED, STREAM, runner=runner)
+    # Wide enough for the error that the Scalar engine's log is reported to have near 1.
+    np.testing.assert_allclose(output_of(run, runner), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["batched", "onehot", "blocked"])
+def test_segment_sum(runner, method):
+    rng = np.random.default_rng(0)
+    values, indices = rng.integers(-8, 9, 700).astype(np.float32), rng.integers(0, 300, 700)
+    run = wb.reduce.segment_sum(values, indices, 300, method=method, runner=runner)
+    np.testing.assert_array_equal(output_of(run, runner), np.bincount(indices, values, 300))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_gemm_with_an_epilogue(runner, dtype):
+    rng = np.random.default_rng(0)
+    a, b, bias = (rng.integers(-3, 4, shape) for shape in ((130, 200), (200, 520), 520))
+    epilogue = [{"op": "bias", "bias": bias.astype(np.float32)}, {"op": "relu"}]
+    run = wb.gemm(a.astype(dtype), b.astype(dtype), epilogue, dtype=np.float32, runner=runner)
+    np.testing.assert_array_equal(output_of(run, runner), np.maximum(a @ b + bias, 0))
+
+
+@pytest.mark.parametrize(
+    ("check", "name", "arguments"),
+    [
+        (test_normals, "hardware", ()),
+        (test_segment_sum, "simulator", ("blocked",)),
+        (test_gemm_with_an_epilogue, "simulator", (ml_dtypes.bfloat16,)),
+    ],
+)
+def test_each_suite_reaches_the_stand_in_sdk(machine, check, name, arguments):
+    machine.use_whole_api()
+    check(name, *arguments)
+    assert machine.records("launches")[0]["mode"] == name

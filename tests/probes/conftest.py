@@ -1,0 +1,1 @@
+from tests.standins.machine import machine  # noqa: F401
