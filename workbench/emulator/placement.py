@@ -119,7 +119,7 @@ def _strided_dimensions(tile: NkiTensor) -> int:
     return dimensions
 
 
-def _check_indirect(call: Call, label: str, tiles: Mapping[str, Any]) -> None:
+def _check_indirect(call: Call, label: str, tiles: Mapping[str, NkiTensor]) -> None:
     inputs = _GATHERS.get(call.op, ())
     if not inputs or label not in ("dst", *inputs):
         others = f"Only dst and {' and '.join(inputs)} can" if inputs else "No operand here can"

@@ -38,7 +38,7 @@ _FLOAT4_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).ast
 def quantize_mx(
     call: Call, dst: NkiTensor, src: NkiTensor, dst_scale: NkiTensor, name: str | None = None
 ) -> None:
-    """Quantize to MXFP8. Each quadrant's 4 rows of scales go to the same quadrant of `dst_scale`."""
+    """Quantize to MXFP8. A quadrant's 4 rows of scales go to that quadrant of `dst_scale`."""
     expect_available(call, "this instruction", 4)
     expect_tiles(call, SBUF, dst=dst, src=src)
     expect_dtype(call, (dtypes.float16, dtypes.bfloat16), src=src)
@@ -83,7 +83,7 @@ def nc_matmul_mx(
     accumulate: bool | None = None,
     name: str | None = None,
 ) -> None:
-    """`nc_matmul` of scaled MX tiles, which contracts the partitions and each element's 4 values."""
+    """`nc_matmul` of scaled MX tiles, contracting the partitions and each element's 4 values."""
     expect_available(call, "this instruction", 4)
     tensor_engine.check_buffers(call, dst, stationary, moving)
     _expect_packed(call, "stationary", stationary, _PACKED)
