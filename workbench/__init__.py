@@ -30,7 +30,7 @@ _ON_FIRST_USE = {
     "probe": "probes",
     "save": "saving",
     "step": "display.stepper",
-    "sweep": "sweeps",
+    "sweep": "display.sweep",
 }
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from workbench import display
 from workbench.display.explorer import explore
-from workbench.display.style import figure
+from workbench.display.style import PALETTE, figure
 
-__all__ = ["explore", "figure"]
+__all__ = ["PALETTE", "explore", "figure"]
 
 
 def __getattr__(name: str) -> Any:
