@@ -17,8 +17,8 @@ from compare import best_seconds, peak_bytes, report
 import workbench as wb
 from workbench.reduce import Batched, Blocked, OneHot, explain, segment_sum
 
-POINTS = (2**10, 2**12, 2**14, 2**17, 2**20)
-BINS = (2, 16, 64, 512, 4096)
+POINTS = (2**10, 2**13, 2**16, 2**20)
+BINS = (2, 64, 512, 4096)
 ROWS = (1, 4, 16)
 FLAGS = (True, False)
 CONFIGS = [

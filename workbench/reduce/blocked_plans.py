@@ -90,12 +90,14 @@ def _plan(config: Blocked, problem: Problem, shape: Shape, group: int) -> Plan:
     moving = shape.depth * shape.radix * group
     block.matmul(banks * shape.columns / group, stationary // banks, moving, problem.mask_bytes)
 
-    passes = ceil_div(problem.rows, shape.rows)
+    passes = parts * ceil_div(problem.rows, shape.rows)
     fixed, per_row = _column_bytes(problem, shape.highs, shape.radix)
     two_fit = 2 * shape.columns * (fixed + shape.rows * per_row) <= target.sbuf_usable_bytes
     work = Tally(target)
     work.then(block, passes * points / (PARTITIONS * shape.columns), two_fit)
-    work.then(_store(problem, shape, group), banks)
+    store = _store(problem, shape, group)
+    work.then(store, banks)
+    work.beside(store, banks * (passes - 1))
     shift = shape.radix.bit_length() - 1
     options = shape.rows, shape.columns, shift, group, on_scalar, narrow, in_psum
     bins = shape.highs * shape.radix
@@ -115,9 +117,9 @@ def _weigh(block: Tally, problem: Problem, shape: Shape, narrow: bool) -> bool:
     elements, counting = shape.depth * columns, problem.encoding == "count"
     if radix == 1:
         return False
-    block.elementwise(2, columns)
+    block.compare(2, columns)
     if narrow and (counting or elements <= FEW):
-        block.elementwise(1, radix * columns, 2)
+        block.compare(1, radix * columns, 2)
         block.elementwise(not counting, radix * elements, 2)
         return False
     if counting:
@@ -145,9 +147,9 @@ def _match(block: Tally, shape: Shape, narrow: bool) -> int:
     # Round to whichever side leaves the busier engine less to do.
     on_scalar = min(highs, max(0, int(balance + vector_ns / (vector_ns + scalar_ns))))
     if narrow:
-        block.elementwise(on_scalar < highs, (highs - on_scalar) * columns, 2)
+        block.compare(on_scalar < highs, (highs - on_scalar) * columns, 2)
     else:
-        block.elementwise(highs - on_scalar, columns)
+        block.compare(highs - on_scalar, columns)
     block.scalar(on_scalar, columns)
     block.scalar(on_scalar > 0, on_scalar * columns)
     return on_scalar

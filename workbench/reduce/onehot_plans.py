@@ -30,7 +30,7 @@ def plan_one_hot(config: OneHot, problem: Problem) -> Plan:
 
     block, store = Tally(problem.target), Tally(problem.target)
     block.load(problem, rows, columns)
-    block.elementwise(1, bins * columns, 2)
+    block.compare(1, bins * columns, 2)
     if by_matmul:
         block.matmul(columns, depth, bins, problem.mask_bytes)
         store.vector(1, bins)
@@ -46,11 +46,11 @@ def plan_one_hot(config: OneHot, problem: Problem) -> Plan:
         store.matmul(1, 1, depth * bins, 4)
         store.vector(1, depth * bins)
         store.dma(1, 1, 4 * depth * bins, 1)
-    passes = ceil_div(problem.rows, rows) * ceil_div(problem.bins, bins)
+    passes = parts * ceil_div(problem.rows, rows) * ceil_div(problem.bins, bins)
     work = Tally(problem.target)
     work.then(block, passes * points / (PARTITIONS * columns))
     work.then(store)
-    work.add(store, passes - 1)
+    work.beside(store, passes - 1)
     kernel = matmul_kernel if by_matmul else multiply_kernel
     options = rows, columns, bins, config.points_inner
     return Plan(config, problem, kernel, options, parts, points, problem.bins, work)

@@ -31,12 +31,12 @@ class Plan:
     parts: int  # on each core
     part_points: int
     bins: int  # with padding
-    work: Tally  # of one core, for one part
+    work: Tally  # of one core
 
     def __post_init__(self) -> None:
         problem = self.problem
         slots = self.parts * problem.cores
-        instructions = round(self.work.instructions * slots * problem.shards)
+        instructions = round(self.work.instructions * problem.cores * problem.shards)
         require(self.config, "instructions", instructions, MAX_INSTRUCTIONS)
         inputs = self.points * problem.rows * (problem.planes if problem.largest_term else 1)
         partials = slots * problem.rows * problem.planes * self.bins
@@ -79,14 +79,14 @@ class Plan:
             ending.dma(1, slots, 4 * share, strided=slots > 1)
             ending.vector(1, slots * share)
             ending.dma(1, self.halves, 4 * share)
-        return problem.target.launch_ns + self.parts * self.work.elapsed_ns + ending.in_series_ns()
+        return problem.target.launch_ns + self.work.elapsed_ns + ending.in_series_ns()
 
 
 def cheapest(plans: list[Plan]) -> Plan:
     """The fastest, or one nearly as fast that is much shorter to compile and to emulate."""
     fastest = min(plan.rough_ns for plan in plans)
     near = [plan for plan in plans if plan.rough_ns <= TIE * fastest]
-    return min(near, key=lambda plan: plan.rough_ns + plan.parts * plan.work.instructions)
+    return min(near, key=lambda plan: plan.rough_ns + plan.work.instructions)
 
 
 def require(config: Config, what: str, need: int, limit: int, advice: str = "") -> None:

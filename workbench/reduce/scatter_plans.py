@@ -56,7 +56,7 @@ def plan_batched(config: Batched, problem: Problem) -> Plan:
     piece.then(_fold(problem, lanes, depth, cell_bytes, config.batches_inner), tables)
 
     options = rows, columns, batches, config.batches_inner, config.contiguous
-    work = _in_passes(piece, ceil_div(problem.rows, rows))
+    work = _in_passes(piece, parts * ceil_div(problem.rows, rows))
     return Plan(config, problem, batched_kernel, options, parts, points, problem.bins, work)
 
 
@@ -81,7 +81,7 @@ def plan_scatter_set(config: OneHot, problem: Problem) -> Plan:
     ):
         piece.then(stage, points // PARTITIONS)
     options = rows, columns, config.points_inner
-    work = _in_passes(piece, ceil_div(problem.rows, rows))
+    work = _in_passes(piece, parts * ceil_div(problem.rows, rows))
     return Plan(config, problem, scatter_set_kernel, options, parts, points, problem.bins, work)
 
 

@@ -21,6 +21,8 @@ class Tally:
     tensor_ns: float = 0.0
     dma_ns: float = 0.0
     latency_ns: float = 0.0  # waits that keep no engine busy
+    values_ns: float = 0.0  # the share of dma_ns that follows the indices
+    compare_ns: float = 0.0  # the share of vector_ns that needs the indices alone
     elapsed_ns: float = 0.0  # of the stages taken in with `then`
     instructions: float = 0.0
 
@@ -30,6 +32,12 @@ class Tally:
 
     def elementwise(self, count: float, elements: float, inputs: int = 1) -> None:
         self.vector(count, elements * inputs / self.target.vector_sbuf_ports)
+
+    def compare(self, count: float, elements: float, inputs: int = 1) -> None:
+        """Elementwise work that can start while the values are still loading."""
+        before = self.vector_ns
+        self.elementwise(count, elements, inputs)
+        self.compare_ns += self.vector_ns - before
 
     def scalar(self, count: float, cycles: float) -> None:
         self.instructions += count
@@ -76,16 +84,18 @@ class Tally:
             self.elementwise(3, columns * 4 / 3)
         if problem.value_bytes:
             together = 1 if columns >= LONG_ROW else rows
-            row_bytes = columns * problem.value_bytes
+            row_bytes, before = columns * problem.value_bytes, self.dma_ns
             self.dma(rows / together, together, row_bytes, strided=together > 1, prebuilt=True)
+            self.values_ns = self.dma_ns - before
         if problem.encoding == "guarded":
             self.elementwise(6, rows * columns * 4 / 3)
         elif problem.encoding.endswith("bytes"):
             self.elementwise(problem.planes, rows * columns)
 
     def in_series_ns(self) -> float:
-        computing = max(self.vector_ns, self.scalar_ns) + self.tensor_ns
-        return self.latency_ns + self.dma_ns + computing
+        vector_ns = self.vector_ns - min(self.compare_ns, self.values_ns)
+        scalar_ns = self.scalar_ns - self.values_ns
+        return self.latency_ns + self.dma_ns + max(vector_ns, scalar_ns) + self.tensor_ns
 
     def busiest(self) -> tuple[float, str]:
         return max(
@@ -101,6 +111,12 @@ class Tally:
         repeat = stage.busiest()[0] if overlap else alone
         self.elapsed_ns += alone + (times - 1) * repeat
         self.add(stage, times)
+
+    def beside(self, stage: Tally, times: float) -> None:
+        """Add repeats of a stage that take time only as far as they load the busiest engine."""
+        before = self.busiest()[0]
+        self.add(stage, times)
+        self.elapsed_ns += self.busiest()[0] - before
 
     def add(self, stage: Tally, times: float) -> None:
         self.vector_ns += times * stage.vector_ns
