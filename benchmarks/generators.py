@@ -22,7 +22,7 @@ def emulator_memory() -> None:
     for n in (N, 4 * N, 16 * N):
         peak = peak_bytes(lambda n=n: wb.random.normal(n, runner="emulator", target="trn1"))
         what = f"2^{n.bit_length() - 1} normals: peak memory over the output plus one SBUF"
-        report(what, peak / (4 * n + TILE_SET_BYTES), "about 1 or less")
+        report(what, peak / (4 * n + TILE_SET_BYTES), "level as n grows")
 
 
 def reference_time() -> None:

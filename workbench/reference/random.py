@@ -9,23 +9,29 @@ PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _THREEFRY_ROTATIONS = ((10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20))
 _THREEFRY_PARITY = 0x1BD11BDA
 
-_CHUNK = 8192  # blocks at a time: their temporaries stay in the processor's cache
+_CHUNK = 16384  # blocks at a time: their temporaries stay in the processor's cache
 
 
-def mulhilo32(a: np.ndarray, b: np.ndarray | np.uint32) -> tuple[np.ndarray, np.ndarray]:
+def mulhilo32(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     product = np.multiply(a, b, dtype=np.uint64)
     return (product >> 32).astype(np.uint32), product.astype(np.uint32)
 
 
 def philox4x32(counters: np.ndarray, keys: np.ndarray, rounds: int = 10) -> np.ndarray:
-    x0, x1, x2, x3 = counters.T
-    k0, k1 = keys.T
+    """Works in place on uint64 rows, words 0 and 2 together and words 1 and 3 together."""
+    even, odd, key = (
+        rows.astype(np.uint64, order="C") for rows in (counters.T[0::2], counters.T[1::2], keys.T)
+    )
+    multipliers, key_steps = np.array([PHILOX_MULTIPLIERS, PHILOX_KEY_STEPS], np.uint64)[..., None]
     for _ in range(rounds):
-        high0, low0 = mulhilo32(x0, np.uint32(PHILOX_MULTIPLIERS[0]))
-        high1, low1 = mulhilo32(x2, np.uint32(PHILOX_MULTIPLIERS[1]))
-        x0, x1, x2, x3 = high1 ^ x1 ^ k0, low1, high0 ^ x3 ^ k1, low0
-        k0, k1 = k0 + np.uint32(PHILOX_KEY_STEPS[0]), k1 + np.uint32(PHILOX_KEY_STEPS[1])
-    return np.stack([x0, x1, x2, x3], axis=1)
+        even *= multipliers
+        products = even[::-1]
+        odd ^= key
+        odd ^= products >> 32
+        odd &= 0xFFFFFFFF
+        even, odd = odd, products
+        key += key_steps
+    return np.stack([even[0], odd[0], even[1], odd[1]], 1, dtype=np.uint32, casting="unsafe")
 
 
 def threefry4x32(counters: np.ndarray, keys: np.ndarray, rounds: int = 20) -> np.ndarray:
