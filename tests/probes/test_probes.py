@@ -62,10 +62,10 @@ def test_a_device_that_disagrees(machine, monkeypatch):
         return run
 
     monkeypatch.setattr(asking, "launch", device)
-    report = wb.probe("hardware", only=["multiply-overflow", "exp", "log", "vector-add"])
-    assert [r.name for r in report.disagreements] == ["multiply-overflow", "log", "vector-add"]
+    report = wb.probe("hardware", only=["multiply-overflow", "exp", "log", "vector-float32"])
+    assert [r.name for r in report.disagreements] == ["multiply-overflow", "log", "vector-float32"]
     assert (report["exp"].max_ulp, report["log"].max_ulp) == (5, 400)
-    assert report["vector-add"].measured_ns == 50
+    assert report["vector-float32"].measured_ns == 50
 
 
 def test_a_failed_probe_is_recorded_without_paths_and_a_busy_device_stops_all(machine):

@@ -19,7 +19,7 @@ import nki.language as nl
 
 FIRST_CELL = """
 import dataclasses, enum, functools, math, typing
-import matplotlib, pytest  # neither is in the SDK's environment
+import greenlet, pytest  # neither is in the SDK's environment
 import nki, nki.isa as nisa, nki.language as nl
 from nki.isa import dma_copy
 from tests.standins import kernels

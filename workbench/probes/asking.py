@@ -8,9 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from workbench import __version__
-from workbench.arguments import one_of
-from workbench.probes.catalogue import ACTIVATIONS, COMPILER, COSTS, GROUPS, Probe, all_probes
-from workbench.probes.report import AGREES, DIFFERS, FAILED, ProbeReport, ProbeResult
+from workbench.probes.catalogue import ACTIVATIONS, COMPILER, COSTS, Probe, all_probes
+from workbench.probes.report import AGREES, DIFFERS, FAILED, ProbeReport, ProbeResult, select
 from workbench.runners.dispatch import launch
 from workbench.runners.outputs import first_difference
 from workbench.runners.run import Run
@@ -47,13 +46,9 @@ def run_probes(
 
 
 def _select(only: str | Sequence[str] | None) -> list[Probe]:
-    probes = all_probes()
     if only is None:
-        return probes
-    known = [*GROUPS, *(each.name for each in probes)]
-    names = only if isinstance(only, list | tuple | set) else [only]
-    wanted = {one_of("only", name, known) for name in names}
-    return [each for each in probes if wanted & {each.name, each.group}]
+        return all_probes()
+    return select(all_probes(), only if isinstance(only, list | tuple | set) else [only])
 
 
 def _can_answer(runner: str, chosen: Probe) -> bool:

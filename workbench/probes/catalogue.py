@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.kernels import probes as kernels
 
-VALUES, ACTIVATIONS, COMPILER, COSTS = GROUPS = ("values", "activations", "compiler", "costs")
+VALUES, ACTIVATIONS, COMPILER, COSTS = "values", "activations", "compiler", "costs"
 
 
 class Probe(NamedTuple):
@@ -185,43 +185,35 @@ def _activations() -> Iterator[Probe]:
 
 def _compiler() -> Iterator[Probe]:
     ones = np.ones((2, 2), np.float32)
-    questions = {
-        "divide": ("tensor_tensor cannot divide", kernels.pairwise, ones, ones, "divide", "vector"),
-        "log-bias": (
-            "A log with a constant bias compiles only from trn2 on",
-            kernels.log_with_constant_bias,
-            ones,
-        ),
-    }
-    for name, (assumption, kernel, *args) in questions.items():
-        yield Probe(name, COMPILER, assumption, kernel, tuple(args))
+    division = ones, ones, "divide", "vector"
+    yield Probe("divide", COMPILER, "tensor_tensor cannot divide", kernels.pairwise, division)
+    assumption = "A log with a constant bias compiles only from trn2 on"
+    yield Probe("log-bias", COMPILER, assumption, kernels.log_with_constant_bias, (ones,))
 
 
 def _costs() -> Iterator[Probe]:
     def tile(dtype: Any = np.float32, width: int = 512) -> np.ndarray:
         return np.ones((128, width), dtype)
 
-    on_tile, narrow = kernels.repeat_on_tile, ml_dtypes.bfloat16
-    steps = {
-        "vector-add": ("A float32 tensor_tensor of (128, 512)", on_tile, tile(), "vector"),
-        "vector-bfloat16": ("A bfloat16 tensor_tensor of (128, 512)", on_tile, tile(narrow), "vector"),
-        "gpsimd-add": ("A uint32 tensor_tensor of (128, 512)", on_tile, tile(np.uint32), "gpsimd"),
-        "tensor-scalar": ("A float32 tensor_scalar of (128, 512)", on_tile, tile(), "tensor_scalar"),
-        "reciprocal-cost": ("A reciprocal of (128, 512)", on_tile, tile(), "reciprocal"),
-        "activation": ("An activation of (128, 512)", on_tile, tile(), "activation"),
-        "handover": ("From Scalar to Vector and back, (128, 1)", on_tile, tile(width=1), "handover"),
-        "matmul-bfloat16": ("A bfloat16 matmul of 128 x 128 x 512", kernels.repeat_matmul, tile(narrow)),
-        "matmul-float32": ("A float32 matmul of 128 x 128 x 512", kernels.repeat_matmul, tile()),
-        "dma-small": ("A load and a store of 512 bytes", kernels.repeat_round_trip, tile(width=1)),
-        "dma-large": ("A load and a store of 1 MiB", kernels.repeat_round_trip, tile(width=2048)),
-        "dma-gather": ("A gather of 128 words", kernels.repeat_gather, tile(np.int32, 1)),
-    }  # fmt: skip
-    yield Probe(
-        "launch",
-        COSTS,
-        "A kernel that copies one word",
-        kernels.repeat_round_trip,
-        (tile()[:1, :1], 1),
-    )
-    for name, (assumption, kernel, *args) in steps.items():
-        yield Probe(name, COSTS, assumption, kernel, tuple(args), repeats=True)
+    def step(name: str, what: str, kernel: Any, *args: Any) -> Probe:
+        return Probe(name, COSTS, what, kernel, args, repeats=True)
+
+    on_tile, round_trip = kernels.repeat_on_tile, kernels.repeat_round_trip
+    yield Probe("launch", COSTS, "A kernel that copies one word", round_trip, (_row("f4", 1), 1))
+    for data in (tile(), tile(ml_dtypes.bfloat16)):
+        kind = data.dtype.name
+        yield step(f"vector-{kind}", "A tensor_tensor of (128, 512)", on_tile, data, "vector")
+        yield step(f"matmul-{kind}", "A matmul of 128 x 128 x 512", kernels.repeat_matmul, data)
+    yield step("gpsimd-add", "A uint32 add of (128, 512)", on_tile, tile(np.uint32), "gpsimd")
+    for call in ("tensor_scalar", "reciprocal", "activation"):
+        yield step(
+            f"{call.replace('_', '-')}-cost",
+            f"A float32 {call} of (128, 512)",
+            on_tile,
+            tile(),
+            call,
+        )
+    yield step("handover", "From Scalar to Vector and back", on_tile, tile(width=1), "handover")
+    yield step("dma-small", "A load and a store of 512 bytes", round_trip, tile(width=1))
+    yield step("dma-large", "A load and a store of 1 MiB", round_trip, tile(width=2048))
+    yield step("dma-gather", "A gather of 128 words", kernels.repeat_gather, tile(np.int32, 1))

@@ -5,17 +5,20 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
+from workbench.arguments import one_of
 from workbench.files import UnreadableFile, check_header, replacing
 from workbench.showable import Showable
 from workbench.timing import text
 
 FORMAT, VERSION = "nki-workbench probes", 1
 AGREES, DIFFERS, FAILED, NOT_RUN = "agrees", "differs", "failed", "not run"
+
+Named = TypeVar("Named", bound=Any)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,10 @@ class ProbeReport(Showable):
     def __getitem__(self, name: str) -> ProbeResult:
         return {result.name: result for result in self}[name]
 
+    def only(self, *names: str) -> ProbeReport:
+        """The part of the report for these probes or groups."""
+        return replace(self, results=tuple(select(self.results, names)))
+
     @property
     def disagreements(self) -> list[ProbeResult]:
         return [result for result in self if result.verdict == DIFFERS]
@@ -81,6 +88,13 @@ class ProbeReport(Showable):
         record = {"format": FORMAT, "version": VERSION, **asdict(self)}
         with replacing(path) as file:
             file.write(json.dumps(record, indent=1).encode() + b"\n")
+
+
+def select(probes: Sequence[Named], names: Iterable[object]) -> list[Named]:
+    """The probes, or results, that have one of `names` as their name or group."""
+    known = [*dict.fromkeys(each.group for each in probes), *(each.name for each in probes)]
+    wanted = {one_of("a probe or group", name, known) for name in names}
+    return [each for each in probes if wanted & {each.name, each.group}]
 
 
 def load_report(path: str | os.PathLike[str]) -> ProbeReport:

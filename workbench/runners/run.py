@@ -12,7 +12,7 @@ import numpy as np
 from workbench.showable import Showable
 from workbench.timing import Timeline, schedule
 from workbench.timing.text import duration
-from workbench.trace import Finding, Trace
+from workbench.trace import Finding, Findings, Trace
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,7 +55,7 @@ class Run(Showable):
     lnc: int
     nki_version: str
     trace: Trace | None = None
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=Findings)
     measured: Measurement | None = None  # only from a device
 
     @cached_property

@@ -36,6 +36,7 @@ PRECHECK_VARIABLE = "WORKBENCH_PRECHECK"
 MEASURE_VARIABLE = "WORKBENCH_MEASURE"
 KEEP_VARIABLE = "WORKBENCH_ARTIFACTS"
 
+_EMULATORS_OWN = ("emulator-limit", "not-emulated")
 _WITHOUT_TIMES = f"set {MEASURE_VARIABLE}=0 to run without measuring"
 
 
@@ -99,16 +100,16 @@ def _checked_run(
         _refuse(lnc.findings)
 
     simulated = settings.runner == "simulator"
-    call = for_emulator((function, *copy_arrays((tuple(args), dict(kwargs)))))
+    function, args, kwargs = for_emulator((function, *copy_arrays((tuple(args), dict(kwargs)))))
     try:
         # The simulator will print for itself.
         with contextlib.redirect_stdout(io.StringIO()) if simulated else contextlib.nullcontext():
-            run = replace(emulate(*call, settings), runner=settings.runner)
+            run = replace(emulate(function, args, kwargs, settings), runner=settings.runner)
     except KernelError as error:
-        run.findings = [
-            replace(f, severity=WARNING) if f.code == "emulator-limit" else f
-            for f in error.findings
-        ]
+        # The emulator's own limits are no fault of the kernel.
+        run.findings.extend(
+            replace(f, severity=WARNING) if f.code in _EMULATORS_OWN else f for f in error.findings
+        )
     # The simulator compiles nothing, so an error costs no time there, and it may judge otherwise.
     if not simulated and any(finding.severity == ERROR for finding in run.findings):
         _refuse(sorted(run.findings, key=lambda finding: finding.severity != ERROR))
@@ -200,7 +201,7 @@ def _explaining(
     try:
         yield
     except KernelError as error:
-        findings = error.findings
+        findings = list(error.findings)
     except TimeoutError:
         cause = f"the run was ended after {supervisor.seconds:g} s, while {supervisor.stage}"
         findings = [failure.finding("timeout", cause, f"Raise {TIMEOUT_VARIABLE} if it needs more")]

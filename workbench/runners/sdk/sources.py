@@ -36,7 +36,7 @@ class Sources:
         code = function.__code__
         node = self._function_node(function)
         lines = _Lines(code.co_filename, node)
-        early = {}
+        early: dict[str, Any] = {}
         for expression, value in _defaults(node, function):
             if not (isinstance(expression, ast.Constant) and expression.value == value):
                 early[placeholder := f"default_{len(early)}{suffix}"] = value
@@ -158,13 +158,13 @@ class _Lines:
 
 def _defines(node: ast.AST, code: CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        first_line = min(part.lineno for part in (node, *node.decorator_list))
+        first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
         return node.name == code.co_name and first_line == code.co_firstlineno
     if isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
         body = node.body
         low, high = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
         spans = [span for span in code.co_positions() if span[2] or span[3]]
-        inside = all(low <= (span[0], span[2]) and (span[1], span[3]) <= high for span in spans)  # type: ignore[operator]
+        inside = all(low <= (span[0], span[2]) and (span[1], span[3]) <= high for span in spans)
         return node.lineno == code.co_firstlineno and inside
     return False
 
