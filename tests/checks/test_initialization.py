@@ -154,3 +154,15 @@ def test_a_predicated_copy_needs_something_under_it():
 
     assert "predicate" in only(findings(kernel, X, (False,)), "uninitialized-read").message
     assert findings(kernel, X, (False, True)) == []
+
+
+def test_an_indirect_operand_reads_only_the_columns_that_it_names():
+    def kernel(column):
+        table, index = nl.ndarray((16, 64), nl.float32, nl.sbuf), filled((16, 1), column, nl.uint16)
+        nisa.memset(table[:, :8], 1)
+        nisa.tensor_copy(filled((16, 16)), table.indirect(index))  # fault
+
+    assert findings(kernel, 7, target="trn3") == []
+    assert (
+        "first at [0, 9]" in only(findings(kernel, 9, target="trn3"), "uninitialized-read").message
+    )

@@ -131,3 +131,9 @@ def test_a_runtime_that_differs_gets_a_note():
 def test_bad_arguments(arguments):
     with pytest.raises((TypeError, ValueError), match=r"trn9|grid|env"):
         wb.check_lnc(*arguments)
+
+
+def test_the_card_keeps_the_user_s_text_as_text():
+    card = wb.check_lnc("trn2", {"<b>rope": 1}, {})._repr_html_()
+    assert "&lt;b&gt;rope" in card
+    assert f"export {VARIABLE}=2" in card

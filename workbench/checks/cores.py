@@ -198,7 +198,7 @@ def _explain(race: _Race) -> str:
     cure = (
         "Give each core its own part by nl.program_id(0)"
         if writes
-        else "Put nisa.core_barrier(tensor, (0, 1)) between the two"
+        else "Put nisa.core_barrier(tensor, (0, 1)) between the two, or give each core its own part"
     )
     return (
         f"core {instruction.core}'s {instruction.op} {'writes' if writes else 'reads'} "

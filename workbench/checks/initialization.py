@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
@@ -25,6 +26,7 @@ class _Written:
     def __init__(self, trace: Trace, target: Target) -> None:
         self.whole = {buffer for buffer in trace.buffers if buffer.role != "local"}
         self.maps = ElementMaps(target)
+        self._to_go: dict[Buffer, int] = {}
         self.predicated: dict[Buffer, set[Hashable]] = {}
 
     def leaves_gaps(self, instruction: Instruction, region: Region) -> bool:
@@ -40,17 +42,27 @@ class _Written:
         buffer = region.buffer
         if covers_buffer(region):
             self.whole.add(buffer)
-            if buffer.address is None:
-                return
-        self.maps[buffer].set(region, True)
+            if buffer.address is not None:
+                self.maps[buffer].set(region, True)
+            return
+        cells = self.maps[buffer]
+        cells.set(region, True)
+        # A buffer filled in parts becomes whole too. Looking only once per size written is cheap.
+        self._to_go[buffer] = self._to_go.get(buffer, buffer.nbytes) - region.nbytes
+        if self._to_go[buffer] <= 0:
+            del self._to_go[buffer]
+            if cells.get(_all_of(buffer)).all():
+                self.whole.add(buffer)
 
     def missing(self, region: Region) -> np.ndarray | None:
         cells = self.maps[region.buffer].get(region)
-        if not cells.all():
-            return ~cells
-        if covers_buffer(region):
-            self.whole.add(region.buffer)
-        return None
+        return None if cells.all() else ~cells
+
+
+def _all_of(buffer: Buffer) -> Region:
+    itemsize = math.gcd(4, buffer.row_bytes)
+    columns = buffer.row_bytes // itemsize
+    return Region(buffer, buffer.dtype, itemsize, (buffer.partitions, columns), (columns, 1), 0)
 
 
 def check_initialization(

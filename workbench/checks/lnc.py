@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -77,15 +77,26 @@ class LncReport(Showable):
     def __bool__(self) -> bool:
         return self.ok
 
-    def __repr__(self) -> str:
+    def _rows(self) -> list[tuple[str, str, str]]:
+        """Who has a degree, the degree, and where it comes from."""
         rows = [(launch.call + launch.where, degree) for launch, degree in self.kernels]
         rows += [("compiler", self.compiler), ("runtime", self.runtime)]
-        width = max(len(who) for who, _ in rows)
+        return [
+            (who, "?" if value is None else str(value), origin) for who, (value, origin) in rows
+        ]
+
+    def _faults(self) -> list[Finding]:
+        """The findings without the fix, which each of them repeats."""
+        advice = _advice(self.fix)
+        return [replace(f, message=f.message.removesuffix(advice)) for f in self.findings]
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        width = max(len(who) for who, _, _ in rows)
         verdict = "ok" if self.ok else ", ".join(dict.fromkeys(f.code for f in self.findings))
         lines = [f"LNC on {self.target} with NKI {self.nki_version}: {verdict}"]
-        for who, (value, origin) in rows:
-            lines.append(f"  {who:<{width}}  {'?' if value is None else value}  from {origin}")
-        lines += [repr(finding).removesuffix(_advice(self.fix)) for finding in self.findings]
+        lines += [f"  {who:<{width}}  {value}  from {origin}" for who, value, origin in rows]
+        lines += map(repr, self._faults())
         lines += [f"fix: {change}" for change in self.fix]
         return "\n".join(lines + [f"note: {note}" for note in self.notes])
 
