@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from workbench.emulator.machine import fail
@@ -17,7 +19,7 @@ _GROUP = 16
 def index_in_use(tensor: NkiTensor) -> NkiTensor | VirtualRegister:
     """The part of a view's index that is read: a pattern may have fewer rows than indices."""
     assert tensor._indirection is not None
-    kind, index = tensor._indirection[:2]
+    kind, index = tensor._indirection.kind, tensor._indirection.index
     if kind != "vector" or isinstance(index, VirtualRegister):
         return index
     rows, partitions = tensor.shape[0], index.shape[0]
@@ -70,7 +72,7 @@ class Resolved:
     def _view(self, region: Region) -> np.ndarray:
         return self.tensor._storage.view(region, self.tensor.dtype)
 
-    def _target(self) -> tuple[np.ndarray, object]:
+    def _target(self) -> tuple[np.ndarray, Any]:
         """An array over the buffer, and the key that picks the view's elements from it."""
         region = self.tensor._region
         first = int(self.shifts.min())
@@ -91,14 +93,14 @@ class Resolved:
         values = np.zeros(self.tensor.shape, self.tensor.dtype.storage)
         if self.shifts.size:
             array, key = self._target()
-            values[... if self.kept.all() else self.kept] = array[key]  # type: ignore[index]
+            values[... if self.kept.all() else self.kept] = array[key]
         return values
 
     def write(self, values: np.ndarray) -> None:
         if self.shifts.size:
             array, key = self._target()
             values = np.broadcast_to(values, self.tensor.shape)
-            array[key] = values if self.kept.all() else values[self.kept]  # type: ignore[index]
+            array[key] = values if self.kept.all() else values[self.kept]
 
     def repeats(self) -> tuple[int, np.ndarray] | None:
         """An index that occurs more than once within bounds, and the rows where it does."""

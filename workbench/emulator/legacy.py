@@ -111,7 +111,7 @@ def describe_legacy_source(file: str) -> str:
 
 def _imported_names(nodes: list[ast.AST]) -> dict[str, str]:
     """The full name behind each name that the source imports from `neuronxcc`."""
-    origins = {}
+    origins: dict[str, str] = {}
     for node in nodes:
         if isinstance(node, ast.Import):
             origins |= {alias.asname: alias.name for alias in node.names if alias.asname}

@@ -18,6 +18,8 @@ from workbench.targets import Target, find_target, older
 from workbench.trace import ERROR, Finding, KernelError, Trace
 
 OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_STEPS_PER_CONDITION = 20
+_ESTIMATE_ALLOWANCE = 4  # a run without arithmetic is quicker, so it may be this much longer
 _running: ContextVar[Core] = ContextVar("core")
 
 
@@ -137,6 +139,7 @@ class Machine:
         self.meetings: dict[Hashable, Meeting] = {}
         self.scheduler = getcurrent()
         self.steps = 0
+        self.max_steps = options.max_instructions * (1 if options.computes else _ESTIMATE_ALLOWANCE)
         self.live_bytes = 0
 
     def core(self, rank: int, index: int) -> Core:
@@ -145,14 +148,21 @@ class Machine:
     def step(self) -> None:
         """Count an instruction, an allocation or a device loop's iteration against the limit."""
         self.steps += 1
-        if self.steps > self.options.max_instructions:
-            self.stop_at_limit(f"the kernel passed {self.options.max_instructions:,} steps")
+        if self.steps > self.max_steps:
+            self.stop_at_limit("the kernel is still running")
+
+    def step_while(self) -> None:
+        """A loop that only its data can end is the likeliest runaway, so it counts for more."""
+        self.steps += _STEPS_PER_CONDITION
+        if self.steps > self.max_steps:
+            counted = f"each test of it counts as {_STEPS_PER_CONDITION} steps"
+            self.stop_at_limit(f"this loop's condition is still not 0, and {counted}")
 
     def stop_at_limit(self, what: str) -> NoReturn:
         fail(
             "emulator-limit",
-            f"{what}. The limit is {self.options.max_instructions:,} instructions and allocations. "
-            f"If this loop is meant to run that long, raise {MAX_INSTRUCTIONS_VARIABLE}",
+            f"{what}. The limit is {self.max_steps:,} steps: instructions, allocations and "
+            f"iterations. If it is meant to run that long, raise {MAX_INSTRUCTIONS_VARIABLE}",
         )
 
     def run(self, program: Callable[[Core], Any]) -> list[Any]:

@@ -30,27 +30,27 @@ NOT_EMULATED = {
 }
 
 
-class _Module(ModuleType):
-    def __getattr__(self, name: str) -> NoReturn:
-        path = f"{self.__name__}.{name}"
-        if path in NOT_EMULATED:
-            raise AttributeError(f"{path} is not emulated: {NOT_EMULATED[path]}")
-        if name in LEGACY_NAMES:
-            raise AttributeError(
-                f"{path} belongs to the legacy NKI API and is gone. Use {LEGACY_NAMES[name]}"
-            )
-        known = self.__dict__["__all__"]
-        raise AttributeError(f"{self.__name__} has no name {name!r}{suggest(name, known)}")
-
-    def __or__(self, other: Any) -> Any:
-        """Kernels annotate with `nki.dtype | None`, although `nki.dtype` is a module."""
-        return Any
+def _explain_missing(module: ModuleType, name: str) -> NoReturn:
+    path = f"{module.__name__}.{name}"
+    if path in NOT_EMULATED:
+        raise AttributeError(f"{path} is not emulated: {NOT_EMULATED[path]}")
+    if name in LEGACY_NAMES:
+        raise AttributeError(
+            f"{path} belongs to the legacy NKI API and is gone. Use {LEGACY_NAMES[name]}"
+        )
+    hint = "" if name.startswith("_") else suggest(name, module.__all__)
+    raise AttributeError(f"{module.__name__} has no name {name!r}{hint}")
 
 
 def new_module(name: str, names: Mapping[str, Any]) -> ModuleType:
-    module = _Module(name, f"The workbench's emulation of {name}.")
-    spec = ModuleSpec(name, None, is_package=True)
-    module.__dict__.update(names, __all__=sorted(names), __path__=[], __spec__=spec)
+    module = ModuleType(name, f"The workbench's emulation of {name}.")
+    module.__dict__.update(
+        names,
+        __all__=sorted(names),
+        __path__=[],
+        __spec__=ModuleSpec(name, None, is_package=True),
+        __getattr__=functools.partial(_explain_missing, module),
+    )
     return module
 
 

@@ -6,7 +6,8 @@ import builtins
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -26,7 +27,8 @@ _MEMORY_REGIONS = {region.value: region for region in MemoryRegion}
 _ALL = slice(None)
 
 
-class Indirection(NamedTuple):
+@dataclass(frozen=True)
+class Indirection:
     """A run-time addition to a view's offset: each value of `index`, times `stride`."""
 
     kind: str  # scalar, vector or free
@@ -124,7 +126,10 @@ class NkiTensor(NKIObject):
             raise TypeError("an indirect view, or a tensor in an estimate, has no values to show")
         return np.array(self._elements(), dtype)
 
-    __array_ufunc__ = None
+    def __array_ufunc__(self, ufunc: np.ufunc, *args: Any, **kwargs: Any) -> NoReturn:
+        problem = f"NumPy's {ufunc.__name__} cannot compute on a tensor of the device"
+        fail("wont-compile", f"{problem}. Use nki.language or nki.isa")
+
     __iter__ = None
 
     def _has_values(self) -> bool:
@@ -241,6 +246,11 @@ class NkiTensor(NKIObject):
     __sub__, __rsub__ = _python_operator("subtract"), _python_operator("subtract", True)
     __mul__, __rmul__ = _python_operator("multiply"), _python_operator("multiply", True)
     __truediv__, __rtruediv__ = _python_operator("divide"), _python_operator("divide", True)
+    __lt__, __le__ = _python_operator("less"), _python_operator("less_equal")
+    __gt__, __ge__ = _python_operator("greater"), _python_operator("greater_equal")
+    __and__, __or__ = _python_operator("bitwise_and"), _python_operator("bitwise_or")
+    __lshift__, __rshift__ = _python_operator("left_shift"), _python_operator("right_shift")
+    __xor__ = _python_operator("bitwise_xor")
 
     def _run_time_index(
         self, dim: int, index: Any, count: int, earlier: Indirection | None = None
@@ -252,7 +262,7 @@ class NkiTensor(NKIObject):
         if not 1 <= count <= self.shape[dim]:
             problem = f"a window of {count} does not fit dimension {dim}"
             fail("out-of-bounds", f"{problem}, of size {self.shape[dim]}")
-        view_rules.check_index(self, "scalar", index)
+        view_rules.check_index(self, "scalar", index, dim)
         return Indirection("scalar", index, self.strides[dim], self.shape[dim] - count)
 
     @_view_method("0.5")
@@ -402,7 +412,7 @@ class NkiTensor(NKIObject):
             step = layout.rescale(self.strides[dim], *sizes, f"the stride of dimension {dim}")
             indirection = Indirection(kind, index, step)
         elif self._indirection is not None:
-            indirection = self._indirection._replace(last=None)
+            indirection = replace(self._indirection, last=None)
         if indirection is not None and indirection.kind == "vector":
             result = result.splice(0, 1, result.shape[:1], (0,))
         if self._space in ON_CHIP:

@@ -1,4 +1,4 @@
-"""What assignment and arithmetic signs do to tensors, in terms of instructions."""
+"""What assignment and operators do to tensors, in terms of instructions."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def apply_operator(name: str, left: Any, right: Any) -> NkiTensor:
     note(
         "wont-compile",
         ERROR,
-        f"NKI's tensors have no arithmetic signs. Write nl.{name}(x, y), or nisa.tensor_tensor "
-        f"with op=nl.{name}",
+        f"Python's operators do not work on tensors. Write nl.{name}(x, y), or nisa.tensor_tensor "
+        f"with op=nl.{name}. To choose by a tensor's values, use nl.where or a device loop",
     )
     return getattr(elementwise, name)(left, right)

@@ -140,6 +140,10 @@ def _error(call: Call, message: str) -> None:
 
 
 def _member(call: Call, kind: type[Enum], value: Any) -> str:
+    if type(value) is int and value in [member.value for member in kind]:
+        value = kind(value)
+        spelt = f"nisa.{kind.__name__}.{value.name}"
+        call.error("wont-compile", f"{kind.__name__} is the number {value.value}. Pass {spelt}")
     expect_member(call, kind, kind.__name__, value)
     return value._name_
 
@@ -309,7 +313,7 @@ def _store_sum(call: Call, dst: NkiTensor, terms: list[np.ndarray], scales: Any)
     for term in terms[1:]:
         total = total + casts.to_float32(term)
     if dst.dtype.is_integer and all(term.dtype.kind in "iu" for term in terms):
-        exact = np.sum(terms, axis=0, dtype=np.int64)
+        exact = np.asarray(np.sum(terms, axis=0, dtype=np.int64))
         lost = (exact != total) & (exact >= dst.dtype.low) & (exact <= dst.dtype.high)
         if lost.any():
             advice = "Add 32-bit integers with nisa.tensor_tensor on GpSimd, which is exact"

@@ -33,31 +33,25 @@ def register_alloc(x: int | None = None) -> VirtualRegister:
 
 
 @instruction
-def register_move(
-    call: Call, dst: VirtualRegister, src: int | VirtualRegister, name: str | None = None
-) -> None:
+def register_move(call: Call, dst: VirtualRegister, src: int | VirtualRegister) -> None:
     """Put a constant, or another register's value, in a register."""
     _expect_writable(call, dst)
     value = call.use(src) if isinstance(src, VirtualRegister) else _constant(call.op, src)
-    call.issue("sync", (), (), name)
+    call.issue("sync", (), (), None)
     _assign(call, dst, value)
 
 
 @instruction
-def register_load(
-    call: Call, dst: VirtualRegister, src: NkiTensor, name: str | None = None
-) -> None:
+def register_load(call: Call, dst: VirtualRegister, src: NkiTensor) -> None:
     """Put a tensor's one element in a register."""
     _expect_writable(call, dst)
-    _load(call, dst, src, name)
+    _load(call, dst, src)
 
 
 @instruction
-def register_store(
-    call: Call, dst: NkiTensor, src: VirtualRegister, name: str | None = None
-) -> None:
+def register_store(call: Call, dst: NkiTensor, src: VirtualRegister) -> None:
     """Write a register's value to a tensor of one element."""
-    _store(call, dst, src, name)
+    _store(call, dst, src)
 
 
 def scalar_load(src: NkiTensor) -> NkiScalar:
@@ -69,7 +63,7 @@ def scalar_load(src: NkiTensor) -> NkiScalar:
 
 def _load_scalar(call: Call, dst: NkiScalar, src: NkiTensor) -> None:
     _expect_scalar_tensor(call, src=src)
-    _load(call, dst, src, None)
+    _load(call, dst, src)
 
 
 _scalar_load = instruction(_load_scalar, "scalar_load")
@@ -82,7 +76,7 @@ def scalar_store(call: Call, dst: NkiTensor, value: NkiScalar) -> None:
     if not isinstance(value, NkiScalar):
         problem = f"value must come from nisa.scalar_load, not be {value!r}"
         call.fail("invalid-operand", f"{problem}. Write a constant with nisa.memset")
-    _store(call, dst, value, None)
+    _store(call, dst, value)
 
 
 def _constant(op: str, value: Any) -> int:
@@ -127,17 +121,17 @@ def _assign(call: Call, register: VirtualRegister, value: int | None) -> None:
     register.value, register.written, register.after = value, True, (call._position,)
 
 
-def _load(call: Call, dst: VirtualRegister, src: NkiTensor, name: str | None) -> None:
+def _load(call: Call, dst: VirtualRegister, src: NkiTensor) -> None:
     _expect_one_element(call, src=src)
-    computes = call.issue("sync", (src,), (), name)
+    computes = call.issue("sync", (src,), (), None)
     _assign(call, dst, _bits(call.read(src)).item() if computes else None)
 
 
-def _store(call: Call, dst: NkiTensor, src: Any, name: str | None) -> None:
+def _store(call: Call, dst: NkiTensor, src: Any) -> None:
     _expect_one_element(call, dst=dst)
     if not isinstance(src, VirtualRegister):
         call.fail("invalid-operand", f"src must be a register, not {src!r}")
     value = call.use(src)
-    if call.issue("sync", (), (dst,), name):
+    if call.issue("sync", (), (dst,), None, constants=(value,)):
         low_bits = np.array(value, np.int64).astype(f"i{dst.dtype.itemsize}")
         call.write(dst, low_bits.view(dst.dtype.storage))

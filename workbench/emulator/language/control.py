@@ -35,9 +35,6 @@ __all__ = [
     "while_loop",
 ]
 
-# A loop that only its data can end is the likeliest runaway, so it meets the limit sooner.
-_STEPS_PER_WHILE_ITERATION = 20
-
 
 def ds(start: Any, size: int) -> DynamicSlice:
     """The slice `start : start + size`. From NKI 0.7, `start` may be a register or a tile."""
@@ -71,7 +68,7 @@ def program_ndim() -> int:
 def _within_limit(indices: builtins.range) -> builtins.range:
     if inside_kernel():
         machine = current_core().machine
-        if indices[machine.options.max_instructions :]:
+        if indices[machine.max_steps :]:
             count = (indices[-1] - indices[0]) // indices.step + 1
             machine.stop_at_limit(f"this loop has {count:,} iterations")
     return indices
@@ -119,7 +116,8 @@ def _device_indices(name: str, start: Any, stop: Any, step: Any) -> Iterator[Vir
 def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[VirtualRegister]:
     """A loop on the device, whose bounds may be registers. Each index is a read-only register."""
     require_parser("nl.dynamic_range", "nl.fori_loop")
-    return _device_indices("dynamic_range", *((0, start) if stop is None else (start, stop)), step)
+    lower, upper = (0, start) if stop is None else (start, stop)
+    return _device_indices("dynamic_range", lower, upper, step)
 
 
 @public
@@ -139,21 +137,16 @@ def while_loop(
     """While the register is not 0, call `body_fun` with it. It returns the next register."""
     require_version("nl.while_loop", "0.6", "`while register:`")
     _enter_device_loop("while_loop")
-    machine, condition, iterations = current_core().machine, init, 0
+    machine, condition, problem = current_core().machine, init, "init must be"
     while True:
         if not isinstance(condition, VirtualRegister):
-            problem = "body_fun must return" if iterations else "init must be"
             fail("invalid-operand", f"nl.while_loop: {problem} a register, not {condition!r}")
         if condition.known() == 0:
             return
-        if iterations * _STEPS_PER_WHILE_ITERATION >= machine.options.max_instructions:
-            each = f"each counted as {_STEPS_PER_WHILE_ITERATION} instructions"
-            machine.stop_at_limit(
-                f"nl.while_loop still runs after {iterations:,} iterations, {each}"
-            )
+        machine.step_while()
         own = VirtualRegister(condition.value)
         own.after = condition.after
-        condition, iterations = body_fun(own), iterations + 1
+        condition, problem = body_fun(own), "body_fun must return"
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ _BINARY = (
     *("logical_and", "logical_or", "logical_xor"),
 )
 _ACTIVATIONS = (
-    *("abs", "square", "sign", "sqrt", "exp", "log", "log1p", "arctan", "tanh", "erf", "erf_dx"),
+    *("abs", "square", "sign", "sqrt", "exp", "log", "arctan", "tanh", "erf", "erf_dx"),
     *("relu", "sigmoid", "silu", "silu_dx", "softplus", "mish"),
     *("gelu", "gelu_dx", "gelu_apprx_tanh", "gelu_apprx_sigmoid", "gelu_apprx_sigmoid_dx"),
 )
@@ -77,6 +77,12 @@ def _broadcast_pair(name: str, x: NkiTensor, y: NkiTensor) -> tuple[NkiTensor, N
     return broadcast(x, shape), broadcast(y, shape)
 
 
+def _log1p(x: NkiTensor, dtype: Any) -> NkiTensor:
+    result = like(x, dtype)
+    nisa.activation(result, op.log1p, x, engine=nisa.engine.gpsimd)
+    return result
+
+
 def _rsqrt(x: NkiTensor, dtype: Any) -> NkiTensor:
     if current_core().older_than("0.5"):
         return activated(x, op.rsqrt, dtype)
@@ -90,6 +96,7 @@ def _invert(x: NkiTensor, dtype: Any) -> NkiTensor:
 
 
 _UNARY: dict[str, Callable[[NkiTensor, Any], NkiTensor]] = {
+    "log1p": _log1p,
     "rsqrt": _rsqrt,
     "invert": _invert,
     "negative": lambda x, dtype: with_scalar(x, op.multiply, -1.0, dtype=dtype),

@@ -1,0 +1,76 @@
+import subprocess
+import sys
+
+import pytest
+
+from workbench.cli import main
+
+KERNEL = """
+import numpy as np
+import nki
+import nki.isa as nisa
+import nki.language as nl
+
+@nki.jit
+def kernel(x):
+    out = nl.ndarray(x.shape, nl.uint8, nl.shared_hbm)
+    nl.store(out, nl.copy(nl.load(x), nl.uint8))
+    print(nisa.get_nc_version().name)
+    return out
+
+def launch(value):
+    return kernel(np.full((1, 1), value, np.float32)).item()
+"""
+
+
+@pytest.fixture
+def workbench_exec(tmp_path):
+    (tmp_path / "kernels.py").write_text(KERNEL)
+
+    def run(script, *arguments):
+        (tmp_path / "program.py").write_text(script)
+        command = [sys.executable, "-m", "workbench", "exec", *arguments]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    return run
+
+
+def test_a_script_and_its_children_run_unmodified(workbench_exec):
+    script = """
+import subprocess, sys
+from kernels import launch
+print(__name__, sys.argv[1:], launch(300), flush=True)
+subprocess.run([sys.executable, "-c", "from kernels import launch; launch(400)"], check=True)
+sys.exit(7)
+"""
+    done = workbench_exec(script, "--target", "TRN2", "program.py", "-m", "--target", "x")
+    assert done.returncode == 7
+    arguments = ["-m", "--target", "x"]
+    assert done.stdout.splitlines() == ["gen3", f"__main__ {arguments} 255", "gen3"]
+    summary, finding = done.stderr.splitlines()[-2:]
+    assert summary == "workbench: 2 kernel launches on the emulator, 1 warning"
+    assert finding.startswith("  kernels.py:10: warning [saturating-cast]")
+    assert finding.endswith("(2 times)")
+
+
+def test_a_module_runs_and_strict_fails_on_findings(workbench_exec):
+    script = "import sys, kernels; kernels.launch(300); print(sys.argv[1:])"
+    done = workbench_exec(script, "--strict", "-m", "program", "-q", "--", "x")
+    assert (done.returncode, done.stdout) == (1, "gen2\n['-q', '--', 'x']\n")
+
+
+def test_an_exception_shows_only_the_programs_frames(workbench_exec):
+    done = workbench_exec("import neuronxcc.nki.language as nl\nnl.mgrid", "program.py")
+    lines = done.stderr.splitlines()
+    assert done.returncode == 1
+    assert "program.py" in lines[1] and "nl.mgrid: slices" in done.stderr
+    assert lines[-1] == "workbench: 0 kernel launches on the emulator, no findings"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [([], "needs a script"), (["lost.py"], "no script"), (["--target", "gpu", __file__], "'gpu'")],
+)
+def test_bad_arguments_are_named(arguments, words, capsys):
+    assert main(["exec", *arguments]) == 2
+    assert words in capsys.readouterr().err
