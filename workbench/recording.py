@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from workbench.runners.dispatch import run
 from workbench.runners.outputs import copy_arrays
 from workbench.runners.run import Run
 from workbench.runners.settings import Observed
-from workbench.trace import Instruction, KernelError, Trace
+from workbench.trace import ERROR, Finding, Instruction, KernelError, Trace
 
 _STEPS_BACK = 256
 _BYTES_PER_TILE = 512  # Python's own objects, which outweigh the values of a tiny tile
@@ -89,8 +90,18 @@ def _outline(instruction: Instruction) -> tuple[Any, ...]:
     return instruction.op, instruction.file, instruction.line, repr(instruction.attrs), operands
 
 
+def _as_findings(error: Exception, trace: Trace) -> list[Finding]:
+    """Why the kernel stopped, at its own line, and then whatever else was found."""
+    if isinstance(error, KernelError):
+        return error.findings
+    frames = traceback.walk_tb(error.__traceback__)
+    places = [(frame.f_code.co_filename, line) for frame, line in frames]
+    file, line = next((p for p in reversed(places) if p[0] in trace.sources), ("", 0))
+    return [Finding(type(error).__name__, ERROR, str(error), file, line)]
+
+
 class Recording:
-    """One run of a kernel on copies of its arguments. `error` is what stopped it, if anything."""
+    """One run of a kernel on copies of its arguments. `failure` is what stopped it, if anything."""
 
     def __init__(
         self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], focus: int, limit: int
@@ -100,13 +111,14 @@ class Recording:
         self._limit = limit
         self._window = _Window(focus, limit, stops_the_run=False)
         self.run: Run | None = None
-        self.error: Exception | None = None
+        self.failure: Finding | None = None
         try:
             self.run = self._launch()
+            self.findings: list[Finding] = self.run.findings
         except Exception as error:
             if not self._window.trace:
                 raise
-            self.error = error.with_traceback(None)  # its frames hold all the kernel's tensors
+            self.failure, *self.findings = _as_findings(error, self._window.trace)
         if not self._window.trace:
             raise ValueError("this call issues no instruction, so there is nothing to step through")
         self.trace: Trace = self._window.trace
@@ -129,9 +141,8 @@ class Recording:
 
     def _replay(self, position: int) -> None:
         window = self._window = _Window(position, self._limit, stops_the_run=True)
-        expected = (_WindowFull, type(self.error) if self.error else KernelError)
-        # What the kernel prints has been shown once already.
-        with contextlib.suppress(*expected), contextlib.redirect_stdout(io.StringIO()):
+        # What the kernel prints or raises has been shown once. A new failure shows as a change.
+        with contextlib.suppress(_WindowFull, Exception), contextlib.redirect_stdout(io.StringIO()):
             self._launch()
         again, window.trace = window.trace or (), None
         if len(again) <= position or any(

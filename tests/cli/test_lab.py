@@ -16,7 +16,7 @@ def started(tmp_path, monkeypatch):
 
 
 def test_it_copies_the_notebooks_and_opens_the_tour(started, tmp_path):
-    main(["lab", "--no-browser", "--", "--port=9999"])
+    main(["lab", "--no-browser", "--jupyter", "--port=9999"])
     folder = tmp_path / "workbench-notebooks"
     assert sorted(path.name for path in folder.iterdir()) == [n.name for n in bundled_notebooks()]
     tour = str(folder / "00-tour.ipynb")

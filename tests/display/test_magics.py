@@ -65,6 +65,14 @@ def test_a_kernel_that_stops_gets_a_card_too(shell):
     assert "x[99]" in outcome._repr_html_()
 
 
+def test_a_typo_is_traced_straight_to_its_line(shell):
+    with pytest.raises(NameError) as raised:
+        shell.run_cell_magic("kernel", "x", CELL.replace("(out, tile)", "(out, tiel)"))
+    frames = [entry.name for entry in raised.traceback]
+    assert frames[-1] == "scale"
+    assert "execute" not in frames
+
+
 def test_an_empty_line_only_defines(shell):
     shell.user_ns["nl"] = "taken"
     assert shell.run_cell_magic("kernel", "", CELL) is None

@@ -97,6 +97,17 @@ def test_a_failing_kernel_opens_where_it_stopped():
     assert stepper.written[0].tolist() == [[1], [9]]
 
 
+def test_a_python_error_shows_at_its_line():
+    def kernel(x):
+        nl.load(x)
+        assert x.shape[1] == 5, "five columns"
+
+    stepper = wb.step(kernel, ramp())
+    assert "AssertionError" in stepper._repr_mimebundle_()["text/plain"]
+    marked = [line for line in stepper.card.value.split("<div") if "&gt; " in line]
+    assert "assert x.shape[1] == 5" in marked[-1]
+
+
 def test_a_kernel_that_changes_is_not_shown_with_other_values():
     amount = [1.0]
 

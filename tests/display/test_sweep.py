@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +90,19 @@ def test_names_go_to_the_inputs_the_kernel_and_the_launch():
     assert axes.lines[0].get_ydata().tolist() == result.table["modelled_us"][[0, 2]].tolist()
 
 
+def test_inputs_may_be_keywords():
+    assert sweep(double, {"tile": [4]}, {"x": ramp()}, twice).table["correct"].all()
+
+
+def test_points_that_are_objects_are_told_apart_on_resuming(tmp_path):
+    def inputs(share):
+        return ramp(int(32 * share))
+
+    for shares in ([Fraction(1, 4)], [Fraction(1, 4), Fraction(1, 2)]):
+        result = sweep(double, {"share": shares}, inputs, file=tmp_path / "sweep.jsonl")
+    assert result.table["modelled_us"].nunique() == 2
+
+
 def test_each_point_gets_fresh_inputs():
     x = ramp()
     result = sweep(count_up, {"times": [1, 2]}, x, lambda x, times: x + times)
@@ -105,6 +119,7 @@ def test_specs_are_timed_without_being_run():
 def test_without_a_correct_point_there_is_no_best():
     result = sweep(double, {"tile": [0, "wide"]}, ramp())
     assert result.best is None
+    assert "tile=0: ZeroDivisionError" in repr(result)
     assert "2 failed" in result._repr_html_()
     assert result.plot()._repr_png_()
 

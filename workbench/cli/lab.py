@@ -1,6 +1,6 @@
 """Copy the notebooks to a folder of yours, and open them in JupyterLab.
 
-A notebook that is already there is never replaced. Options after `--` go to JupyterLab.
+A notebook that is already there is never replaced.
 """
 
 from __future__ import annotations
@@ -13,27 +13,29 @@ from pathlib import Path
 from workbench.bundled import bundled_notebooks
 from workbench.files import replacing
 
-_DEFAULT_FOLDER = "workbench-notebooks"
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", nargs="?", help=f"default: ./{_DEFAULT_FOLDER}")
+    parser.add_argument(
+        "folder", nargs="?", type=Path, default="workbench-notebooks", help="default: ./%(default)s"
+    )
     parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
     parser.add_argument("--no-browser", action="store_true", help="print the address instead")
-    parser.add_argument("options", nargs="*", metavar="-- OPTION", help="such as --port=8890")
+    parser.add_argument(
+        "--jupyter",
+        nargs=argparse.REMAINDER,
+        default=[],
+        help="pass the rest of the line to JupyterLab, as in --jupyter --port=8890",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    name, options = arguments.folder, arguments.options
-    if name and name.startswith("-"):  # argparse takes the first word after `--` for the folder
-        name, options = None, [name, *options]
-    folder = Path(name or _DEFAULT_FOLDER).expanduser().resolve()
+    folder = arguments.folder.expanduser().resolve()
     notebooks = bundled_notebooks()
     _copy(notebooks, folder)
     if arguments.copy_only:
         return 0
     command = [sys.executable, "-m", "jupyterlab", str(folder / notebooks[0].name)]
-    command += ["--no-browser"] * arguments.no_browser + options
+    command += ["--no-browser"] * arguments.no_browser + arguments.jupyter
     # JupyterLab serves the folder that it starts in, and takes over this process and its signals.
     os.chdir(folder)
     os.execv(sys.executable, command)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import importlib
 from dataclasses import dataclass
+from types import TracebackType
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -12,7 +13,7 @@ from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 
 from workbench.display.markup import card
 from workbench.display.run_html import findings_html, run_card, tally
-from workbench.runners.reach import jit_parts
+from workbench.runners.reach import jit_parts, package_of
 from workbench.runners.run import Run
 from workbench.trace import Finding, KernelError
 from workbench.trial import try_kernel
@@ -39,7 +40,9 @@ class Outcome:
     @property
     def correct(self) -> bool | None:
         """None if there was no reference."""
-        return False if self.run is None else self.verdict and self.verdict.correct
+        if self.run is None:
+            return False
+        return None if self.verdict is None else self.verdict.correct
 
     def __repr__(self) -> str:
         if self.run is None:
@@ -49,8 +52,8 @@ class Outcome:
     def _repr_html_(self) -> str:
         if self.run is None:
             note = f"stopped, with {tally(self.findings)}"
-            return card(self.kernel, findings_html(self.findings), note=note, tone="error")
-        return run_card(self.run, self.verdict)
+            return str(card(self.kernel, findings_html(self.findings), note=note, tone="error"))
+        return str(run_card(self.run, self.verdict))
 
 
 @magics_class
@@ -85,18 +88,30 @@ class KernelMagics(Magics):
             run, verdict = try_kernel(kernel, args, kwargs, **comparison)
         except KernelError as error:
             return Outcome(getattr(kernel, "__name__", "kernel"), None, error.findings)
+        except Exception as error:
+            error.__traceback__ = _from_users_code(error.__traceback__) or error.__traceback__
+            raise
         return Outcome(run.kernel, run, run.findings, verdict)
 
     def _define(self, cell: str) -> list[Any]:
         """Run the cell as IPython would, and return the functions that it defines."""
         assert self.shell is not None
         source = "\n" + cell  # the magic is the cell's first line
-        file = self.shell.compile.cache(source, self.shell.execution_count, raw_code=source)
+        file = self.shell.compile.cache(
+            source, self.shell.displayhook.prompt_count, raw_code=source
+        )
         tree = self.shell.compile.ast_parse(source, filename=file)
         namespace = self.shell.user_ns
         exec(self.shell.compile(tree, file, "exec"), namespace)
         names = (node.name for node in tree.body if isinstance(node, ast.FunctionDef))
         return [namespace[name] for name in names if name in namespace]
+
+
+def _from_users_code(frames: TracebackType | None) -> TracebackType | None:
+    """Without the ten frames of ours that lead to a typo in the kernel or the reference."""
+    while frames and package_of(frames.tb_frame.f_globals.get("__name__", "")) == "workbench":
+        frames = frames.tb_next
+    return frames
 
 
 def _parse_line(line: str) -> ast.Call:

@@ -11,16 +11,19 @@ from workbench.display.listing import listing
 from workbench.display.markup import badge, card, code, join, paragraph, quiet, table
 from workbench.display.run_html import findings_html, tone_of
 from workbench.display.tiles import Cursor, Tile
-from workbench.trace import Finding, KernelError, Trace, short_name
+from workbench.trace import Finding, Trace, short_name
 
 _VALUES_SHOWN = 4
 
 
-def step_title(trace: Trace, position: int) -> str:
+def step_title(trace: Trace, position: int, failure: Finding | None) -> str:
     instruction = trace[position]
     source = trace.source_line(instruction.file, instruction.line)
+    if source.endswith("("):  # the call goes on over several lines
+        source += ", ".join([*instruction.attrs.get("ops", ()), "...)"])
     place = f"{short_name(instruction.file)}:{instruction.line}"
-    return f"instruction {position} of {len(trace):,}, {place}: {source or instruction.op}"
+    stopped = f" (then stopped by {failure.code})" if failure else ""
+    return f"instruction {position} of {len(trace):,}{stopped}, {place}: {source or instruction.op}"
 
 
 def step_card(
@@ -29,9 +32,9 @@ def step_card(
     tiles: Sequence[Tile],
     cursor: Cursor,
     findings: Sequence[Finding],
-    error: Exception | None,
+    failure: Finding | None,
 ) -> Markup:
-    """`error` is what stopped the kernel, if this is the last instruction that it issued."""
+    """`failure` is what stopped the kernel, if this is the last instruction that it issued."""
     instruction = trace[position]
     operators = ", ".join(instruction.attrs.get("ops", ()))
     where = [
@@ -43,15 +46,15 @@ def step_card(
     ]
     source = trace.sources.get(instruction.file, "")
     rows = [_operand(tile, cursor) for tile in tiles]
-    fatal = error.findings[:1] if isinstance(error, KernelError) else []
     return card(
         f"{instruction.op}({operators})" if operators else instruction.op,
         listing(source, instruction.line, "info", around=3),
         table(("", "tile", "range", "from", "values"), rows) if rows else None,
-        findings_html([finding for finding in findings if finding not in fatal], {}),
-        _failure(error, fatal, trace) if error else None,
+        findings_html(findings, {}),
+        failure and paragraph(badge("the kernel went no further", "error")),
+        failure and findings_html([failure], trace.sources),
         note=join(where, ", "),
-        tone="error" if error else tone_of(findings) if findings else "info",
+        tone="error" if failure else tone_of(findings) if findings else "info",
     )
 
 
@@ -74,9 +77,3 @@ def _range(tile: Tile) -> str:
     if finite.size < values.size:
         parts.append(f"{values.size - finite.size:,} NaN or inf")
     return ", ".join(parts)
-
-
-def _failure(error: Exception, fatal: Sequence[Finding], trace: Trace) -> Markup:
-    cause = None if fatal else f" {type(error).__name__}: {error}"
-    stopped = paragraph(badge("the kernel went no further", "error"), cause)
-    return stopped + findings_html(fatal, trace.sources)

@@ -26,7 +26,7 @@ def step(
     /,
     *args: Any,
     at: int | None = None,
-    max_recorded_bytes: int = 64 * 2**20,
+    max_recorded_bytes: int = 32 * 2**20,
     runner: str = "emulator",
     **kwargs: Any,
 ) -> Stepper:
@@ -40,15 +40,14 @@ def step(
     focus = 0 if at is None else max(integer("at", at, -(2**63)), 0)
     recording = Recording(kernel, args, kwargs, focus, limit)
     if at is None:
-        at = -1 if recording.error else 0
+        at = -1 if recording.failure else 0
     return Stepper(recording, at)
 
 
 def _found_by_checks(recording: Recording) -> list[Finding]:
     """The findings that belong to a line, rather than to one of the instructions on it."""
     noted = {(n.code, n.file, n.line) for instruction in recording.trace for n in instruction.notes}
-    findings = getattr(recording.run or recording.error, "findings", [])
-    return [f for f in findings if (f.code, f.file, f.line) not in noted]
+    return [f for f in recording.findings if (f.code, f.file, f.line) not in noted]
 
 
 class Stepper(Explorer):
@@ -59,7 +58,7 @@ class Stepper(Explorer):
         self.trace = recording.trace
         self.run = recording.run  # None if the kernel failed
         self._checked_later = _found_by_checks(recording)
-        self.card = ipywidgets.HTML(layout={"width": "100%"})
+        self.card = ipywidgets.HTML(layout={"align_self": "stretch"})
         narrow = {"layout": {"width": "150px"}, "style": {"description_width": "initial"}}
         controls = {
             "position": ipywidgets.IntSlider(
@@ -85,9 +84,7 @@ class Stepper(Explorer):
             "Same line": self._button("Same line", self._on_this_line),
             "Next finding": self._button("Next finding", self._has_finding),
         }
-        self.buttons["Next finding"].disabled = not any(
-            map(self._has_finding, range(len(self.trace)))
-        )
+        self.buttons["Next finding"].disabled = not recording.findings
         slider, *viewing = controls.values()
         wrapping = {"flex_flow": "row wrap"}
         self.children = [
@@ -162,6 +159,8 @@ class Stepper(Explorer):
         tiles = self._tiles(position)
         cursor = Cursor(partition, column, all(tile.values.shape[1] == 1 for tile in tiles))
         findings = self._findings_at(position)
-        error = self._recording.error if position == len(self.trace) - 1 else None
-        self.card.value = step_card(self.trace, position, tiles, cursor, findings, error)
-        return draw_tiles(step_title(self.trace, position), tiles, cursor, integers == _BITS)
+        failure = self._recording.failure if position == len(self.trace) - 1 else None
+        self.card.value = step_card(self.trace, position, tiles, cursor, findings, failure)
+        return draw_tiles(
+            step_title(self.trace, position, failure), tiles, cursor, integers == _BITS
+        )

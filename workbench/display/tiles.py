@@ -68,7 +68,7 @@ def tile_name(trace: Trace, region: Region) -> str:
     """The name that the kernel gave the buffer, else the variable that it was assigned to."""
     buffer = region.buffer
     assigned = _ASSIGNED_NAME.match(trace.source_line(buffer.file, buffer.line))
-    return buffer.name or (assigned[1] if assigned else f"buffer {buffer.id}")
+    return buffer.name or (assigned[1] if assigned else f"tile {buffer.id}")
 
 
 def draw_tiles(title: str, tiles: Sequence[Tile], cursor: Cursor, bits: bool) -> Picture:
@@ -103,6 +103,9 @@ def _heat_map(panel: Any, tile: Tile) -> None:
     )
     if unfit < values.size:
         panel.figure.colorbar(image, ax=panel).ax.tick_params(labelsize=8)
+    if 0 < unfit < values.size // 100:  # a large tile has more cells than the panel has pixels
+        rows, columns = np.nonzero(~np.isfinite(values))
+        panel.plot(columns, rows, "s", color=RED, markersize=3, scalex=False, scaley=False)
     for axis in (panel.xaxis, panel.yaxis):
         axis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
     panel.set_xlabel(f"column ({unfit:,} NaN or inf, in red)" if unfit else "column", size=8)

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import pickle
+import random
 from enum import Enum
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -26,11 +28,23 @@ from workbench.runners.reach import (
 )
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype)
+# An interrupted sweep has moved these on, and must still be able to resume.
+_ADVANCED_BY_USE = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 def fingerprint(value: Any) -> str:
-    """It follows the user's helpers and constants. A library's objects count by name alone."""
+    """It follows the user's helpers and constants. A library's code counts by name alone."""
     return hashlib.sha256(repr(_Describer().describe(value)).encode()).hexdigest()[:32]
+
+
+def _state(value: Any) -> bytes | None:
+    """What tells a library's object from another of its type, where that can be known."""
+    if isinstance(value, _ADVANCED_BY_USE):
+        return None
+    try:
+        return pickle.dumps(value)
+    except Exception:  # such as an open file
+        return None
 
 
 class _Describer:
@@ -75,7 +89,8 @@ class _Describer:
                 return home, getattr(value, "__qualname__", "")
             return self._code(value)
         if self._origins.is_library(home) and package_of(home) != "workbench":
-            return type(value).__qualname__, getattr(value, "__name__", "")
+            wrapped = getattr(value, "__wrapped__", None)  # as by functools.cache
+            return type(value).__qualname__, self.describe(wrapped or _state(value))
         return self.describe((type(value), fields_of(value)))
 
     def _code(self, value: FunctionType | ModuleType | type) -> Any:

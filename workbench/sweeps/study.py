@@ -135,9 +135,10 @@ class Study:
 
     def _run(self, values: Point) -> tuple[Run, Verdict | None]:
         made = call_with(self.inputs, (), values) if callable(self.inputs) else self.inputs
+        named, made = (made, ()) if type(made) is dict else ({}, made)
         args = tuple(made) if type(made) in (tuple, list) else (made,)
         taken = (*_LAUNCH_SETTINGS, *self._kernel_names(len(args)))
-        kwargs = {name: value for name, value in values.items() if name in taken}
+        kwargs = {name: value for name, value in values.items() if name in taken} | named
         if not _has_spec([*args, *kwargs.values()]):
             return try_kernel(
                 self.kernel, args, kwargs, self.reference, self.rtol, self.atol, values

@@ -35,7 +35,7 @@ def sweep(
 ) -> Sweep:
     """Run a kernel or a built-in operation at every combination of the values in `grid`.
 
-    `inputs` is the kernel's positional arguments, or a function that makes them. `reference` is
+    `inputs` is the kernel's arguments, or a function that makes them. `reference` is
     the expected output, or a function of those arguments. `measure(run)` returns extra columns.
     Each name in `grid` or `fixed` goes to whichever of these, the kernel and `wb.run` take it.
 

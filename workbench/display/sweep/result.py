@@ -49,24 +49,24 @@ class Sweep:
 
     def __repr__(self) -> str:
         best = [f"best: {point}: {time}" for point, time, _ in self._winners()]
-        return "\n".join([f"sweep of {self.kernel}, {self._tally()}", *best])
+        first = [] if best else [f"{point}: {why}" for point, why in self._ruled_out()[:1]]
+        return "\n".join([f"sweep of {self.kernel}, {self._tally()}", *best, *first])
 
     def _repr_html_(self) -> str:
         winners = [(code(point), time, bottleneck) for point, time, bottleneck in self._winners()]
-        rejected = self.table[~can_be_best(self.table)]
-        reasons = [
-            (code(self._spell(row.Index)), row.error or row.mismatch or row.findings)
-            for row in rejected[["error", "mismatch", "findings"]].head(_MOST_ROWS).itertuples()
-        ]
-        return card(
-            f"Sweep of {self.kernel}",
-            table(("best", "time", "bottleneck"), winners, right=[1])
-            if winners
-            else paragraph(badge("no point is both correct and timed", "warning")),
-            details(f"{len(rejected):,} ruled out", table((), reasons)) if reasons else None,
-            note=self._tally(),
-            tone="warning" if reasons or not winners else "good",
-        )
+        reasons = [(code(point), why) for point, why in self._ruled_out()]
+        listed = table(("ruled out", "why"), reasons[:_MOST_ROWS]) if reasons else None
+        if winners:
+            folded = listed and details(f"{len(reasons):,} ruled out", listed)
+            parts = table(("best", "time", "bottleneck"), winners, right=[1]), folded
+        else:
+            parts = paragraph(badge("no point is both correct and timed", "warning")), listed
+        tone = "good" if winners and not reasons else "warning"
+        return str(card(f"Sweep of {self.kernel}", *parts, note=self._tally(), tone=tone))
+
+    def _ruled_out(self) -> list[tuple[str, str]]:
+        reasons = self.table.loc[~can_be_best(self.table), ["error", "mismatch", "findings"]]
+        return [(self._spell(row), next(filter(None, why))) for row, *why in reasons.itertuples()]
 
     def _spell(self, row: int) -> str:
         return ", ".join(f"{name}={label(value)}" for name, value in self._points[row].items())

@@ -1,0 +1,64 @@
+import dataclasses
+import html
+import re
+import subprocess
+import sys
+
+import pytest
+
+import workbench as wb
+from tests.small_kernels import count_up, double, ramp
+from workbench.display.listing import listing
+from workbench.runners.run import Measurement
+from workbench.trace import Findings
+
+
+def words(markup):
+    return " ".join(html.unescape(re.sub("<[^>]+>", " ", markup)).split())
+
+
+def test_a_run_shows_its_finding_at_the_source_line():
+    run = wb.run(double, ramp(10))
+    for shown in (run, run.findings, run.findings[0]):
+        text = words(shown._repr_html_())
+        assert "1 warning" in text
+        assert re.search(r"> \d+ out = nl.ndarray\(x.shape", text)
+
+
+def test_every_time_says_whether_it_is_modelled_or_measured():
+    run = dataclasses.replace(wb.run(double, ramp()), measured=Measurement(1500.0, 4e9, 2e6))
+    kinds = re.findall(r"\d (?:ns|us|ms|s)\b ?(\w*)", words(run._repr_html_()))
+    assert set(kinds) == {"modelled", "measured"}
+
+
+def test_a_run_that_was_not_checked_does_not_claim_to_be_clean():
+    text = words(wb.random.bits(4, runner="reference")._repr_html_())
+    assert "not checked" in text
+    assert "modelled" not in text
+
+
+def test_long_lists_are_cut_with_errors_first():
+    findings = Findings(wb.Finding("code", "warning", f"number {n}") for n in range(1000))
+    findings.append(wb.Finding("code", "error", "the fatal one"))
+    text = words(findings._repr_html_())
+    assert text.startswith("1 error, 1000 warnings error code the fatal one")
+    assert "801 more are in .findings" in text
+    assert "first 40 of 102" in words(wb.run(count_up, ramp(), 100).trace._repr_html_())
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [(1, "> 1 a 2 b 3 c"), (3, "2 b > 3 c 4 d"), (4, "2 b 3 c > 4 d"), (0, ""), (5, "")],
+)
+def test_a_listing_stays_within_the_file(line, expected):
+    assert words(listing("a\nb\f\nc\nd\n", line, "info", around=1)) == expected
+
+
+def test_cards_and_help_load_no_heavy_library():
+    script = (
+        "import sys, workbench as wb, workbench.cli\n"
+        "wb.random.bits(4)._repr_html_()\n"
+        "workbench.cli._parser()\n"
+        "print(*{'matplotlib', 'scipy', 'pandas', 'IPython', 'ipywidgets'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
