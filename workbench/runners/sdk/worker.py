@@ -214,7 +214,7 @@ def _end_with_parent() -> None:
         os.read(lifeline, 1)
         os.killpg(0, signal.SIGKILL)
 
-    if os.getpgrp() == os.getpid():
+    if os.getpgrp() == os.getsid(0):  # the group is the run's own, not a shell's job
         threading.Thread(target=watch, daemon=True).start()
 
 
