@@ -42,6 +42,12 @@ def test_next_finding_goes_to_the_instruction_at_fault():
     assert "inexact-integer" in stepper.card.value
 
 
+def test_a_finding_on_a_line_without_instructions_can_be_reached():
+    stepper = wb.step(double, ramp(10))
+    stepper.buttons["Next finding"].click()
+    assert "unwritten-output" in stepper.card.value
+
+
 def test_integers_show_as_hex_from_the_chosen_place():
     stepper = wb.step(double, -ramp(dtype=np.int32))
     stepper.controls["partition"].value = 1

@@ -44,10 +44,17 @@ def step(
     return Stepper(recording, at)
 
 
-def _found_by_checks(recording: Recording) -> list[Finding]:
-    """The findings that belong to a line, rather than to one of the instructions on it."""
-    noted = {(n.code, n.file, n.line) for instruction in recording.trace for n in instruction.notes}
-    return [f for f in recording.findings if (f.code, f.file, f.line) not in noted]
+def _findings_by_position(recording: Recording) -> dict[int, list[Finding]]:
+    """One that has only a line goes with its first instruction, else with the last of all."""
+    trace = recording.trace
+    placed = {position: list(step.notes) for position, step in enumerate(trace) if step.notes}
+    noted = {(note.code, note.file, note.line) for notes in placed.values() for note in notes}
+    first = {(trace[at].file, trace[at].line): at for at in reversed(range(len(trace)))}
+    for finding in recording.findings:
+        if (finding.code, finding.file, finding.line) not in noted:
+            position = first.get((finding.file, finding.line), len(trace) - 1)
+            placed.setdefault(position, []).append(finding)
+    return placed
 
 
 class Stepper(Explorer):
@@ -57,7 +64,7 @@ class Stepper(Explorer):
         self._recording = recording
         self.trace = recording.trace
         self.run = recording.run  # None if the kernel failed
-        self._checked_later = _found_by_checks(recording)
+        self._findings = _findings_by_position(recording)
         self.card = ipywidgets.HTML(layout={"align_self": "stretch"})
         narrow = {"layout": {"width": "150px"}, "style": {"description_width": "initial"}}
         controls = {
@@ -82,9 +89,9 @@ class Stepper(Explorer):
             "Back": self._button("Back", lambda _: True, backward=True),
             "Next": self._button("Next", lambda _: True),
             "Same line": self._button("Same line", self._on_this_line),
-            "Next finding": self._button("Next finding", self._has_finding),
+            "Next finding": self._button("Next finding", self._findings.__contains__),
         }
-        self.buttons["Next finding"].disabled = not recording.findings
+        self.buttons["Next finding"].disabled = not self._findings
         slider, *viewing = controls.values()
         wrapping = {"flex_flow": "row wrap"}
         self.children = [
@@ -119,16 +126,6 @@ class Stepper(Explorer):
         count = len(self.trace)
         return integer("the instruction's position", position, -count, count - 1) % count
 
-    def _findings_at(self, position: int) -> list[Finding]:
-        """What showed as the instruction ran, and what the checks said later about its line."""
-        instruction = self.trace[position]
-        place = instruction.file, instruction.line
-        later = [f for f in self._checked_later if (f.file, f.line) == place]
-        return [*instruction.notes, *later]
-
-    def _has_finding(self, position: int) -> bool:
-        return bool(self._findings_at(position))
-
     def _on_this_line(self, position: int) -> bool:
         here, there = self.trace[self.position], self.trace[position]
         return (here.file, here.line) == (there.file, there.line)
@@ -158,7 +155,7 @@ class Stepper(Explorer):
         self.card.value = ""
         tiles = self._tiles(position)
         cursor = Cursor(partition, column, all(tile.values.shape[1] == 1 for tile in tiles))
-        findings = self._findings_at(position)
+        findings = self._findings.get(position, [])
         failure = self._recording.failure if position == len(self.trace) - 1 else None
         self.card.value = step_card(self.trace, position, tiles, cursor, findings, failure)
         return draw_tiles(
