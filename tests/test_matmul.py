@@ -197,6 +197,7 @@ A, B = np.ones((4, 200), np.float32), np.ones((200, 3), np.float32)
         ({"op": "clamp", "lo": np.nan, "hi": 0}, ValueError, "lo must be a finite"),
         ({"op": "bias", "bias": np.ones(4)}, ValueError, r"shape \(3,\)"),
         ({"op": "bias", "bias": np.ones(3, complex)}, TypeError, "real numbers"),
+        ({"op": "bias", "bias": [1, 2, 1e300]}, ValueError, "past float32"),
         ({"op": "add", "other": np.ones((3, 4))}, ValueError, r"shape \(4, 3\)"),
         ({"op": "dequant", "scale": [1]}, ValueError, r"shape \(2,\)"),
         ({"op": "dequant", "scale": [1, 2]}, ValueError, r"cannot follow epilogue\[0\] \(relu\)"),

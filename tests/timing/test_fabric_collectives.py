@@ -62,3 +62,9 @@ def test_at_lnc_2_both_cores_send_their_own_tiles():
 def test_time_grows_with_the_ranks_even_past_one_instance(target):
     times = [modelled("all_reduce", range(ranks), 256, target) for ranks in (2, 24, 300)]
     assert 0 < times[0] < times[1] < times[2]
+
+
+@pytest.mark.parametrize(("op", "ranks"), [("all_to_all", 257), ("all_reduce", 1025)])
+def test_a_group_too_large_to_simulate_is_refused(op, ranks):
+    with pytest.raises(ValueError, match=f"groups of up to {ranks - 1:,}"):
+        modelled(op, range(ranks), 4096)

@@ -77,9 +77,9 @@ def _matrices(a: Any, b: Any) -> tuple[Any, Any]:
 
 def _float_type(name: str, dtype: Any) -> np.dtype[Any]:
     try:
-        spelt = str(dtype) if isinstance(dtype, str) else np.dtype(dtype).name
+        spelt = np.dtype(dtype).name
     except TypeError:
-        spelt = repr(dtype)
+        spelt = str(dtype)
     if spelt not in _DTYPES:
         advice = "" if name == "dtype" else f": pass {name}.astype(np.float32)"
         raise TypeError(f"{name} must be float32 or bfloat16, not {spelt}{advice}")

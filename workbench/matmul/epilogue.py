@@ -117,7 +117,13 @@ def _tensor(field: str, value: Any, shape: tuple[int, ...], meaning: str) -> Any
         raise ValueError(f"{field} must have shape {shape}, {meaning}, not {value.shape}")
     # Narrow floats are worth keeping only in `other`, which is as large as the result.
     dtype = value.dtype if field == "other" and str(value.dtype) == "bfloat16" else np.float32
-    return Spec(shape, dtype) if isinstance(value, Spec) else value.astype(dtype, copy=False)
+    if isinstance(value, Spec):
+        return Spec(shape, dtype)
+    try:
+        with np.errstate(over="raise"):
+            return value.astype(dtype, copy=False)
+    except FloatingPointError:
+        raise ValueError(f"{field} holds a value past float32's {_FLOAT32_MAX:.3g}") from None
 
 
 def _number(field: str, value: Any) -> float:

@@ -18,6 +18,8 @@ from workbench.trace import Instruction
 _STAND_IN = "trn2.48xlarge"
 # Algorithms that send n^2 messages take seconds to simulate past this many ranks.
 _MOST_RANKS_FOR_A_CHOICE = 128
+_MOST_RANKS = 1024
+_MOST_RANKS_BY_OP = {"all_gather": 256, "reduce_scatter": 256, "all_to_all": 256}
 
 Pairs = tuple[tuple[int, int], ...]
 
@@ -25,6 +27,12 @@ Pairs = tuple[tuple[int, int], ...]
 def collective_ns(instruction: Instruction, target: Target | str, lnc: int) -> float:
     """The time from when the group's last rank is ready until all have their results."""
     group = tuple(instruction.attrs["group"])
+    most = _MOST_RANKS_BY_OP.get(instruction.op, _MOST_RANKS)
+    if len(group) > most or max(group) >= _MOST_RANKS:
+        raise ValueError(
+            f"the latency model times {instruction.op} in groups of up to {most:,} of the first "
+            f"{_MOST_RANKS:,} ranks, not of {len(group):,} that reach rank {max(group):,}"
+        )
     regions = instruction.writes or instruction.reads
     nbytes = sum(region.nbytes for region in regions)
     if regions[0].buffer.space != "shared_hbm":
@@ -44,11 +52,12 @@ def _simulate(
     from_each = op in ("all_gather", "all_to_all")
     blank = Blank(math.ceil(result_bytes / len(group)) if from_each else result_bytes)
     payloads = dict.fromkeys(group, blank)
-    return min(
-        max(network.run(algorithm(network, payloads))[1])
-        for algorithm in _candidates(op, algorithms.ring_order(topology, group), pairs)
-        for network in [Network(topology, tier, DEFAULT_SLOTS)]
-    )
+
+    def total_ns(algorithm: Callable[..., list[Process]]) -> float:
+        network = Network(topology, tier, DEFAULT_SLOTS)
+        return max(network.run(algorithm(network, payloads))[1])
+
+    return min(map(total_ns, _candidates(op, algorithms.ring_order(topology, group), pairs)))
 
 
 def _candidates(op: str, ring: list[int], pairs: Pairs) -> list[Callable[..., list[Process]]]:

@@ -123,10 +123,11 @@ class Network:
         if (sender, receiver) not in self._channels:
             per_chip = self.topology.ranks_per_chip
             hops = route(self.topology, sender // per_chip, receiver // per_chip)
-            there = hops or [(sender, receiver)]
-            back = [hop.back() for hop in reversed(hops)] or [(receiver, sender)]
-            wires = [[self._wire(key) for key in way] for way in (there, back)]
-            self._channels[sender, receiver] = Channel(self, *wires)
+            there = [self._wire(hop) for hop in hops] or [self._wire((sender, receiver))]
+            back = [self._wire(hop.back()) for hop in hops[::-1]] or [
+                self._wire((receiver, sender))
+            ]
+            self._channels[sender, receiver] = Channel(self, there, back)
         return self._channels[sender, receiver]
 
     def _wire(self, key: Hashable) -> Wire:
