@@ -14,7 +14,7 @@ from workbench.emulator.machine import Core, current_core, fail, user_line
 from workbench.emulator.objects import NKIObject, VirtualRegister
 from workbench.emulator.signatures import as_written, explain_arguments
 from workbench.emulator.tensor import NkiTensor
-from workbench.trace import ERROR, WARNING, Finding, Instruction, Region
+from workbench.trace import ERROR, WARNING, Finding, Instruction, KernelError, Region
 
 P = ParamSpec("P")
 
@@ -79,6 +79,10 @@ class Call:
         machine = core.machine
         machine.step()
         for tensor in reads + writes:
+            if tensor._fault is not None:
+                raise KernelError([tensor._fault])
+            if tensor._storage.machine is not machine:
+                self.fail("invalid-operand", "a tensor from an earlier launch no longer exists")
             if tensor._indirection is not None:
                 reads = self._resolve(tensor, reads, skip_out_of_bounds, engine)
         for tensor in writes:

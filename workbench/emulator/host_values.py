@@ -86,19 +86,23 @@ def _map_parts(value: Any, name: str, convert: Callable[[Any, str], Any]) -> Any
         return make(convert(part, f"{name}[{at}]") for at, part in enumerate(value))
     if type(value) is dict:
         return {key: convert(part, f"{name}[{key!r}]") for key, part in value.items()}
-    if isinstance(value, NKIObject) and any(map(_holds_tensor, vars(value).values())):
+    if isinstance(value, NKIObject) and _holds_tensor(value, set()):
         twin = copy.copy(value)
         vars(twin).update({key: convert(v, f"{name}.{key}") for key, v in vars(value).items()})
         return twin
     return value
 
 
-def _holds_tensor(value: Any) -> bool:
+def _holds_tensor(value: Any, seen: set[int]) -> bool:
     if isinstance(value, NkiTensor | Spec) or _is_array(value):
         return True
-    if isinstance(value, NKIObject | dict):
-        value = list((value if isinstance(value, dict) else vars(value)).values())
-    return isinstance(value, tuple | list) and any(map(_holds_tensor, value))
+    if id(value) in seen or not isinstance(value, NKIObject | dict | tuple | list):
+        return False
+    seen.add(id(value))
+    parts = vars(value) if isinstance(value, NKIObject) else value
+    return any(
+        _holds_tensor(p, seen) for p in (parts.values() if isinstance(parts, dict) else parts)
+    )
 
 
 class HostValues:

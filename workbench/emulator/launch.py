@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 import linecache
 from collections.abc import Callable, Mapping, Sequence
+from types import TracebackType
 from typing import Any
 
 from workbench.emulator.host_values import HostValues, PerRank
 from workbench.emulator.legacy import refuse_legacy_kernel
-from workbench.emulator.machine import Core, Machine
+from workbench.emulator.machine import OWN_FOLDER, Core, Machine
 from workbench.emulator.options import Options
-from workbench.trace import Trace
+from workbench.trace import KernelError, Trace
 
 
 def new_trace(function: Callable[..., Any], options: Options) -> Trace:
@@ -57,6 +58,9 @@ def execute(
             host.check_writable()
         for host in hosts:
             host.write_back()
+    except Exception as error:
+        error.__traceback__ = _users_frames(error)
+        raise
     finally:
         _keep_sources(trace)
         # These refer back to the machine; clearing them frees the tensors without the collector.
@@ -65,6 +69,20 @@ def execute(
         for core in machine.cores:
             core.state.clear()
     return outputs if counts else outputs[0]
+
+
+def _users_frames(error: Exception) -> TracebackType | None:
+    """The traceback from the kernel on. A finding's ends there too: ours add nothing to it."""
+    frames, link = [], error.__traceback__
+    while link is not None:
+        frames.append(link)
+        link = link.tb_next
+    theirs = [f for f in frames if not f.tb_frame.f_code.co_filename.startswith(OWN_FOLDER)]
+    if not theirs:
+        return error.__traceback__
+    if isinstance(error, KernelError):
+        theirs[-1].tb_next = None
+    return theirs[0]
 
 
 def _positional_names(

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ast
-import dis
 import inspect
 import linecache
-import sys
 from collections.abc import Callable
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from workbench.trace import ERROR, Finding, KernelError, Trace
@@ -46,30 +44,6 @@ KEYWORDS = {
     "imm": "Pass src=",
     "lazy_initialization": "Leave it out",
 }
-
-
-class LegacyImportFinder:
-    """Explains `import neuronxcc.nki`. It comes last, so it is asked only if that would fail."""
-
-    @staticmethod
-    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
-        if name not in ("neuronxcc", "neuronxcc.nki"):
-            return
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code.co_filename.startswith("<frozen importlib._boot"):
-            frame = frame.f_back
-        # Any other probe, such as importlib.util.find_spec, must still get its plain answer.
-        if frame is not None and _imports_legacy_nki(frame):
-            message = describe_legacy_source(frame.f_code.co_filename)
-            raise ModuleNotFoundError(f"No module named {name!r}: {message}", name=name)
-
-
-def _imports_legacy_nki(frame: FrameType) -> bool:
-    steps = (step for step in dis.get_instructions(frame.f_code) if step.offset >= frame.f_lasti)
-    current, following = next(steps, None), next(steps, None)
-    if current is None or following is None or current.opname != "IMPORT_NAME":
-        return False
-    return f"{current.argval}.{following.argval}.".startswith("neuronxcc.nki.")
 
 
 def refuse_legacy_kernel(function: Callable[..., Any], trace: Trace) -> None:

@@ -63,7 +63,9 @@ def like(x: NkiTensor, dtype: Any = None) -> NkiTensor:
 def expect_tensor(function: str, **operands: Any) -> None:
     for label, value in operands.items():
         if not isinstance(value, NkiTensor):
-            fail("invalid-operand", f"nl.{function}: {label} must be a tensor, not {value!r}")
+            problem = f"nl.{function}: {label} must be a tensor, not {type(value).__name__}"
+            advice = ". Pass the array to the kernel as an argument, or use nl.shared_constant"
+            fail("invalid-operand", problem + advice * isinstance(value, np.ndarray))
 
 
 def expect_tile(function: str, **operands: Any) -> None:

@@ -47,6 +47,16 @@ class Storage:
         self._held = size
         self.machine.live_bytes += size
 
+    def check_view_size(self, region: Region) -> None:
+        """A view that repeats elements can be far larger than its buffer, and as slow to use."""
+        options = self.machine.options
+        if options.computes and region.nbytes > options.max_bytes:
+            fail(
+                "emulator-limit",
+                f"a view of shape {region.shape} spans {region.nbytes:,} bytes, past the limit of "
+                f"{options.max_bytes:,}. If that size is meant, raise {MAX_BYTES_VARIABLE}",
+            )
+
     def place(self, memory: np.ndarray, partition: int, byte: int) -> None:
         """Live inside `memory`, so that tiles at one address overlap as they do on the device."""
         self._pitch = memory.shape[1]
@@ -106,7 +116,8 @@ def allocate_shared(
     role = "local" if contents is None else "constant"
     if core.options.lnc == 1:
         return allocate(core, shape, dtype, "shared_hbm", name, None, role, contents)
-    key = core.next_visit(("shared_hbm", core.rank, name, shape, dtype, role))
+    data = None if contents is None else contents.tobytes()
+    key = core.next_visit(("shared_hbm", core.rank, name, shape, dtype, data))
     if key not in core.machine.shared:
         storage = allocate(core, shape, dtype, "shared_hbm", name, None, role, contents)
         core.machine.shared[key] = storage

@@ -19,7 +19,7 @@ from workbench.emulator.machine import fail, inside_kernel
 from workbench.emulator.objects import DynamicSlice, NKIObject, VirtualRegister
 from workbench.emulator.storage import Storage, whole
 from workbench.emulator.versions import require_version
-from workbench.trace import ON_CHIP, Region
+from workbench.trace import ON_CHIP, Finding, KernelError, Region
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -79,6 +79,8 @@ class NkiTensor(NKIObject):
         self._region = region
         self._indirection = indirection
         self._array: np.ndarray | None = None
+        # Kernels make patterns that leave the buffer and then skip them, so only a use is a fault.
+        self._fault: Finding | None = None
         self._space = region.buffer.space
         self.dtype = dtype
         self.shape = region.shape
@@ -133,13 +135,15 @@ class NkiTensor(NKIObject):
     __iter__ = None
 
     def _has_values(self) -> bool:
-        return self._storage.bytes is not None and self._indirection is None
+        return self._storage.bytes is not None and not (self._indirection or self._fault)
 
     def _describe(self) -> str:
         return f"a {self.shape} {self.dtype} tensor in {self._space}"
 
     def _elements(self) -> np.ndarray:
         if self._array is None:
+            if self._fault is not None:
+                raise KernelError([self._fault])
             self._array = self._storage.view(self._region, self.dtype)
         return self._array
 
@@ -168,7 +172,9 @@ class NkiTensor(NKIObject):
             self._region.offset if offset is None else offset,
             indirection.kind if indirection else "",
         )
-        return NkiTensor(self._storage, region, dtype, indirection)
+        view = NkiTensor(self._storage, region, dtype, indirection)
+        view._fault = self._fault
+        return view
 
     def _refuse(self, message: str) -> NoReturn:
         fail("invalid-operand", f"{self._describe()}: {message}")
@@ -301,7 +307,9 @@ class NkiTensor(NKIObject):
         dim, size = self._free_dim(dim), whole_number("size", size)
         if self.shape[dim] != 1 or size < 1:
             raise LayoutError(f"dimension {dim} must have size 1 to be repeated {size} times")
-        return self._restride(*self._layout.splice(dim, dim + 1, (size,), (0,)))
+        view = self._restride(*self._layout.splice(dim, dim + 1, (size,), (0,)))
+        self._storage.check_view_size(view._region)
+        return view
 
     @_view_method("0.5")
     def expand_dim(self, dim: int) -> NkiTensor:
@@ -418,7 +426,9 @@ class NkiTensor(NKIObject):
         if self._space in ON_CHIP:
             result = view_rules.partition_pattern(self, result, new)
         view = self._restride(*result, new, indirection)
-        view_rules.check_within_buffer(view, pattern)
+        view._fault = view_rules.overrun(view, pattern)
+        if view._fault is None:
+            self._storage.check_view_size(view._region)
         return view
 
 

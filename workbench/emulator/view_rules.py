@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.emulator.dtypes import DType
 from workbench.emulator.layout import Layout, LayoutError, rescale
-from workbench.emulator.machine import current_core, fail, note
+from workbench.emulator.machine import current_core, fail, note, user_line
 from workbench.emulator.objects import DynamicSlice, VirtualRegister
-from workbench.trace import ERROR, ON_CHIP
+from workbench.trace import ERROR, ON_CHIP, Finding
 
 if TYPE_CHECKING:
     from workbench.emulator.tensor import NkiTensor
@@ -107,27 +107,26 @@ def partition_pattern(tensor: NkiTensor, pattern: Layout, dtype: DType) -> Layou
     return pattern
 
 
-def check_within_buffer(view: NkiTensor, pattern: Any) -> None:
-    """The part of an indirect view that its index moves is checked when the index is read."""
+def overrun(view: NkiTensor, pattern: Any) -> Finding | None:
+    """How a pattern leaves its buffer. What an index moves is checked when the index is read."""
     region = view._region
     buffer = region.buffer
     row = buffer.row_bytes // region.itemsize
-    start = f"pattern {pattern} at offset {region.offset}"
     on_chip = buffer.space in ON_CHIP
-    if on_chip:
-        first = region.offset // row
-        last = first + (region.shape[0] - 1) * (region.strides[0] // row)
-        if first < 0 or last >= buffer.partitions:
-            reach = f"{start} takes partitions {first} to {last}"
-            fail("out-of-bounds", f"{reach}, but the tile has {buffer.partitions}")
+    first = region.offset // row if on_chip else 0
+    last = first + (region.shape[0] - 1) * (region.strides[0] // row) if on_chip else 0
     low, high = region.span()
-    if not region.indirect and (low < 0 or high > row):
+    if first < 0 or last >= buffer.partitions:
+        problem = f"partitions {first} to {last}, but the tile has {buffer.partitions}"
+    elif not region.indirect and (low < 0 or high > row):
         holder = "each partition of the tile" if on_chip else f"the {buffer.shape} tensor"
-        fail(
-            "out-of-bounds",
-            f"{start} takes elements {low} to {high - 1}, but {holder} has {row}. "
-            "Shorten the pattern or move its offset",
-        )
+        problem = f"elements {low} to {high - 1}, but {holder} has {row}"
+    else:
+        return None
+    message = f"pattern {pattern} at offset {region.offset} takes {problem}"
+    return Finding(
+        "out-of-bounds", ERROR, f"{message}. Shorten it or move its offset", *user_line()
+    )
 
 
 def check_index(tensor: NkiTensor, kind: str, index: Any, dim: int = 0) -> None:

@@ -8,7 +8,7 @@ import os
 import sys
 from types import ModuleType
 
-from workbench.emulator.legacy import LegacyImportFinder
+from workbench.emulator.import_help import ExplainingFinder
 from workbench.emulator.namespaces import build_submodules, new_module
 from workbench.runners.kernel import jit, simulate
 from workbench.runners.launch_log import LOG_VARIABLE
@@ -46,5 +46,5 @@ def _real_nki_imports() -> bool:
 def provide_nki() -> None:
     if LOG_VARIABLE in os.environ or not _real_nki_imports():
         install_emulator()
-    if LegacyImportFinder not in sys.meta_path:
-        sys.meta_path.append(LegacyImportFinder)
+    if ExplainingFinder not in sys.meta_path:
+        sys.meta_path.append(ExplainingFinder)

@@ -75,7 +75,11 @@ def test_a_kernel_that_fails_keeps_its_traceback_and_leaves_its_inputs():
     x = X.copy()
     with pytest.raises(ZeroDivisionError) as caught:
         wb.run(kernel, x)
-    assert traceback.extract_tb(caught.tb)[-1].line == "return 1 // 0"
+    frames = traceback.extract_tb(caught.tb)
+    assert frames[-1].line == "return 1 // 0"
+    assert not any(
+        frame.filename.endswith(("machine.py", "emulator/launch.py")) for frame in frames
+    )
     assert_array_equal(x, X)
 
 
@@ -203,6 +207,7 @@ def test_modules_that_other_kernels_import():
         (nl, "mgrid", "legacy.*slices"),
         (nl, "arange", "nisa.iota"),
         (nki, "benchmark", "timeline"),
+        (nki, "compiler", "not emulated"),
         (nl, "int64", "not emulated"),
         (nisa, "tensor_tenser", "did you mean 'tensor_tensor'"),
     ],
@@ -210,6 +215,14 @@ def test_modules_that_other_kernels_import():
 def test_a_missing_name_is_explained(module, name, words):
     with pytest.raises(AttributeError, match=words):
         getattr(module, name)
+    with pytest.raises(ImportError, match=words):
+        exec(f"from {module.__name__} import {name}")
+
+
+def test_a_tensor_does_not_outlive_its_launch():
+    kept = []
+    wb.run(lambda x: kept.append(nl.load(x)), X)
+    assert "earlier launch" in fatal(wb.run, lambda: nl.copy(kept[0])).message
 
 
 def test_wrong_keywords_are_explained():

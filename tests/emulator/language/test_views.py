@@ -130,6 +130,7 @@ def test_reshape_succeeds_exactly_where_numpy_needs_no_copy(order, step, sizes):
         (lambda t: t[..., ::2].view(nl.uint8), "invalid-operand", "contiguous"),
         (lambda t: t.view(nl.uint8)[..., :6].view(nl.int32), "invalid-operand", "multiple of 4"),
         (lambda t: t.slice(3, 0, 1), "invalid-operand", "dim must be"),
+        (lambda t: t.ap([[48, 4], [0, 10**12]]), "emulator-limit", "WORKBENCH_MAX_BYTES"),
         (lambda t: np.exp(t), "wont-compile", "NumPy's exp"),
     ],
 )
@@ -137,6 +138,10 @@ def test_an_impossible_view_stops_the_kernel_at_its_line(view, code, words):
     finding = fatal(on_tiles, view, X)
     assert (finding.code, finding.line) == (code, view.__code__.co_firstlineno)
     assert words in finding.message
+
+
+def test_a_pattern_past_the_end_is_harmless_until_used():
+    clean(on_tiles(lambda t: (t.ap([[48, 4], [1, 8]], 41), t)[1], X))
 
 
 def test_a_slice_past_the_end_is_cut_short_and_reported():
@@ -206,6 +211,16 @@ def test_a_run_time_index_stays_within_its_own_dimension():
     finding = fatal(on_tiles, lambda t, i: t[:, 0, nl.ds(i, 4)], X, np.array([[5]], np.int32))
     assert finding.code == "out-of-bounds"
     assert "is 5, outside 0 to 4" in finding.message
+
+
+def test_vector_select_takes_rows_of_a_view():
+    rows = np.array([[3], [0], [3]], np.uint32)
+    run = on_hbm(lambda t, i: t[:, 2:].vector_select(0, nl.load(i))[:, 1], X, rows)
+    assert_array_equal(clean(run), X[[3, 0, 3], 3])
+    assert (
+        "cannot be sliced"
+        in fatal(on_hbm, lambda t, i: t.vector_select(0, nl.load(i))[1:], X, rows).message
+    )
 
 
 def test_rules_of_run_time_indices():

@@ -47,7 +47,7 @@ def _combine(name: str, x: Any, y: Any, dtype: Any) -> NkiTensor:
     if not is_number(other):
         expect_tile(name, y=other)
     dtype = data.dtype if dtype is None else dtype
-    if is_number(other) or (name != "power" and other.shape == (data.shape[0], 1)):
+    if is_number(other) or (name != "power" and other.size == other.shape[0] == data.shape[0]):
         result = like(data, dtype)
         nisa.tensor_scalar(result, data, getattr(op, name), other, reverse)
         return result
@@ -57,7 +57,7 @@ def _combine(name: str, x: Any, y: Any, dtype: Any) -> NkiTensor:
 
 
 def _is_column(value: Any) -> bool:
-    return isinstance(value, NkiTensor) and value.shape[1:] == (1,)
+    return isinstance(value, NkiTensor) and value.size == value.shape[0]
 
 
 def _filled(model: NkiTensor, value: Any, dtype: Any = dtypes.float32) -> NkiTensor:

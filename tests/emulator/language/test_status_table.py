@@ -1,0 +1,11 @@
+from tools import nki_api
+
+
+def test_the_page_is_current():
+    assert nki_api.PAGE.read_text() == nki_api.page(), "run: python tools/nki_api.py"
+
+
+def test_nearly_all_of_nki_0_6_is_emulated_and_tested():
+    names = nki_api.statuses()["0.6"]
+    assert all(status.emulated for status in names)
+    assert sum(status.tested for status in names) >= 0.95 * len(names)

@@ -1,0 +1,101 @@
+"""Writes docs/nki-api.md: whether each public name of NKI is emulated and tested."""
+
+from __future__ import annotations
+
+import ast
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+from workbench.runners.nki_module import emulated_modules
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGE = ROOT / "docs" / "nki-api.md"
+TESTS = ROOT / "tests" / "emulator"
+PREFIXES = {"nki": "nki", "nki.language": "nl", "nki.isa": "nisa", "NkiTensor": "NkiTensor"}
+
+_OWN_STREAM = "Right distribution, but not the device's stream"
+_NO_COMPILE = "Runs, with `wont-compile`"
+_OPERATOR = "Only as an instruction's `op`"
+NOTES = {
+    **dict.fromkeys(
+        ["nl.rand", "nl.dropout", "nisa.rng", "nisa.rand2", "nisa.dropout"], _OWN_STREAM
+    ),
+    **dict.fromkeys(["nl.divide", "nl.mod", "nl.fmod"], _NO_COMPILE),
+    **dict.fromkeys(["nl.average", "nl.bypass", "nl.prelu"], _OPERATOR),
+    "nl.dynamic_range": "`wont-compile` from NKI 0.7",
+    "nl.int64": "Device scalars are 32-bit only",
+    "nl.NkiTensor": "Made by `nl.ndarray` and views, not by its constructor",
+    "nl.NkiGrid": "No stepped slices or run-time indices",
+    "nisa.NkiValidationError": "Never raised: a broken rule is a finding",
+}
+
+INTRODUCTION = """\
+# NKI names
+
+`python tools/nki_api.py` writes this page, and a test fails when it is out of date.
+
+{summary}
+
+A name is *emulated* if the emulator's module has it. It is *tested* if a file under
+`tests/emulator` spells it out, as in `nisa.iota`. Those tests compare computed values with NumPy or
+SciPy expressions.
+
+The emulator also provides `nki.isa.constants`, `nki.dtype`, `nki.typing` and
+[`nki.collectives`](fabric.md). [The emulator](emulator.md) and [numerics](numerics.md) say how the
+names behave.
+"""
+
+
+class Status(NamedTuple):
+    name: str
+    emulated: bool
+    tested: bool
+
+    def row(self) -> str:
+        tested = "emulated, tested" if self.tested else "emulated, untested"
+        status = tested if self.emulated else "not emulated"
+        return f"| `{self.name}` | {status} | {NOTES.get(self.name, '')} |"
+
+
+def spellings(path: Path) -> list[str]:
+    """Each `nl.x`, `nisa.x` and `nki.x` in a file. In the tests of views, any other `.x` too."""
+    found = []
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in PREFIXES.values():
+            found.append(ast.unparse(node))
+        elif path.name == "test_views.py" and isinstance(node, ast.Attribute):
+            found.append(f"NkiTensor.{node.attr}")
+    return found
+
+
+def statuses() -> dict[str, list[Status]]:
+    """By NKI version."""
+    modules = emulated_modules()
+    owners = {**modules, "NkiTensor": modules["nki.language"].NkiTensor}
+    tested = {name for path in TESTS.rglob("test_*.py") for name in spellings(path)}
+
+    def status(owner: str, name: str) -> Status:
+        spelt = f"{PREFIXES[owner]}.{name}"
+        return Status(spelt, hasattr(owners[owner], name), spelt in tested)
+
+    versions = tomllib.loads((ROOT / "tools" / "nki_names.toml").read_text())
+    return {
+        version: [status(owner, name) for owner, names in listed.items() for name in names.split()]
+        for version, listed in versions.items()
+    }
+
+
+def page() -> str:
+    tables, summary = [], []
+    for version, names in statuses().items():
+        done = sum(status.emulated and status.tested for status in names)
+        title = "NKI 0.6" if version == "0.6" else f"New in NKI {version}"
+        summary.append(f"- {title}: {done} of {len(names)} names are emulated and tested.")
+        rows = "\n".join(status.row() for status in names)
+        tables.append(f"\n## {title}\n\n| Name | Status | Note |\n|---|---|---|\n{rows}\n")
+    return INTRODUCTION.format(summary="\n".join(summary)) + "".join(tables)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
