@@ -1,6 +1,5 @@
 """How long `wb.estimate` takes, against NumPy additions and against a kernel a tenth the size."""
 
-import os
 from functools import partial
 from typing import Any
 
@@ -41,7 +40,6 @@ def numpy_additions() -> None:
 
 
 def main() -> None:
-    os.environ["WORKBENCH_MAX_INSTRUCTIONS"] = str(100 * COUNT)
     for name, estimate in (("one tile", estimate_on_one_tile), ("streaming", estimate_streaming)):
         ours, numpy = best_seconds(partial(estimate, COUNT), numpy_additions, repeats=3)
         report(f"estimate of 10^5 instructions ({name}) / NumPy additions", ours / numpy, "<= 10")

@@ -179,3 +179,25 @@ def test_a_run_and_an_estimate_agree():
 def test_scheduling_leaves_the_collector_on():
     streamed(512, 512)
     assert gc.isenabled()
+
+
+def test_a_tile_allocated_again_at_its_address_waits_for_its_last_use():
+    def kernel():
+        for _ in range(3000):
+            nisa.activation(tile(), nl.copy, part := tile(address=(0, 0)))
+            nisa.memset(part, 0.0)
+
+    timeline = wb.estimate(kernel, target="trn2")
+    assert (timeline.start_ns[1:] >= timeline.end_ns[:-1]).all()
+
+
+def test_every_read_of_a_tile_waits_for_all_of_its_many_parts():
+    def kernel():
+        whole = tile(40)
+        for column in range(40):
+            nisa.memset(whole[:, column : column + 1], 0.0)
+        for engine in (nisa.engine.scalar, nisa.engine.gpsimd):
+            nisa.tensor_copy(tile(40), whole, engine)
+
+    timeline = wb.estimate(kernel, target="trn2")
+    assert timeline.start_ns[40:].min() > timeline.end_ns[:40].max()

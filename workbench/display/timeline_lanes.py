@@ -90,7 +90,7 @@ def _bars(
         widths = schedule.ends[nodes] - schedule.starts[nodes]
         spans = np.column_stack([schedule.starts[nodes], np.maximum(widths, pixel)]) / scale
         # An outline parts neighbours, but would hide a narrow bar.
-        outlines = np.where(widths > 3 * pixel, 0.5, 0.0)
+        outlines = np.where(widths > 8 * pixel, 0.5, 0.0)
         height = row - _HEIGHT / 2, _HEIGHT
         axes.broken_barh(spans, height, facecolor=colour, edgecolor="white", linewidth=outlines)
 

@@ -61,8 +61,10 @@ def timeline(
     return picture
 
 
-def timelines(first: Any, second: Any) -> Picture:
+def timelines(first: Any, second: Any, labels: tuple[str, str] = ("first", "second")) -> Picture:
     """Two runs on one time axis. The text form is `first.timeline.compare(second)`."""
+    if isinstance(labels, str) or len(labels) != 2:
+        raise ValueError(f"labels must be a pair of names, not {labels!r}")
     runs = first, second
     both = [timeline_of(run) for run in runs]
     lanes = [used_lanes(modelled._schedule, 0) for modelled in both]
@@ -76,9 +78,9 @@ def timelines(first: Any, second: Any) -> Picture:
     )
     window = 0.0, max(map(_extent_ns, runs))
     colours = timeline_lanes.stage_colours(*both)
-    for axes, run, modelled, own in zip(panels, runs, both, lanes, strict=True):
+    for axes, run, modelled, own, label in zip(panels, runs, both, lanes, labels, strict=True):
         timeline_lanes.draw(axes, modelled, own, window, colours, _measured_ns(run))
-        axes.set_title(literal(_heading(run)), loc="left")
+        axes.set_title(literal(f"{label}: {_heading(run)}"), loc="left")
     panels[0].set_xlabel("")
     timeline_lanes.add_legend(picture, colours)
     return picture

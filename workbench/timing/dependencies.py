@@ -11,6 +11,8 @@ from workbench.timing.graph import DATA, ISSUE, JOIN, MEETING, ORDER, Graph, Wai
 from workbench.timing.hazards import Place, find_places
 from workbench.trace import Trace
 
+_MANY_WRITERS = 16
+
 
 def build_graph(trace: Trace, target: Target) -> tuple[Graph, list[Stay]]:
     graph = Graph()
@@ -18,7 +20,7 @@ def build_graph(trace: Trace, target: Target) -> tuple[Graph, list[Stay]]:
     meetings: dict[Hashable, int] = {}
     program = zip(trace, steps_of(trace, target), *find_places(trace, target), strict=True)
     for position, (instruction, steps, read, written) in enumerate(program):
-        waits = _memory_waits(read, written, allocator, position)
+        waits = _memory_waits(read, written, graph, allocator, position)
         for earlier in instruction.after:
             if earlier < position:  # one on a later instruction could close a cycle
                 waits.append((graph.last_nodes[earlier], DATA))
@@ -36,7 +38,7 @@ def build_graph(trace: Trace, target: Target) -> tuple[Graph, list[Stay]]:
 
 
 def _memory_waits(
-    read: list[Place], written: list[Place], allocator: Allocator, position: int
+    read: list[Place], written: list[Place], graph: Graph, allocator: Allocator, position: int
 ) -> list[Wait]:
     waits: list[Wait] = []
     for place in read:
@@ -45,7 +47,11 @@ def _memory_waits(
                 allocator.admit(tile, position)
             if tile.spilled:
                 waits += tile.arrival
-        for writer in place.writers():
+        writers = place.writers()
+        if len(writers) > _MANY_WRITERS:
+            writers = list(graph.few(writers, position))
+            place.joined = writers[0]
+        for writer in writers:
             waits.append((writer, DATA))
     for place in written:
         if tile := place.tile:

@@ -14,20 +14,22 @@ from workbench.trace import ON_CHIP, Buffer, Instruction, Region, Trace
 class Place:
     """One access pattern on one core, with its last writer and the readers since."""
 
-    __slots__ = ("overlapping", "readers", "region", "tile", "writer")
+    __slots__ = ("joined", "overlapping", "readers", "region", "tile", "writer")
 
     def __init__(self, region: Region, tile: Tile | None) -> None:
         self.region = region
         self.tile = tile
         self.writer = -1
+        self.joined = -1  # a node that stands for all earlier writers of its many parts
         self.readers: list[int] = []
         self.overlapping: Sequence[Place] = ()
 
     def writers(self) -> list[int]:
         """Whose data a read sees. Writers older than its own are ordered before that one."""
-        found = [self.writer] if self.writer >= 0 else []
+        newest = self.writer if self.writer > self.joined else self.joined
+        found = [newest] if newest >= 0 else []
         for other in self.overlapping:
-            if other.writer > self.writer:
+            if other.writer > newest:
                 found.append(other.writer)
         return found
 
@@ -52,11 +54,16 @@ def find_places(trace: Trace, target: Target) -> tuple[list[list[Place]], list[l
     known: dict[Hashable, Place] = {}
     tiles: dict[Buffer, Tile] = {}
     memories: dict[Hashable, list[Place]] = defaultdict(list)
+    slots: dict[Hashable, Buffer] = {}
 
     def find(regions: tuple[Region, ...], core: int, position: int) -> list[Place]:
         places = []
         for region in regions:
             buffer = region.buffer
+            if buffer.address and buffer.space in ON_CHIP:
+                # A loop that allocates at one address again and again makes one tile, not many.
+                buffer = slots.setdefault(_slot(buffer), buffer)
+                region = region._replace(buffer=buffer)
             tile = tiles.get(buffer)
             if tile is None and buffer.space in ON_CHIP:
                 tile = tiles[buffer] = Tile(buffer)
@@ -79,6 +86,10 @@ def find_places(trace: Trace, target: Target) -> tuple[list[list[Place]], list[l
         written.append(find(writes[position], instruction.core, position))
     _link([places for places in memories.values() if len(places) > 1], target)
     return read, written
+
+
+def _slot(tile: Buffer) -> Hashable:
+    return tile.rank, tile.core, tile.space, tile.address, tile.partitions, tile.row_bytes
 
 
 def _written_by(instruction: Instruction, trace: Trace) -> tuple[Region, ...]:

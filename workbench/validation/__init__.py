@@ -19,13 +19,16 @@ def validate(quick: bool = False) -> Report:
 
 
 def _row(case: Case, quick: bool) -> Row:
-    sample = case.sample_turns
-    if quick and case.turns > 3 * sample:
-        # Two sizes, so that the launch and the filling of the pipeline count only once.
-        short, longer = case.model(case.target, sample), case.model(case.target, 2 * sample)
-        modelled_ns = short + (longer - short) * (case.turns - sample) / sample
-    else:
-        modelled_ns = case.model(case.target, case.turns)
+    is_long = case.turns > 3 * case.sample_turns
+    modelled_ns = _extrapolated(case) if quick and is_long else case.model(case.target, case.turns)
     return Row(
         case.name, case.family, case.target, case.measured_ns, modelled_ns, case.role, case.source
     )
+
+
+def _extrapolated(case: Case) -> float:
+    """From two sizes, so that the launch and the filling of the pipeline count only once."""
+    sample = case.sample_turns
+    first_ns = case.model(case.target, sample)
+    each_ns = case.model(case.target, 2 * sample) - first_ns
+    return first_ns + each_ns * (case.turns - sample) / sample

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from workbench.emulator.host_values import Spec
 from workbench.runners.dispatch import estimate
@@ -48,8 +49,12 @@ def _matmul(
     def model(target: str, turns: int) -> float:
         rows, columns = turn
         m, n = rows * -(-turns * columns // 8192), min(turns * columns, 8192)
-        left, right = Spec((8192, m), dtype), Spec((8192, n), dtype)
-        return estimate(kernel, left, right, *options, target=target, lnc=1).total_ns
+
+        def first_turns(left: Any, right: Any) -> object:
+            return kernel(left[:, :m], right[:, :n], *options)
+
+        matrices = Spec((8192, 4096), dtype), Spec((8192, 8192), dtype)
+        return estimate(first_turns, *matrices, target=target, lnc=1).total_ns
 
     return model
 
