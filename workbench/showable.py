@@ -15,4 +15,6 @@ class Showable:
     __slots__ = ()
 
     def _repr_html_(self) -> str | None:
-        return to_html(self)
+        html = to_html(self)
+        # A plain string: a Markup would escape whatever a caller joins to it.
+        return None if html is None else str(html)
