@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -5,6 +7,8 @@ import pytest
 import workbench as wb
 from tests.standins.kernels import X, increment_in_place, scale
 from workbench.runners.outputs import first_difference
+
+import nki.language as nl
 
 
 def test_the_first_difference_and_the_times_are_shown(machine):
@@ -25,6 +29,16 @@ def test_written_inputs_are_compared_on_copies(machine):
     comparison = wb.compare(increment_in_place, x, runners=["emulator", "simulator"])
     assert comparison.differences["simulator"].name == "args[0]"
     np.testing.assert_array_equal(x, X)
+
+
+def test_arrays_inside_an_nki_object_are_copied_too():
+    @dataclass
+    class Buffers(nl.NKIObject):
+        x: np.ndarray
+
+    buffers = Buffers(X.copy())
+    wb.compare(lambda held: increment_in_place(held.x), buffers, runners=["emulator"])
+    np.testing.assert_array_equal(buffers.x, X)
 
 
 def test_a_failed_runner_does_not_lose_the_others(machine):
@@ -68,4 +82,5 @@ def test_special_values_integers_and_shapes():
     assert first_difference(np.uint32([0]), np.uint32([2**32 - 1])).ulp == 2**32 - 1
     assert first_difference(np.ones(2), np.ones(2) + 1e-6, rtol=1e-5) is None
     assert repr(first_difference((X, X), (X, X.T))) == "output[1] has shape (4, 3), not (3, 4)"
+    assert first_difference({"y": X}, {"y": X + 1}).name == "output['y']"
     assert first_difference(X, None) and first_difference(X, (X,))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+
+from workbench.emulator.host_values import as_array
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +42,7 @@ class Difference:
 def first_difference(
     expected: Any, actual: Any, rtol: float = 0.0, atol: float = 0.0, name: str = "output"
 ) -> Difference | None:
-    """Compare arrays, or tuples of them. NaN equals NaN, and the two zeros are equal."""
+    """Compare arrays, or containers of them. NaN equals NaN, and the two zeros are equal."""
     if isinstance(expected, tuple | list) and isinstance(actual, tuple | list):
         if len(expected) != len(actual):
             return Difference(name, None, (len(expected),), (len(actual),))
@@ -48,10 +51,17 @@ def first_difference(
             for position, (one, other) in enumerate(zip(expected, actual, strict=True))
         )
         return next(filter(None, found), None)
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        if expected.keys() != actual.keys():
+            return Difference(name, None, list(expected), list(actual))
+        pairs = ((expected[key], actual[key], rtol, atol, f"{name}[{key!r}]") for key in expected)
+        return next(filter(None, (first_difference(*pair) for pair in pairs)), None)
     if any(side is None or isinstance(side, tuple) for side in (expected, actual)):
         same = expected is None and actual is None
         return None if same else Difference(name, None, _shape(expected), _shape(actual))
-    return _in_arrays(np.asarray(expected), np.asarray(actual), rtol, atol, name)
+    return _in_arrays(
+        np.asarray(as_array(expected)), np.asarray(as_array(actual)), rtol, atol, name
+    )
 
 
 def _shape(value: Any) -> Any:
@@ -97,24 +107,41 @@ def _ordinal(values: np.ndarray) -> np.ndarray:
     return np.where(np.signbit(values), -magnitude, magnitude)
 
 
-def copy_arrays(value: Any, copies: dict[int, np.ndarray] | None = None) -> Any:
+def is_tensor(value: Any) -> bool:
+    """Whether it is a NumPy array or a torch tensor."""
+    return isinstance(as_array(value), np.ndarray)
+
+
+def copy_arrays(value: Any, copies: dict[int, Any] | None = None) -> Any:
     """Arguments that a kernel may write to freely. One array passed twice is still one array."""
     copies = {} if copies is None else copies
-    if isinstance(value, np.ndarray):
+    if is_tensor(value):
         if id(value) not in copies:
-            copies[id(value)] = value.copy()
+            copies[id(value)] = value.copy() if isinstance(value, np.ndarray) else value.clone()
         return copies[id(value)]
     if type(value) is dict:
         return {key: copy_arrays(item, copies) for key, item in value.items()}
     if isinstance(value, tuple | list):
         items = [copy_arrays(item, copies) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if _is_nki_object(value):
+        twin = copy.copy(value)
+        vars(twin).update(copy_arrays(vars(value), copies))
+        return twin
     return value
 
 
-def arrays_in(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
-    if isinstance(value, np.ndarray):
+def arrays_in(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if is_tensor(value):
         yield name, value
     elif isinstance(value, tuple | list | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from arrays_in(item, f"{name}[{key!r}]")
+    elif _is_nki_object(value):
+        for key, item in vars(value).items():
+            yield from arrays_in(item, f"{name}.{key}")
+
+
+def _is_nki_object(value: Any) -> bool:
+    # By name, because the base class may be ours or AWS's.
+    return any(kind.__name__ == "NKIObject" for kind in type(value).__mro__)

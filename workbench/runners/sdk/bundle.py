@@ -14,6 +14,9 @@ from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+
+from workbench.emulator.host_values import as_array
 from workbench.runners.reach import (
     Origins,
     closure_of,
@@ -38,6 +41,7 @@ class Bundle(Encoder):
         self._suffix = suffix
         self._origins = Origins()
         self._sources = Sources()
+        self._views: dict[int, tuple[Any, np.ndarray]] = {}
         self._numbers: dict[Any, int] = {}
         self._modules: list[tuple[ModuleType, dict[str, Any]]] = []
         self._attributes: set[str] = set()  # every attribute name in the code so far
@@ -55,6 +59,8 @@ class Bundle(Encoder):
 
     def encode_other(self, value: Any) -> Any:
         value = without_cache(value)
+        if hasattr(type(value), "__array__"):
+            return self._foreign_array(value)
         if name := self._origins.nki_name(value):
             return ["import", *name]
         if parts := jit_parts(value):
@@ -73,6 +79,12 @@ class Bundle(Encoder):
         if isinstance(value, FunctionType | type | ModuleType):
             return ["definition", self._define(value)]
         return ["instance", self.encode(type(value)), self.encode(fields_of(value))]
+
+    def _foreign_array(self, value: Any) -> Any:
+        """As an array over the same memory, so that what the kernel writes reaches `value`."""
+        if id(value) not in self._views:
+            self._views[id(value)] = value, np.asarray(as_array(value))
+        return self._array(self._views[id(value)][1])
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: Any = None) -> Any:
         return ["call", function, self.encode(args), self.encode(kwargs or {})]

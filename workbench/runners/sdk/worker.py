@@ -175,7 +175,7 @@ def _run_job(folder: Path) -> dict[str, Any]:
     kernel = nki.jit(linker.link(job["function"]))[job["lnc"]]
     simulated = job["runner"] == "simulator"
 
-    (folder / STAGE).write_text("simulating" if simulated else "compiling and running")
+    _publish(folder / STAGE, "simulating" if simulated else "compiling and running")
     printed = io.StringIO()
     with contextlib.redirect_stdout(printed if simulated else sys.stdout):
         output, cold_ns = _timed(nki.simulate(kernel) if simulated else kernel, linker, job)
@@ -192,7 +192,7 @@ def _run_job(folder: Path) -> dict[str, Any]:
         "cold_ns": cold_ns,
     }
     if job["measure"]:
-        (folder / STAGE).write_text("running again, warm")
+        _publish(folder / STAGE, "running again, warm")
         linker.arrays.clear()  # fresh inputs, as the kernel may have written to them
         result["warm_ns"] = _timed(kernel, linker, job)[1]
     return result
@@ -203,6 +203,13 @@ def _timed(call: Callable[..., Any], linker: Linker, job: dict[str, Any]) -> tup
     start = time.perf_counter_ns()
     output = call(*args, **kwargs)
     return output, time.perf_counter_ns() - start
+
+
+def _publish(file: Path, text: str) -> None:
+    """The parent sees all of the text or none of it."""
+    draft = file.with_suffix(".part")
+    draft.write_text(text)
+    draft.replace(file)
 
 
 def _end_with_parent() -> None:
@@ -227,9 +234,7 @@ def main(folder: Path) -> None:
     except Exception as error:
         traceback.print_exc()
         result = {"error": f"{type(error).__name__}: {error}"}
-    unfinished = folder / f"{RESULT}.part"
-    unfinished.write_text(json.dumps(result))
-    unfinished.replace(folder / RESULT)
+    _publish(folder / RESULT, json.dumps(result))
 
 
 if __name__ == "__main__":
