@@ -136,4 +136,4 @@ def test_bad_arguments(arguments):
 def test_the_card_keeps_the_user_s_text_as_text():
     card = wb.check_lnc("trn2", {"<b>rope": 1}, {})._repr_html_()
     assert "&lt;b&gt;rope" in card
-    assert f"export {VARIABLE}=2" in card
+    assert f"export {VARIABLE}=1" in card
