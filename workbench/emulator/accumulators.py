@@ -59,6 +59,7 @@ class FusedReduction:
         self.call, self.operator, self.command = call, operator, command
         self.result, self.initial, self.partitions = result, initial, data.shape[0]
         self.writes = () if result is None else (result,)
+        self.idle = command is reduce_cmd.idle and result is None
         self.attrs: dict[str, Any] = {"reduce_cmd": command.name}
         if command is not reduce_cmd.idle:
             self.attrs["reduce_op"] = operator.name
@@ -73,7 +74,7 @@ class FusedReduction:
             return
         if command is reduce_cmd.idle and engine == "vector":
             registers.disturbed_by = self.call.op
-        if command is reduce_cmd.idle and self.result is None:
+        if self.idle:
             return
         start = "Start the reduction with reduce_cmd=nisa.reduce_cmd.reset_reduce"
         if not registers.started:
@@ -102,7 +103,7 @@ class FusedReduction:
 
     def run(self, values: np.ndarray, negate: bool = False) -> np.ndarray | None:
         """Reduce float32 results into the registers. Returns what `read_out` must be given."""
-        if self.command is reduce_cmd.idle and self.result is None:
+        if self.idle:
             return None
         held = self.start()
         if self.command not in (reduce_cmd.idle, reduce_cmd.reset) and values.size:

@@ -43,7 +43,7 @@ def float_stages(data: np.ndarray, steps: list[Step]) -> list[np.ndarray]:
 def fused_multiply_add(data: np.ndarray, scale: Any, bias: Any) -> np.ndarray:
     """Scalar's `data * scale + bias`: rounded once, with subnormal products taken as zero."""
     scale, bias = to_float32(scale), to_float32(bias)
-    adds = bool(bias.any())
+    adds = bias.any() if bias.ndim else bias != 0
     constant = not scale.ndim
     if constant and scale == 1:
         product = to_float32(data)
@@ -54,7 +54,9 @@ def fused_multiply_add(data: np.ndarray, scale: Any, bias: Any) -> np.ndarray:
         product *= scale
     if not (data.dtype.kind in "iu" and constant and abs(scale) >= _SMALLEST_NORMAL):
         product = _flush_subnormals(product)
-    return (product + bias if adds else product).astype(np.float32, copy=False)
+    if adds:
+        product = np.add(product, bias, out=None if product is data else product)
+    return product.astype(np.float32, copy=False)
 
 
 def _flush_subnormals(values: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ EXACT_LIMIT = 2**24  # float32 holds every integer up to here
 Bounds = tuple[float, float]
 
 _FLOAT32 = np.dtype(np.float32)
+_LARGE_TILE = 2**14
 _E4M3FN_ROUNDS_TO_NAN = 464  # halfway from the largest value, 448, to the code that means NaN
 
 
@@ -27,10 +28,29 @@ def to_float32(values: Any) -> Any:
     if storage == _FLOAT32:
         return values
     if storage == dtypes.bfloat16.storage and values.ndim:
-        return np.left_shift(values.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+        return _widen_bfloat16(values)
     if storage.itemsize == 1 and storage.kind not in "iub" and values.ndim:
         return _every_value(storage).take(values.view(np.uint8))
     return values.astype(np.float32)
+
+
+def _widen_bfloat16(values: np.ndarray) -> np.ndarray:
+    """Zero-extend into words that sit two bytes further on, which also shifts each left by 16."""
+    memory = np.empty(values.size + 1, "<f4")
+    memory[0] = 0
+    np.ndarray(values.shape, "<u4", memory, 2)[...] = values.view(np.uint16)
+    return memory[:-1].reshape(values.shape)
+
+
+def _round_to_bfloat16(values: np.ndarray) -> np.ndarray:
+    """Twice as fast as ml_dtypes' cast on a large tile, but a NaN could carry into the sign."""
+    bits = values.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += bits
+    rounded += 0x7FFF
+    rounded >>= 16
+    return rounded.astype(np.uint16).view(dtypes.bfloat16.storage)
 
 
 @functools.cache
@@ -59,7 +79,19 @@ def integer_bounds(values: np.ndarray) -> tuple[int, int]:
 
 def store(call: Call, dst: NkiTensor, result: np.ndarray, known: Bounds | None = None) -> None:
     """Write float32 results to `dst`, cast to its dtype. `known` saves finding their bounds."""
-    call.write(dst, from_float32(call, result, dst.dtype, known))
+    dtype = dst.dtype
+    if dtype.is_integer:
+        known = known or bounds(result)
+        if dtype.low <= known[0] and known[1] <= dtype.high:
+            # The write itself converts, and does it faster to int32 than to uint32.
+            if dtype is dtypes.uint32 and known[1] < 2**31 and dst._indirection is None:
+                dst._elements().view(np.int32)[...] = np.rint(result).reshape(
+                    dst.shape if result.ndim else ()
+                )
+            else:
+                call.write(dst, np.rint(result))
+            return
+    call.write(dst, from_float32(call, result, dtype, known))
 
 
 def from_float32(
@@ -69,6 +101,9 @@ def from_float32(
         return _to_integer(call, values, dtype, known or bounds(values))
     if dtype is dtypes.tfloat32:
         return round_to_tfloat32(values)
+    large = values.size >= _LARGE_TILE and values.dtype == _FLOAT32
+    if dtype is dtypes.bfloat16 and large and not np.isnan(values.max()):
+        return _round_to_bfloat16(values)
     if dtype is dtypes.float8_e4m3fn:
         _check_e4m3fn(call, values)
     elif dtype.is_packed:
@@ -122,8 +157,6 @@ def round_to_tfloat32(values: np.ndarray) -> np.ndarray:
 def _to_integer(call: Call, values: np.ndarray, dtype: DType, known: Bounds) -> np.ndarray:
     low, high = known
     if dtype.low <= low and high <= dtype.high:
-        if dtype is dtypes.uint32 and high < 2**31:
-            return np.rint(values).astype(np.int32).view(np.uint32)  # the signed cast is faster
         return np.rint(values).astype(dtype.storage)
     rounded = np.asarray(np.rint(values), np.float64)
     clamped = (rounded < dtype.low) | (rounded > dtype.high)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench.emulator.call import Call
-from workbench.emulator.casts import EXACT_LIMIT, integer_bounds
+from workbench.emulator.casts import EXACT_LIMIT, bounds, integer_bounds
 from workbench.emulator.operators import COMPARISONS, LOGICAL, Operator
 from workbench.emulator.steps import Step, apply_step, run_steps
 from workbench.emulator.tensor import NkiTensor
@@ -99,40 +99,48 @@ def small_integer_math(call: Call, dst: NkiTensor, data: np.ndarray, steps: list
 
     The result is the same, without the conversions and the checks that take most of the time.
     """
-    reach = _interval(data)
-    for step in steps:
-        if reach is None or (operand := _interval(step.operand)) is None:
-            return False
-        pair = (operand, reach) if step.reverse else (reach, operand)
-        reach = _after(step.operator.name, *pair)
-        if reach is None or reach[0] < -EXACT_LIMIT or reach[1] > EXACT_LIMIT:
-            return False
-    assert reach is not None
-    value = _as_int32(data)
-    if dst.dtype.itemsize == 4 and reach[0] >= dst.dtype.low:
-        run_steps(call, dst, value, steps, _as_int32)
-        return True
-    for step in steps:
-        value = apply_step(step, value, _as_int32(step.operand))
-    low, high = integer_bounds(value)
-    if low < dst.dtype.low or high > dst.dtype.high:
+    entered = _enter(data)
+    if entered is None:
         return False
-    call.write(dst, value.view(dst.dtype.storage) if dst.dtype.itemsize == 4 else value)
+    value, reach = entered
+    exact_steps = []
+    for operator, operand, reverse in steps:
+        if (entered := _enter(operand)) is None:
+            return False
+        after = _after(operator.name, *((entered[1], reach) if reverse else (reach, entered[1])))
+        if after is None or after[0] < -EXACT_LIMIT or after[1] > EXACT_LIMIT:
+            return False
+        exact_steps.append(Step(operator, entered[0], reverse))
+        reach = after
+    dtype = dst.dtype
+    fits = dtype.low <= reach[0] and reach[1] <= dtype.high
+    if fits and exact_steps and dtype.itemsize == 4:
+        run_steps(call, dst, value, exact_steps, lambda operand: operand)
+        return True
+    for step in exact_steps:
+        value = apply_step(step, value, step.operand)
+    low, high = reach if fits else integer_bounds(value)
+    if low < dtype.low or high > dtype.high:
+        return False
+    call.write(dst, value.view(dtype.storage) if dtype.itemsize == 4 else value)
     return True
 
 
-def _interval(operand: Any) -> Interval | None:
-    """Where an operand lies, if it consists of integers that float32 holds."""
+def _enter(operand: Any) -> tuple[Any, Interval] | None:
+    """An operand as int32, and where it lies, if it consists of integers that float32 holds."""
     if not isinstance(operand, np.ndarray):
         small = -EXACT_LIMIT <= operand <= EXACT_LIMIT and operand == int(operand)
-        return (int(operand), int(operand)) if small else None
-    if operand.dtype.kind in "iu":
-        low, high = integer_bounds(operand)
-    elif 0 < operand.size == len(operand) and (operand == np.rint(operand)).all():
-        low, high = operand.min(), operand.max()
+        return (np.int32(operand), (int(operand), int(operand))) if small else None
+    if operand.dtype.kind not in "iu":
+        if not (0 < operand.size == len(operand) and (operand == np.rint(operand)).all()):
+            return None
+        values, (low, high) = operand.astype(np.int32), bounds(operand)
+    elif operand.itemsize == 4:
+        values, (low, high) = operand.view(np.int32), integer_bounds(operand)
     else:
-        return None
-    return (int(low), int(high)) if low >= -EXACT_LIMIT and high <= EXACT_LIMIT else None
+        values = operand.astype(np.int32)
+        low, high = (0, 255) if operand.dtype == np.uint8 else integer_bounds(values)
+    return (values, (int(low), int(high))) if low >= -EXACT_LIMIT and high <= EXACT_LIMIT else None
 
 
 def _after(name: str, a: Interval, b: Interval) -> Interval | None:
@@ -150,10 +158,3 @@ def _after(name: str, a: Interval, b: Interval) -> Interval | None:
 def _product(a: Interval, b: Interval) -> Interval:
     corners = (a[0] * b[0], a[0] * b[1], a[1] * b[0], a[1] * b[1])
     return min(corners), max(corners)
-
-
-def _as_int32(operand: Any) -> Any:
-    if not isinstance(operand, np.ndarray):
-        return np.int32(operand)
-    words = operand.itemsize == 4 and operand.dtype.kind in "iu"
-    return operand.view(np.int32) if words else operand.astype(np.int32)

@@ -12,7 +12,7 @@ import numpy as np
 from workbench.emulator import dtypes, enums
 from workbench.emulator.call import Call
 from workbench.emulator.dtypes import DType
-from workbench.emulator.placement import check_placements, report_partition_broadcast
+from workbench.emulator.placement import check_placements, is_plain, report_partition_broadcast
 from workbench.emulator.tensor import NkiTensor
 from workbench.trace import ON_CHIP
 
@@ -36,8 +36,11 @@ def expect_in(call: Call, spaces: tuple[str, ...], **tensors: Any) -> None:
 
 def expect_tiles(call: Call, spaces: tuple[str, ...], **tiles: Any) -> None:
     """Operands of a compute engine: in `spaces`, and placed where the engine reaches them."""
-    expect_in(call, spaces, **tiles)
-    check_placements(call, tiles)
+    for tile in tiles.values():
+        if type(tile) is not NkiTensor or tile._space not in spaces or not is_plain(tile):
+            expect_in(call, spaces, **tiles)
+            check_placements(call, tiles)
+            return
 
 
 def _report_misplaced(call: Call, spaces: tuple[str, ...], label: str, tensor: Any) -> None:
@@ -68,12 +71,11 @@ def expect_alike(call: Call, dst: NkiTensor, **tensors: NkiTensor) -> None:
 
     One that NumPy would broadcast is an error that the emulator carries on from.
     """
-    unlike = {
-        label: tensor.shape
-        for label, tensor in tensors.items()
-        if tensor.shape != dst.shape
-        and (tensor.shape[0] != dst.shape[0] or tensor.size != dst.size)
-    }
+    unlike = {}
+    for label, tensor in tensors.items():
+        shape = tensor.shape
+        if shape != dst.shape and (shape[0] != dst.shape[0] or tensor.size != dst.size):
+            unlike[label] = shape
     if not unlike:
         return
     rule = "They need the same number of partitions and of elements in each"

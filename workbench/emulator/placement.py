@@ -32,6 +32,16 @@ _GATHERS = {
     "tensor_scalar_reduce": ("data",),
     "tensor_tensor": ("data1",),
 }
+# These are also run for their reduction alone, with a dst of one element that is broadcast.
+_MAY_DISCARD_DST = (
+    "activate2",
+    "activation",
+    "activation_reduce",
+    "exponential",
+    "range_select",
+    "select_reduce",
+    "tensor_scalar_reduce",
+)
 
 
 def first_partition(tile: NkiTensor) -> int:
@@ -48,8 +58,19 @@ def gathers(*tiles: NkiTensor) -> bool:
 def check_placements(call: Call, tiles: Mapping[str, NkiTensor]) -> None:
     """The rules that every operand of a compute instruction obeys."""
     for label, tile in tiles.items():
-        if tile._space in ON_CHIP:
+        if tile._space in ON_CHIP and not is_plain(tile):
             _check_placement(call, label, tiles)
+
+
+def is_plain(tile: NkiTensor) -> bool:
+    """Whether it is the usual kind of tile, which no rule here can refuse."""
+    buffer, _, itemsize, shape, strides, offset, indirect, _ = tile._region
+    return (
+        offset * itemsize < buffer.row_bytes == strides[0] * itemsize
+        and shape[0] <= PARTITIONS
+        and len(shape) <= 1 + _FREE_DIMENSIONS
+        and not (indirect or buffer.address or 0 in strides)
+    )
 
 
 def _check_placement(call: Call, label: str, tiles: Mapping[str, NkiTensor]) -> None:
@@ -61,7 +82,7 @@ def _check_placement(call: Call, label: str, tiles: Mapping[str, NkiTensor]) -> 
             "invalid-operand",
             f"{label} has {count} partitions and the limit is {PARTITIONS}. Split it into tiles",
         )
-    elif region.offset * region.itemsize >= buffer.row_bytes or buffer.address:
+    else:
         check_start(call, label, tile, count)
     if count > 1 and region.strides[0] * region.itemsize != buffer.row_bytes:
         _check_partition_stride(call, label, tile)
@@ -73,6 +94,17 @@ def _check_placement(call: Call, label: str, tiles: Mapping[str, NkiTensor]) -> 
         )
     if region.indirect == "free":
         _check_indirect(call, label, tiles)
+    elif label == "dst" and call.op not in _MAY_DISCARD_DST:
+        _check_overwrites(call, tile)
+
+
+def _check_overwrites(call: Call, dst: NkiTensor) -> None:
+    if any(n > 1 and not stride for n, stride in zip(dst.shape[1:], dst.strides[1:], strict=True)):
+        call.warn(
+            "unverified-semantics",
+            f"dst has strides {dst.strides}, so it writes an element several times. The docs do "
+            "not say what stays there. Give each result a place of its own",
+        )
 
 
 def check_start(call: Call, label: str, tile: NkiTensor, count: int) -> None:

@@ -30,6 +30,8 @@ def check_buffers(call: Call, dst: NkiTensor, stationary: NkiTensor, moving: Nki
 
 def check_tiling(call: Call, position: Any, size: Any, *tiles: NkiTensor) -> dict[str, Any]:
     """Returns the `tile_position` and `tile_size` for the trace: empty without tiling."""
+    if position == () == size:
+        return {"tile_position": (), "tile_size": ()}
     position, size = _pair(call, "tile_position", position), _pair(call, "tile_size", size)
     if bool(position) != bool(size):
         call.error("invalid-operand", "pass both tile_position and tile_size, or neither")
@@ -75,7 +77,6 @@ def check_sizes(
             "runs along the partitions, so they need as many",
         )
     height, width = stationary._region.free_size // depth, moving._region.free_size // depth
-    expect_shape(call, height, width, dst=dst)
     target = call.core.target
     rows, columns = tile_size or (PARTITIONS, target.matmul_stationary_max)
     widest = target.matmul_moving_max
@@ -88,10 +89,30 @@ def check_sizes(
     ):
         if size > limit:
             where = f"tile_size={tile_size}" if limit in tile_size else target.name
-            call.error(
+            fits = dst.shape[0] == height and dst.size == height * width
+            (call.error if fits else call.fail)(
                 "invalid-operand",
                 f"{what.format(size)} and the limit for {where} is {limit}. Split it into tiles",
             )
+    expect_shape(call, height, width, dst=dst)
+    if target.generation < 4 and width <= widest and dst._space == "psum":
+        _check_one_bank(call, dst)
+
+
+def _check_one_bank(call: Call, dst: NkiTensor) -> None:
+    """A tile that the compiler places is taken to start on a bank."""
+    region, bank = dst._region, call.core.target.psum_bank_bytes
+    base = region.buffer.address[1] if region.buffer.address else 0
+    if base % bank + region.buffer.row_bytes <= bank or not region.size or region.indirect:
+        return
+    start, end = (base + edge * region.itemsize for edge in region.span())
+    if start // bank != (end - 1) // bank:
+        call.error(
+            "invalid-operand",
+            f"dst covers bytes {start:,} to {end - 1:,} of each partition, but on "
+            f"{call.core.target.name} a matmul writes within one PSUM bank of {bank:,} bytes. "
+            "Give it a tile of its own, or split it at the bank's edge",
+        )
 
 
 def plan_accumulation(call: Call, dst: NkiTensor, accumulate: Any) -> bool | np.ndarray:

@@ -25,6 +25,23 @@ def test_narrow_floats_round_and_widen_exactly(name):
     np.testing.assert_array_equal(wide, np.round(x / spacing) * spacing)
 
 
+@pytest.mark.parametrize("with_nan", [False, True])
+def test_a_large_tile_rounds_to_bfloat16_as_ml_dtypes_does(with_nan):
+    high_halves = np.arange(2**16, dtype=np.uint32)[:, None] << 16
+    x = (high_halves | np.uint32([0, 0x7FFF, 0x8000, 0x8001])).view(np.float32).reshape(128, -1)
+    x = x if with_nan else np.where(np.isnan(x), np.float32(0), x)
+    with np.errstate(invalid="ignore"):
+        expected = x.astype(ml_dtypes.bfloat16)
+    assert clean(into(nisa.tensor_copy, dtype=nl.bfloat16), x).tobytes() == expected.tobytes()
+
+
+def test_a_destination_that_repeats_an_element():
+    def body(x):
+        nisa.tensor_copy(tile((2, 1)).broadcast(1, 4), x)
+
+    only(run(body, normal(2, 4)).findings, "unverified-semantics", "several times")
+
+
 def test_tfloat32_keeps_ten_bits_with_ties_to_even():
     got = converted([1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-10, np.inf], nl.tfloat32).output
     assert got.tolist() == [[1, 1 + 2**-9, 1 + 2**-10, np.inf]]

@@ -11,6 +11,7 @@ from workbench.emulator.accumulators import FusedReduction
 from workbench.emulator.activation_functions import activate, find_function
 from workbench.emulator.arithmetic import float_stages, fused_multiply_add, store_checked
 from workbench.emulator.call import Call, instruction
+from workbench.emulator.integers import small_integer_math
 from workbench.emulator.operands import (
     constants_of,
     expect_alike,
@@ -143,15 +144,26 @@ def _run(
     slope: Any = 0.0,
 ) -> None:
     values = read_like(call, data, dst)
+    keeps_integers = dst.dtype.is_integer and function in ("copy", "abs", "relu", "square")
+    steps = _as_steps(function, scale, bias) if keeps_integers else []
+    if keeps_integers and reduction.idle and small_integer_math(call, dst, values, steps):
+        return
     result = activate(call, function, fused_multiply_add(values, scale, bias), slope)
     held = reduction.run(result)
-    if dst.dtype.is_integer and function in ("copy", "abs", "relu", "square"):
-        last = Step(OPERATORS.get(function, OPERATORS["bypass"]), 0)
-        steps = [Step(OPERATORS["multiply"], scale), Step(OPERATORS["add"], bias), last]
+    if keeps_integers:
         store_checked(call, dst, values, steps, [result])
     else:
         casts.store(call, dst, result)
     reduction.read_out(held)
+
+
+def _as_steps(function: str, scale: Any, bias: Any) -> list[Step]:
+    steps = []
+    if isinstance(scale, np.ndarray) or scale != 1:
+        steps.append(Step(OPERATORS["multiply"], scale))
+    if isinstance(bias, np.ndarray) or bias != 0:
+        steps.append(Step(OPERATORS["add"], bias))
+    return steps if function == "copy" else [*steps, Step(OPERATORS[function], 0)]
 
 
 @instruction

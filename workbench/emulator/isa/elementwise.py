@@ -15,6 +15,7 @@ from workbench.emulator.arithmetic import (
     store_checked,
 )
 from workbench.emulator.call import Call, instruction
+from workbench.emulator.dtypes import WORDS
 from workbench.emulator.integers import bit_math, integer_math
 from workbench.emulator.operands import (
     SBUF,
@@ -74,7 +75,7 @@ def tensor_tensor(
         expect_bitvec(call, dst, data1=data1, data2=data2)
     else:
         expect_unpacked(call, data1, data2)
-    words = all(tile.dtype in dtypes.WORDS for tile in (dst, data1, data2))
+    words = dst.dtype in WORDS and data1.dtype in WORDS and data2.dtype in WORDS
     if operator.name == "power":
         expect_in(call, SBUF, dst=dst, data1=data1, data2=data2)
         chosen = choose_engine(call, engine, "gpsimd", ("gpsimd",))

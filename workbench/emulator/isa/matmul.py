@@ -128,7 +128,7 @@ def _check_dtypes(
         if dtypes.float8_e4m3 in pair:
             call.error("invalid-operand", "float8_e4m3 and float8_e4m3fn cannot be mixed")
     for label, tile in (("stationary", stationary), ("moving", moving)):
-        if gathers(tile):
+        if tile._region.indirect == "free":
             expect_dtype(call, dtypes.NARROW_FLOATS, **{f"the .indirect() view {label}": tile})
 
 
