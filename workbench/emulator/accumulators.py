@@ -47,7 +47,7 @@ class FusedReduction:
         result: NkiTensor | None = None,
         initial: Any = None,
     ) -> None:
-        expect_member(call, reduce_cmd, "reduce_cmd", command)
+        command = expect_member(call, reduce_cmd, "reduce_cmd", command)
         if command.name not in commands:
             call.error(
                 "invalid-operand",

@@ -95,6 +95,7 @@ FUNCTIONS = {
     "gelu_apprx_tanh": Function(_gated(_tanh_gate)),
     "gelu_apprx_sigmoid": Function(_gated(lambda x: _sigmoid(_GELU_SLOPE * x))),
     "gelu_apprx_sigmoid_dx": Function(lambda x: _silu_dx(_GELU_SLOPE * x)),
+    "log1p": Function(np.log1p),
     "log": Function(np.log, (2.0**-64, 2.0**64), "[2^-64, 2^64]"),
     "sqrt": Function(np.sqrt, (2.0**-116, 2.0**118), "[2^-116, 2^118]"),
     "rsqrt": Function(lambda x: 1 / np.sqrt(x), (2.0**-87, 2.0**97), "[2^-87, 2^97]"),

@@ -88,7 +88,7 @@ def store_checked(
 
 
 def store_computed(
-    call: Call, dst: NkiTensor, compute: Callable[..., np.ndarray], *operands: Any
+    call: Call, dst: NkiTensor, compute: Callable[..., Any], *operands: Any
 ) -> np.ndarray:
     """Store `compute(*operands)` in float32, and return it as it was before the cast.
 

@@ -20,6 +20,10 @@ _FLOAT32 = np.dtype(np.float32)
 _LARGE_TILE = 2**14
 _E4M3FN_ROUNDS_TO_NAN = 464  # halfway from the largest value, 448, to the code that means NaN
 
+# glibc hands a freed tile back to the system, to be paged in again by the next instruction, until
+# it has once seen a larger block freed. That makes float64 temporaries several times as slow.
+np.empty(2**24, np.uint8)
+
 
 def to_float32(values: Any) -> Any:
     if not isinstance(values, np.ndarray):

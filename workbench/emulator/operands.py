@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from workbench.emulator.dtypes import DType
 from workbench.emulator.placement import check_placements, is_plain, report_partition_broadcast
 from workbench.emulator.tensor import NkiTensor
 from workbench.trace import ON_CHIP
+
+E = TypeVar("E", bound=Enum)
 
 SBUF = ("sbuf",)
 PSUM = ("psum",)
@@ -181,18 +183,24 @@ def expect_available(call: Call, what: str, generation: int = 2, nki_version: st
         )
 
 
-def expect_member(call: Call, enumeration: type[Enum], label: str, value: Any) -> None:
-    if not isinstance(value, enumeration):
-        call.fail(
-            "invalid-operand",
-            f"{label} must be a member of nisa.{enumeration.__name__}, not {value!r}",
-        )
+def expect_member(call: Call, enumeration: type[E], label: str, value: Any) -> E:
+    """The member. Its bare value, which NKI took before 0.3, is an error to carry on from."""
+    if isinstance(value, enumeration):
+        return value
+    rule = f"{label} must be a member of nisa.{enumeration.__name__}, not {value!r}"
+    if type(value) not in (int, str) or value not in [member.value for member in enumeration]:
+        call.fail("invalid-operand", rule)
+    member = enumeration(value)
+    call.error("wont-compile", f"{rule}. Pass nisa.{enumeration.__name__}.{member.name}")
+    return member
 
 
 def choose_engine(call: Call, engine: Any, default: str, allowed: tuple[str, ...]) -> str:
     if engine is enums.engine.unknown:
         return default
-    expect_member(call, enums.engine, "engine", engine)
+    engine = expect_member(call, enums.engine, "engine", engine)
+    if engine is enums.engine.unknown:
+        return default
     if engine.name not in allowed:
         call.error(
             "invalid-operand",

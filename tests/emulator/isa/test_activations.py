@@ -84,6 +84,12 @@ def test_functions_with_a_valid_range(name):
         only(run(activation_of(name), outside).findings, "activation-range", name)
 
 
+def test_log1p_keeps_small_inputs():
+    x = np.float32([[1e-10, 0.5]])
+    got = clean(activation_of("log1p", engine=nisa.gpsimd_engine), x)
+    np.testing.assert_allclose(got, [[1e-10, math.log(1.5)]], rtol=1e-6)
+
+
 def test_scale_and_bias_round_once():
     x, scale, bias = normal(8, 64), normal(8, 1), normal(8, 1, seed=1)
     for constant in (None, 0.125, 1.1):

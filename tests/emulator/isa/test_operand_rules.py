@@ -67,6 +67,7 @@ def activate2(op0=nl.multiply, op1=nl.add, **options):
 # fmt: off
 # (kernel, wrong choice, right choice, a word of the message)
 INVALID = [
+    (lambda e: nisa.activation(t(), nl.log1p, t(), engine=e), E.scalar, E.gpsimd, "not scalar"),
     (lambda b: nisa.tensor_tensor(t(), t(buffer=nl.psum), t(buffer=b), nl.add), nl.psum, nl.sbuf, "both in PSUM"),
     (lambda n: nisa.tensor_tensor(t(), t(), s(32, n), nl.add), 1, 8, "tensor_scalar"),
     (lambda n: nisa.tensor_tensor(t(), t(), s(n, 8), nl.add), 16, 32, "partitions"),
@@ -76,7 +77,7 @@ INVALID = [
     (lambda d: nisa.tensor_tensor(t(), t(d), t(), nl.add), MX8, BF16, "packs four"),
     (lambda b: nisa.tensor_tensor(t(buffer=b), t(), t(), nl.power), nl.psum, nl.sbuf, "sbuf"),
     (lambda e: nisa.tensor_tensor(t(), t(), t(), nl.add, e), E.scalar, E.gpsimd, "not scalar"),
-    (lambda e: nisa.tensor_tensor(t(), t(), t(), nl.add, e), 5, E.vector, "nisa.engine"),
+    (lambda e: nisa.tensor_tensor(t(), t(), t(), nl.add, e), "dve", E.vector, "nisa.engine"),
     (lambda o: nisa.tensor_scalar(t(I32), t(I32), nl.add, 1, False, o, 1), nl.bitwise_or, nl.add, "both bitvec"),
     (lambda v: nisa.tensor_scalar(t(I32), t(I32), nl.bitwise_or, v), 0.5, 1, "32-bit integer"),
     (lambda v: nisa.tensor_scalar(t(), t(), nl.add, v), None, 0, "needs operand0"),
@@ -171,6 +172,7 @@ INVALID = [
     (lambda p: nisa.tensor_copy(t(), placed(0).indirect(placed(p, U16), 8)), 32, 0, "start with src"),
 ]
 WONT_COMPILE = [
+    (lambda e: nisa.tensor_copy(t(), t(), e), 5, E.vector, "Pass nisa.engine.vector"),
     (lambda o: nisa.tensor_tensor(t(), t(), t(), o), nl.divide, nl.multiply, "reciprocal"),
     (lambda o: nisa.tensor_scalar(t(), t(), o, 2.0), nl.mod, nl.add, "nl.mod"),
     (lambda o: nisa.tensor_scalar(t(), t(), o, 2.0), nl.power, nl.add, "tensor_tensor"),
@@ -205,6 +207,7 @@ BY_TARGET = [
 ]
 # (kernel, the last NKI version that refuses it, a word of the message)
 BY_VERSION = [
+    (lambda: nisa.activation(t(), nl.exp, t(), engine=E.gpsimd), "0.6", "on GpSimd"),
     (lambda: nisa.tensor_scalar(t(U32), t(U32), nl.bitwise_xor, 2**31), "0.3", "2^31 - 1"),
     (lambda: nisa.memset(t(U32), 0xD2511F53), "0.3", "0xd2511f53"),
     (lambda: nisa.tensor_scalar(t(), t(), nl.relu, None), "0.3", "0.4"),

@@ -13,11 +13,14 @@ from workbench.emulator.arithmetic import float_stages, fused_multiply_add, stor
 from workbench.emulator.call import Call, instruction
 from workbench.emulator.integers import small_integer_math
 from workbench.emulator.operands import (
+    SBUF,
+    choose_engine,
     constants_of,
     expect_alike,
     expect_available,
     expect_dtype,
     expect_float32_operands,
+    expect_in,
     expect_per_partition,
     expect_tiles,
     expect_unpacked,
@@ -56,9 +59,10 @@ def activation(
     reduce_res: NkiTensor | None = None,
     reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
     name: str | None = None,
+    engine: enums.engine = enums.engine.scalar,
 ) -> None:
-    """`dst = op(data * scale + bias)`, which can also be summed into Scalar's registers."""
-    _activation(call, dst, op, data, bias, scale, reduce_op, reduce_res, reduce_cmd, name)
+    """`dst = op(data * scale + bias)`, which can also be summed into the engine's registers."""
+    _activation(call, dst, op, data, bias, scale, reduce_op, reduce_res, reduce_cmd, name, engine)
 
 
 @instruction
@@ -89,18 +93,20 @@ def _activation(
     reduce_res: NkiTensor | None,
     command: enums.reduce_cmd,
     name: str | None,
+    engine: enums.engine = enums.engine.scalar,
 ) -> None:
     _check_tiles(call, dst, data)
     tiles = expect_per_partition(call, dst, bias=bias, scale=scale)
     expect_float32_operands(call, scale=scale)
     expect_dtype(call, _BIAS_DTYPES, bias=bias)
     function = find_function(call, op)
+    chosen = _choose_engine(call, engine, function, dst, data)
     if call.core.target.generation == 2:
         _check_first_generation_bias(call, function, bias)
     reducer = find_arithmetic(call, reduce_op or np.add, "reduce_op", ("add",))
-    reduction = FusedReduction(call, "scalar", dst, reducer, command, _SCALAR_COMMANDS, reduce_res)
+    reduction = FusedReduction(call, chosen, dst, reducer, command, _SCALAR_COMMANDS, reduce_res)
     if not call.issue(
-        "scalar", (data, *tiles), (dst, *reduction.writes), name,
+        chosen, (data, *tiles), (dst, *reduction.writes), name,
         ops=(function,), constants=constants_of(bias, scale), **reduction.attrs,
     ):  # fmt: skip
         return
@@ -113,6 +119,19 @@ def _check_tiles(call: Call, dst: NkiTensor, data: NkiTensor) -> None:
     expect_alike(call, dst, data=data)
     expect_unpacked(call, data)
     check_scalar_scatter(call, dst)
+
+
+def _choose_engine(call: Call, engine: Any, function: str, dst: NkiTensor, data: NkiTensor) -> str:
+    if engine is enums.engine.scalar and function != "log1p":
+        return "scalar"
+    if engine is enums.engine.unknown:
+        call.error("invalid-operand", "engine must be nisa.engine.scalar or gpsimd, not unknown")
+    allowed = ("gpsimd",) if function == "log1p" else ("scalar", "gpsimd")
+    chosen = choose_engine(call, engine, allowed[0], allowed)
+    if chosen == "gpsimd":
+        expect_available(call, f"{function} on GpSimd", 4, "0.7")
+        expect_in(call, SBUF, dst=dst, data=data)
+    return chosen
 
 
 def _check_first_generation_bias(call: Call, function: str, bias: Any) -> None:
@@ -183,12 +202,14 @@ def activate2(
     reduce_res: NkiTensor | None = None,
     reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
     name: str | None = None,
+    engine: enums.engine = enums.engine.scalar,
 ) -> None:
     """`dst = op((data <op0> imm0) <op1> imm1)`, which can also be reduced into the registers."""
     expect_available(call, "this instruction", 4, "0.4")
     _check_tiles(call, dst, data)
     tiles = expect_per_partition(call, dst, imm0=imm0, imm1=imm1, relu_param=relu_param)
     function = find_function(call, op)
+    chosen = _choose_engine(call, engine, function, dst, data)
     stated = [
         Step(find_arithmetic(call, op0, "op0"), imm0, reverse0),
         Step(find_arithmetic(call, op1, "op1"), imm1, reverse1),
@@ -196,11 +217,9 @@ def activate2(
     pair = _check_activate2_steps(call, *stated)
     reducers = ("add", "maximum", "minimum", "abs_max", "abs_min")
     reducer = find_arithmetic(call, reduce_op or np.add, "reduce_op", reducers)
-    reduction = FusedReduction(
-        call, "scalar", dst, reducer, reduce_cmd, _SCALAR_COMMANDS, reduce_res
-    )
+    reduction = FusedReduction(call, chosen, dst, reducer, reduce_cmd, _SCALAR_COMMANDS, reduce_res)
     if not call.issue(
-        "scalar", (data, *tiles), (dst, *reduction.writes), name,
+        chosen, (data, *tiles), (dst, *reduction.writes), name,
         ops=(function, *pair), function=function,
         constants=constants_of(imm0, imm1, relu_param), **reduction.attrs,
     ):  # fmt: skip

@@ -47,7 +47,7 @@ def nc_matmul(
 ) -> None:
     """`dst = stationary.T @ moving`, or `dst += ...` when it accumulates."""
     tensor_engine.check_buffers(call, dst, stationary, moving)
-    expect_member(call, enums.matmul_perf_mode, "perf_mode", perf_mode)
+    perf_mode = expect_member(call, enums.matmul_perf_mode, "perf_mode", perf_mode)
     tiling = tensor_engine.check_tiling(call, tile_position, tile_size, dst, stationary, moving)
     depth = 1
     if perf_mode is enums.matmul_perf_mode.double_row:

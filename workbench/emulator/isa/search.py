@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 
@@ -43,6 +44,7 @@ _SLOTS = 8
 _LONGEST_SEARCH = 16_384
 _LONGEST_SNAKE = 65_535
 _LARGEST_K = 32_767
+_LARGEST_SORTED_K = 8192
 _INDEX_DTYPES = (dtypes.uint16, dtypes.uint32)
 _FLOAT32_OR_INT32 = (dtypes.float32, dtypes.int32)
 
@@ -93,7 +95,7 @@ def nc_match_replace8(
     if not call.issue("vector", (data, vals), writes, name, constants=constants_of(imm)):
         return
     places, matched = _match(call, data, vals, reversed(range(_SLOTS)))
-    store_computed(call, dst, lambda x, y: np.where(matched, y, x), read_rows(call, data), imm)
+    store_computed(call, dst, partial(np.where, matched), imm, read_rows(call, data))
     if dst_idx is not None:
         call.write(dst_idx, places.astype(dst_idx.dtype.storage))
 
@@ -133,10 +135,12 @@ def topk(
     src: NkiTensor,
     n: int,
     name: str | None = None,
+    sorted: bool = False,
 ) -> None:
     """The K largest of `n` values, ascending, and their places, for each 16 partitions.
 
     Values and results both run down a group's 16 partitions and then on to the next column.
+    From NKI 0.7, `sorted` gives them in descending order.
     """
     expect_available(call, "this instruction", nki_version="0.6")
     expect_tiles(call, SBUF, val_dst=val_dst, idx_dst=idx_dst, src=src)
@@ -159,11 +163,15 @@ def topk(
             f"n is {n} and K is {k}, but n must be 8 to {_LONGEST_SNAKE:,} and K at most "
             f"{_LARGEST_K:,}",
         )
+    if sorted:
+        expect_available(call, "sorted=True", nki_version="0.7")
+        if k > _LARGEST_SORTED_K:
+            call.error("invalid-operand", f"K is {k}, but it sorts at most {_LARGEST_SORTED_K:,}")
     used = src[:, : -(-n // GPSIMD_GROUP)] if src.ndim == 2 else src
     if not call.issue("gpsimd", (used,), (val_dst, idx_dst), name, n=int(n), k=k):
         return
     snakes = casts.to_float32(unwind_groups(read_rows(call, used)))[:, :n]
-    places = np.argsort(-snakes, kind="stable")[:, k - 1 :: -1]
+    places = np.argsort(-snakes, kind="stable")[:, :k][:, :: 1 if sorted else -1]
     casts.store(call, val_dst, _wind_groups(np.take_along_axis(snakes, places, 1)))
     call.write(idx_dst, _wind_groups(places).astype(idx_dst.dtype.storage))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -145,5 +146,5 @@ def _select(
     reduction: FusedReduction,
 ) -> None:
     values = as_rows(read_like(call, on_true, dst))
-    result = store_computed(call, dst, lambda a, b: np.where(kept, a, b), values, on_false)
+    result = store_computed(call, dst, partial(np.where, kept), values, on_false)
     reduction.read_out(reduction.run(result))
