@@ -1,42 +1,76 @@
-"""A workbench for NKI kernels. After `import workbench`, `import nki` works on any machine."""
+"""A workbench for NKI kernels. After `import workbench`, `import nki` works on any machine.
+
+The names in `__all__` are public. Everything else is private, and may change.
+"""
 
 import importlib
-import pkgutil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from workbench import display
-from workbench.emulator.host_values import PerRank, Spec
-from workbench.runners.dispatch import estimate, run
 from workbench.runners.nki_module import provide_nki
+
+provide_nki()  # before any kernel is imported
+
+from workbench import fabric, random, reduce, validation
+from workbench.checks.lnc import check_lnc
+from workbench.comparison import compare
+
+# Importing these registers the HTML forms.
+from workbench.display import fabric_html, lnc_html, run_html, runners_html, timeline_html  # noqa: F401
+from workbench.emulator.host_values import PerRank, Spec
+from workbench.matmul import gemm
+from workbench.probes import probe
+from workbench.runners.dispatch import estimate, run
 from workbench.runners.run import Run
+from workbench.saving import load, save
 from workbench.trace import Finding, KernelError
+from workbench.version import __version__
 
-__version__ = "0.1.0"
-__all__ = ["Finding", "KernelError", "PerRank", "Run", "Spec", "estimate", "run"]
+if TYPE_CHECKING:
+    from workbench import plot
+    from workbench.display.magics import load_ipython_extension
+    from workbench.display.stepper import step
+    from workbench.display.sweep import sweep
 
-provide_nki()
+__all__ = [
+    "Finding",
+    "KernelError",
+    "PerRank",
+    "Run",
+    "Spec",
+    "__version__",
+    "check_lnc",
+    "compare",
+    "estimate",
+    "fabric",
+    "gemm",
+    "load",
+    "load_ipython_extension",
+    "plot",
+    "probe",
+    "random",
+    "reduce",
+    "run",
+    "save",
+    "step",
+    "sweep",
+    "validation",
+]
 
-for _found in pkgutil.iter_modules(display.__path__, "workbench.display."):
-    if _found.name.endswith("_html"):
-        importlib.import_module(_found.name)
-
-_SUBMODULES = ("random", "reduce", "fabric", "plot", "validation")
+# These need matplotlib, pandas or IPython, which take seconds to import.
 _ON_FIRST_USE = {
-    "check_lnc": "checks.lnc",
-    "compare": "comparison",
-    "gemm": "matmul",
-    "load": "saving",
-    "load_ipython_extension": "display.magics",
-    "probe": "probes",
-    "save": "saving",
-    "step": "display.stepper",
-    "sweep": "display.sweep",
+    "load_ipython_extension": "workbench.display.magics",
+    "step": "workbench.display.stepper",
+    "sweep": "workbench.display.sweep",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return importlib.import_module(f"workbench.{name}")
+    if name == "plot":
+        return importlib.import_module("workbench.plot")
     if name in _ON_FIRST_USE:
-        return getattr(importlib.import_module(f"workbench.{_ON_FIRST_USE[name]}"), name)
+        return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
     raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

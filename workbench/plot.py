@@ -1,20 +1,30 @@
 """Pictures. Each is a matplotlib figure that shows in a notebook by itself."""
 
-import importlib
-import pkgutil
-from typing import Any
-
-from workbench import display
 from workbench.display.explorer import explore
+from workbench.display.fabric_plots import topology
+from workbench.display.multiply_plots import long_multiplication
 from workbench.display.style import PALETTE, figure
+from workbench.display.timeline_plots import (
+    cost_by_line,
+    cost_by_stage,
+    occupancy,
+    roofline,
+    timeline,
+    timelines,
+    validation,
+)
 
-__all__ = ["PALETTE", "explore", "figure"]
-
-
-def __getattr__(name: str) -> Any:
-    for found in pkgutil.iter_modules(display.__path__, "workbench.display."):
-        if found.name.endswith("_plots") and not name.startswith("_"):
-            module = importlib.import_module(found.name)
-            if name in module.__all__:
-                return getattr(module, name)
-    raise AttributeError(f"workbench.plot has no picture {name!r}")
+__all__ = [
+    "PALETTE",
+    "cost_by_line",
+    "cost_by_stage",
+    "explore",
+    "figure",
+    "long_multiplication",
+    "occupancy",
+    "roofline",
+    "timeline",
+    "timelines",
+    "topology",
+    "validation",
+]

@@ -11,12 +11,12 @@ import platform
 import sys
 from collections.abc import Iterator
 
-from workbench import __version__
 from workbench.checks.lnc import check_lnc
 from workbench.runners.sdk import discovery
 from workbench.runners.sdk.discovery import SDK_PYTHON_VARIABLE, Devices, Sdk
 from workbench.runners.sdk.profiler import PROFILERS
 from workbench.runners.settings import Settings, settle, usable_runners, variable
+from workbench.version import __version__
 
 Row = tuple[str, str]
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench import __version__
 from workbench.probes.catalogue import ACTIVATIONS, COMPILER, COSTS, Probe, all_probes
 from workbench.probes.report import AGREES, DIFFERS, FAILED, ProbeReport, ProbeResult, select
 from workbench.runners.dispatch import launch
@@ -17,6 +16,7 @@ from workbench.runners.sdk.discovery import require_sdk
 from workbench.runners.settings import SDK_RUNNERS, SHAPES_ONLY, Settings, settle
 from workbench.timing.text import duration
 from workbench.trace import ERROR, KernelError
+from workbench.version import __version__
 
 ACTIVATION_RTOL, ACTIVATION_ATOL = 1e-5, 1e-7
 COST_TOLERANCE = 0.25

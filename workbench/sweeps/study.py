@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from workbench import __version__
 from workbench.arguments import suggest
 from workbench.emulator.host_values import PerRank, Spec
 from workbench.runners.dispatch import run, unwrap
@@ -19,6 +18,7 @@ from workbench.runners.settings import SHAPES_ONLY, settle
 from workbench.trace import ERROR, KernelError
 from workbench.trial import call_with, named_parameters, try_kernel
 from workbench.verdict import Verdict, check_tolerances
+from workbench.version import __version__
 
 Point = dict[str, Any]
 Result = dict[str, Any]  # plain JSON values, as they cross processes and go into the file
