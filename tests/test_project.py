@@ -86,3 +86,12 @@ def test_a_notebook_was_run_whole_and_takes_parameters(file):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_api_page_lists_every_public_name():
+    import workbench as wb
+
+    modules = (wb, wb.random, wb.reduce, wb.fabric, wb.validation, wb.plot)
+    public = {name for module in modules for name in module.__all__ if hasattr(module, name)}
+    assert len(public) == len({name for module in modules for name in module.__all__})
+    assert public <= set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
