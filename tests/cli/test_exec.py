@@ -37,18 +37,22 @@ def workbench_exec(tmp_path):
 
 def test_a_script_and_its_children_run_unmodified(workbench_exec):
     script = """
-import subprocess, sys
+import multiprocessing, subprocess, sys
 from kernels import launch
-print(__name__, sys.argv[1:], launch(300), flush=True)
-subprocess.run([sys.executable, "-c", "from kernels import launch; launch(400)"], check=True)
-sys.exit(7)
+if __name__ == "__main__":
+    print(__name__, sys.argv[1:], launch(300), flush=True)
+    subprocess.run([sys.executable, "-c", "from kernels import launch; launch(400)"], check=True)
+    child = multiprocessing.get_context("spawn").Process(target=launch, args=(1,))
+    child.start()
+    child.join()
+    sys.exit(7)
 """
     done = workbench_exec(script, "--target", "TRN2", "program.py", "-m", "--target", "x")
     assert done.returncode == 7
     arguments = ["-m", "--target", "x"]
-    assert done.stdout.splitlines() == ["gen3", f"__main__ {arguments} 255", "gen3"]
+    assert done.stdout.splitlines() == ["gen3", f"__main__ {arguments} 255", "gen3", "gen3"]
     summary, finding = done.stderr.splitlines()[-2:]
-    assert summary == "workbench: 2 kernel launches on the emulator, 1 warning"
+    assert summary == "workbench: 3 kernel launches on the emulator, 1 warning"
     assert finding.startswith("  kernels.py:10: warning [saturating-cast]")
     assert finding.endswith("(2 times)")
 

@@ -75,6 +75,7 @@ def _emulated_nki(target: str | None, nki_version: str | None) -> Iterator[Path]
             variables["WORKBENCH_NKI_VERSION"] = nki_version
         install_emulator()
         os.environ.update(variables)
+        sys.path.insert(1, folder)  # multiprocessing gives its children this, not PYTHONPATH
         yield log
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -43,11 +42,11 @@ def dma_copy(
     """Copy between HBM and SBUF, gathering or scattering if a view is indirect."""
     expect_in(call, DMA_REACH, dst=dst, src=src)
     _expect_convertible(call, dst, src=src)
-    skip = _member(call, enums.oob_mode, oob_mode) == "skip"
+    skip = expect_member(call, enums.oob_mode, "oob_mode", oob_mode) is enums.oob_mode.skip
     mode = _descriptor_mode(call, dge_mode, priority, dst, src)
     attrs = {"dge_mode": mode}
     if engine is not enums.engine.unknown:
-        attrs["trigger"] = _member(call, enums.engine, engine)
+        attrs["trigger"] = expect_member(call, enums.engine, "engine", engine).name
         if mode != "hwdge" or attrs["trigger"] not in ("sync", "scalar"):
             _error(call, "engine may be sync or scalar, and only with dge_mode=nisa.dge_mode.hwdge")
     if mode == "hwdge" and src.dtype is not dst.dtype:
@@ -139,17 +138,8 @@ def _error(call: Call, message: str) -> None:
     call.error("invalid-operand", message)
 
 
-def _member(call: Call, kind: type[Enum], value: Any) -> str:
-    if type(value) is int and value in [member.value for member in kind]:
-        value = kind(value)
-        spelt = f"nisa.{kind.__name__}.{value.name}"
-        call.error("wont-compile", f"{kind.__name__} is the number {value.value}. Pass {spelt}")
-    expect_member(call, kind, kind.__name__, value)
-    return value._name_
-
-
 def _skips(call: Call, oob_mode: Any, *tensors: NkiTensor) -> bool:
-    skip = _member(call, enums.oob_mode, oob_mode) == "skip"
+    skip = expect_member(call, enums.oob_mode, "oob_mode", oob_mode) is enums.oob_mode.skip
     if skip and all(tensor._indirection is None for tensor in tensors):
         _error(call, "oob_mode.skip is only for indirect access. Leave it out")
     return skip
@@ -171,7 +161,7 @@ def _descriptor_mode(call: Call, dge_mode: Any, priority: Any, *tensors: NkiTens
         _error(call, f"priority is {priority!r} on {target.name}, but takes 0 to 3, on trn3 only")
     if dge_mode is enums.dge_mode.unknown:
         return "unknown"
-    mode = _member(call, enums.dge_mode, dge_mode)
+    mode = expect_member(call, enums.dge_mode, "dge_mode", dge_mode).name
     if mode == "hwdge" and target.generation < 3:
         _error(call, f"hwdge needs trn2 or later, not {target.name}. Leave dge_mode out")
     if mode != "swdge" and any(tensor._region.indirect == "vector" for tensor in tensors):

@@ -59,7 +59,7 @@ def sendrecv(
 ) -> None:
     """Send `src` to the other core, and receive its `src` in `dst`."""
     expect_in(call, SBUF, src=src, dst=dst)
-    expect_member(call, enums.dma_engine, "dma_engine", dma_engine)
+    dma_engine = expect_member(call, enums.dma_engine, "dma_engine", dma_engine)
     if dma_engine.name == "gpsimd_dma" and src._region.free_size > _GPSIMD_DMA_ELEMENTS:
         call.error(
             "invalid-operand",
