@@ -86,6 +86,15 @@ def test_an_input_is_written_back_once(machine, runner):
     np.testing.assert_array_equal(x, X + 1)
 
 
+def test_torch_tensors_go_and_come_back(machine):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(X, dtype=torch.bfloat16)
+    assert torch.equal(wb.run(scale, x, runner="simulator").output, x * 2)
+    wb.run(increment_in_place, x, runner="hardware")
+    assert wb.compare(increment_in_place, x, runners=["emulator", "simulator"]).agree
+    assert x.tolist() == (X + 1).tolist()
+
+
 def test_what_a_simulated_kernel_prints_is_shown_once(machine, capsys):
     def chatty(x):
         print("shape", x.shape)

@@ -19,8 +19,9 @@ import numpy as np
 
 from workbench.checks.compiler_flags import with_lnc
 from workbench.checks.lnc import check_lnc
+from workbench.emulator.host_values import _as_torch, _is_torch, as_array
 from workbench.runners.emulate import emulate
-from workbench.runners.outputs import copy_arrays
+from workbench.runners.outputs import arrays_in, copy_arrays
 from workbench.runners.rebind import for_emulator
 from workbench.runners.run import Measurement, Run
 from workbench.runners.sdk import worker
@@ -58,9 +59,11 @@ def run_on_sdk(
                 device_ns = measure_device_ns(profiler, folder / "artifacts", supervisor)
                 run.measured = Measurement(device_ns, result["cold_ns"], result["warm_ns"])
         decoder = worker.Decoder(folder)
-        run.output = _restore_dtypes(decoder.decode(result["output"]), run.output)
+        output = _restore_dtypes(decoder.decode(result["output"]), run.output)
         for file, changed in decoder.decode(result["changed"]).items():
             bundle.arrays[file][...] = changed
+    in_torch = any(_is_torch(array) for _, array in arrays_in((args, kwargs), ""))
+    run.output = _to_torch(output) if in_torch else output
     print(result["printed"], end="")
     return run
 
@@ -225,8 +228,15 @@ def _restore_dtypes(output: Any, emulated: Any) -> Any:
     """The runtime may hand back untyped bytes. The emulator's output tells what they are."""
     if isinstance(output, tuple | list) and isinstance(emulated, tuple | list):
         paired = len(output) == len(emulated)
-        return type(emulated)(map(_restore_dtypes, output, emulated)) if paired else output
+        return type(output)(map(_restore_dtypes, output, emulated)) if paired else output
+    emulated = as_array(emulated)
     if isinstance(output, np.ndarray) and isinstance(emulated, np.ndarray):
         untyped = output.dtype.type is np.void and output.itemsize == emulated.itemsize
         return output.view(emulated.dtype) if untyped else output
     return output
+
+
+def _to_torch(output: Any) -> Any:
+    if isinstance(output, tuple | list):
+        return type(output)(map(_to_torch, output))
+    return _as_torch(output) if isinstance(output, np.ndarray) else output
