@@ -181,6 +181,7 @@ GPSIMD_RATES = {
     **_rates(1, DOCUMENTED, _COST_TABLES, "affine_select iota"),
     **_rates(4, DOCUMENTED, _ISA, "topk"),
     **_rates(4, DOCUMENTED, "NKI API reference: rsqrt at a quarter of Scalar's rate", "activation"),
+    **_rates(4, ASSUMED, "As activation", "activate2 activation_reduce"),
     **_rates(6.5, CALIBRATED, f"{_TRNRAND}: a 32-bit add", "tensor_tensor"),
     **_rates(3.25, ASSUMED, "Half of tensor_tensor, for one input tile", "tensor_scalar"),
     **_rates(
