@@ -88,6 +88,7 @@ class Target:
     dma_latency_ns: float = _figure(DOCUMENTED, f"{_DMA_GUIDE}: issue included", 1300.0)
     dma_descriptor_ns: float = _figure(CALIBRATED, f"{_DMA_OVERVIEW}: 8 short rows in 97 ns", 12.0)
     dma_efficient_bytes: int = _figure(DOCUMENTED, f"{_DMA_GUIDE}: least advised row", 2 * KIB)
+    dma_saturating_bytes: int = _figure(DOCUMENTED, f"{_DMA_GUIDE}: row at full rate", 4 * KIB)
     # The rate over the first `dma_efficient_bytes` of each row, when rows lie apart in HBM.
     dma_strided_bytes_per_ns: float = _figure(
         CALIBRATED, "The matmuls on trn1, which all move 104 GB/s; peak elsewhere", 6.5, 23.0, 33.0

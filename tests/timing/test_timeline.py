@@ -153,6 +153,11 @@ def test_small_dmas_are_pointed_out_at_their_line_and_good_ones_are_not():
     assert streamed(65_536, 2048).advice == []
 
 
+def test_rows_apart_in_hbm_must_be_longer_on_trn1():
+    assert [a.code for a in streamed(16_384, 512, target="trn1").advice] == ["fragmented-dmas"]
+    assert streamed(16_384, 512, target="trn2").advice == []
+
+
 def test_the_text_chart_marks_when_an_engine_is_busy():
     timeline = wb.estimate(lambda: nisa.memset(tile(11_000), 0.0), target="trn1")
     assert timeline.chart(10).splitlines()[0] == "Vector |     #####|"

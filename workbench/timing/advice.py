@@ -107,21 +107,25 @@ def _small_dmas(seen: _Evidence) -> Iterator[Advice]:
             "small-dmas",
             f"DMAs are too small: transfers like this one of {text.size(moved.nbytes)}, shape "
             f"{moved.shape}, are {found[1]}. Each has a fixed cost, and the tiles {fault}: move "
-            f"at least {text.size(target.dma_efficient_bytes)} in each of {PARTITIONS} partitions.",
+            f"{text.size(target.dma_saturating_bytes)} or more in each of {PARTITIONS} partitions.",
         )
 
     def fragmented(instruction: Instruction) -> bool:
         if instruction.op not in DMA_OPS or instruction.writes[0].nbytes < full:
             return False
-        return describe(instruction, target).descriptor_bytes < target.dma_efficient_bytes / 2
+        transfer = describe(instruction, target)
+        if transfer.strided and target.dma_strided_bytes_per_ns < target.dma_bytes_per_ns:
+            return transfer.descriptor_bytes < target.dma_saturating_bytes
+        return transfer.descriptor_bytes < target.dma_efficient_bytes / 2
 
     if found := seen.habit(fragmented):
         piece = text.size(describe(found[0], target).descriptor_bytes)
         yield _at(
             found[0],
             "fragmented-dmas",
-            f"DMAs that move contiguous pieces of only {piece} are {found[1]}. Each piece needs a "
-            "descriptor: move whole rows, and rearrange them on chip.",
+            f"DMAs that move contiguous pieces of only {piece} are {found[1]}. Short pieces are "
+            f"slow: move whole rows, or {text.size(target.dma_saturating_bytes)} at a stretch, "
+            "and rearrange them on chip.",
         )
 
 
