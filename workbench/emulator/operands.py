@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Collection
 from enum import Enum
 from typing import Any, TypeVar
@@ -214,6 +215,10 @@ def expect_constants(call: Call, **constants: Any) -> None:
     for label, value in constants.items():
         if not isinstance(value, _NUMBERS):
             call.fail("invalid-operand", f"{label} must be a number, not {value!r}")
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            call.fail(
+                "invalid-operand", f"{label} has {value.bit_length()} bits, and fits no dtype"
+            )
         if isinstance(value, int) and value > INT32_MAX and call.core.older_than("0.4"):
             call.error(
                 "wont-compile",
@@ -227,7 +232,8 @@ def expect_int32(call: Call, **constants: Any) -> None:
         if not isinstance(value, int | np.integer):
             call.fail("invalid-operand", f"{label} must be an integer, not {value!r}")
         if not -INT32_MAX - 1 <= value <= INT32_MAX:
-            call.error("invalid-operand", f"{label} is {value}, but must fit in int32")
+            stop = call.error if abs(int(value)) < 2**32 else call.fail
+            stop("invalid-operand", f"{label} is {value}, but must fit in int32")
 
 
 def expect_per_partition(call: Call, data: NkiTensor, **operands: Any) -> tuple[NkiTensor, ...]:
@@ -244,6 +250,12 @@ def expect_per_partition(call: Call, data: NkiTensor, **operands: Any) -> tuple[
         elif operand is not None:
             expect_constants(call, **{label: operand})
     return tuple(tiles)
+
+
+def expect_given(call: Call, **operands: Any) -> None:
+    for label, operand in operands.items():
+        if operand is None:
+            call.fail("invalid-operand", f"{label} must be a number or a (P, 1) tile, not None")
 
 
 def expect_float32_operands(call: Call, **operands: Any) -> None:

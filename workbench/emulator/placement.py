@@ -192,7 +192,7 @@ def check_scalar_scatter(call: Call, dst: NkiTensor) -> None:
 
 def partition_runs(tile: NkiTensor, partitions: list[int]) -> tuple[NkiTensor, ...]:
     """A view for each run of adjacent `partitions`, so that the trace lists only those."""
-    if tile._indirection is not None or tile._space not in ON_CHIP:
+    if tile._indirection is not None:
         return (tile,)
     wanted = set(partitions)
     starts = sorted(p for p in wanted if p - 1 not in wanted)

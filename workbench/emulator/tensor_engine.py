@@ -30,8 +30,6 @@ def check_buffers(call: Call, dst: NkiTensor, stationary: NkiTensor, moving: Nki
 
 def check_tiling(call: Call, position: Any, size: Any, *tiles: NkiTensor) -> dict[str, Any]:
     """Returns the `tile_position` and `tile_size` for the trace: empty without tiling."""
-    if position == () == size:
-        return {"tile_position": (), "tile_size": ()}
     position, size = _pair(call, "tile_position", position), _pair(call, "tile_size", size)
     if bool(position) != bool(size):
         call.error("invalid-operand", "pass both tile_position and tile_size, or neither")
@@ -53,10 +51,10 @@ def check_tiling(call: Call, position: Any, size: Any, *tiles: NkiTensor) -> dic
 
 
 def _pair(call: Call, label: str, value: Any) -> tuple[int, ...]:
-    if value is None or value == ():
-        return ()
     pair = tuple(value) if isinstance(value, tuple | list) else (value,)
-    if len(pair) not in (0, 2) or not all(isinstance(n, int | np.integer) for n in pair):
+    if value is None or not pair:
+        return ()
+    if len(pair) != 2 or not all(isinstance(n, int | np.integer) for n in pair):
         call.fail("invalid-operand", f"{label} must be (row, column), not {value!r}")
     return tuple(map(int, pair))
 

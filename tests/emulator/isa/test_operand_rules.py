@@ -67,6 +67,8 @@ def activate2(op0=nl.multiply, op1=nl.add, **options):
 # fmt: off
 # (kernel, wrong choice, right choice, a word of the message)
 INVALID = [
+    (lambda v: nisa.tensor_tensor_scan(t(), t(), t(), v, nl.add, nl.add), None, 0, "not None"),
+    (lambda v: nisa.memset(t(), v), 10**400, 10**30, "fits no dtype"),
     (lambda e: nisa.activation(t(), nl.log1p, t(), engine=e), E.scalar, E.gpsimd, "not scalar"),
     (lambda b: nisa.tensor_tensor(t(), t(buffer=nl.psum), t(buffer=b), nl.add), nl.psum, nl.sbuf, "both in PSUM"),
     (lambda n: nisa.tensor_tensor(t(), t(), s(32, n), nl.add), 1, 8, "tensor_scalar"),

@@ -26,6 +26,7 @@ from workbench.emulator.operands import (
     expect_bitvec,
     expect_dtype,
     expect_float32_operands,
+    expect_given,
     expect_in,
     expect_one_in_sbuf,
     expect_per_partition,
@@ -215,6 +216,8 @@ def scalar_tensor_tensor(
     expect_unpacked(call, data, operand1)
     tiles = expect_per_partition(call, dst, operand0=operand0)
     first, second = find_arithmetic(call, op0, "op0"), find_arithmetic(call, op1, "op1")
+    if not first.unary:
+        expect_given(call, operand0=operand0)
     if call.issue(
         "vector", (data, *tiles, operand1), (dst,), name,
         ops=(first.name, second.name), constants=constants_of(operand0),

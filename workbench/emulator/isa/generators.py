@@ -19,6 +19,7 @@ from workbench.emulator.operands import (
     expect_alike,
     expect_available,
     expect_dtype,
+    expect_given,
     expect_in,
     expect_per_partition,
     expect_same_dtype,
@@ -74,6 +75,7 @@ def rand2(
     expect_available(call, "this instruction", 4)
     expect_tiles(call, ON_CHIP, dst=dst)
     expect_dtype(call, _RAND2_DTYPES, dst=dst)
+    expect_given(call, min=min, max=max)
     tiles = expect_per_partition(call, dst, min=min, max=max)
     expect_dtype(call, (dtypes.float32,), min=min, max=max)
     if not isinstance(min, NkiTensor) and not isinstance(max, NkiTensor) and not min < max:
@@ -91,9 +93,10 @@ def dropout(
     expect_tiles(call, ON_CHIP, dst=dst, data=data)
     expect_alike(call, dst, data=data)
     expect_same_dtype(call, dst, data=data)
+    expect_given(call, prob=prob)
     tiles = expect_per_partition(call, dst, prob=prob)
     expect_dtype(call, (dtypes.float32,) if data.dtype.is_integer else dtypes.FLOATS, prob=prob)
-    if not isinstance(prob, NkiTensor) and (prob is None or not 0 <= prob <= 1):
+    if not isinstance(prob, NkiTensor) and not 0 <= prob <= 1:
         call.error("invalid-operand", f"prob is {prob}, but must be from 0 to 1")
     if call.issue("vector", (data, *tiles), (dst,), name, constants=constants_of(prob)):
         kept = _uniform(call, dst) >= casts.to_float32(read_per_partition(call, prob))

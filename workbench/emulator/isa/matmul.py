@@ -97,7 +97,7 @@ def _check_double_row(
     if tile_size and tile_size[1] != PARTITIONS:
         call.error("invalid-operand", "double_row cannot be combined with column tiling")
     for label, tile in (("stationary", stationary), ("moving", moving)):
-        if tile.shape[1] != 2:
+        if tile.shape[1:2] != (2,):
             call.fail(
                 "invalid-operand",
                 f"{label} has shape {tile.shape}, but for double_row it must be (K / 2, 2, ...)",

@@ -16,6 +16,7 @@ from workbench.emulator.operands import (
     expect_alike,
     expect_dtype,
     expect_float32_operands,
+    expect_given,
     expect_one_in_sbuf,
     expect_per_partition,
     expect_tiles,
@@ -52,6 +53,7 @@ def tensor_tensor_scan(
     expect_alike(call, dst, data0=data0, data1=data1)
     expect_one_in_sbuf(call, data0=data0, data1=data1)
     expect_unpacked(call, data0, data1)
+    expect_given(call, initial=initial)
     tiles = expect_per_partition(call, dst, initial=initial)
     first = Step(find_arithmetic(call, op0, "op0"), None, reverse0)
     second = Step(find_arithmetic(call, op1, "op1"), None, reverse1)
@@ -100,6 +102,8 @@ def tensor_scalar_cumulative(
         find_arithmetic(call, op0, "op0"),
         find_arithmetic(call, op1, "op1", _CUMULATIVE),
     )
+    if not first.unary:
+        expect_given(call, imm0=imm0)
     commands = ("reset_reduce", "reduce", "load_reduce")
     reduction = FusedReduction(call, "vector", dst, second, reduce_cmd, commands, initial=imm1)
     if not call.issue(

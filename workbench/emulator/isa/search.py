@@ -199,6 +199,8 @@ def nonzero_with_count(
     expect_dtype(call, _FLOAT32_OR_INT32, src=src)
     expect_dtype(call, (dtypes.int32,), dst=dst)
     expect_int32(call, index_offset=index_offset, padding_val=padding_val)
+    if src.shape[0] > 1 and (src.is_indirect() or dst.is_indirect()):
+        call.fail("not-emulated", "a run-time offset is not emulated here. Copy the tile first")
     leaders = list(range(0, src.shape[0], GPSIMD_GROUP))
     reads, writes = partition_runs(src, leaders), partition_runs(dst, leaders)
     constants = constants_of(index_offset, padding_val)

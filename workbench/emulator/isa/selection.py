@@ -19,6 +19,7 @@ from workbench.emulator.operands import (
     expect_available,
     expect_constants,
     expect_dtype,
+    expect_given,
     expect_int32,
     expect_one_in_sbuf,
     expect_per_partition,
@@ -59,6 +60,7 @@ def select_reduce(
     expect_dtype(call, _SELECTABLE, on_true=on_true)
     expect_dtype(call, dtypes.NARROW_INTEGERS, predicate=predicate)
     expect_dtype(call, dtypes.FLOATS, reduce_res=reduce_res)
+    expect_given(call, on_false=on_false)
     tiles = expect_per_partition(call, dst, on_false=on_false)
     reduction = _maximum(call, dst, reduce_op, reduce_cmd, reduce_res)
     if call.issue(
@@ -121,7 +123,8 @@ def _check_range(call: Call, start: int, length: int, on_false_value: float) -> 
             f"on_false_value is {on_false_value}, but the engine fills only with float32's least "
             "value, -3.4028235e+38. Leave it out, or use select_reduce",
         )
-    if (farthest := max(start, start + length - 1, key=abs)) and abs(farthest) > EXACT_LIMIT:
+    farthest = max(start, start + length - 1, key=abs)
+    if abs(farthest) > EXACT_LIMIT:
         call.warn(
             "inexact-integer",
             f"the positions reach {farthest} and are compared in float32, which holds integers "
