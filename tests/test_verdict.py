@@ -20,8 +20,7 @@ def test_it_names_the_wrong_values_and_the_instruction_that_stored_the_first():
     assert result.max_error == 1
     assert "2 of 32" in result.message
     assert "output[1:3, 5:6]. The first is output[1, 5]: 26, expected 27" in result.message
-    assert "instruction 5 " in result.stored_by.message
-    assert result.stored_by.line == run.trace[5].line
+    assert result.stored_by == 5
 
 
 def test_a_value_that_nothing_stored_blames_no_line():

@@ -11,7 +11,7 @@ import numpy as np
 
 from workbench.emulator.host_values import as_array
 from workbench.runners.run import Run
-from workbench.trace import Finding, Region, Trace
+from workbench.trace import Region, Trace
 
 _TIGHTEST_DEFAULT = 1e-4
 _ROUNDINGS_ALLOWED = 2.5
@@ -22,7 +22,7 @@ class Verdict:
     correct: bool
     message: str
     max_error: float = math.nan  # the largest absolute difference
-    stored_by: Finding | None = None  # the line that wrote the first wrong value
+    stored_by: int | None = None  # the position of the instruction that wrote the first wrong value
 
     def __repr__(self) -> str:
         return f"{'right' if self.correct else 'wrong'}: {self.message}"
@@ -113,17 +113,15 @@ def _compare(
     )
     stored_by = None
     if origin and origin[1].shape == got.shape:
-        stored_by = _writer(*origin, first, f"{name}{list(first)}")
+        stored_by = _writer(*origin, first)
     return Verdict(False, message, max_error, stored_by)
 
 
-def _writer(trace: Trace, output: Region, index: tuple[int, ...], name: str) -> Finding | None:
+def _writer(trace: Trace, output: Region, index: tuple[int, ...]) -> int | None:
     byte = (output.offset + int(np.dot(index, output.strides))) * output.itemsize
     for position in reversed(range(len(trace))):
-        instruction = trace[position]
-        if any(w.buffer is output.buffer and _covers(w, byte) for w in instruction.writes):
-            message = f"instruction {position} ({instruction.op}) stored {name}"
-            return Finding("wrong-value", "error", message, instruction.file, instruction.line)
+        if any(w.buffer is output.buffer and _covers(w, byte) for w in trace[position].writes):
+            return position
     return None
 
 

@@ -9,13 +9,13 @@ from markupsafe import Markup
 from workbench.display.markup import element, pre, quiet, tint
 
 
-def listing(source: str, line: int, tone: str, around: int = 0, first: int = 1) -> Markup:
-    """`line` marked, with up to `around` lines on each side, but none before line `first`."""
+def listing(source: str, line: int, tone: str, around: int = 0) -> Markup:
+    """`line` marked, among `2 * around` others: half on each side, where the file has them."""
     # Python counts only newlines; `splitlines` would also break at a form feed.
     lines = source.removesuffix("\n").split("\n") if source else []
     if not 0 < line <= len(lines):
         return Markup()
-    start = max(min(first, line), min(line - around, len(lines) - 2 * around))
+    start = max(1, min(line - around, len(lines) - 2 * around))
     shown = textwrap.dedent("\n".join(lines[start - 1 : start + 2 * around])).split("\n")
     digits = len(str(start + len(shown) - 1))
     return pre(

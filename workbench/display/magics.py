@@ -108,7 +108,7 @@ class KernelMagics(Magics):
 
 
 def _from_users_code(frames: TracebackType | None) -> TracebackType | None:
-    """Without the ten frames of ours that lead to a typo in the kernel or the reference."""
+    """Without the frames of ours that lead to a typo in the kernel or the reference."""
     while frames and package_of(frames.tb_frame.f_globals.get("__name__", "")) == "workbench":
         frames = frames.tb_next
     return frames

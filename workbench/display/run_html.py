@@ -83,18 +83,22 @@ def _modelled(run: Run) -> Markup | None:
     return join([total, quiet(f", bottleneck: {run.timeline.bottleneck}")])
 
 
-def _verdict(verdict: Verdict) -> Markup:
+def _verdict(verdict: Verdict, trace: Trace | None) -> Markup:
     label = badge("right", "good") if verdict.correct else badge("wrong", "error")
-    return join([label, verdict.message], " ")
+    said = join([label, verdict.message], " ")
+    if trace is None or verdict.stored_by is None:
+        return said
+    store = trace[verdict.stored_by]
+    lead = f". Instruction {verdict.stored_by} stored it, at {short_name(store.file)}:{store.line}"
+    return join([said, lead, listing(trace.sources.get(store.file, ""), store.line, "")])
 
 
 def run_card(run: Run, verdict: Verdict | None = None) -> Markup:
     """The card of a run, led by how its output compares with a reference if that is known."""
     checked = run.trace is not None or bool(run.findings)
     tone = tone_of(run.findings) if checked else ""
-    stored_by = [verdict.stored_by] if verdict and verdict.stored_by else []
     summary = {
-        "result": verdict and _verdict(verdict),
+        "result": verdict and _verdict(verdict, run.trace),
         "output": code(describe(run.output)),
         "time": _modelled(run),
         "on the device": None if run.measured is None else repr(run.measured),
@@ -104,9 +108,7 @@ def run_card(run: Run, verdict: Verdict | None = None) -> Markup:
     return card(
         run.kernel,
         facts(summary),
-        findings_html(
-            [*run.findings, *stored_by], None if run.trace is None else run.trace.sources
-        ),
+        findings_html(run.findings, None if run.trace is None else run.trace.sources),
         note=f"on {run.runner} ({run.target}, LNC {run.lnc}, NKI {run.nki_version})",
         tone="error" if verdict and not verdict.correct else tone,
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import tempfile
 import time
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from workbench import bundled
 from workbench.files import replacing
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_LINK_TO_OURS = re.compile(r'(href="\d\d-[\w-]+)\.ipynb')
 _PAPERMILL_BANNER = "papermill-error-cell-tag"
 
 
@@ -30,6 +32,10 @@ class Page:
     parameters: dict[str, Any]
     failure: str = ""
     seconds: float | None = None  # None until it has run
+
+    @property
+    def is_ours(self) -> bool:
+        return self.source.parent in bundled.FOLDERS
 
     @property
     def html(self) -> Path:
@@ -50,10 +56,12 @@ def run_notebook(page: Page, timeout: int | None) -> tuple[str, float]:
         crash = _execute(page, timeout, config if os.name == "posix" else Config())
     began = page.executed.exists()
     notebook = nbformat.read(page.executed, as_version=4) if began else nbformat.v4.new_notebook()
-    failure = _first_failure(notebook) or crash
+    failure = crash or _first_failure(notebook)
     _tidy(notebook, failure)
     resources = {"metadata": {"name": page.name}}
     html, _ = HTMLExporter(require_js_url="").from_notebook_node(notebook, resources)
+    if page.is_ours:
+        html = _LINK_TO_OURS.sub(r"\1.html", html)
     for path, text in ((page.html, html), (page.executed, nbformat.writes(notebook))):
         with replacing(path) as file:
             file.write(text.encode())
@@ -73,11 +81,13 @@ def _execute(page: Page, timeout: int | None, config: Config) -> str:
             page.parameters,
             kernel_name=kernel["name"],
             language="python",
-            cwd=page.folder if page.source.parent in bundled.FOLDERS else page.source.parent,
+            cwd=page.folder if page.is_ours else page.source.parent,
             progress_bar=False,
             execution_timeout=timeout,
             store_widget_state=False,
             config=config,
+            # Now and then the kernel logs its own orderly shutdown as an error.
+            extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
         )
     except papermill.PapermillExecutionError:
         pass  # raised also for a cell that is meant to fail, so the cells are judged here
