@@ -37,8 +37,10 @@ def install_emulator() -> None:
 
 def _real_nki_imports() -> bool:
     try:
-        # A folder that happens to be named nki imports too, but has nothing in it.
-        return hasattr(importlib.import_module("nki"), "jit")
+        # A folder that happens to be named nki imports too, but has none of these in it.
+        importlib.import_module("nki.isa")
+        importlib.import_module("nki.language")
+        return hasattr(sys.modules["nki"], "jit")
     except Exception:  # PyPI's placeholder raises as it is imported
         return False
 

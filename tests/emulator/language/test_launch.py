@@ -265,6 +265,7 @@ def test_a_legacy_kernel_that_imports_is_refused_at_launch():
 def test_pypis_placeholder_does_not_stop_the_emulator(tmp_path, monkeypatch):
     (tmp_path / "nki.py").write_text("raise RuntimeError('WRONG PACKAGE')")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "nki")
+    for name in emulated_modules():
+        monkeypatch.delitem(sys.modules, name)
     provide_nki()
     assert sys.modules["nki"] is emulated_modules()["nki"]
