@@ -6,18 +6,21 @@ dependencies:
   - python>=3.11,<3.14
   - cloudpickle>=3.0
   - greenlet>=3.0
+  - ipython>=8.12
   - ipywidgets>=8.1
   - jupyterlab>=4.2
   - markupsafe>=2.1
   - matplotlib-base>=3.8
   - ml_dtypes>=0.5
   - nbconvert>=7.16
+  - nbformat>=5.9
   - numpy>=2.0
   - pandas>=2.2
   - papermill>=2.6
   - scipy>=1.13
   - simpy>=4.1
   - tqdm>=4.66
+  - traitlets>=5.9
   - pip
   - pip:
       - -e .[test]
