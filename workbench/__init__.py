@@ -20,6 +20,7 @@ from workbench.emulator.host_values import PerRank, Spec
 from workbench.matmul import gemm
 from workbench.probes import probe
 from workbench.runners.dispatch import estimate, run
+from workbench.runners.kernel import FindingWarning
 from workbench.runners.run import Run
 from workbench.saving import load, save
 from workbench.trace import Finding, KernelError
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Finding",
+    "FindingWarning",
     "KernelError",
     "PerRank",
     "Run",
