@@ -123,7 +123,7 @@ def test_both_cores_take_half():
 
 @pytest.mark.parametrize(("generator", "method"), VARIANTS)
 def test_the_widest_tiles_fit_the_smallest_chip(generator, method):
-    run = wb.random.normal(4 * 128 * 2048 - 3, generator=generator, method=method, tile_width=2048)
+    run = wb.random.normal(4 * 128 * 2560 - 3, generator=generator, method=method, tile_width=2560)
     assert run.findings == []
 
 

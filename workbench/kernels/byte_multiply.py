@@ -64,11 +64,7 @@ def on_tensor(word: nl.NkiTensor, digits: Any, columns: Any) -> tuple[nl.NkiTens
     for bank in range(banks):
         start = width * bank // banks
         count = width * (bank + 1) // banks - start
-        planes = nl.ndarray((PARTITIONS, 4, count), dtype=nl.bfloat16, buffer=nl.sbuf)
-        by_byte = [[4 * width, PARTITIONS], [1, 4], [4, count]]
-        nisa.activation(
-            dst=planes, op=nl.copy, data=word.ap(by_byte, offset=4 * start, dtype=nl.uint8)
-        )
+        planes = _byte_planes(word, start, count)
         for column in range(3):
             total = _sum_terms(planes, columns[column])
             dst = sums[column].ap([[width, PARTITIONS], [1, count]], offset=start, dtype=nl.int32)
@@ -81,11 +77,19 @@ def on_tensor(word: nl.NkiTensor, digits: Any, columns: Any) -> tuple[nl.NkiTens
     return _pack(word, digits, sums)
 
 
-def _sum_terms(planes: nl.NkiTensor, terms: Any) -> nl.NkiTensor:
-    total = nl.ndarray((PARTITIONS, planes.shape[2]), dtype=nl.float32, buffer=nl.psum)
+def _byte_planes(word: nl.NkiTensor, start: int, count: int) -> list[nl.NkiTensor]:
+    """Each byte of `count` columns as bfloat16, converted by one instruction."""
+    planes = nl.ndarray((PARTITIONS, 4, count), dtype=nl.bfloat16, buffer=nl.sbuf)
+    by_byte = [[4 * word.shape[1], PARTITIONS], [1, 4], [4, count]]
+    nisa.activation(dst=planes, op=nl.copy, data=word.ap(by_byte, offset=4 * start, dtype=nl.uint8))
+    return [planes[:, 0, :], planes[:, 1, :], planes[:, 2, :], planes[:, 3, :]]
+
+
+def _sum_terms(planes: list[nl.NkiTensor], terms: Any) -> nl.NkiTensor:
+    total = nl.ndarray(planes[0].shape, dtype=nl.float32, buffer=nl.psum)
     for term in range(len(terms)):
         i, matrix = terms[term]
-        nisa.nc_matmul(dst=total, stationary=matrix, moving=planes[:, i, :], accumulate=term > 0)
+        nisa.nc_matmul(dst=total, stationary=matrix, moving=planes[i], accumulate=term > 0)
     return total
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from workbench.arguments import integer, one_of
 from workbench.targets import PARTITIONS, Target
 
-MAX_TILE_WIDTH = 2048
+MAX_TILE_WIDTH = 2560  # five PSUM banks; every method's tiles then still fit trn1's SBUF
 
 GENERATOR_METHODS = {
     "philox": ("tensor", "bytes", "limbs11", "limbs8", "gpsimd"),
@@ -20,7 +20,7 @@ DEFAULT_METHODS = {
     "philox": {2: "tensor", 3: "tensor", 4: "tensor"},
     "threefry": {2: "gpsimd", 3: "halves", 4: "halves"},
 }
-DEFAULT_TILE_WIDTH = 2048
+DEFAULT_TILE_WIDTH = 2560
 
 MULTIPLY_METHODS = ("gpsimd", "direct", *(f"limbs{bits}" for bits in range(4, 17)))
 
