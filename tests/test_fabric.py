@@ -210,6 +210,7 @@ ONES = [np.ones(3)] * 2
         (lambda: preset("trn1.32xlarge", 4), ValueError, "from 1 to 2"),
         (lambda: all_reduce(ONES, (2, 1)), TypeError, "topology must be"),
         (lambda: all_reduce(ONES, Ring(3)), ValueError, "3 ranks, but got 2"),
+        (lambda: all_reduce(ONES * 16, "trn1.32xlarge"), ValueError, "give it ranks_per_chip=2"),
         (lambda: all_reduce(1.0, Ring(1)), TypeError, "one array a rank"),
         (lambda: all_reduce(ONES, Ring(2), buffer="dram"), ValueError, "buffer must be one of"),
         (lambda: all_reduce(ONES, Ring(2), algorithm="tree"), ValueError, "algorithm must be"),

@@ -131,6 +131,44 @@ def test_default_scopes_and_a_float32_result_of_bfloat16_inputs():
     np.testing.assert_allclose(result, expected(a, b, epilogue), atol=2e-5)
 
 
+@pytest.mark.parametrize("target", ["trn1", "trn2"])
+@pytest.mark.parametrize(
+    ("types", "on_chip", "result"),
+    [
+        ("float64 float64", "float32", "float32"),
+        ("float16 float16", "float16", "float16"),
+        ("bfloat16 float32", "float32", "float32"),
+        ("float16 bfloat16", "float32", "float32"),
+        ("int8 uint8", "bfloat16", "float32"),
+        ("bfloat16 int8", "bfloat16", "float32"),
+        ("float8_e4m3fn bool", "bfloat16", "float32"),
+    ],
+)
+def test_other_types_meet_in_one_that_holds_both(types, on_chip, result, target):
+    rng, (left, right) = np.random.default_rng(0), types.split()
+    a = rng.uniform(-127, 127, (5, 130)).astype(left)
+    b = rng.uniform(0, 127, (130, 3)).astype(right)
+    epilogue = [
+        {"op": "dequant", "scale": [2**-9, 2**-8], "scope": "k_tile"},
+        {"op": "add", "other": np.ones((5, 3), np.float16), "scope": "kernel"},
+    ]
+    run = wb.gemm(a, b, epilogue, target=target)
+    assert (run.findings, run.output.dtype.name) == ([], result)
+    assert {x.dtype for x in run.trace.buffers if x.name in ("a", "b")} == {on_chip}
+    rtol = 2**-11 if result == "float16" else 1e-5
+    np.testing.assert_allclose(run.output, expected(a, b, epilogue), rtol, atol=1e-4)
+
+
+def test_lists_of_integers_are_matrices():
+    assert wb.gemm([[1, 2]], [[3], [4]]).output.tolist() == [[11]]
+
+
+@pytest.mark.parametrize("runner", ["emulator", "reference"])
+def test_gelu_has_its_limits_at_infinity(runner):
+    run = wb.gemm([[-np.inf], [np.inf], [np.nan]], [[1.0]], [{"op": "gelu"}], runner=runner)
+    np.testing.assert_array_equal(run.output[:, 0], [0, np.inf, np.nan])
+
+
 def test_inputs_may_be_views_and_one_array():
     a = np.arange(36, dtype=np.float32).reshape(6, 6)[::-1].T
     run = wb.gemm(a, a, [{"op": "add", "other": a}, {"op": "clamp", "lo": 2000, "hi": np.inf}])
@@ -217,9 +255,10 @@ HUGE = wb.Spec((2**20, 2**20), "float32")
     [
         (lambda: wb.gemm(A, A), ValueError, r"\(M, K\) and \(K, N\)"),
         (lambda: wb.gemm(A[0], B), ValueError, r"\(M, K\) and \(K, N\)"),
-        (lambda: wb.gemm(A.astype(float), B), TypeError, "a must be float32 or bfloat16"),
-        (lambda: wb.gemm(A, B.astype(BF16)), TypeError, "one dtype"),
-        (lambda: wb.gemm(A, B, dtype=np.int32), TypeError, "dtype must be float32 or bfloat16"),
+        (lambda: wb.gemm(A.astype(float) * 1e300, B), ValueError, "a holds .* past float32"),
+        (lambda: wb.gemm(A, B.astype(np.int32)), TypeError, r"b is int32.*b\.astype"),
+        (lambda: wb.gemm(A * 1j, B), TypeError, "a must hold real numbers"),
+        (lambda: wb.gemm(A, B, dtype=np.int32), TypeError, "dtype must be float32, bfloat16 or"),
         (lambda: wb.gemm(A, B, {"op": "relu"}), TypeError, "a list of entries"),
         (lambda: wb.gemm(HUGE, HUGE), TypeError, "wb.estimate"),
         (lambda: wb.estimate(wb.gemm, HUGE, HUGE), ValueError, "past the limit"),

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from workbench.arguments import integer, one_of
 from workbench.emulator.dtypes import as_dtype
 from workbench.emulator.host_values import Spec
+from workbench.runners.inputs import is_float, read_operand
 from workbench.showable import Showable
 from workbench.timing.fabric import algorithms
 from workbench.timing.fabric.network import Network
@@ -126,9 +126,15 @@ def _refuse_too_many_messages(topology: Topology, algorithm: str) -> None:
 def _one_for_each_rank(arrays: Any, topology: Topology) -> list[Any]:
     if isinstance(arrays, str | Mapping) or not np.iterable(arrays):
         raise TypeError(f"arrays must be a list with one array a rank, not {type(arrays).__name__}")
-    inputs = [array if isinstance(array, Spec) else np.asarray(array) for array in arrays]
+    inputs = [read_operand(f"arrays[{rank}]", array) for rank, array in enumerate(arrays)]
     if len(inputs) != topology.ranks:
-        raise ValueError(f"{topology} has {topology.ranks:,} ranks, but got {len(inputs):,} arrays")
+        each, left = divmod(len(inputs), topology.chips)
+        advice = (
+            f". For {each} on each chip, give it ranks_per_chip={each}" if each and not left else ""
+        )
+        raise ValueError(
+            f"{topology} has {topology.ranks:,} ranks, but got {len(inputs):,} arrays{advice}"
+        )
     first = _describe(inputs[0])
     for rank, array in enumerate(inputs):
         if _describe(array) != first:
@@ -136,18 +142,14 @@ def _one_for_each_rank(arrays: Any, topology: Topology) -> list[Any]:
                 f"every rank needs one shape and dtype, but arrays[0] is {first} and "
                 f"arrays[{rank}] is {_describe(array)}"
             )
-    if not isinstance(inputs[0], Spec) and not _is_number(inputs[0].dtype):
-        raise TypeError(f"arrays must hold numbers to sum, not {inputs[0].dtype}")
+    dtype = inputs[0].dtype
+    if isinstance(dtype, np.dtype) and not (dtype.kind in "iufc" or is_float(dtype)):
+        raise TypeError(f"arrays must hold numbers to sum, not {dtype}")
     return inputs
 
 
 def _describe(array: Any) -> str:
     return f"{'a Spec of ' if isinstance(array, Spec) else ''}{array.dtype}{list(array.shape)}"
-
-
-def _is_number(dtype: np.dtype[Any]) -> bool:
-    narrow_float = "float" in dtype.name and hasattr(ml_dtypes, dtype.name)
-    return dtype.kind in "iufc" or narrow_float
 
 
 def _flatten(array: Any) -> Any:

@@ -51,8 +51,9 @@ def test_inputs_may_be_strided_and_read_only():
         ({"values": ONES * 1j}, TypeError, "real numbers"),
         ({"values": None}, TypeError, "real numbers"),
         ({"values": np.ma.masked_equal(ONES, 1)}, TypeError, "masked"),
-        ({"values": np.full(3, 0.1)}, TypeError, "cannot hold 0.1. Pass dtype=np.float32"),
-        ({"values": [1e300, 0, 0]}, TypeError, r"cannot hold 1e\+300"),
+        ({"values": [[1], [2, 3]]}, TypeError, "values cannot be read as an array"),
+        ({"values": [-1e300, np.inf, 0]}, ValueError, r"magnitude of 1e\+300, past float32's"),
+        ({"values": 1e300}, ValueError, "past float32's"),
         ({"values": 0.5, "dtype": np.int32}, TypeError, "weight of 0.5"),
         ({"dtype": np.float64}, TypeError, "adds floats in float32"),
         ({"dtype": np.int32}, TypeError, "cannot be summed in int32"),
@@ -62,6 +63,7 @@ def test_inputs_may_be_strided_and_read_only():
         ({"size": 2**24}, ValueError, r"2\^24 - 1"),
         ({"size": 3.0}, TypeError, "size must be"),
         ({"subset": 1}, TypeError, "pair"),
+        ({"subset": {2, 1}}, TypeError, "pair"),
         ({"subset": (-1, 2)}, ValueError, "subset's start"),
         ({"subset": (1, -2)}, ValueError, "subset's length"),
         ({"shards": 0}, ValueError, "shards must be"),
@@ -104,15 +106,22 @@ def test_configs_are_frozen_values():
         (Blocked(128, radix=1), 128, 2048, "16 PSUM banks, and the limit is 8"),
         (Batched(65536), 128, 65536, "bytes of tables in HBM, and the limit is 1,073,741,824"),
         (Batched(128), 128, 2**20, "rows in a table, and the limit is 16,777,216"),
-        (Batched(), 2**22, 4, "instructions, and the limit is 2,000,000"),
+        (Batched(), 2**20, 4, "instructions, and the limit is 1,000,000"),
         (OneHot("multiply"), 2**24, 65536, "instructions"),
-        ("auto", 2**40, 4, "the limit is"),
+        ("auto", 2**40, 4, r"nothing that Auto\(\) tries fits.*the limit is"),
     ],
     ids=str,
 )
 def test_a_config_that_cannot_fit_is_refused_with_the_limit(config, points, size, message):
     with pytest.raises(ValueError, match=message):
         wb.estimate(segment_sum, wb.Spec(points, "float32"), wb.Spec(points, "int32"), size, config)
+
+
+def test_the_instruction_limit_is_the_emulators_own(monkeypatch):
+    monkeypatch.setenv("WORKBENCH_MAX_INSTRUCTIONS", "200")
+    with pytest.raises(ValueError, match=r"limit is 200\..*raise WORKBENCH_MAX_INSTRUCTIONS"):
+        segment_sum(1, [0] * 300, 2, Batched())
+    assert emulated(1, [0] * 300, 2).tolist() == [300, 0]
 
 
 @pytest.mark.parametrize(("rows", "size", "dtype"), [(1, 64, "float32"), (9, 40, "int16")])

@@ -133,7 +133,7 @@ def test_a_weight_of_one_is_a_count_even_as_a_float():
         ([1, 2, 3], None, "int64", [3, 0, 3]),
         ([1, 2, 3], np.float32, "float32", [3, 0, 3]),
         ([0.5, 0.25, 0.1], None, "float32", [0.75, 0, np.float32(0.1)]),
-        (np.array([0.5, 0.25, 3]), None, "float32", [0.75, 0, 3]),
+        (np.array([0.5, 0.25, 0.1]), None, "float32", [0.75, 0, np.float32(0.1)]),
         (np.array([0.5, 0.25, 0.1]), "float32", "float32", [0.75, 0, np.float32(0.1)]),
         (np.array([1, 2, 3], np.float32), np.float16, "float16", [3, 0, 3]),
         (np.array([1, 2, 448], ml_dtypes.float8_e4m3fn), None, "float32", [3, 0, 448]),

@@ -13,7 +13,16 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .gemm_epilogue import TILE, Block, Operation, add_partial, apply_all, load_operand, load_tiles
+from .gemm_epilogue import (
+    TILE,
+    Block,
+    Operation,
+    add_partial,
+    finish_tile,
+    load_operand,
+    load_tiles,
+)
+from .gemm_second_pass import second_pass
 
 COLUMNS = 512  # of a block: the float32 values in a PSUM bank
 CHUNK = 4  # K tiles in one DMA
@@ -88,7 +97,7 @@ def gemm_kernel(
     grid = _blocks(_own_share(shape[0], shape[1], split_rows), block_rows)
     _run_pipeline(job, _steps(job, grid, band))
     if len(afterwards) > 0:
-        _second_pass(afterwards, product, result, grid)
+        second_pass(afterwards, product, result, grid)
     return result
 
 
@@ -253,62 +262,4 @@ def _multiply(job: Job, step: Step) -> None:
             totals[tile] = partial
         if _ends_block(job, chunk):
             own = operands[len(job.k_tile) :]
-            _finish(job.output_tile, own, totals[tile], job.product, block, tile, "store")
-
-
-def _finish(
-    operations: list,
-    operands: list,
-    data: nl.NkiTensor,
-    matrix: nl.NkiTensor,
-    block: Block,
-    tile: int,
-    stage: str,
-) -> None:
-    tag = block.tag(tile)
-    data = apply_all(operations, operands, data, tile, 0, matrix.dtype, tag)
-    if data.buffer == nl.psum or data.dtype != matrix.dtype:
-        moved = nl.ndarray(data.shape, matrix.dtype, buffer=nl.sbuf)
-        nisa.tensor_copy(dst=moved, src=data, engine=nisa.engine.vector, name=f"{stage}#out_{tag}")
-        data = moved
-    nisa.dma_copy(dst=block.part(matrix, tile), src=data, name=f"{stage}#{tag}")
-
-
-def _second_pass(operations: list, product: nl.NkiTensor, result: nl.NkiTensor, grid: list) -> None:
-    """Read the stored product back, a block ahead, and run the `kernel` operations on it."""
-    blocks = []
-    for line in grid:
-        blocks.extend(line)
-    if len(blocks) == 0:
-        return
-    slots = _slots_after_last_store(product, blocks)
-    loaded = []
-    for i in range(len(blocks) + 1):
-        if i < len(blocks):
-            block, tiles, operands = blocks[i], [], []
-            for t in range(block.tiles()):
-                slot = (i * blocks[0].tiles() + t) % slots.shape[1]
-                tiles.append(slots[0 : block.height(t), slot, 0 : block.columns])
-                name = f"load@kernel#{block.tag(t)}"
-                nisa.dma_copy(dst=tiles[t], src=block.part(product, t), name=name)
-            for operation in operations:
-                operands.append(load_operand(operation, block))
-            loaded.append((tiles, operands))
-        if i > 0:
-            tiles, operands = loaded.pop(0)
-            for t in range(len(tiles)):
-                _finish(operations, operands, tiles[t], result, blocks[i - 1], t, "store@kernel")
-
-
-def _slots_after_last_store(product: nl.NkiTensor, blocks: list) -> nl.NkiTensor:
-    """Room for the second pass's loads, none of which can start before the first pass has ended.
-
-    The compiler orders by data alone, so each slot first receives the product's last element.
-    """
-    first, last = blocks[0], blocks[len(blocks) - 1]
-    count = (AHEAD + 1) * first.tiles()
-    slots = nl.ndarray((first.height(0), count, first.columns), nl.float32, buffer=nl.sbuf)
-    offset = (last.row + last.rows - 1) * product.shape[1] + last.column + last.columns - 1
-    element = product.ap(pattern=[[0, 1], [0, count], [1, 1]], offset=offset)
-    nisa.dma_copy(dst=slots[0:1, :, 0:1], src=element, name="load@kernel#fence")
-    return slots
+            finish_tile(job.output_tile, own, totals[tile], job.product, block, tile, "store")

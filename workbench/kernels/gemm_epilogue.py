@@ -141,3 +141,22 @@ def add_partial(
         op1=nl.add, operand1=total, name=label(last, tag),
     )  # fmt: skip
     return total
+
+
+def finish_tile(
+    operations: list,
+    operands: list,
+    data: nl.NkiTensor,
+    matrix: nl.NkiTensor,
+    block: Block,
+    tile: int,
+    stage: str,
+) -> None:
+    """Run the operations on one tile, and store it in `matrix`."""
+    tag = block.tag(tile)
+    data = apply_all(operations, operands, data, tile, 0, matrix.dtype, tag)
+    if data.buffer == nl.psum or data.dtype != matrix.dtype:
+        moved = nl.ndarray(data.shape, matrix.dtype, buffer=nl.sbuf)
+        nisa.tensor_copy(dst=moved, src=data, engine=nisa.engine.vector, name=f"{stage}#out_{tag}")
+        data = moved
+    nisa.dma_copy(dst=block.part(matrix, tile), src=data, name=f"{stage}#{tag}")

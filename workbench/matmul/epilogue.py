@@ -1,9 +1,8 @@
-"""Checks an epilogue before launch, and packs it for the kernel."""
+"""Checks an epilogue before launch."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,14 @@ import numpy as np
 from workbench.arguments import one_of, suggest
 from workbench.emulator.host_values import Spec
 from workbench.reference.gemm import K_TILE, Entry
+from workbench.runners.inputs import (
+    DEVICE_FLOATS,
+    FLOAT32,
+    Operand,
+    convert,
+    dtype_of,
+    read_operand,
+)
 
 SCOPES = ("k_tile", "output_tile", "kernel")  # in the order in which they run
 FIELDS = {
@@ -108,27 +115,22 @@ def _is_real(dtype: np.dtype[Any]) -> bool:
     return dtype.kind != "b" and np.can_cast(dtype, np.float64, "same_kind")
 
 
-def _tensor(field: str, value: Any, shape: tuple[int, ...], meaning: str) -> Any:
-    if not isinstance(value, Spec):
-        value = np.asarray(value)
-        if not _is_real(value.dtype):
-            raise TypeError(f"{field} must be an array of real numbers, not of {value.dtype}")
-    if value.shape != shape:
-        raise ValueError(f"{field} must have shape {shape}, {meaning}, not {value.shape}")
+def _tensor(field: str, given: Any, shape: tuple[int, ...], meaning: str) -> Operand:
+    tensor = read_operand(field, given)
+    dtype = dtype_of(tensor)
+    if not _is_real(dtype):
+        raise TypeError(f"{field} must be an array of real numbers, not of {dtype}")
+    if tensor.shape != shape:
+        raise ValueError(f"{field} must have shape {shape}, {meaning}, not {tensor.shape}")
     # Narrow floats are worth keeping only in `other`, which is as large as the result.
-    dtype = value.dtype if field == "other" and str(value.dtype) == "bfloat16" else np.float32
-    if isinstance(value, Spec):
-        return Spec(shape, dtype)
-    try:
-        with np.errstate(over="raise"):
-            return value.astype(dtype, copy=False)
-    except FloatingPointError:
-        raise ValueError(f"{field} holds a value past float32's {_FLOAT32_MAX:.3g}") from None
+    return (
+        tensor if field == "other" and dtype in DEVICE_FLOATS else convert(field, tensor, FLOAT32)
+    )
 
 
 def _number(field: str, value: Any) -> float:
-    number = np.asarray(value)
-    if number.ndim or not _is_real(number.dtype):
+    number = read_operand(field, value)
+    if isinstance(number, Spec) or number.ndim or not _is_real(number.dtype):
         raise TypeError(f"{field} must be one real number, not {value!r}")
     open_end = {"lo": -math.inf, "hi": math.inf}.get(field)
     if not (abs(float(number)) <= _FLOAT32_MAX or float(number) == open_end):
@@ -138,25 +140,3 @@ def _number(field: str, value: Any) -> float:
 
 def operands(entries: Sequence[Entry], op: str) -> list[Any]:
     return [entry[FIELDS[op][0]] for entry in entries if entry["op"] == op]
-
-
-def pack(entries: Sequence[Entry]) -> tuple[Any, ...]:
-    """The kernel's `biases`, `others`, `scales` and `epilogue`."""
-    slots: Counter[str] = Counter()
-    packed = []
-    for entry in entries:
-        op = entry["op"]
-        constants = () if op in WITH_TENSOR else tuple(entry[field] for field in FIELDS[op])
-        packed.append((op, entry["scope"], slots[op], constants))
-        slots[op] += 1
-    return (*(_stack(operands(entries, op)) for op in WITH_TENSOR), tuple(packed))
-
-
-def _stack(tensors: list[Any]) -> Any:
-    if not tensors:
-        return None
-    alike = len({str(tensor.dtype) for tensor in tensors}) == 1
-    dtype = tensors[0].dtype if alike else np.float32
-    if any(isinstance(tensor, Spec) for tensor in tensors):
-        return Spec((len(tensors), *tensors[0].shape), dtype)
-    return np.stack([tensor.astype(dtype, copy=False) for tensor in tensors])

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.emulator.host_values import Spec
-from workbench.reduce.choice import Choice, choose, explain_choice
+from workbench.reduce.choice import choose
 from workbench.reduce.configs import (
     Auto,
     AutoBatched,
@@ -19,12 +18,14 @@ from workbench.reduce.configs import (
     OneHot,
     find_method,
 )
+from workbench.reduce.explanation import Choice, explain_choice
 from workbench.reduce.operands import kernel_arguments
 from workbench.reduce.problem import describe_problem
 from workbench.reduce.request import Request, read_request
 from workbench.reduce.results import finish, join_planes, zeros
 from workbench.reference import segments
 from workbench.runners.dispatch import operation
+from workbench.runners.inputs import expect_data
 from workbench.runners.operation import Launch, nothing_to_launch, run_operation
 from workbench.runners.run import Run
 from workbench.runners.settings import SHAPES_ONLY, settle
@@ -60,7 +61,7 @@ def segment_sum(
 ) -> Run:
     """Add `values[..., i]` into bin `indices[i]`. The output has shape (..., size).
 
-    values: (..., n), or a scalar that weights every point.
+    values: (..., n), or a scalar that weights every point. float64 is rounded to float32.
     indices: (n,) integers. One of `size` or more is dropped; a negative one is an error.
     method: a config, or "batched", "onehot", "blocked" or "auto" for an automatic form.
     subset: (start, length) gives those bins alone. `start` is not compiled into the kernel.
@@ -69,17 +70,15 @@ def segment_sum(
     shards: how many ranks share the points; an all-reduce adds their sums.
     """
     settings = settle(runner, target, lnc, nki_version)
-    shapes_only = settings.runner is SHAPES_ONLY
-    if not shapes_only and (isinstance(values, Spec) or isinstance(indices, Spec)):
-        raise TypeError("a Spec has no data to sum: pass an array, or use wb.estimate")
     strategy = find_method(method)
     request = read_request(values, indices, size, subset, dtype, shards)
+    expect_data(settings, values, indices)
     if request.is_empty:
         return nothing_to_launch("segment_sum", zeros(request), settings)
 
     def launch() -> Launch:
         plan = choose(strategy, describe_problem(request, settings))
-        arguments = kernel_arguments(request, plan, shapes_only)
+        arguments = kernel_arguments(request, plan, settings.runner is SHAPES_ONLY)
         return Launch(
             plan.kernel, arguments, {}, lambda raw: finish(join_planes(raw, plan), request)
         )

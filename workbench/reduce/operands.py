@@ -8,7 +8,8 @@ import numpy as np
 
 from workbench.emulator.host_values import PerRank, Spec
 from workbench.reduce.plans import Plan
-from workbench.reduce.request import Request, dtype_of, is_whole
+from workbench.reduce.request import Request
+from workbench.runners.inputs import dtype_of, is_whole
 
 
 def kernel_arguments(request: Request, plan: Plan, shapes_only: bool) -> tuple[Any, ...]:

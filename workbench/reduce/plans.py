@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.emulator.options import MAX_INSTRUCTIONS_VARIABLE, max_instructions
 from workbench.reduce.configs import Config
 from workbench.reduce.problem import FLOAT32_WHOLE, Problem
 from workbench.reduce.tally import Tally
 from workbench.targets import PARTITIONS
 
-MAX_INSTRUCTIONS = 2_000_000  # every loop is unrolled
-TIE = 1.03
+TIE = 1.03  # plans this close in time count as equally fast
 MAX_EXACT_PARTS = 4096
 MAX_ELEMENTS = 2**31 - 1  # an offset is an int32
 
@@ -37,7 +37,8 @@ class Plan:
         problem = self.problem
         slots = self.parts * problem.cores
         instructions = round(self.work.instructions * problem.cores * problem.shards)
-        require(self.config, "instructions", instructions, MAX_INSTRUCTIONS)
+        advice = f"Use another method, sum less in one call, or raise {MAX_INSTRUCTIONS_VARIABLE}"
+        require(self.config, "instructions", instructions, max_instructions(), advice)
         inputs = self.points * problem.rows * (problem.planes if problem.largest_term else 1)
         partials = slots * problem.rows * problem.planes * self.bins
         require(self.config, "elements in one tensor", max(inputs, partials), MAX_ELEMENTS)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from workbench.reduce.request import Request, dtype_of, is_whole
+from workbench.reduce.request import Request
+from workbench.runners.inputs import dtype_of, is_whole
 from workbench.runners.settings import Settings
 from workbench.targets import Target
 

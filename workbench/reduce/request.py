@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +12,24 @@ import numpy as np
 
 from workbench.arguments import integer
 from workbench.emulator.host_values import Spec
+from workbench.runners.inputs import (
+    BFLOAT16,
+    DEVICE_FLOATS,
+    FLOAT32,
+    Operand,
+    convert,
+    dtype_of,
+    is_float,
+    is_whole,
+    read_dtype,
+    read_operand,
+)
 
 MAX_SIZE = 2**24 - 1  # bins are compared in float32
 MAX_SHARDS = 128
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-FLOAT32 = np.dtype(np.float32)
-DEVICE_FLOATS = (FLOAT32, BFLOAT16, np.dtype(np.float16))
 # The 8-bit floats that every target computes with. Any other is widened to bfloat16.
 PORTABLE_FLOAT8 = (np.dtype(ml_dtypes.float8_e4m3), np.dtype(ml_dtypes.float8_e5m2))
-
-Operand = np.ndarray | Spec
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +77,7 @@ def read_request(
     subset = _read_subset(subset)
     indices = _read_indices(indices)
     asked = None if dtype is None else _read_dtype(dtype)
-    operand = _read_operand("values", values)
+    operand = _read_reals("values", values)
     if isinstance(operand, Spec) and not operand.shape:
         operand = np.ones((), dtype_of(operand))
     if isinstance(operand, np.ndarray) and operand.ndim == 0:
@@ -81,49 +89,34 @@ def read_request(
             f"point on the last axis, not {indices.shape[0]}"
         )
     if not is_whole(dtype_of(operand)):
-        operand = _fit_floats(operand, isinstance(values, list | tuple), asked)
+        operand = _fit_floats(operand, asked)
     result = _default_dtype(dtype_of(operand)) if asked is None else asked
     return Request(operand, 1, indices, size, subset, result, shards)
-
-
-def dtype_of(operand: Operand) -> np.dtype[Any]:
-    return np.dtype(operand.dtype)
-
-
-def is_whole(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biu"
-
-
-def _is_float(dtype: np.dtype[Any]) -> bool:
-    return "float" in dtype.name and dtype.itemsize <= 8
 
 
 def _read_subset(subset: Any) -> tuple[int, int] | None:
     if subset is None:
         return None
+    in_order = not isinstance(subset, Set | Mapping)
     try:
-        start, length = subset
+        start, length = subset if in_order else []
     except (TypeError, ValueError):
         raise TypeError(f"subset must be a pair (start, length), not {subset!r}") from None
     return integer("subset's start", start), integer("subset's length", length, 0, MAX_SIZE)
 
 
-def _read_operand(name: str, given: Any) -> Operand:
-    if np.ma.is_masked(given):
-        raise TypeError(f"{name} has masked elements: fill them first, with .filled()")
-    operand = given if isinstance(given, Spec) else np.asarray(given)
+def _read_reals(name: str, given: Any) -> Operand:
+    operand = read_operand(name, given)
     dtype = dtype_of(operand)
-    if not (is_whole(dtype) or _is_float(dtype)):
+    if not (is_whole(dtype) or is_float(dtype)):
         raise TypeError(f"{name} must hold real numbers of up to 64 bits, not {dtype}")
-    if isinstance(operand, np.ndarray) and not dtype.isnative:
-        return operand.astype(dtype.newbyteorder("="))
     return operand
 
 
 def _read_indices(given: Any) -> Operand:
     if isinstance(given, list | tuple | range) and len(given) == 0:
         return np.zeros(0, np.int32)
-    indices = _read_operand("indices", given)
+    indices = _read_reals("indices", given)
     if dtype_of(indices).kind not in "iu":
         raise TypeError(f"indices must have an integer dtype, not {indices.dtype}")
     if len(indices.shape) != 1:
@@ -138,10 +131,7 @@ def _read_indices(given: Any) -> Operand:
 
 
 def _read_dtype(given: Any) -> np.dtype[Any]:
-    try:
-        dtype = np.dtype(given)
-    except TypeError:
-        raise TypeError(f"dtype must be a NumPy type or its name, not {given!r}") from None
+    dtype = read_dtype(given)
     if dtype.kind not in "iu" and dtype not in (*DEVICE_FLOATS, np.float64):
         raise TypeError(
             f"dtype must be an integer type, float16, bfloat16, float32 or float64, not {dtype}"
@@ -166,11 +156,13 @@ def _read_weight(
     weight, result = float(scalar), FLOAT32 if asked is None else asked
     if is_whole(result) and not weight.is_integer():
         raise TypeError(f"a weight of {weight} cannot be summed in {result}: use a float dtype")
+    if result in DEVICE_FLOATS:
+        convert("values", scalar, FLOAT32)  # refuses a weight that would become infinite
     return int(weight) if weight == 1 or is_whole(result) else weight, result
 
 
-def _fit_floats(values: Operand, plain_python: bool, asked: np.dtype[Any] | None) -> Operand:
-    """Float values in a type of the device. Bits are dropped only where the caller asked."""
+def _fit_floats(values: Operand, asked: np.dtype[Any] | None) -> Operand:
+    """Float values in a type of the device. Only float64 loses bits."""
     dtype = dtype_of(values)
     if asked is not None and asked not in DEVICE_FLOATS:
         raise TypeError(
@@ -179,18 +171,4 @@ def _fit_floats(values: Operand, plain_python: bool, asked: np.dtype[Any] | None
         )
     if dtype in DEVICE_FLOATS + PORTABLE_FLOAT8:
         return values
-    if isinstance(values, Spec):
-        return Spec(values.shape, BFLOAT16)
-    if dtype.itemsize == 1:
-        return values.astype(BFLOAT16)
-    with np.errstate(over="ignore"):
-        narrowed = values.astype(FLOAT32)
-    if asked is None:
-        # A Python float has no width of its own, so only its overflow is a loss.
-        changed = (narrowed != values) & (np.isinf(narrowed) if plain_python else ~np.isnan(values))
-        if changed.any():
-            raise TypeError(
-                f"the device has no float64, and float32 cannot hold {values[changed][0]}. "
-                "Pass dtype=np.float32 to round the values, or convert them first"
-            )
-    return narrowed
+    return convert("values", values, BFLOAT16 if dtype.itemsize == 1 else FLOAT32)

@@ -8,7 +8,8 @@ import numpy as np
 
 from workbench.kernels.segment_totals import HALF
 from workbench.reduce.plans import Plan
-from workbench.reduce.request import Request, is_whole
+from workbench.reduce.request import Request
+from workbench.runners.inputs import is_whole
 
 
 def join_planes(output: Any, plan: Plan) -> np.ndarray:

@@ -33,7 +33,7 @@ def _apply(entries: Sequence[Entry], x: np.ndarray, k_tile: int) -> np.ndarray:
             case "relu":
                 x = np.maximum(x, 0)
             case "gelu":
-                x = x * ndtr(x)
+                x = np.where(x == -np.inf, 0, x) * ndtr(x)
             case "sigmoid":
                 x = expit(x)
             case "scale":
