@@ -40,14 +40,14 @@ class PerRank(tuple[Any, ...]):
     __slots__ = ()
 
 
-def _is_torch(value: Any, kind: str = "Tensor") -> bool:
+def is_torch(value: Any, kind: str = "Tensor") -> bool:
     """Only a program that has imported torch can hold its values, so it is never imported here."""
     return isinstance(value, getattr(sys.modules.get("torch"), kind, ()))
 
 
 def as_array(value: Any) -> Any:
     """A torch tensor on the CPU as a NumPy array over the same memory. Anything else as it is."""
-    if not _is_torch(value):
+    if not is_torch(value):
         return value
     if value.device.type != "cpu":
         raise TypeError(f"the tensor is on {value.device}, but must be on the CPU: pass x.cpu()")
@@ -58,7 +58,7 @@ def as_array(value: Any) -> Any:
     return value.detach().view(bits).numpy().view(narrow)
 
 
-def _as_torch(array: np.ndarray) -> Any:
+def as_torch(array: np.ndarray) -> Any:
     torch = sys.modules["torch"]
     if not hasattr(ml_dtypes, array.dtype.name):
         return torch.from_numpy(array)
@@ -76,7 +76,7 @@ def _is_array(value: Any) -> bool:
 
 def _is_foreign_dtype(value: Any) -> bool:
     scalar_type = isinstance(value, type) and issubclass(value, np.generic)
-    return scalar_type or isinstance(value, np.dtype) or _is_torch(value, "dtype")
+    return scalar_type or isinstance(value, np.dtype) or is_torch(value, "dtype")
 
 
 def _map_parts(value: Any, name: str, convert: Callable[[Any, str], Any]) -> Any:
@@ -152,7 +152,7 @@ class HostValues:
 
     def _array_tensor(self, value: Any, name: str) -> NkiTensor:
         if id(value) not in self._inputs:
-            self._in_torch |= _is_torch(value)
+            self._in_torch |= is_torch(value)
             try:
                 array = np.asarray(as_array(value))
             except TypeError as error:
@@ -169,7 +169,7 @@ class HostValues:
             return Spec(value.shape, value.dtype)
         elements = np.require(value._elements(), requirements="C")
         array = elements != 0 if value.dtype is dtypes.bool_ else elements
-        return _as_torch(array) if self._in_torch else array
+        return as_torch(array) if self._in_torch else array
 
     def _check_output(self, tensor: NkiTensor) -> None:
         buffer = tensor._region.buffer

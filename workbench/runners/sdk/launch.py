@@ -19,7 +19,7 @@ import numpy as np
 
 from workbench.checks.compiler_flags import with_lnc
 from workbench.checks.lnc import check_lnc
-from workbench.emulator.host_values import _as_torch, _is_torch, as_array
+from workbench.emulator.host_values import as_array, as_torch, is_torch
 from workbench.runners.emulate import emulate
 from workbench.runners.outputs import arrays_in, copy_arrays
 from workbench.runners.rebind import for_emulator
@@ -62,7 +62,7 @@ def run_on_sdk(
         output = _restore_dtypes(decoder.decode(result["output"]), run.output)
         for file, changed in decoder.decode(result["changed"]).items():
             bundle.arrays[file][...] = changed
-    in_torch = any(_is_torch(array) for _, array in arrays_in((args, kwargs), ""))
+    in_torch = any(is_torch(array) for _, array in arrays_in((args, kwargs), ""))
     run.output = _to_torch(output) if in_torch else output
     print(result["printed"], end="")
     return run
@@ -239,4 +239,4 @@ def _restore_dtypes(output: Any, emulated: Any) -> Any:
 def _to_torch(output: Any) -> Any:
     if isinstance(output, tuple | list):
         return type(output)(map(_to_torch, output))
-    return _as_torch(output) if isinstance(output, np.ndarray) else output
+    return as_torch(output) if isinstance(output, np.ndarray) else output
