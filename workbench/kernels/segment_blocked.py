@@ -65,6 +65,7 @@ def blocked_kernel(
     narrow: bool,
     in_psum: bool,
 ) -> Any:
+    """`shift` is log2 of the radix. `Digits` explains the last three options."""
     job = Job(indices, values, window, layout)
     digits = Digits(job, shift, on_scalar, narrow, in_psum)
     for piece in pieces(job, rows_per_pass):

@@ -17,7 +17,9 @@ from workbench.runners.inputs import (
     Operand,
     convert,
     dtype_of,
+    is_float,
     read_operand,
+    read_reals,
 )
 
 SCOPES = ("k_tile", "output_tile", "kernel")  # in the order in which they run
@@ -111,26 +113,22 @@ def _expect_order(entries: list[Entry]) -> None:
         )
 
 
-def _is_real(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind != "b" and np.can_cast(dtype, np.float64, "same_kind")
-
-
 def _tensor(field: str, given: Any, shape: tuple[int, ...], meaning: str) -> Operand:
-    tensor = read_operand(field, given)
-    dtype = dtype_of(tensor)
-    if not _is_real(dtype):
-        raise TypeError(f"{field} must be an array of real numbers, not of {dtype}")
+    tensor = read_reals(field, given)
     if tensor.shape != shape:
         raise ValueError(f"{field} must have shape {shape}, {meaning}, not {tensor.shape}")
     # Narrow floats are worth keeping only in `other`, which is as large as the result.
-    return (
-        tensor if field == "other" and dtype in DEVICE_FLOATS else convert(field, tensor, FLOAT32)
-    )
+    as_given = field == "other" and dtype_of(tensor) in DEVICE_FLOATS
+    return tensor if as_given else convert(field, tensor, FLOAT32)
 
 
 def _number(field: str, value: Any) -> float:
     number = read_operand(field, value)
-    if isinstance(number, Spec) or number.ndim or not _is_real(number.dtype):
+    if (
+        isinstance(number, Spec)
+        or number.ndim
+        or not (number.dtype.kind in "iu" or is_float(number.dtype))
+    ):
         raise TypeError(f"{field} must be one real number, not {value!r}")
     open_end = {"lo": -math.inf, "hi": math.inf}.get(field)
     if not (abs(float(number)) <= _FLOAT32_MAX or float(number) == open_end):

@@ -13,10 +13,9 @@ from workbench.runners.inputs import (
     Operand,
     convert,
     dtype_of,
-    is_float,
     is_whole,
     read_dtype,
-    read_operand,
+    read_reals,
 )
 
 
@@ -36,10 +35,8 @@ def read_matrices(a: Any, b: Any, dtype: Any) -> tuple[Operand, Operand, np.dtyp
 
 
 def _read_matrix(name: str, given: Any) -> Operand:
-    matrix = read_operand(name, given)
+    matrix = read_reals(name, given)
     dtype = dtype_of(matrix)
-    if not (is_float(dtype) or is_whole(dtype)):
-        raise TypeError(f"{name} must hold real numbers of up to 64 bits, not {dtype}")
     # Python's integers have no width of their own, so a list of them reads as floats.
     if is_whole(dtype) and dtype.itemsize > 1 and not isinstance(given, list | tuple):
         raise TypeError(

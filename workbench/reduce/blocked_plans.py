@@ -7,6 +7,7 @@ from typing import NamedTuple
 from workbench.kernels.segment_blocked import FEW, blocked_kernel
 from workbench.reduce.configs import MAX_RADIX, Blocked
 from workbench.reduce.plans import (
+    BANK,
     Plan,
     ceil_div,
     cheapest,
@@ -19,7 +20,6 @@ from workbench.reduce.problem import Problem
 from workbench.reduce.tally import Tally
 from workbench.targets import PARTITIONS, Target
 
-BANK = 512  # float32 elements in a PSUM bank, and so in a matmul's moving operand
 PSUM_ELEMENTS = 4096  # the most that one operand may read from PSUM
 FEW_POINTS = 2**16  # with more, grouping always repays its trip through HBM
 RESERVE = 8192  # SBUF bytes for constants, and for the sums on their way out

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from workbench.kernels.segment_onehot import matmul_kernel, multiply_kernel
-from workbench.reduce.blocked_plans import BANK
 from workbench.reduce.configs import OneHot
-from workbench.reduce.plans import Plan, ceil_div, even_share, split_into_parts, staging_bytes
+from workbench.reduce.plans import BANK, Plan, ceil_div, even_share, split_into_parts, staging_bytes
 from workbench.reduce.problem import Problem
 from workbench.reduce.tally import Tally
 from workbench.targets import PARTITIONS

@@ -11,6 +11,7 @@ from workbench.reduce.problem import FLOAT32_WHOLE, Problem
 from workbench.reduce.tally import Tally
 from workbench.targets import PARTITIONS
 
+BANK = 512  # float32 elements in a PSUM bank, and so in a matmul's moving operand
 TIE = 1.03  # plans this close in time count as equally fast
 MAX_EXACT_PARTS = 4096
 MAX_ELEMENTS = 2**31 - 1  # an offset is an int32

@@ -19,10 +19,9 @@ from workbench.runners.inputs import (
     Operand,
     convert,
     dtype_of,
-    is_float,
     is_whole,
     read_dtype,
-    read_operand,
+    read_reals,
 )
 
 MAX_SIZE = 2**24 - 1  # bins are compared in float32
@@ -77,7 +76,7 @@ def read_request(
     subset = _read_subset(subset)
     indices = _read_indices(indices)
     asked = None if dtype is None else _read_dtype(dtype)
-    operand = _read_reals("values", values)
+    operand = read_reals("values", values)
     if isinstance(operand, Spec) and not operand.shape:
         operand = np.ones((), dtype_of(operand))
     if isinstance(operand, np.ndarray) and operand.ndim == 0:
@@ -105,18 +104,10 @@ def _read_subset(subset: Any) -> tuple[int, int] | None:
     return integer("subset's start", start), integer("subset's length", length, 0, MAX_SIZE)
 
 
-def _read_reals(name: str, given: Any) -> Operand:
-    operand = read_operand(name, given)
-    dtype = dtype_of(operand)
-    if not (is_whole(dtype) or is_float(dtype)):
-        raise TypeError(f"{name} must hold real numbers of up to 64 bits, not {dtype}")
-    return operand
-
-
 def _read_indices(given: Any) -> Operand:
     if isinstance(given, list | tuple | range) and len(given) == 0:
         return np.zeros(0, np.int32)
-    indices = _read_reals("indices", given)
+    indices = read_reals("indices", given)
     if dtype_of(indices).kind not in "iu":
         raise TypeError(f"indices must have an integer dtype, not {indices.dtype}")
     if len(indices.shape) != 1:

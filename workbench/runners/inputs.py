@@ -33,6 +33,14 @@ def read_operand(name: str, given: Any) -> Operand:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def read_reals(name: str, given: Any) -> Operand:
+    operand = read_operand(name, given)
+    dtype = dtype_of(operand)
+    if not (is_whole(dtype) or is_float(dtype)):
+        raise TypeError(f"{name} must hold real numbers of up to 64 bits, not {dtype}")
+    return operand
+
+
 def read_dtype(given: Any) -> np.dtype[Any]:
     """A NumPy, NKI or torch type, or its name."""
     spelt = str(given)
