@@ -86,7 +86,10 @@ class Call:
             if tensor._indirection is not None:
                 reads = self._resolve(tensor, reads, skip_out_of_bounds, engine)
         for tensor in writes:
-            tensor._storage.written = True
+            storage = tensor._storage
+            storage.written = True
+            if storage.widened:
+                storage.widened.clear()
         # A name such as "bias#3" labels its stage; the suffix keeps names unique for the compiler.
         stage = name.partition("#")[0] if name and "#" in name else core.stage
         instructions = machine.trace.instructions

@@ -21,12 +21,13 @@ _FRESH_INTEGER = 4
 class Storage:
     """A buffer's bytes. They are freed with its last tensor; the trace keeps only the `Buffer`."""
 
-    __slots__ = ("_held", "_pitch", "buffer", "bytes", "machine", "written")
+    __slots__ = ("_held", "_pitch", "buffer", "bytes", "machine", "widened", "written")
 
     def __init__(self, machine: Machine, buffer: Buffer) -> None:
         self.buffer = buffer
         self.bytes: Any = None  # stays None in a run that skips the arithmetic
         self.written = False
+        self.widened: dict[Any, np.ndarray] = {}  # float32 copies of views, until the next write
         self.machine = machine
         self._pitch = buffer.row_bytes
         self._held = 0
