@@ -10,14 +10,12 @@ from workbench.runners.nki_module import provide_nki
 
 provide_nki()  # before any kernel is imported
 
-from workbench import fabric, random, reduce, validation
 from workbench.checks.lnc import check_lnc
 from workbench.comparison import compare
 
 # Importing these registers the HTML forms.
 from workbench.display import fabric_html, lnc_html, run_html, runners_html, timeline_html  # noqa: F401
 from workbench.emulator.host_values import PerRank, Spec
-from workbench.matmul import gemm
 from workbench.probes import probe
 from workbench.runners.dispatch import estimate, run
 from workbench.runners.kernel import FindingWarning
@@ -27,10 +25,11 @@ from workbench.trace import Finding, KernelError
 from workbench.version import __version__
 
 if TYPE_CHECKING:
-    from workbench import plot
+    from workbench import fabric, plot, random, reduce, validation
     from workbench.display.magics import load_ipython_extension
     from workbench.display.stepper import step
     from workbench.display.sweep import sweep
+    from workbench.matmul import gemm
 
 __all__ = [
     "Finding",
@@ -58,8 +57,10 @@ __all__ = [
     "validation",
 ]
 
-# These need matplotlib, pandas or IPython, which take seconds to import.
+# Loaded on first use: some need matplotlib, pandas or IPython, and the others define kernels.
+_MODULES = ("fabric", "plot", "random", "reduce", "validation")
 _ON_FIRST_USE = {
+    "gemm": "workbench.matmul",
     "load_ipython_extension": "workbench.display.magics",
     "step": "workbench.display.stepper",
     "sweep": "workbench.display.sweep",
@@ -67,8 +68,8 @@ _ON_FIRST_USE = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "plot":
-        return importlib.import_module("workbench.plot")
+    if name in _MODULES:
+        return importlib.import_module(f"workbench.{name}")
     if name in _ON_FIRST_USE:
         return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
     raise AttributeError(f"module 'workbench' has no attribute {name!r}")

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Collection
+from typing import Any
 
-import numpy as np
 
-
-def integer(name: str, value: object, low: int = 0, high: int | None = None) -> int:
-    """`value` as a Python int in [low, high]. NumPy integers pass; bools and floats do not."""
+def integer(name: str, value: Any, low: int = 0, high: int | None = None) -> int:
+    """`value` as a Python int in [low, high]. NumPy and torch integers pass; bools do not."""
     allowed = f"of at least {low}" if high is None else f"from {low} to {_spell(high)}"
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(number, bool) or not isinstance(number, int):
         raise TypeError(f"{name} must be an integer {allowed}, not {value!r}")
-    if value < low or (high is not None and int(value) > high):
-        raise ValueError(f"{name} must be an integer {allowed}, not {value}")
-    return int(value)
+    if number < low or (high is not None and number > high):
+        raise ValueError(f"{name} must be an integer {allowed}, not {number}")
+    return int(number)
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

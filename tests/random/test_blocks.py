@@ -128,6 +128,21 @@ def test_box_muller_follows_its_definition_at_the_extremes_too(how):
     assert run.findings == []
 
 
+@pytest.mark.parametrize("runner", ["emulator", "reference"])
+def test_counters_and_keys_broadcast(runner):
+    counter, keys = [1, 2, 3, 4], [[5, 6], [7, 8]]
+    expected = [philox_in_python(counter, key, 10) for key in keys]
+    assert wb.random.philox4x32(counter, keys, runner=runner).output.tolist() == expected
+    assert wb.random.philox4x32(counter, keys[0], runner=runner).output.tolist() == expected[0]
+
+
+def test_an_estimate_from_a_spec_equals_the_runs_timeline():
+    run = wb.random.box_muller(wb.random.bits(2000))
+    assert (
+        wb.estimate(wb.random.box_muller, wb.Spec(2000, "uint32")).total_ns == run.timeline.total_ns
+    )
+
+
 def test_empty_inputs():
     assert wb.random.philox4x32(np.zeros((0, 4), int), [1, 2]).output.shape == (0, 4)
     assert wb.random.box_muller([]).output.shape == (0,)
@@ -136,8 +151,8 @@ def test_empty_inputs():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: wb.random.philox4x32([0] * 4, [0, 0]), r"shape \(n, 4\)"),
-        (lambda: wb.random.philox4x32([[0] * 4] * 3, [[0, 0]] * 2), r"shape \(3, 2\)"),
+        (lambda: wb.random.philox4x32([0] * 3, [0, 0]), r"shape \(n, 4\)"),
+        (lambda: wb.random.philox4x32([[0] * 4] * 3, [[0, 0]] * 2), r"keys has \(2,\) entries"),
         (lambda: wb.random.philox4x32([[0] * 4], [0, 0], rounds=17), "from 1 to 16"),
         (lambda: wb.random.threefry4x32([[0] * 4], [0] * 4, method="tensor"), "'halves'"),
         (lambda: wb.random.box_muller([1, 2, 3]), "even length"),

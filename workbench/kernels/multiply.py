@@ -8,7 +8,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .words import bitwise, load_fields, new_tile, on_gpsimd, own_tiles, store_fields, xor
+from .words import bitwise, load_words, new_tile, on_gpsimd, own_tiles, store_fields, xor
 
 
 def split(word: nl.NkiTensor, bits: int) -> list[nl.NkiTensor]:
@@ -110,11 +110,13 @@ def directly(a: nl.NkiTensor, b: nl.NkiTensor) -> tuple[nl.NkiTensor, nl.NkiTens
 
 
 @nki.jit
-def mulhilo32(pairs: nl.NkiTensor, method: str, bits: int) -> nl.NkiTensor:
-    """Records (a, b) in, records (high, low) out, both shaped (tiles, 128, 2 * width)."""
-    products = nl.ndarray(pairs.shape, dtype=nl.uint32, buffer=nl.shared_hbm)
-    for tile in own_tiles(pairs.shape[0]):
-        a, b = load_fields(pairs[tile], 2)
+def mulhilo32(left: nl.NkiTensor, right: nl.NkiTensor, method: str, bits: int) -> nl.NkiTensor:
+    """Words (tiles, 128, width) in; records (high, low) out."""
+    tiles, partitions, width = left.shape
+    products = nl.ndarray((tiles, partitions, 2 * width), dtype=nl.uint32, buffer=nl.shared_hbm)
+    for tile in own_tiles(tiles):
+        a = load_words(left[tile])
+        b = load_words(right[tile])
         if method == "direct":
             high, low = directly(a, b)
         elif method == "gpsimd":

@@ -95,10 +95,15 @@ def field(records: nl.NkiTensor, index: int, count: int) -> nl.NkiTensor:
     return records[:, index : records.shape[1] : count]
 
 
+def load_words(source: nl.NkiTensor) -> nl.NkiTensor:
+    words = new_tile(source.shape[1])
+    nisa.dma_copy(dst=words, src=source)
+    return words
+
+
 def load_fields(records: nl.NkiTensor, count: int) -> list[nl.NkiTensor]:
     """Read records of `count` words from HBM, and return a word tile for each field."""
-    loaded = new_tile(records.shape[1])
-    nisa.dma_copy(dst=loaded, src=records)
+    loaded = load_words(records)
     words = []
     for index in range(count):
         word = new_tile(records.shape[1] // count)
