@@ -50,6 +50,10 @@ def test_rounding_passes_but_zeros_do_not_however_small_the_values(dtype):
         ((ramp(), ramp()), (ramp(), -ramp()), False),
         ((ramp(), ramp()), ramp(), False),
         (None, ramp(), False),
+        (ramp(), ramp().tolist(), True),
+        ([ramp(), -ramp()], (ramp(), -ramp()), True),
+        ({"a": ramp(), "b": -ramp()}, {"b": -ramp(), "a": ramp()}, True),
+        ({"a": ramp(), "b": -ramp()}, {"b": ramp(), "a": -ramp()}, False),
     ],
 )
 def test_edge_cases(output, expected, correct):
@@ -64,3 +68,8 @@ def test_tolerances_can_be_given():
 def test_a_reference_without_a_result_is_an_error():
     with pytest.raises(ValueError, match="`return` missing"):
         verdict(ramp(), None)
+
+
+def test_a_reference_that_is_no_number_is_an_error():
+    with pytest.raises(TypeError, match="not a str"):
+        verdict(ramp(), "softmax_numpy")

@@ -6,10 +6,10 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from workbench.runners.dispatch import run
-from workbench.runners.outputs import copy_arrays
+from workbench.runners.dispatch import run, unwrap
+from workbench.runners.outputs import arrays_in, copy_arrays, first_difference
 from workbench.runners.run import Run
-from workbench.verdict import Verdict, check_tolerances, judge
+from workbench.verdict import Verdict, check_tolerances, judge, judge_in_place
 
 
 def named_parameters(function: Callable[..., Any], after: int = 0) -> list[str]:
@@ -49,6 +49,30 @@ def try_kernel(
     result = run(kernel, *own_args, **own_kwargs)
     if reference is None:
         return result, None
-    if callable(reference):
-        reference = call_with(reference, *copy_arrays((tuple(args), {**(context or {}), **kwargs})))
-    return result, judge(result, reference, rtol, atol)
+    its_args, its_kwargs = copy_arrays((tuple(args), {**(context or {}), **kwargs}))
+    expected = call_with(reference, its_args, its_kwargs) if callable(reference) else reference
+    if result.output is not None:
+        return result, judge(result, expected, rtol, atol)
+
+    before, after = _by_name(kernel, args, kwargs), _by_name(kernel, own_args, own_kwargs)
+    written = _written(result, before, after)
+    if expected is None:  # the reference works in place too
+        expected = tuple(map(_by_name(kernel, its_args, its_kwargs).get, written))
+    return result, judge_in_place(result, written, expected, rtol, atol)
+
+
+def _by_name(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensors among a call's arguments."""
+    given = inspect.signature(unwrap(kernel)[0]).bind_partial(*args).arguments | dict(kwargs)
+    return dict(found for name, value in given.items() for found in arrays_in(value, name))
+
+
+def _written(result: Run, before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    """The trace also knows of a store that changed no value, but not every run has one."""
+    buffers = (region.buffer for step in result.trace or () for region in step.writes)
+    stored_to = {buffer.name for buffer in buffers if buffer.role == "input"}
+    return {
+        name: tensor
+        for name, tensor in after.items()
+        if name in stored_to or first_difference(before[name], tensor)
+    }

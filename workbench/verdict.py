@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from workbench.emulator.host_values import as_array
 from workbench.runners.run import Run
-from workbench.trace import Region, Trace
+from workbench.trace import Buffer, Region, Trace
 
 _TIGHTEST_DEFAULT = 1e-4
 _ROUNDINGS_ALLOWED = 2.5
@@ -38,20 +39,51 @@ def check_tolerances(**tolerances: float | None) -> None:
 
 def judge(run: Run, expected: Any, rtol: float | None = None, atol: float | None = None) -> Verdict:
     """A value is right within `atol + rtol * |expected|`, and a NaN only where one is expected."""
-    outputs, wanted = _tensors(run.output), _tensors(expected)
+    outputs = _tensors(run.output, "output")
+    regions = run.trace.outputs if run.trace else []
+    origins = dict(zip(outputs, regions, strict=True)) if len(regions) == len(outputs) else {}
+    return _judge(outputs, _tensors(expected, "output"), rtol, atol, run.trace, origins)
+
+
+def judge_in_place(
+    run: Run, written: Mapping[str, Any], expected: Any, rtol: float | None, atol: float | None
+) -> Verdict:
+    """For a kernel that returns nothing: `written` is the arguments that it wrote to, by name."""
+    outputs = {name: np.asarray(as_array(value)) for name, value in written.items()}
+    inputs = {b.name: b for b in (run.trace.buffers if run.trace else ()) if b.role == "input"}
+    origins = {name: _whole(inputs[name], outputs[name]) for name in outputs.keys() & inputs}
+    return _judge(outputs, _tensors(expected, "output"), rtol, atol, run.trace, origins)
+
+
+def _whole(buffer: Buffer, values: np.ndarray) -> Region:
+    strides = tuple(math.prod(values.shape[axis + 1 :]) for axis in range(values.ndim))
+    return Region(buffer, buffer.dtype, values.itemsize, values.shape, strides, 0)
+
+
+def _judge(
+    outputs: Mapping[str, np.ndarray],
+    wanted: Mapping[str, np.ndarray],
+    rtol: float | None,
+    atol: float | None,
+    trace: Trace | None,
+    origins: Mapping[str, Region],
+) -> Verdict:
     if not wanted:
         raise ValueError("the reference returned nothing to compare with: is its `return` missing?")
+    if not outputs:
+        return Verdict(False, "the kernel returned nothing, and wrote to no argument")
     if len(outputs) != len(wanted):
-        counts = f"the kernel returned {len(outputs)} outputs, and the reference {len(wanted)}"
-        return Verdict(False, counts)
+        counts = f"{len(outputs)} output{'s' * (len(outputs) > 1)}"
+        return Verdict(False, f"the kernel has {counts}, and the reference {len(wanted)}")
+    if outputs.keys() != wanted.keys():
+        wanted = dict(zip(outputs, wanted.values(), strict=True))
     verdicts = []
-    for position, (output, want) in enumerate(zip(outputs, wanted, strict=True)):
-        name = "output" if len(outputs) == 1 else f"output[{position}]"
+    for name, output in outputs.items():
+        want = wanted[name]
         if output.shape != want.shape:
             shapes = f"{name} has shape {output.shape}, but the reference gives {want.shape}"
             return Verdict(False, shapes)
-        regions = run.trace.outputs if run.trace and len(run.trace.outputs) == len(outputs) else ()
-        origin = (run.trace, regions[position]) if run.trace and regions else None
+        origin = (trace, origins[name]) if trace and name in origins else None
         verdicts.append(_compare(name, output, want, _tolerance(output, want, rtol, atol), origin))
     worst = float(np.max([verdict.max_error for verdict in verdicts]))
     first = next((verdict for verdict in verdicts if not verdict.correct), None)
@@ -60,14 +92,26 @@ def judge(run: Run, expected: Any, rtol: float | None = None, atol: float | None
     return Verdict(False, first.message, worst, first.stored_by)
 
 
-def _tensors(value: Any) -> list[np.ndarray]:
+def _tensors(value: Any, name: str) -> dict[str, np.ndarray]:
+    """Each tensor in `value`, under the expression that reaches it. A list of numbers is one."""
     if isinstance(value, Run):
-        return _tensors(value.output)
-    if isinstance(value, dict):
-        return _tensors(list(value.values()))
-    if isinstance(value, tuple | list):
-        return [tensor for part in value for tensor in _tensors(part)]
-    return [] if value is None else [np.asarray(as_array(value))]
+        return _tensors(value.output, name)
+    if isinstance(value, dict | tuple) or (isinstance(value, list) and not _is_of_numbers(value)):
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+        found = (_tensors(part, f"{name}[{key!r}]") for key, part in parts)
+        return {inner: tensor for tensors in found for inner, tensor in tensors.items()}
+    if value is None:
+        return {}
+    tensor = np.asarray(as_array(value))
+    if tensor.dtype.kind in "OSU":
+        raise TypeError(f"only numbers can be compared, not a {type(value).__name__}")
+    return {name: tensor}
+
+
+def _is_of_numbers(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(map(_is_of_numbers, value))
+    return isinstance(value, int | float | np.generic)
 
 
 def _tolerance(

@@ -99,3 +99,39 @@ def test_the_kernel_can_be_undecorated_or_named(shell):
 def test_mistakes_are_named(shell, line, cell, error, message):
     with pytest.raises(error, match=message):
         shell.run_cell_magic("kernel", line, cell)
+
+
+IN_PLACE = """\
+def add_to(gain, x, amount=1.0):
+    nl.store(x, nl.add(nl.load(x), amount))
+
+def in_place(gain, x, amount=1.0):
+    x += amount
+"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "x + 5, x, reference=x + 1",
+        "x + 5, x=x, reference=lambda gain, x: x + 1",
+        "x + 5, x, 3.0, reference=in_place",
+        "x + 5, x, 0.0, reference=x",
+    ],
+)
+def test_a_kernel_that_returns_nothing_is_judged_by_what_it_wrote(shell, line):
+    assert shell.run_cell_magic("kernel", f"{line}, kernel=add_to", IN_PLACE).correct
+
+
+def test_a_wrong_value_written_in_place_names_the_argument_and_the_store(shell):
+    line = "x + 5, x, reference=x + 1 + (x == 9), kernel=add_to"
+    outcome = shell.run_cell_magic("kernel", line, IN_PLACE)
+    assert "x[1, 1]: 10, expected 11" in repr(outcome)
+    assert "nl.store(x," in outcome._repr_html_()
+
+
+@pytest.mark.parametrize(("line", "cell"), [("x, refrence=x", CELL), ("x", "def broken(:")])
+def test_a_refusal_comes_without_our_frames(shell, line, cell):
+    with pytest.raises((TypeError, SyntaxError)) as raised:
+        shell.run_cell_magic("kernel", line, cell)
+    assert {entry.name for entry in raised.traceback[1:]} <= {"run_cell_magic", "kernel"}

@@ -71,9 +71,18 @@ class KernelMagics(Magics):
         function. With an empty line the cell is only defined. `np`, `nki`, `nl` and `nisa` are
         imported unless those names are taken.
         """
+        try:
+            return self._define_and_run(_parse_line(line), cell)
+        except Exception as error:
+            users = _from_users_code(error.__traceback__)
+            # A refused argument says all in its message. Any other error of ours is a bug.
+            if users or isinstance(error, ValueError | TypeError | SyntaxError):
+                error.__traceback__ = users
+            raise
+
+    def _define_and_run(self, call: ast.Call, cell: str) -> Outcome | None:
         assert self.shell is not None
         namespace = self.shell.user_ns
-        call = _parse_line(line)
         for alias, module in _USUAL_IMPORTS.items():
             namespace.setdefault(alias, importlib.import_module(module))
         defined = self._define(cell)
@@ -88,9 +97,6 @@ class KernelMagics(Magics):
             run, verdict = try_kernel(kernel, args, kwargs, **comparison)
         except KernelError as error:
             return Outcome(getattr(kernel, "__name__", "kernel"), None, error.findings)
-        except Exception as error:
-            error.__traceback__ = _from_users_code(error.__traceback__) or error.__traceback__
-            raise
         return Outcome(run.kernel, run, run.findings, verdict)
 
     def _define(self, cell: str) -> list[Any]:
@@ -100,7 +106,7 @@ class KernelMagics(Magics):
         file = self.shell.compile.cache(
             source, self.shell.displayhook.prompt_count, raw_code=source
         )
-        tree = self.shell.compile.ast_parse(source, filename=file)
+        tree = compile(source, file, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
         namespace = self.shell.user_ns
         exec(self.shell.compile(tree, file, "exec"), namespace)
         names = (node.name for node in tree.body if isinstance(node, ast.FunctionDef))
