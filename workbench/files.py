@@ -28,14 +28,25 @@ def check_header(header: object, kind: str, newest: int, path: str | os.PathLike
         )
 
 
+def users_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded, as no shell has done that for a call in a notebook."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"a file's path must be a string or a Path, not {type(path).__name__}")
+    return Path(os.path.expanduser(path))
+
+
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once the block has ended without an error."""
-    final = Path(os.path.realpath(path))
+    final = Path(os.path.realpath(users_path(path)))
     if not final.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {final.parent}")
     if final.exists() and not final.is_file():
         raise OSError(f"cannot write {path}: it exists and is not a regular file")
+    # A rename would replace a read-only file, and a refusal would name the draft.
+    for needed in filter(Path.exists, (final.parent, final)):
+        if not os.access(needed, os.W_OK):
+            raise PermissionError(f"cannot write {path}: {needed} is read-only")
     # Not tempfile's, whose files only their owner can read.
     draft = final.with_name(f".workbench-{secrets.token_hex(8)}.tmp")
     try:

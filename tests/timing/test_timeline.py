@@ -195,3 +195,17 @@ def test_the_perfetto_export_keeps_the_form_of_version_1(tmp_path):
         return events, export["otherData"]["version"], list(export["otherData"])
 
     assert form(streamed(512, 512).to_perfetto(tmp_path / "t.json")) == form(FIXTURE)
+
+
+def test_a_wrong_name_gets_a_hint():
+    timeline = streamed(512, 512)
+    with pytest.raises(KeyError, match="did you mean 'square'"):
+        timeline.by_stage["sqare"]
+    with pytest.raises(ValueError, match="one of 'sbuf', 'psum'"):
+        timeline.occupancy.peak_bytes("hbm")
+
+
+def test_a_kernel_without_instructions_has_no_speedup_to_state():
+    empty, full = wb.estimate(lambda: None), streamed(512, 512)
+    assert empty.compare(full).title() == "The first issues no instruction"
+    assert full.compare(empty).title() == "The second issues no instruction"

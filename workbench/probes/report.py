@@ -7,11 +7,10 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
-from workbench.arguments import one_of
-from workbench.files import UnreadableFile, check_header, replacing
+from workbench.arguments import one_of, suggest
+from workbench.files import UnreadableFile, check_header, replacing, users_path
 from workbench.showable import Showable
 from workbench.timing import text
 
@@ -52,7 +51,10 @@ class ProbeReport(Showable):
         return len(self.results)
 
     def __getitem__(self, name: str) -> ProbeResult:
-        return {result.name: result for result in self}[name]
+        results = {result.name: result for result in self}
+        if name not in results:
+            raise KeyError(f"this report has no probe {name!r}{suggest(str(name), results)}")
+        return results[name]
 
     def only(self, *names: str) -> ProbeReport:
         """The part of the report for these probes or groups."""
@@ -100,7 +102,7 @@ def select(probes: Sequence[Named], names: Iterable[object]) -> list[Named]:
 def load_report(path: str | os.PathLike[str]) -> ProbeReport:
     """Open a report that `save` wrote."""
     try:
-        record = json.loads(Path(path).read_bytes())
+        record = json.loads(users_path(path).read_bytes())
     except (ValueError, RecursionError):
         record = None
     check_header(record, FORMAT, VERSION, path)

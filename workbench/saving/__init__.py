@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from workbench.emulator.options import MAX_BYTES_VARIABLE, max_bytes
-from workbench.files import UnreadableFile, check_header, replacing
+from workbench.files import UnreadableFile, check_header, replacing, users_path
 from workbench.runners.run import Run
 from workbench.saving.records import run_from_record, run_record
 
@@ -48,7 +48,7 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> Run:
     """Open a saved run. Nothing in the file is executed, and the kernel is not needed."""
-    with open(os.fspath(path), "rb") as file:
+    with users_path(path).open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 read = _bounded_reader(archive, path)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.arguments import suggest
 from workbench.showable import Showable
 from workbench.timing import text
 from workbench.timing.schedules import Schedule
@@ -45,7 +46,10 @@ class Breakdown(Showable):
 
     def __getitem__(self, key: int | slice | str) -> Any:
         if isinstance(key, str):
-            return {row.label: row for row in self.rows}[key]
+            rows = {row.label: row for row in self.rows}
+            if key not in rows:
+                raise KeyError(f"no {self.kind} here is labelled {key!r}{suggest(key, rows)}")
+            return rows[key]
         return self.rows[key]
 
     def cells(self, limit: int = SHOWN_ROWS) -> tuple[list[str], list[list[str]]]:

@@ -28,10 +28,11 @@ class Difference(Showable):
     def title(self) -> str:
         if self.speedup == 1:
             return "The two take the same time (modelled)"
+        if not self.before.total_ns or not self.after.total_ns:
+            return f"The {'second' if self.before.total_ns else 'first'} issues no instruction"
         if self.speedup > 1:
             return f"The second is {self.speedup:.4g} times as fast (modelled)"
-        slowdown = 1 / self.speedup if self.speedup else float("inf")
-        return f"The second takes {slowdown:.4g} times as long (modelled)"
+        return f"The second takes {1 / self.speedup:.4g} times as long (modelled)"
 
     def cells(self) -> tuple[list[str], list[list[str]]]:
         both = self.before, self.after

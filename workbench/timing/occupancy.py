@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench import lifetimes
+from workbench.arguments import one_of
 from workbench.showable import Showable
 from workbench.timing import text
 from workbench.timing.schedules import Schedule
@@ -39,6 +40,7 @@ class Occupancy(Showable):
 
     def peak_bytes(self, space: str) -> float:
         """The most that any core holds in one partition of "sbuf" or "psum"."""
+        one_of("space", space, ON_CHIP)
         return max(usage.peak_bytes for usage in self.memories if usage.space == space)
 
     def cells(self) -> tuple[list[str], list[list[str]]]:

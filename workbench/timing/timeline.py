@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from workbench.arguments import integer
+from workbench.files import replacing, users_path
 from workbench.showable import Showable
 from workbench.timing import breakdown, lanes, text
 from workbench.timing.advice import Advice, advise
@@ -131,9 +132,9 @@ class Timeline(Showable):
 
     def to_perfetto(self, path: str | os.PathLike[str]) -> Path:
         """Write a JSON trace that Perfetto and chrome://tracing open."""
-        file = Path(path)
-        file.write_text(json.dumps(lanes.perfetto(self._schedule)), encoding="utf-8")
-        return file
+        with replacing(path) as file:
+            file.write(json.dumps(lanes.perfetto(self._schedule)).encode())
+        return users_path(path)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Timeline):
