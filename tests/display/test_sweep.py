@@ -247,3 +247,15 @@ def test_a_dask_cluster_whose_worker_dies(tmp_path):
     ):
         assert os.getpid() not in client.run(os.getpid).values()
         check_that_only_the_deadly_point_is_lost(client, "KilledWorker")
+
+
+def test_each_size_of_an_operation_has_its_own_best():
+    result = sweep(wb.random.bits, {"n": [8, 4096]})
+    assert list(result.best_by()["n"]) == [8, 4096]
+
+
+def test_swept_tensors_are_problems_and_show_by_their_shape():
+    result = sweep(double, {"x": [ramp(8), ramp(16)], "tile": [4, 8]})
+    best = result.best_by()
+    assert list(best["x"]) == ["float32[4, 8]", "float32[4, 16]"]
+    assert list(best["tile"]) == [8, 8]

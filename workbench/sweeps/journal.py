@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import math
 import os
-from pathlib import Path
 from typing import Any
 
-from workbench.files import UnreadableFile, check_header, replacing
+from workbench.files import UnreadableFile, check_header, replacing, users_path
+from workbench.runners.run import describe
 from workbench.sweeps.fingerprint import fingerprint
-from workbench.sweeps.study import COLUMNS, Point, Result
+from workbench.sweeps.study import COLUMNS, Point, Result, is_operand
 
 _FORMAT = "nki-workbench sweep"
 _VERSION = 1
@@ -20,7 +20,7 @@ class Journal:
     """Opens the file of the study with this fingerprint, or starts it."""
 
     def __init__(self, path: str | os.PathLike[str], kernel: str, study: str) -> None:
-        self._path = Path(path)
+        self._path = users_path(path)
         self._results: dict[str, Result] = {}
         if self._path.is_file() and self._path.stat().st_size:
             self._read(study)
@@ -67,6 +67,8 @@ def label(value: Any) -> Any:
         isinstance(value, float) and math.isfinite(value)
     ):
         return value
+    if is_operand(value):
+        return describe(value)
     return getattr(value, "__name__", None) or str(value)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +14,7 @@ import numpy as np
 from workbench.arguments import suggest
 from workbench.emulator.host_values import PerRank, Spec
 from workbench.runners.dispatch import run, unwrap
+from workbench.runners.outputs import is_tensor
 from workbench.runners.run import Run
 from workbench.runners.settings import SHAPES_ONLY, settle
 from workbench.trace import ERROR, KernelError
@@ -114,9 +116,13 @@ class Study:
             if name in COLUMNS:
                 raise ValueError(f"{name!r} is a column of the results: rename that parameter")
 
-    def problem_names(self, swept: list[str]) -> list[str]:
+    def problem_names(self, point: Point) -> list[str]:
         """The names that set what is computed and on which chip, as opposed to how."""
-        return [name for name in swept if name in ("target", *self._input_names())]
+        names = ["target", *self._input_names()]
+        if getattr(self.kernel, "is_operation", False):  # its ways of working all have defaults
+            parameters = inspect.signature(self.kernel).parameters.values()
+            names += [p.name for p in parameters if p.default is p.empty]
+        return [name for name, value in point.items() if name in names or is_operand(value)]
 
     def evaluate(self, point: Point) -> Result:
         """The point's result, or its failure."""
@@ -158,6 +164,10 @@ class Study:
             if not isinstance(value, bool | int | float | str | None):
                 raise TypeError(f"measure's {name!r} must be a number or a string, not {value!r}")
         return plain
+
+
+def is_operand(value: Any) -> bool:
+    return is_tensor(value) or isinstance(value, Spec)
 
 
 def _has_spec(value: Any) -> bool:

@@ -60,4 +60,4 @@ def sweep(
                 journal.add(points[number], result)
             bar.update()
     in_order = [results[number] for number in range(len(points))]
-    return Sweep(study.name, points, in_order, study.problem_names(list(grid)))
+    return Sweep(study.name, points, in_order, study.problem_names(points[0]))
