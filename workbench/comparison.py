@@ -15,10 +15,11 @@ from workbench.runners.settings import RUNNERS, settle, usable_runners
 from workbench.showable import Showable
 from workbench.timing import text
 from workbench.trace import Finding, KernelError
+from workbench.verdict import check_tolerances
 
-__all__ = ["Comparison", "compare"]
+__all__ = ["compare"]
 
-COLUMNS = ("runner", "result", "on the device", "whole call")
+COLUMNS = ("runner", "result", "kernel time", "whole call")
 
 
 @dataclass(eq=False, repr=False)
@@ -27,6 +28,7 @@ class Comparison(Showable):
 
     kernel: str
     target: str
+    has_tolerance: bool = False
     runs: dict[str, Run] = field(default_factory=dict)
     differences: dict[str, Difference] = field(default_factory=dict)
     failures: dict[str, list[Finding]] = field(default_factory=dict)
@@ -34,7 +36,7 @@ class Comparison(Showable):
 
     @property
     def agree(self) -> bool:
-        """Whether every runner succeeded, with equal values."""
+        """Whether every runner succeeded, with values that are equal or within tolerance."""
         return not self.differences and not self.failures
 
     def rows(self) -> list[tuple[str, str, str, str]]:
@@ -46,6 +48,10 @@ class Comparison(Showable):
     def remarks(self) -> list[str]:
         remarks = [f"{runner}: {difference}" for runner, difference in self.differences.items()]
         remarks += [f"{runner}: {findings[0]}" for runner, findings in self.failures.items()]
+        # Each runner's run has the emulator's findings, so one list serves for all.
+        found = (finding for done in self.runs.values() for finding in done.findings)
+        if codes := ", ".join(dict.fromkeys(finding.code for finding in found)):
+            remarks.append(f"Findings: {codes}. Each run in `.runs` has them in full.")
         if len(self.wall_ns) == 1:
             remarks.append("Nothing to compare with: `workbench doctor` lists the usable runners.")
         return remarks
@@ -55,7 +61,9 @@ class Comparison(Showable):
             return "failed"
         if runner == next(iter(self.runs)):
             return "baseline"
-        return "differs" if runner in self.differences else "equal"
+        if runner in self.differences:
+            return "differs"
+        return "close" if self.has_tolerance else "equal"
 
     def _latency(self, runner: str) -> str:
         done = self.runs.get(runner)
@@ -75,6 +83,8 @@ def compare(
     /,
     *args: Any,
     runners: Sequence[str] | None = None,
+    rtol: float = 0.0,
+    atol: float = 0.0,
     target: str | None = None,
     lnc: int | None = None,
     nki_version: str | None = None,
@@ -83,15 +93,19 @@ def compare(
     """Run a kernel or a built-in operation on `runners`: by default, all that are usable.
 
     Each runner gets its own copy of the arrays, and what it writes to them is compared too.
+    Values differ if they are more than `atol + rtol * |baseline|` apart.
     """
     if "runner" in kernel_kwargs:
         raise TypeError("compare takes runners=[...], not runner=")
+    check_tolerances(rtol=rtol, atol=atol)
     settings = settle("emulator", target, lnc, nki_version)
     if runners is None:
         runners = ["reference"] if getattr(kernel, "is_operation", False) else []
         runners += usable_runners(settings.target, settings.nki_version)
     options: dict[str, Any] = {"target": target, "lnc": lnc, "nki_version": nki_version}
-    comparison = Comparison(getattr(kernel, "__name__", "kernel"), settings.target.name)
+    comparison = Comparison(
+        getattr(kernel, "__name__", "kernel"), settings.target.name, bool(rtol or atol)
+    )
 
     baseline: dict[str, Any] = {}
     for runner in _named(runners, options):
@@ -108,7 +122,10 @@ def compare(
         results = {"output": done.output}
         results.update([*arrays_in(own_args, "args"), *arrays_in(own_kwargs, "kwargs")])
         baseline = baseline or results
-        found = (first_difference(baseline[name], results[name], name=name) for name in results)
+        found = (
+            first_difference(baseline[name], results[name], rtol or 0.0, atol or 0.0, name)
+            for name in results
+        )
         if difference := next(filter(None, found), None):
             comparison.differences[runner] = difference
     return comparison

@@ -84,3 +84,16 @@ def test_special_values_integers_and_shapes():
     assert repr(first_difference((X, X), (X, X.T))) == "output[1] has shape (4, 3), not (3, 4)"
     assert first_difference({"y": X}, {"y": X + 1}).name == "output['y']"
     assert first_difference(X, None) and first_difference(X, (X,))
+
+
+def test_a_tolerance_lets_rounding_pass_but_no_more():
+    call = {"n": 64, "runners": ["reference", "emulator"]}
+    assert not wb.compare(wb.random.normal, **call, rtol=1e-9).agree
+    close = wb.compare(wb.random.normal, **call, atol=1e-4)
+    assert close.agree and "close" in repr(close)
+    with pytest.raises(ValueError, match="rtol"):
+        wb.compare(scale, X, rtol=-1)
+
+
+def test_findings_are_not_hidden_by_agreement():
+    assert "NCC_EARG001" in repr(wb.compare(scale, X, runners=["emulator"], target="trn1", lnc=2))

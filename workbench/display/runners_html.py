@@ -7,7 +7,13 @@ from workbench.display.markup import badge, card, code, paragraph, table
 from workbench.probes.report import ProbeReport
 from workbench.showable import to_html
 
-_TONES = {"equal": "good", "agrees": "good", "differs": "warning", "failed": "error"}
+_TONES = {
+    "equal": "good",
+    "close": "good",
+    "agrees": "good",
+    "differs": "warning",
+    "failed": "error",
+}
 
 
 @to_html.register
