@@ -1,5 +1,6 @@
 """A kernel, tensor, stage or file whose name is HTML or TeX must show as that text."""
 
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -119,6 +120,18 @@ def test_the_stepper(kernel):
 
 def test_an_lnc_report():
     check(wb.check_lnc("trn2", env={"NEURON_LOGICAL_NC_CONFIG": NAME})._repr_html_())
+
+
+def test_a_probe_report_from_someone_else():
+    report = wb.probe("emulator", only="add-overflow")
+    texts = dict.fromkeys(("name", "assumption", "emulator", "verdict", "observed"), NAME)
+    results = (replace(report["add-overflow"], **texts),)
+    check(replace(report, runner=NAME, target=NAME, results=results)._repr_html_())
+
+
+def test_an_all_reduce():
+    ring = type(NAME, (wb.fabric.Ring,), {})(2)
+    check(wb.fabric.all_reduce([X, X], ring)._repr_html_())
 
 
 def test_an_explorer():

@@ -21,6 +21,15 @@ def test_without_a_device_the_report_has_the_emulators_side_and_says_so(target):
     assert {(r.verdict, r.observed, r.measured_ns) for r in report} == {("not run", "", None)}
     assert len({result.name for result in report}) == len(report)
     assert report["multiply-overflow"].emulator == f"0x1, {0xD2511F53**2 % 2**32:#x}, 0x0"
+    stated = {
+        "mixed-comparison": "0x1, 0x1, 0x1",
+        "exact-comparison": "1, 0",
+        "memset-overflow": "44, 44, 44, 44",
+        "subtract-reduction": "9",
+        "transpose-nan": "nan, 2, 1, inf",
+        "zero-stride": "3",
+    }
+    assert {name: report[name].emulator for name in stated} == stated
     assert report["log-bias"].emulator == ("refused" if target == "trn1" else "compiles")
     assert all(r.modelled_ns > 0 for r in report if r.group == "costs")
 

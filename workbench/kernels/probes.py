@@ -15,10 +15,12 @@ OPERATORS = {
     "divide": nl.divide,
     "exp": nl.exp,
     "gelu": nl.gelu,
+    "greater": nl.greater,
     "left_shift": nl.left_shift,
     "log": nl.log,
     "maximum": nl.maximum,
     "multiply": nl.multiply,
+    "prelu": nl.prelu,
     "reciprocal": nl.reciprocal,
     "right_shift": nl.right_shift,
     "rsqrt": nl.rsqrt,
@@ -111,6 +113,34 @@ def product(a: nl.NkiTensor, b: nl.NkiTensor, onto_zeros: bool) -> nl.NkiTensor:
         nisa.memset(dst=sums, value=0.0)
     nisa.nc_matmul(sums, loaded(a), loaded(b), accumulate=onto_zeros)
     return stored(copied(sums, nl.float32))
+
+
+@nki.jit
+def hinted_product(a: nl.NkiTensor, b: nl.NkiTensor) -> nl.NkiTensor:
+    sums = nl.ndarray((a.shape[1], b.shape[1]), dtype=nl.float32, buffer=nl.psum)
+    nisa.nc_matmul(sums, loaded(a), loaded(b), is_stationary_onezero=True, accumulate=False)
+    return stored(copied(sums, nl.float32))
+
+
+@nki.jit
+def transposed(a: nl.NkiTensor) -> nl.NkiTensor:
+    turned = nl.ndarray((a.shape[1], a.shape[0]), dtype=a.dtype, buffer=nl.psum)
+    nisa.nc_transpose(turned, loaded(a), engine=nisa.engine.tensor)
+    return stored(copied(turned, a.dtype))
+
+
+@nki.jit
+def filled(value: int, dtype: Any) -> nl.NkiTensor:
+    tile = nl.ndarray((1, 4), dtype=dtype, buffer=nl.sbuf)
+    nisa.memset(dst=tile, value=value)
+    return stored(tile)
+
+
+@nki.jit
+def copied_to_one_place(a: nl.NkiTensor) -> nl.NkiTensor:
+    place = column_of(0.0, 1)
+    nisa.tensor_copy(place.ap([[1, 1], [0, a.shape[1]]]), loaded(a), engine=nisa.engine.vector)
+    return stored(place)
 
 
 @nki.jit

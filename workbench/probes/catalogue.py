@@ -62,6 +62,16 @@ def _integers() -> Iterator[Probe]:
         *on("gpsimd", "add", words, _row(np.int32, -1, -2, -3)),
     )
     yield _value(
+        "mixed-comparison",
+        "An int32 and a uint32 are compared by their values",
+        *on("gpsimd", "greater", words, _row(np.int32, -1, -2, -3)),
+    )
+    yield _value(
+        "exact-comparison",
+        "GpSimd compares integers above 2^24 exactly",
+        *on("gpsimd", "greater", _row(np.int32, 2**24 + 1, 2**24), _row(np.int32, 2**24, 2**24)),
+    )
+    yield _value(
         "vector-multiply",
         "An integer product on Vector is rounded to float32",
         *on("vector", "multiply", _row(np.uint32, 0xFFFF, 3), _row(np.uint32, 0xD251, 5)),
@@ -83,6 +93,7 @@ def _integers() -> Iterator[Probe]:
         *(kernels.cast, words, "int32", "int32"),
     )
     yield _value("iota-overflow", "An iota past 2^31 - 1 wraps", kernels.count_up, 2**31 - 2, 4)
+    yield _value("memset-overflow", "A memset keeps the low bits", kernels.filled, 300, "uint8")
 
 
 def _floats() -> Iterator[Probe]:
@@ -138,6 +149,16 @@ def _floats() -> Iterator[Probe]:
         *(kernels.row_total, floats(2**24, *[1] * 31), "add"),
     )
     yield _value(
+        "subtract-reduction",
+        "A subtract reduction is the first less the others",
+        *(kernels.row_total, floats(16, 1, 2, 4), "subtract"),
+    )
+    yield _value(
+        "prelu-slope",
+        "prelu has slope 0 in activation",
+        *(kernels.activate, floats(-2, 3), "prelu", 1.0, 0.0),
+    )
+    yield _value(
         "sin-out-of-range",
         "Beyond pi, sin carries on along its last cubic",
         *(kernels.activate, floats(4, 9, -9), "sin", 1.0, 0.0),
@@ -156,6 +177,21 @@ def _memory() -> Iterator[Probe]:
         "zeroed-psum",
         "A matmul adds onto PSUM that memset zeroed",
         *(kernels.product, counting, counting, True),
+    )
+    yield _value(
+        "onezero-hint",
+        "A wrong is_stationary_onezero is ignored",
+        *(kernels.hinted_product, fine, fine),
+    )
+    yield _value(
+        "transpose-nan",
+        "A transpose on Tensor does not spread NaN or infinity",
+        *(kernels.transposed, np.float32([[np.nan, 1], [2, np.inf]])),
+    )
+    yield _value(
+        "zero-stride",
+        "Of values copied to one place, the last stays",
+        *(kernels.copied_to_one_place, _row(np.float32, 1, 2, 3)),
     )
     for name, assumption, indices in (
         ("duplicate-scatter", "Of rows scattered to one index, the last stays", (0, 0, 1)),
