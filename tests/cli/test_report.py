@@ -54,8 +54,13 @@ def test_failures_keep_their_partial_output_and_spoil_no_other_page(tmp_path, ca
     assert capsys.readouterr().out.count("FAILED") == 2
 
 
-def test_success_is_status_0(tmp_path):
-    assert main(["report", notebook(tmp_path / "one.ipynb"), "-o", "deep/out"]) == 0
+def test_success_is_status_0_also_for_a_notebook_from_another_machine(tmp_path, capfd):
+    path = notebook(tmp_path / "one.ipynb")
+    theirs = nbformat.read(path, as_version=4)
+    theirs.metadata.kernelspec = {"name": "their_venv", "display_name": "Theirs"}
+    nbformat.write(theirs, path)
+    assert main(["report", path, "-o", "deep/out"]) == 0
+    assert "'their_venv', so using python3" in capfd.readouterr().out
     assert "1 of 1" in (tmp_path / "deep/out/index.html").read_text()
 
 

@@ -148,3 +148,8 @@ def test_it_steps_through_a_built_in_operation():
 def test_bad_arguments_are_named(options, error, message):
     with pytest.raises(error, match=message):
         wb.step(double, ramp(), **options)
+
+
+def test_a_run_in_place_of_a_kernel_is_told_what_to_pass():
+    with pytest.raises(TypeError, match="takes the kernel and its arguments"):
+        wb.step(wb.random.bits(0))

@@ -45,7 +45,10 @@ def test_on_a_laptop(doctor, monkeypatch):
         assert part in report
 
 
-def test_a_setting_that_stops_runs_is_reported_with_the_rest(doctor, monkeypatch):
-    monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "3")
+@pytest.mark.parametrize(
+    "name", ["NEURON_LOGICAL_NC_CONFIG", "WORKBENCH_TIMEOUT", "WORKBENCH_MEASURE"]
+)
+def test_a_setting_that_stops_runs_is_reported_with_the_rest(doctor, monkeypatch, name):
+    monkeypatch.setenv(name, "-3")
     report = doctor(status=1)
-    assert "NKI 0.6.0" in report and "NEURON_LOGICAL_NC_CONFIG must be" in report
+    assert "NKI 0.6.0" in report and f"{name} must be" in report

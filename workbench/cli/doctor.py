@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from workbench.checks.lnc import check_lnc
 from workbench.runners.sdk import discovery
 from workbench.runners.sdk.discovery import SDK_PYTHON_VARIABLE, Devices, Sdk
+from workbench.runners.sdk.launch import check_variables
 from workbench.runners.sdk.profiler import PROFILERS
 from workbench.runners.settings import Settings, settle, usable_runners, variable
 from workbench.version import __version__
@@ -35,6 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
         rows += [*_target_rows(settings, devices), *_lnc_rows(settings)]
         rows.append(("runners", _runners(settings)))
         rows.append(("auto", settle().runner))
+        if sdk:
+            check_variables()
     except ValueError as error:
         rows += [("settings", str(error)), _fix("correct or unset the variable behind this")]
         status = 1

@@ -14,6 +14,7 @@ from workbench.display.step_card import step_card, step_title
 from workbench.display.style import Picture
 from workbench.display.tiles import Cursor, Tile, draw_tiles, tile_name
 from workbench.recording import Recording
+from workbench.runners.run import Run
 from workbench.trace import Finding
 
 __all__ = ["step"]
@@ -35,6 +36,11 @@ def step(
     It opens at instruction `at` (negative counts from the end), else where the kernel failed,
     else at the first. The kernel works on copies, so the arguments stay as they are.
     """
+    if isinstance(kernel, Run):
+        raise TypeError(
+            "a Run keeps no values from inside the kernel, so step takes the kernel and its "
+            "arguments, as wb.run does. `run.trace` lists a run's instructions"
+        )
     one_of("the stepper's runner", runner, ("auto", "emulator"))
     limit = integer("max_recorded_bytes", max_recorded_bytes, 2**16)
     focus = 0 if at is None else max(integer("at", at, -(2**63)), 0)

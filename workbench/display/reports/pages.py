@@ -13,6 +13,7 @@ from typing import Any
 
 import nbformat
 import papermill
+from jupyter_client.kernelspec import find_kernel_specs
 from nbconvert import HTMLExporter
 from traitlets.config import Config
 
@@ -79,7 +80,7 @@ def _execute(page: Page, timeout: int | None, config: Config) -> str:
             notebook,
             str(page.executed).replace("{", "{{").replace("}", "}}"),
             page.parameters,
-            kernel_name=kernel["name"],
+            kernel_name=_installed(kernel["name"], page),
             language="python",
             cwd=page.folder if page.is_ours else page.source.parent,
             progress_bar=False,
@@ -94,6 +95,14 @@ def _execute(page: Page, timeout: int | None, config: Config) -> str:
     except Exception as error:
         return f"{type(error).__name__}: {error}".splitlines()[0]
     return ""
+
+
+def _installed(kernel: str, page: Page) -> str:
+    """A notebook from another machine may name a Jupyter kernel that this one lacks."""
+    if kernel.lower() in find_kernel_specs():
+        return kernel
+    print(f"{page.name}: no Jupyter kernel here is named {kernel!r}, so using python3", flush=True)
+    return "python3"
 
 
 def _first_failure(notebook: nbformat.NotebookNode) -> str:

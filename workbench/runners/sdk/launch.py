@@ -28,7 +28,7 @@ from workbench.runners.sdk import worker
 from workbench.runners.sdk.bundle import Bundle, naming
 from workbench.runners.sdk.discovery import Sdk, require_sdk
 from workbench.runners.sdk.failures import Failure
-from workbench.runners.sdk.process import TIMEOUT_VARIABLE, Supervisor
+from workbench.runners.sdk.process import TIMEOUT_VARIABLE, Supervisor, timeout_seconds
 from workbench.runners.sdk.profiler import PROFILERS, ProfilerError, measure_device_ns
 from workbench.runners.settings import Settings, switch, variable
 from workbench.trace import ERROR, WARNING, Finding, KernelError
@@ -45,6 +45,7 @@ def run_on_sdk(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings
 ) -> Run:
     sdk = require_sdk(settings.runner)
+    check_variables()
     environment = _worker_environment(sdk, settings)
     run = _checked_run(function, args, kwargs, settings, environment)
     profiler = _find_profiler(sdk, settings)
@@ -66,6 +67,13 @@ def run_on_sdk(
     run.output = _to_torch(output) if in_torch else output
     print(result["printed"], end="")
     return run
+
+
+def check_variables() -> None:
+    """Refuse a bad value before the checks and the compile have taken their time."""
+    timeout_seconds()
+    switch(PRECHECK_VARIABLE)
+    switch(MEASURE_VARIABLE)
 
 
 def _worker_environment(sdk: Sdk, settings: Settings) -> dict[str, str]:
