@@ -126,6 +126,20 @@ def accumulation_attrs(accumulate: Any, adds: bool | np.ndarray) -> dict[str, An
     return attrs if isinstance(adds, bool) else {**attrs, "adds_partly": True}
 
 
+def widen(call: Call, tile: NkiTensor, dst: NkiTensor) -> np.ndarray:
+    """An operand in float32. Tiled products reuse theirs, so it is kept until its next write."""
+    storage, region = tile._storage, tile._region
+    may_change_unseen = storage.buffer.address is not None or storage is dst._storage
+    if region.itemsize == 4 or region.indirect or may_change_unseen:
+        return casts.to_float32(call.read(tile))
+    view = (region.dtype, region.shape, region.strides, region.offset)
+    if view not in storage.widened:
+        if len(storage.widened) * region.nbytes > storage.buffer.nbytes:
+            storage.widened.clear()  # overlapping views would otherwise pile up
+        storage.widened[view] = casts.to_float32(call.read(tile))
+    return storage.widened[view]
+
+
 def store_product(call: Call, dst: NkiTensor, product: np.ndarray, adds: bool | np.ndarray) -> None:
     if adds is True and dst.dtype is dtypes.float32 and dst._indirection is None:
         elements = dst._elements()

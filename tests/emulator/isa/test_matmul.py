@@ -176,3 +176,17 @@ def test_nc_matmul_mx():
     a = dequantized(left, left_scale, ml_dtypes.float8_e5m2)
     b = dequantized(right, right_scale, ml_dtypes.float4_e2m1fn)
     np.testing.assert_allclose(got, 2 * np.einsum("kmq,knq->mn", a, b), rtol=1e-5)
+
+
+@pytest.mark.parametrize("address", [None, (0, 0)])
+def test_an_operand_that_is_rewritten_between_products_is_read_afresh(address):
+    def body(ones):
+        moving = nl.ndarray((4, 2), nl.bfloat16, address=address)
+        alias = nl.ndarray((4, 2), nl.bfloat16, address=address) if address else moving
+        total = nl.ndarray((1, 2), nl.float32, nl.psum)
+        for step, value in enumerate((1.0, 10.0)):
+            nisa.memset(alias, value)
+            nisa.nc_matmul(total, ones, moving, accumulate=step > 0)
+        return total
+
+    assert clean(body, np.ones((4, 1), ml_dtypes.bfloat16)).tolist() == [[44, 44]]

@@ -66,16 +66,18 @@ def nc_matmul(
         **tiling, **tensor_engine.accumulation_attrs(accumulate, adds),
     ):  # fmt: skip
         return
-    right = _operand(call, moving, depth, "moving", is_moving_onezero)
+    right = _operand(call, moving, dst, depth, "moving", is_moving_onezero)
     if is_transpose and adds is False and np.array_equal(right, np.eye(len(right))):
         _transpose_on_tensor_engine(call, dst, stationary)
         return
-    left = _operand(call, stationary, depth, "stationary", is_stationary_onezero)
+    left = _operand(call, stationary, dst, depth, "stationary", is_stationary_onezero)
     tensor_engine.store_product(call, dst, left.T @ right, adds)
 
 
-def _operand(call: Call, tile: NkiTensor, depth: int, label: str, onezero: bool) -> np.ndarray:
-    values = casts.to_float32(call.read(tile))
+def _operand(
+    call: Call, tile: NkiTensor, dst: NkiTensor, depth: int, label: str, onezero: bool
+) -> np.ndarray:
+    values = tensor_engine.widen(call, tile, dst)
     if tile.dtype is dtypes.tfloat32:
         values = casts.round_to_tfloat32(values)
     elif onezero and tile.dtype is dtypes.float32:
