@@ -12,7 +12,7 @@ import numpy as np
 from workbench.emulator.indirect import Resolved, index_in_use
 from workbench.emulator.machine import Core, current_core, fail, user_line
 from workbench.emulator.objects import NKIObject, VirtualRegister
-from workbench.emulator.signatures import as_written, explain_arguments
+from workbench.emulator.signatures import as_written, mend_arguments
 from workbench.emulator.tensor import NkiTensor
 from workbench.trace import ERROR, WARNING, Finding, Instruction, KernelError, Region
 
@@ -174,8 +174,9 @@ def instruction(
         try:
             body(call, *args, **kwargs)
         except TypeError:
-            explain_arguments(f"nisa.{op}", public, args, kwargs)
-            raise
+            if (mended := mend_arguments(f"nisa.{op}", public, args, kwargs)) is None:
+                raise
+            body(call, *args, **mended)  # type: ignore[arg-type]
         finally:
             call._finish()
         if call._observed is not None and (observer := call.core.options.observer):

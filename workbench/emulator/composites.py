@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from workbench.emulator.lowering import (
     with_tile,
 )
 from workbench.emulator.tensor import NkiTensor
+
+_Recipe = Callable[[NkiTensor, Any], NkiTensor]
 
 _WHOLE_FROM = 2.0**23  # every float32 of this size is an integer
 _ROUNDER = 1.5 * _WHOLE_FROM  # adding this and taking it away again rounds to an integer
@@ -48,16 +51,24 @@ def _nearest(x: NkiTensor) -> tuple[NkiTensor, NkiTensor]:
     return with_tile(x, op.subtract, excess), excess
 
 
+def _rounding(recipe: _Recipe) -> _Recipe:
+    """Integers need no rounding, but still pass through float32: one instruction reports that."""
+    return lambda x, dtype: activated(x, op.copy, dtype) if x.dtype.is_integer else recipe(x, dtype)
+
+
+@_rounding
 def floor(x: NkiTensor, dtype: Any) -> NkiTensor:
     nearest, excess = _nearest(x)
     return with_tile(nearest, op.subtract, with_scalar(excess, op.less, 0.0), dtype)
 
 
+@_rounding
 def ceil(x: NkiTensor, dtype: Any) -> NkiTensor:
     nearest, excess = _nearest(x)
     return with_tile(nearest, op.add, with_scalar(excess, op.greater, 0.0), dtype)
 
 
+@_rounding
 def trunc(x: NkiTensor, dtype: Any) -> NkiTensor:
     size = floor(activated(x, op.abs), dtypes.float32)
     return with_tile(size, op.multiply, activated(x, op.sign), dtype)

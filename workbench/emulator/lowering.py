@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from workbench.emulator import dtypes
+from workbench.emulator import dtypes, view_rules
 from workbench.emulator.dtypes import DType, as_dtype
+from workbench.emulator.layout import LayoutError
 from workbench.emulator.machine import current_core, fail, note
 from workbench.emulator.namespaces import submodule
+from workbench.emulator.signatures import not_a_tensor
 from workbench.emulator.storage import allocate
 from workbench.emulator.tensor import NkiTensor, tensor_over
 from workbench.targets import PARTITIONS
@@ -63,19 +65,15 @@ def like(x: NkiTensor, dtype: Any = None) -> NkiTensor:
 def expect_tensor(function: str, **operands: Any) -> None:
     for label, value in operands.items():
         if not isinstance(value, NkiTensor):
-            problem = f"nl.{function}: {label} must be a tensor, not {type(value).__name__}"
-            advice = ". Pass the array to the kernel as an argument, or use nl.shared_constant"
-            fail("invalid-operand", problem + advice * isinstance(value, np.ndarray))
+            fail("invalid-operand", f"nl.{function}: {not_a_tensor(label, value)}")
 
 
 def expect_tile(function: str, **operands: Any) -> None:
     expect_tensor(function, **operands)
     for label, value in operands.items():
         if value._space not in ON_CHIP:
-            fail(
-                "invalid-operand",
-                f"nl.{function}: {label} is in {value._space}. Bring it on chip with nl.load first",
-            )
+            problem = f"nl.{function}: {label} is in {value._space}"
+            note("invalid-operand", ERROR, f"{problem}. Bring it on chip with nl.load first")
 
 
 def is_number(value: Any) -> bool:
@@ -122,9 +120,51 @@ def broadcast(x: NkiTensor, shape: tuple[int, ...]) -> NkiTensor:
     return x._restride(shape, [stride if old == new else 0 for old, stride, new in steps])
 
 
+def broadcast_together(function: str, **tiles: NkiTensor) -> list[NkiTensor]:
+    """The tiles at one shape. AWS's simulator broadcasts as NumPy does; its compiler does not."""
+    shapes = [tile.shape for tile in tiles.values()]
+    if len(set(shapes)) == 1:
+        return list(tiles.values())
+    listed = " and ".join(f"{label} has shape {tile.shape}" for label, tile in tiles.items())
+    try:
+        shape = np.broadcast_shapes(*shapes)
+    except ValueError:
+        shape = ()
+    if any(tile.ndim != len(shape) and tile.size > 1 for tile in tiles.values()):
+        fail("invalid-operand", f"nl.{function}: {listed}, but they must match")
+    rule = "only a (P, 1) operand of arithmetic broadcasts"
+    advice = f"Bring them to {shape} with nl.broadcast_to first"
+    note("wont-compile", ERROR, f"nl.{function}: {listed}, and {rule}. {advice}")
+    ones = (1,) * len(shape)
+    ranked = (t if t.ndim == len(shape) else t._restride(ones, ones) for t in tiles.values())
+    return [broadcast(tile, shape) for tile in ranked]
+
+
+def reshape_across_partitions(x: NkiTensor, shape: tuple[int, ...]) -> NkiTensor:
+    """AWS's simulator has run this, so a tile that holds data goes on as a copy."""
+    problem = f"the new shape is {shape}, but {view_rules.PARTITIONS_STAY}"
+    if x.is_indirect() or not x._storage.written:
+        raise LayoutError(problem)
+    carry_on = "The emulator carries on with a copy"
+    note("invalid-operand", ERROR, f".reshape() of {x._describe()}: {problem}. {carry_on}")
+    result = new_tile(shape, x.dtype)
+    nisa.dma_copy(result, converted(x, None) if x._space == "psum" else x)
+    return result
+
+
+def assign(dst: NkiTensor, value: Any) -> None:
+    """`dst[...] = value`."""
+    if not isinstance(value, NkiTensor):
+        fill(dst, value)
+    elif dst._space in ON_CHIP and value._space in ON_CHIP:
+        nisa.tensor_copy(dst, value)
+    else:
+        nisa.dma_copy(dst, value)
+
+
 def fill(dst: NkiTensor, value: Any) -> None:
     if not is_number(value):
-        fail("invalid-operand", f"a tensor can be filled with a number, not with {value!r}")
+        fail("invalid-operand", not_a_tensor("the value", value, "a tensor or a number"))
     value = _of_kind(value, dst.dtype)
     generate(dst, lambda tile: nisa.memset(tile, value))
 

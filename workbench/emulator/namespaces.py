@@ -29,6 +29,14 @@ NOT_EMULATED = {
     "nki.experimental": "AWS publishes no reference for it",
 }
 
+# Names that other array languages lead people to expect.
+_GUESSES = {
+    "cast": "nl.copy(x, dtype=...)",
+    "clip": "nl.minimum(nl.maximum(x, low), high)",
+    "dot": "nl.matmul(x, y, transpose_x=True)",
+    "empty": "nl.ndarray",
+}
+
 
 def _explain_missing(module: ModuleType, name: str) -> NoReturn:
     path = f"{module.__name__}.{name}"
@@ -38,6 +46,8 @@ def _explain_missing(module: ModuleType, name: str) -> NoReturn:
         raise AttributeError(
             f"{path} belongs to the legacy NKI API and is gone. Use {LEGACY_NAMES[name]}"
         )
+    if name in _GUESSES:
+        raise AttributeError(f"{module.__name__} has no name {name!r}. Use {_GUESSES[name]}")
     hint = "" if name.startswith("_") else suggest(name, module.__all__)
     raise AttributeError(f"{module.__name__} has no name {name!r}{hint}")
 

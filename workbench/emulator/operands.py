@@ -14,6 +14,7 @@ from workbench.emulator import dtypes, enums
 from workbench.emulator.call import Call
 from workbench.emulator.dtypes import DType
 from workbench.emulator.placement import check_placements, is_plain, report_partition_broadcast
+from workbench.emulator.signatures import not_a_tensor
 from workbench.emulator.tensor import NkiTensor
 from workbench.trace import ON_CHIP
 
@@ -48,7 +49,7 @@ def expect_tiles(call: Call, spaces: tuple[str, ...], **tiles: Any) -> None:
 
 def _report_misplaced(call: Call, spaces: tuple[str, ...], label: str, tensor: Any) -> None:
     if not isinstance(tensor, NkiTensor):
-        call.fail("invalid-operand", f"{label} must be a tensor, not {type(tensor).__name__}")
+        call.fail("invalid-operand", not_a_tensor(label, tensor))
     if tensor._space in spaces:
         return
     advice = _MOVE_TO.get(spaces[0], "Copy it there first")

@@ -11,27 +11,57 @@ from typing import Any, TypeVar, cast
 
 from workbench.arguments import suggest
 from workbench.emulator.legacy import KEYWORDS
-from workbench.emulator.machine import OWN_FOLDER, fail
+from workbench.emulator.machine import OWN_FOLDER, fail, note
+from workbench.trace import ERROR
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_NO_RESULT = "Instructions return no tile: allocate one with nl.ndarray and pass it as dst"
+# By the name of the type that stands where a tensor should.
+_MISTAKEN_FOR_TENSORS = {
+    "NkiInstruction": _NO_RESULT,
+    "ndarray": "Pass the array to the kernel as an argument, or use nl.shared_constant",
+    "bool": "On tensors, == and != do not compare the values: use nl.equal and nl.not_equal",
+}
 
-def explain_arguments(
-    name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> None:
-    """Raise a clear error if the arguments do not fit the signature. Otherwise do nothing."""
+
+def not_a_tensor(label: str, value: Any, wanted: str = "a tensor") -> str:
+    kind = type(value).__name__
+    advice = f". {_MISTAKEN_FOR_TENSORS[kind]}" if kind in _MISTAKEN_FOR_TENSORS else ""
+    return f"{label} must be {wanted}, not {kind}{advice}"
+
+
+def _misfit(signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     try:
         signature.bind(*args, **kwargs)
-        return
     except TypeError as error:
-        problem = str(error)
-    for keyword in kwargs:
-        if keyword not in signature.parameters:
-            if keyword in KEYWORDS:
-                fail("wont-compile", f"{name} no longer takes {keyword}=. {KEYWORDS[keyword]}")
-            problem = f"unknown keyword {keyword!r}{suggest(keyword, signature.parameters)}"
-    if "'dst'" in problem and name.startswith("nisa."):
-        problem += ". Instructions return no tile: allocate one with nl.ndarray and pass it as dst"
+        return str(error)
+    return ""
+
+
+def mend_arguments(
+    name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """After a call's TypeError: the keywords to try again with, or None if the arguments fit.
+
+    A removed keyword that would change nothing is reported and dropped. Any other misfit raises.
+    """
+    if not (problem := _misfit(signature, args, kwargs)):
+        return None
+    for keyword in (keyword for keyword in kwargs if keyword not in signature.parameters):
+        if keyword in KEYWORDS:
+            message = f"{name} no longer takes {keyword}=. {KEYWORDS[keyword]}"
+            rest = {key: value for key, value in kwargs.items() if key != keyword}
+            dst = rest.get("dst", args[0] if args and name.startswith("nisa.") else None)
+            repeats_dst = keyword == "dtype" and getattr(dst, "dtype", None) == kwargs[keyword]
+            if not (repeats_dst or kwargs[keyword] is None) or _misfit(signature, args, rest):
+                fail("wont-compile", message)
+            note("wont-compile", ERROR, message)
+            return rest
+        problem = f"unknown keyword {keyword!r}{suggest(keyword, signature.parameters)}"
+    lacks_dst = "missing" in problem and "dst" in signature.parameters and "dst" not in kwargs
+    if lacks_dst and name.startswith("nisa."):
+        problem += f". {_NO_RESULT}"
     raise TypeError(f"{name}({', '.join(signature.parameters)}): {problem}") from None
 
 
@@ -43,8 +73,10 @@ def public(function: F) -> F:
         try:
             return function(*args, **kwargs)
         except TypeError:
-            explain_arguments(f"nl.{function.__name__}", inspect.signature(function), args, kwargs)
-            raise
+            name, signature = f"nl.{function.__name__}", inspect.signature(function)
+            if (mended := mend_arguments(name, signature, args, kwargs)) is None:
+                raise
+        return function(*args, **mended)
 
     return cast(F, call)
 

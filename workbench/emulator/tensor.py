@@ -16,7 +16,8 @@ from workbench.emulator.dtypes import DType, as_dtype
 from workbench.emulator.enums import INPUT_HBM, MemoryRegion
 from workbench.emulator.layout import Layout, LayoutError, dimension, whole_number, whole_numbers
 from workbench.emulator.machine import fail, inside_kernel
-from workbench.emulator.objects import DynamicSlice, NKIObject, VirtualRegister
+from workbench.emulator.objects import DynamicSlice, VirtualRegister
+from workbench.emulator.python_operators import PythonOperators
 from workbench.emulator.storage import Storage, whole
 from workbench.emulator.versions import require_version
 from workbench.trace import ON_CHIP, Finding, KernelError, Region
@@ -56,16 +57,7 @@ def _view_method(introduced: str = "") -> Callable[[F], F]:
     return decorate
 
 
-def _python_operator(name: str, reverse: bool = False) -> Callable[..., Any]:
-    def method(self: NkiTensor, other: Any) -> NkiTensor:
-        from workbench.emulator.tensor_syntax import apply_operator
-
-        return apply_operator(name, *((other, self) if reverse else (self, other)))
-
-    return method
-
-
-class NkiTensor(NKIObject):
+class NkiTensor(PythonOperators):
     """A view of SBUF, PSUM or HBM. On chip, dimension 0 runs across partitions."""
 
     def __init__(
@@ -127,12 +119,6 @@ class NkiTensor(NKIObject):
         if not self._has_values():
             raise TypeError("an indirect view, or a tensor in an estimate, has no values to show")
         return np.array(self._elements(), dtype)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, *args: Any, **kwargs: Any) -> NoReturn:
-        problem = f"NumPy's {ufunc.__name__} cannot compute on a tensor of the device"
-        fail("wont-compile", f"{problem}. Use nki.language or nki.isa")
-
-    __iter__ = None
 
     def _has_values(self) -> bool:
         return self._storage.bytes is not None and not (self._indirection or self._fault)
@@ -244,19 +230,9 @@ class NkiTensor(NKIObject):
         return self._restride(shape, strides, offset, None, indirection)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        from workbench.emulator.tensor_syntax import assign
+        from workbench.emulator.lowering import assign
 
         assign(self[key], value)
-
-    __add__, __radd__ = _python_operator("add"), _python_operator("add", True)
-    __sub__, __rsub__ = _python_operator("subtract"), _python_operator("subtract", True)
-    __mul__, __rmul__ = _python_operator("multiply"), _python_operator("multiply", True)
-    __truediv__, __rtruediv__ = _python_operator("divide"), _python_operator("divide", True)
-    __lt__, __le__ = _python_operator("less"), _python_operator("less_equal")
-    __gt__, __ge__ = _python_operator("greater"), _python_operator("greater_equal")
-    __and__, __or__ = _python_operator("bitwise_and"), _python_operator("bitwise_or")
-    __lshift__, __rshift__ = _python_operator("left_shift"), _python_operator("right_shift")
-    __xor__ = _python_operator("bitwise_xor")
 
     def _run_time_index(
         self, dim: int, index: Any, count: int, earlier: Indirection | None = None
@@ -347,7 +323,9 @@ class NkiTensor(NKIObject):
         sizes = layout.infer(whole_numbers("shape", shape), self.size)
         kept = self._first_is_fixed()
         if kept and sizes[0] != self.shape[0]:
-            raise LayoutError(f"the new shape is {sizes}, but {view_rules.PARTITIONS_STAY}")
+            from workbench.emulator.lowering import reshape_across_partitions
+
+            return reshape_across_partitions(self, sizes)
         return self._restride(*layout.reshape(self._layout, sizes, kept))
 
     @_view_method("0.5")

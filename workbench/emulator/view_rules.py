@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from workbench.emulator.dtypes import DType
 from workbench.emulator.layout import Layout, LayoutError, rescale
@@ -27,6 +27,8 @@ def full_keys(tensor: NkiTensor, keys: tuple[Any, ...]) -> tuple[Any, ...]:
     """`keys` with any ellipsis spelt out."""
     dots = [at for at, part in enumerate(keys) if part is Ellipsis]
     spare = tensor.ndim - len(keys) + len(dots)
+    if any(part is None for part in keys):
+        _refuse_index(tensor, None)
     if spare < 0 or len(dots) > 1:
         tensor._refuse(f"{len(keys)} indices for {tensor.ndim} dimensions")
     if dots:
@@ -42,10 +44,14 @@ def _integer(tensor: NkiTensor, value: Any) -> int:
     try:
         return operator.index(value)
     except TypeError:
-        tensor._refuse(
-            f"{value!r} is not an index. Use integers, slices, ... and nl.ds; "
-            "for other patterns use .ap(), and to gather rows, .vector_select()"
-        )
+        _refuse_index(tensor, value)
+
+
+def _refuse_index(tensor: NkiTensor, value: Any) -> NoReturn:
+    tensor._refuse(
+        f"{value!r} is not an index. Use integers, slices, ... and nl.ds; for a new dimension "
+        ".expand_dim(), to gather rows .vector_select(), and for other patterns .ap()"
+    )
 
 
 def slice_bounds(tensor: NkiTensor, dim: int, part: slice) -> tuple[int, int, int]:

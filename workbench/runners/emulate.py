@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ from workbench.emulator.options import Observer, Options
 from workbench.runners.launch_log import log_launch
 from workbench.runners.run import Run
 from workbench.runners.settings import Settings
-from workbench.trace import KernelError, fold
+from workbench.trace import KernelError, Trace, fold
 
 
 def emulate(
@@ -23,6 +25,7 @@ def emulate(
 ) -> Run:
     options = Options(settings.target, settings.lnc, settings.nki_version, observer=observer)
     trace = new_trace(function, options)
+    _warn_of_imprecise_mode(trace)
     if observer is not None:
         observer.begin(trace)
     try:
@@ -45,6 +48,16 @@ def emulate(
         trace,
         findings,
     )
+
+
+def _warn_of_imprecise_mode(trace: Trace) -> None:
+    """It is the environment's doing and no fault of the kernel, so it is not a finding."""
+    if os.environ.get("NKI_PRECISE_FP", "").strip() == "0":
+        message = (
+            "NKI_PRECISE_FP=0 is not emulated: bfloat16, float16 and fp8 keep their own precision. "
+            "To rule out rounding, give the inputs and tiles dtype float32"
+        )
+        warnings.warn_explicit(message, RuntimeWarning, trace.file, trace.line)
 
 
 def trace_shapes(

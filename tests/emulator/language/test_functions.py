@@ -235,7 +235,7 @@ def test_other_reductions():
     assert_allclose(clean(on_tiles(lambda t: nl.mean(t, 0), X))[0], X.mean(0), atol=1e-6)
     expected = X / np.sqrt((X * X).mean(1, keepdims=True) + 1e-6) * Y
     assert_allclose(clean(on_tiles(lambda x, w: nl.rms_norm(x, w, 1, 24), X, Y)), expected, 1e-5)
-    assert "last free dimensions" in fatal(on_tiles, lambda t: nl.sum(t, 0), X).message
+    assert "last free dimensions" in fatal(on_tiles, lambda t: nl.prod(t, 0), X).message
 
 
 def test_where():
@@ -281,7 +281,7 @@ def test_store_refuses_psum_once():
 
 
 def test_misuse_is_explained():
-    assert "nl.load" in fatal(on_hbm, nl.exp, X).message
+    assert "nl.load" in on_hbm(nl.exp, X).findings[0].message
     assert "must be a tensor" in fatal(on_hbm, lambda: nl.add(1.0, 2.0)).message
     assert "must match" in fatal(on_tiles, nl.add, X, Y[:, :5]).message
     assert "op of an instruction" in fatal(on_tiles, nl.prelu, X).message

@@ -226,7 +226,7 @@ def test_a_tensor_does_not_outlive_its_launch():
 
 
 def test_wrong_keywords_are_explained():
-    assert "Clamp the slices" in fatal(wb.run, lambda x: nl.load(x, mask=None), X).message
+    assert "Clamp the slices" in fatal(wb.run, lambda x: nl.load(x, mask=x), X).message
     assert "dma_compute" in fatal(wb.run, lambda x: nisa.dma_copy(x, x, dst_rmw_op=1), X).message
     with pytest.raises(TypeError, match="did you mean 'buffer'"):
         wb.run(lambda: nl.ndarray((1, 1), nl.int8, bufer=nl.sbuf))

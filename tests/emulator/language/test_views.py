@@ -123,7 +123,6 @@ def test_reshape_succeeds_exactly_where_numpy_needs_no_copy(order, step, sizes):
         (lambda t: t[:1].broadcast(0, 4), "invalid-operand", "across partitions"),
         (lambda t: t.broadcast(1, 12), "invalid-operand", "size 1"),
         (lambda t: t.squeeze_dim(1), "invalid-operand", "size 6"),
-        (lambda t: t.reshape((8, 24)), "invalid-operand", "across partitions"),
         (lambda t: t.reshape((4, 47)), "invalid-operand", "192"),
         (lambda t: t[..., :4].flatten_dims(1, 2), "invalid-operand", "not contiguous"),
         (lambda t: t.rearrange(("p", "a", "b"), ("a", "p", "b")), "invalid-operand", "partitions"),

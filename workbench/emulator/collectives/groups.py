@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.arguments import integer
 from workbench.emulator.machine import Core, current_core, fail
-from workbench.emulator.tensor import NKIObject, VirtualRegister
+from workbench.emulator.objects import NKIObject, VirtualRegister
 
 __all__ = ["ReplicaGroup", "collective_permute_implicit_current_processing_rank_id", "rank_id"]
 

@@ -167,6 +167,9 @@ def _run(
     steps = _as_steps(function, scale, bias) if keeps_integers else []
     if keeps_integers and reduction.idle and small_integer_math(call, dst, values, steps):
         return
+    if keeps_integers and reduction.idle and not steps and data.dtype.is_integer:
+        call.write(dst, casts.convert(call, values, data.dtype, dst.dtype, bit_exact=False))
+        return
     result = activate(call, function, fused_multiply_add(values, scale, bias), slope)
     held = reduction.run(result)
     if keeps_integers:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from workbench.emulator import composites, dtypes
 from workbench.emulator.lowering import (
     activated,
-    broadcast,
+    broadcast_together,
     converted,
     expect_tile,
     fill,
@@ -19,10 +19,9 @@ from workbench.emulator.lowering import (
     with_scalar,
     with_tile,
 )
-from workbench.emulator.machine import current_core, fail, note
+from workbench.emulator.machine import current_core, fail
 from workbench.emulator.signatures import public
 from workbench.emulator.tensor import NkiTensor
-from workbench.trace import ERROR
 
 _BINARY = (
     *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
@@ -51,8 +50,7 @@ def _combine(name: str, x: Any, y: Any, dtype: Any) -> NkiTensor:
         result = like(data, dtype)
         nisa.tensor_scalar(result, data, getattr(op, name), other, reverse)
         return result
-    if x.shape != y.shape:
-        x, y = _broadcast_pair(name, x, y)
+    x, y = broadcast_together(name, x=x, y=y)
     return with_tile(x, getattr(op, name), y, dtype)
 
 
@@ -64,17 +62,6 @@ def _filled(model: NkiTensor, value: Any, dtype: Any = dtypes.float32) -> NkiTen
     tile = like(model, dtype)
     fill(tile, value)
     return tile
-
-
-def _broadcast_pair(name: str, x: NkiTensor, y: NkiTensor) -> tuple[NkiTensor, NkiTensor]:
-    shapes = f"nl.{name}: x has shape {x.shape} and y {y.shape}"
-    pairs = list(zip(x.shape, y.shape, strict=False))
-    if x.ndim != y.ndim or any(a != b and 1 not in (a, b) for a, b in pairs):
-        fail("invalid-operand", f"{shapes}, but they must match")
-    shape = tuple(map(max, pairs))
-    advice = f"Bring both to {shape} with nl.broadcast_to first"
-    note("wont-compile", ERROR, f"{shapes}, and only a (P, 1) operand broadcasts. {advice}")
-    return broadcast(x, shape), broadcast(y, shape)
 
 
 def _log1p(x: NkiTensor, dtype: Any) -> NkiTensor:
@@ -149,6 +136,9 @@ def where(condition: NkiTensor, x: Any, y: Any, dtype: Any = None) -> NkiTensor:
     """`x` where `condition` is not 0, and `y` elsewhere."""
     tiles = {label: v for label, v in (("x", x), ("y", y)) if not is_number(v)}
     expect_tile("where", condition=condition, **tiles)
+    condition, *whole = broadcast_together("where", condition=condition, **tiles)
+    tiles = dict(zip(tiles, whole, strict=True))
+    x, y = tiles.get("x", x), tiles.get("y", y)
     if dtype is None:
         dtype = next((tile.dtype for tile in tiles.values()), dtypes.float32)
     result = _filled(condition, y, dtype) if is_number(y) else converted(y, dtype)

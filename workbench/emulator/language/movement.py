@@ -76,6 +76,10 @@ def store(dst: NkiTensor, value: NkiTensor) -> None:
 def load_transpose2d(src: NkiTensor, dtype: Any = None) -> NkiTensor:
     """Copy the transpose of a matrix in HBM to a new tile in SBUF."""
     _expect_hbm("load_transpose2d", "src", src)
+    if src.ndim > 2 and src.size == src.shape[0] * src.shape[1]:
+        problem = f"nl.load_transpose2d: src must be 2-D, not {src.shape}"
+        note("invalid-operand", ERROR, f"{problem}. Reshape it to {src.shape[:2]}")
+        src = src._restride(src.shape[:2], src.strides[:2])
     _expect_matrix("load_transpose2d", src=src)
     tile = new_tile(src.shape[::-1], src.dtype)
     nisa.dma_transpose(tile, src)

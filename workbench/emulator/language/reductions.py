@@ -19,10 +19,11 @@ from workbench.emulator.lowering import (
     with_scalar,
     with_tile,
 )
-from workbench.emulator.machine import fail
+from workbench.emulator.machine import fail, note
 from workbench.emulator.signatures import public
 from workbench.emulator.tensor import NkiTensor
 from workbench.emulator.versions import require_version
+from workbench.trace import ERROR
 
 __all__ = ["all", "max", "mean", "min", "prod", "rms_norm", "softmax", "sum", "var"]
 
@@ -31,18 +32,27 @@ Axis = int | tuple[int, ...] | list[int]
 _FLOAT32 = dtypes.float32
 
 
+def _axes(x: NkiTensor, axis: Any) -> list[int]:
+    """The axes in order and counted from the front, or none if one is not an integer."""
+    given = axis if isinstance(axis, tuple | list) else [axis]
+    whole = [int(a + x.ndim * (a < 0)) for a in given if isinstance(a, int | np.integer)]
+    return sorted(whole) if len(whole) == len(given) else []
+
+
+def _axis_rule(function: str, x: NkiTensor, axis: Any) -> str:
+    return (
+        f"nl.{function}: axis must be the last free dimensions of {x.shape}, such as "
+        f"{x.ndim - 1}, not {axis!r}. Across partitions use nisa.tensor_partition_reduce"
+    )
+
+
 def _first_reduced(function: str, x: NkiTensor, axis: Any) -> int:
     """The first of the axes, which must run on to the last dimension."""
     expect_tile(function, x=x)
-    given = axis if isinstance(axis, tuple | list) else [axis]
-    axes = sorted(a + x.ndim * (a < 0) for a in given if isinstance(a, int | np.integer))
-    first = x.ndim - len(given)
+    axes = _axes(x, axis)
+    first = x.ndim - len(axes)
     if not 0 < first < x.ndim or axes != list(range(first, x.ndim)):
-        fail(
-            "invalid-operand",
-            f"nl.{function}: axis must be the last free dimensions of {x.shape}, such as "
-            f"{x.ndim - 1}, not {axis!r}. Across partitions use nisa.tensor_partition_reduce",
-        )
+        fail("invalid-operand", _axis_rule(function, x, axis))
     return first
 
 
@@ -51,6 +61,25 @@ def _reduce(x: NkiTensor, operator: Any, first: int, dtype: Any, keepdims: bool)
     result = new_tile(x.shape[:first] + (1,) * ones, x.dtype if dtype is None else dtype)
     nisa.tensor_reduce(result, operator, x, list(range(first, x.ndim)), keepdims=keepdims)
     return result
+
+
+def _across_partitions(x: NkiTensor, operator: Any, dtype: Any = _FLOAT32) -> NkiTensor:
+    result = new_tile((1, *x.shape[1:]), dtype)
+    nisa.tensor_partition_reduce(result, operator, converted(x, _FLOAT32))
+    return result
+
+
+def _reduce_anywhere(
+    function: str, operator: Any, x: NkiTensor, axis: Any, dtype: Any, keepdims: bool
+) -> NkiTensor:
+    """The docs exclude axis 0, but AWS's simulator has run it: a fault to carry on from."""
+    expect_tile(function, x=x)
+    axes = _axes(x, axis)
+    if axes not in ([0], list(range(x.ndim))):
+        return _reduce(x, operator, _first_reduced(function, x, axis), dtype, keepdims)
+    note("invalid-operand", ERROR, _axis_rule(function, x, axis))
+    rows = x if axes == [0] else _reduce(x, operator, 1, _FLOAT32, keepdims)
+    return _across_partitions(rows, operator, dtype or x.dtype)
 
 
 def _average(x: NkiTensor, first: int, dtype: Any, keepdims: bool) -> NkiTensor:
@@ -68,7 +97,7 @@ def _apply(x: NkiTensor, operator: Any, reduced: NkiTensor, dtype: Any = _FLOAT3
 @public
 def sum(x: NkiTensor, axis: Axis, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
     """The sum over the last dimensions, in float32."""
-    return _reduce(x, op.add, _first_reduced("sum", x, axis), dtype, keepdims)
+    return _reduce_anywhere("sum", op.add, x, axis, dtype, keepdims)
 
 
 @public
@@ -80,7 +109,7 @@ def prod(x: NkiTensor, axis: Axis, dtype: Any = None, keepdims: bool = False) ->
 @public
 def max(x: NkiTensor, axis: Axis, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
     """The greatest value over the last dimensions."""
-    return _reduce(x, op.maximum, _first_reduced("max", x, axis), dtype, keepdims)
+    return _reduce_anywhere("max", op.maximum, x, axis, dtype, keepdims)
 
 
 @public
@@ -103,8 +132,7 @@ def mean(x: NkiTensor, axis: Axis, dtype: Any = None, keepdims: bool = False) ->
         return _average(x, _first_reduced("mean", x, axis), dtype, keepdims)
     expect_tile("mean", x=x)
     require_version("nl.mean across partitions", "0.7", "nisa.tensor_partition_reduce")
-    total = new_tile((1, *x.shape[1:]), _FLOAT32)
-    nisa.tensor_partition_reduce(total, op.add, converted(x, _FLOAT32))
+    total = _across_partitions(x, op.add)
     return with_scalar(total, op.multiply, 1 / x.shape[0], dtype=dtype or x.dtype)
 
 
