@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 from collections import defaultdict
@@ -209,3 +210,9 @@ def test_a_kernel_without_instructions_has_no_speedup_to_state():
     empty, full = wb.estimate(lambda: None), streamed(512, 512)
     assert empty.compare(full).title() == "The first issues no instruction"
     assert full.compare(empty).title() == "The second issues no instruction"
+
+
+def test_a_failed_estimate_leaves_the_collector_on():
+    with pytest.raises(ZeroDivisionError):
+        wb.estimate(lambda: 1 / 0)
+    assert gc.isenabled()

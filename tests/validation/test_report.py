@@ -28,7 +28,7 @@ def test_extrapolation_agrees_with_a_whole_run(report):
     name = "Mamba v3, 4096 channels, length 512"
     (case,) = (case for case in KERNELS if case.name == name)
     (row,) = (row for row in report.kernels if row.name == name)
-    assert row.modelled_ns == pytest.approx(case.model(case.target, case.turns), rel=0.01)
+    assert row.modelled_ns == pytest.approx(case.model(case.target, *case.turns), rel=0.01)
 
 
 def test_the_table_in_the_docs_is_current(report):

@@ -12,6 +12,7 @@ from workbench.runners.reach import jit_parts
 from workbench.runners.rebind import for_emulator
 from workbench.runners.run import Run
 from workbench.runners.settings import SDK_RUNNERS, SHAPES_ONLY, Settings, settle
+from workbench.timing.collector import collector_paused
 
 if TYPE_CHECKING:
     from workbench.timing import Timeline
@@ -90,14 +91,8 @@ def estimate(
     **kernel_kwargs: Any,
 ) -> Timeline:
     """Model a kernel's latency from shapes alone. An argument may be a `Spec`."""
-    traced = run(
-        kernel,
-        *args,
-        runner=SHAPES_ONLY,
-        target=target,
-        lnc=lnc,
-        nki_version=nki_version,
-        **kernel_kwargs,
-    )
-    assert traced.timeline is not None
-    return traced.timeline
+    options: dict[str, Any] = {"target": target, "lnc": lnc, "nki_version": nki_version}
+    with collector_paused():
+        timeline = run(kernel, *args, runner=SHAPES_ONLY, **options, **kernel_kwargs).timeline
+    assert timeline is not None
+    return timeline

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from workbench.targets import Target, find_target
 from workbench.timing.allocation import Stay
+from workbench.timing.collector import collector_paused
 from workbench.timing.dependencies import build_graph
 from workbench.timing.simulation import play
 from workbench.timing.steps import LANES, engine_of
@@ -79,19 +77,7 @@ def covered(starts: np.ndarray, ends: np.ndarray) -> float:
     return float((ends - starts).sum())
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Scheduling makes millions of small objects, which the collector would keep scanning."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()
 def make_schedule(trace: Trace) -> Schedule:
     target = find_target(trace.target)
     graph, stays = build_graph(trace, target)

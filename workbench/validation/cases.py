@@ -35,47 +35,45 @@ class Case:
     measured_ns: float
     role: str
     source: str
-    # From the target and a number of turns of the kernel's outer loop, to nanoseconds.
-    model: Callable[[str, int], float]
-    turns: int = 1
-    sample_turns: int = 1
+    # From the target and the turns of each of the kernel's outer loops, to nanoseconds.
+    model: Callable[..., float]
+    turns: tuple[int, ...] = ()
+    sample_turns: int = 1  # enough to reach a steady pace
 
 
 def _matmul(
-    kernel: Callable[..., object], dtype: str, turn: tuple[int, int], *options: int
-) -> Callable[[str, int], float]:
-    """Each turn adds a block of `turn` to the (4096, 8192) product, row by row."""
+    kernel: Callable[..., object], dtype: str, rows: int, columns: int, *options: int
+) -> tuple[Callable[..., float], tuple[int, int]]:
+    """The model and the turns of a kernel that makes the (4096, 8192) product in such blocks."""
 
-    def model(target: str, turns: int) -> float:
-        rows, columns = turn
-        m, n = rows * -(-turns * columns // 8192), min(turns * columns, 8192)
-
+    def model(target: str, down: int, across: int) -> float:
         def first_turns(left: Any, right: Any) -> object:
-            return kernel(left[:, :m], right[:, :n], *options)
+            return kernel(left[:, : down * rows], right[:, : across * columns], *options)
 
         matrices = Spec((8192, 4096), dtype), Spec((8192, 8192), dtype)
         return estimate(first_turns, *matrices, target=target, lnc=1).total_ns
 
-    return model
+    return model, (4096 // rows, 8192 // columns)
 
 
 def _matmul_cases(
     dtype: str, target: str, source: str, *published: tuple[float, str]
 ) -> list[Case]:
     variants = (
-        ("reloading both tiles", _matmul(matmuls.matmul_reloading, dtype, (128, 512)), 512, 2),
-        ("left strip hoisted", _matmul(matmuls.matmul_strips, dtype, (128, 8192), 1), 32, 1),
-        ("blocked in M and N", _matmul(matmuls.matmul_strips, dtype, (256, 8192), 2), 16, 1),
-        ("fully blocked", _matmul(matmuls.matmul_blocked, dtype, (4096, 1024), 16, 2, 8), 8, 1),
+        ("reloading both tiles", _matmul(matmuls.matmul_reloading, dtype, 128, 512)),
+        # By whole rows: in a short one the left strip's load, not Tensor, would set the pace.
+        ("left strip hoisted", _matmul(matmuls.matmul_strips, dtype, 128, 8192, 1)),
+        ("blocked in M and N", _matmul(matmuls.matmul_strips, dtype, 256, 1024, 2)),
+        ("fully blocked", _matmul(matmuls.matmul_blocked, dtype, 4096, 1024, 16, 2, 8)),
     )
     family = f"{dtype} matmul"
     return [
-        Case(f"{family}, {name}", family, target, ms * MS, role, source, model, turns, sample)
-        for (name, model, turns, sample), (ms, role) in zip(variants, published, strict=True)
+        Case(f"{family}, {name}", family, target, ms * MS, role, source, model, turns)
+        for (name, (model, turns)), (ms, role) in zip(variants, published, strict=True)
     ]
 
 
-def _square_matmul(target: str, turns: int) -> float:
+def _square_matmul(target: str) -> float:
     matrix = Spec((2048, 2048), "bfloat16")
     return estimate(matmuls.matmul_blocked, matrix, matrix, 4, 1, 8, target=target, lnc=1).total_ns
 
@@ -86,7 +84,7 @@ def _addition(rows: int, width: int, us: float) -> Case:
         return estimate(additions.vector_add, vector, vector, width, target=target, lnc=1).total_ns
 
     name, turns = f"vector add of 25,600, ({rows}, {width}) tiles", 25_600 // (rows * width)
-    return Case(name, "vector add", "trn2", us * US, CALIBRATION, _STUDENT, model, turns, 50)
+    return Case(name, "vector add", "trn2", us * US, CALIBRATION, _STUDENT, model, (turns,), 50)
 
 
 def _mamba(version: int, channels: int, length: int, ms: float, role: str) -> Case:
@@ -98,7 +96,7 @@ def _mamba(version: int, channels: int, length: int, ms: float, role: str) -> Ca
 
     size = f"{channels} channels, length {length}"
     name = f"Mamba v{version}, {size}"
-    return Case(name, f"Mamba, {size}", "trn1", ms * MS, role, _MAMBA, model, channels // 128)
+    return Case(name, f"Mamba, {size}", "trn1", ms * MS, role, _MAMBA, model, (channels // 128,))
 
 
 def _threefry(target: str, turns: int) -> float:
@@ -155,7 +153,7 @@ KERNELS = (
         CHECK,
         _TRNRAND,
         _threefry,
-        turns=8,
+        turns=(8,),
         sample_turns=2,
     ),
     Case(
@@ -166,7 +164,7 @@ KERNELS = (
         HELD_OUT,
         _TRNRAND,
         _threefry,
-        turns=16,
+        turns=(16,),
         sample_turns=2,
     ),
 )
@@ -200,7 +198,7 @@ def _single(
     tile: Spec,
     reading: Callable[[Timeline], float] = _last_latency,
 ) -> Case:
-    def model(target: str, turns: int) -> float:
+    def model(target: str) -> float:
         return float(reading(estimate(kernel, tile, target=target, lnc=1)))
 
     return Case(name, "", target, measured_ns, role, source, model)

@@ -77,7 +77,7 @@ class Report(Showable):
             f"{pairs - len(self.misordered)} of {pairs} pairs of variants in the right order"
         )
         if self.extrapolated:
-            lines.append("long kernels are extrapolated from the first turns of their outer loop")
+            lines.append("long kernels are extrapolated from the first turns of their loops")
         return lines
 
     def __repr__(self) -> str:
