@@ -62,3 +62,9 @@ def test_bad_arguments():
         wb.plot.occupancy(timeline, rank=1)
     with pytest.raises(TypeError, match="report"):
         wb.plot.validation(timeline)
+
+
+def test_a_second_run_is_sent_to_the_picture_of_two():
+    timeline = wb.estimate(lambda: None)
+    with pytest.raises(TypeError, match="timelines"):
+        wb.plot.timeline(timeline, timeline)

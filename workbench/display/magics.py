@@ -106,7 +106,9 @@ class KernelMagics(Magics):
         file = self.shell.compile.cache(
             source, self.shell.displayhook.prompt_count, raw_code=source
         )
+        # Not ast.parse, whose frame would show above a syntax error.
         tree = compile(source, file, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        assert isinstance(tree, ast.Module)
         namespace = self.shell.user_ns
         exec(self.shell.compile(tree, file, "exec"), namespace)
         names = (node.name for node in tree.body if isinstance(node, ast.FunctionDef))

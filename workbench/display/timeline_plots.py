@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -51,6 +52,11 @@ def timeline(
     modelled = timeline_of(run)
     lanes = used_lanes(modelled._schedule, integer("rank", rank, 0, modelled.trace.ranks - 1))
     end_ns = _extent_ns(run) if end_ns is None else end_ns
+    if not isinstance(start_ns, Real) or not isinstance(end_ns, Real):
+        raise TypeError(
+            f"start_ns and end_ns must be numbers, not {type(start_ns).__name__} and "
+            f"{type(end_ns).__name__}. To draw two runs, use wb.plot.timelines"
+        )
     if not 0 <= start_ns < end_ns < np.inf:
         raise ValueError(f"the window needs 0 <= start_ns < end_ns, not {start_ns} to {end_ns}")
     picture, axes = figure(f"timeline of {_heading(run)}", size=(9.0, 1.4 + 0.34 * len(lanes)))
@@ -139,9 +145,7 @@ def roofline(run: Any) -> Picture:
         if measured_ns:
             rate = work.amount / measured_ns
             axes.plot(per_byte, rate, "x", color=colour, label=f"{work.kind}, measured")
-    axes.set(
-        xscale="log", yscale="log", xlabel="work per byte of HBM traffic", ylabel="work per ns"
-    )
+    _log_axes(axes, "work per byte of HBM traffic", "work per ns")
     axes.set_title(literal(_heading(run)), loc="left")
     if roofs.works:
         picture.legend(loc="outside right upper", frameon=False, fontsize="small")
@@ -171,7 +175,10 @@ def _costs(run: Any, costs: Breakdown, top: int) -> Picture:
             axes.barh(rows, widths, left=left, color=LANE_COLOURS[lane], label=DISPLAY_NAMES[lane])
             left += widths
     with_source = costs.kind == "line"
-    labels = [f"{c.source[:44]}  {c.label[-30:]}" if with_source else c.label[:44] for c in shown]
+    labels = [
+        f"{_cut(c.source, 44)}  {c.label[-30:]}" if with_source else _cut(c.label, 44)
+        for c in shown
+    ]
     axes.set_yticks(rows, map(literal, labels), fontsize="small")
     axes.invert_yaxis()
     axes.grid(False, axis="y")
@@ -205,7 +212,7 @@ def validation(report: Report) -> Picture:
         times.plot(*points.T, marker, color=colour, label=role, alpha=0.8)
         places = [place for place, row in enumerate(rows) if row.role == role]
         errors.plot([1 + rows[place].error for place in places], places, marker, color=colour)
-    times.set(xscale="log", yscale="log", xlabel="measured (us)", ylabel="modelled (us)")
+    _log_axes(times, "measured (us)", "modelled (us)")
     times.set_title("Kernels and single instructions", loc="left")
     times.legend(frameon=False)
     errors.set(xscale="log", xlabel="modelled / measured", ylim=(len(rows) - 0.4, -0.6))
@@ -214,6 +221,18 @@ def validation(report: Report) -> Picture:
     errors.set_yticks(range(len(rows)), [row.name for row in rows], fontsize="small")
     errors.minorticks_off()
     return picture
+
+
+def _log_axes(axes: Any, xlabel: str, ylabel: str) -> None:
+    """With plain numbers: typesetting powers of ten takes longer than the rest of the picture."""
+    axes.set(xscale="log", yscale="log", xlabel=xlabel, ylabel=ylabel)
+    axes.minorticks_off()
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:,.10g}")
+
+
+def _cut(label: str, length: int) -> str:
+    return label if len(label) <= length else label[: length - 3] + "..."
 
 
 def _measured_ns(run: Any) -> float | None:

@@ -186,7 +186,7 @@ def _memory() -> Iterator[Probe]:
     yield _value(
         "transpose-nan",
         "A transpose on Tensor does not spread NaN or infinity",
-        *(kernels.transposed, np.float32([[np.nan, 1], [2, np.inf]])),
+        *(kernels.transposed, _row(np.float32, np.nan, 1, 2, np.inf).reshape(2, 2)),
     )
     yield _value(
         "zero-stride",
