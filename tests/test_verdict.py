@@ -73,3 +73,9 @@ def test_a_reference_without_a_result_is_an_error():
 def test_a_reference_that_is_no_number_is_an_error():
     with pytest.raises(TypeError, match="not a str"):
         verdict(ramp(), "softmax_numpy")
+
+
+def test_nan_on_both_sides_is_right_but_is_mentioned():
+    both = ramp(), np.float32([1, np.nan, np.inf])
+    assert verdict(both, both).message.endswith("but 2 are NaN or infinite in both")
+    assert "; output[1]: all 3 values" in verdict(both, both).message

@@ -9,9 +9,10 @@ from typing import Any
 
 from workbench.arguments import one_of
 from workbench.runners.dispatch import run
-from workbench.runners.outputs import Difference, arrays_in, copy_arrays, first_difference
+from workbench.runners.outputs import Difference, first_difference
 from workbench.runners.run import Run
 from workbench.runners.settings import RUNNERS, settle, usable_runners
+from workbench.runners.tensors import arrays_in, copy_arrays
 from workbench.showable import Showable
 from workbench.timing import text
 from workbench.trace import Finding, KernelError

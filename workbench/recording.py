@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.runners.dispatch import run
-from workbench.runners.outputs import copy_arrays
 from workbench.runners.run import Run
 from workbench.runners.settings import Observed
+from workbench.runners.tensors import copy_arrays
 from workbench.trace import ERROR, Finding, Instruction, KernelError, Trace
 
 _STEPS_BACK = 256

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from workbench.runners.dispatch import run, unwrap
-from workbench.runners.outputs import arrays_in, copy_arrays, first_difference
+from workbench.runners.outputs import first_difference
 from workbench.runners.run import Run
+from workbench.runners.tensors import arrays_in, copy_arrays
 from workbench.verdict import Verdict, check_tolerances, judge, judge_in_place
 
 

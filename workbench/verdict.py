@@ -88,7 +88,8 @@ def _judge(
     worst = float(np.max([verdict.max_error for verdict in verdicts]))
     first = next((verdict for verdict in verdicts if not verdict.correct), None)
     if first is None:
-        return Verdict(True, "; ".join(verdict.message for verdict in verdicts), worst)
+        said = (f"{name}: {v.message}" for name, v in zip(outputs, verdicts, strict=True))
+        return Verdict(True, "; ".join(said) if verdicts[1:] else verdicts[0].message, worst)
     return Verdict(False, first.message, worst, first.stored_by)
 
 
@@ -145,7 +146,9 @@ def _compare(
     wrong = ~np.isclose(got, want, rtol, atol, equal_nan=True)
     within = f"within rtol {rtol:.2g} and atol {atol:.2g}" if rtol or atol else "exactly"
     if not wrong.any():
-        return Verdict(True, f"all {got.size:,} values match {within}", max_error)
+        unfit = np.count_nonzero(~np.isfinite(got))
+        note = f", but {unfit:,} are NaN or infinite in both" if unfit else ""
+        return Verdict(True, f"all {got.size:,} values match {within}{note}", max_error)
 
     places = np.nonzero(wrong)
     first = tuple(int(axis[0]) for axis in places)

@@ -259,3 +259,8 @@ def test_swept_tensors_are_problems_and_show_by_their_shape():
     best = result.best_by()
     assert list(best["x"]) == ["float32[4, 8]", "float32[4, 16]"]
     assert list(best["tile"]) == [8, 8]
+
+
+def test_the_text_says_why_a_point_failed_beside_the_best():
+    text = repr(sweep(double, {"tile": [4, 0]}, ramp()))
+    assert "best: tile=4" in text and "tile=0: ZeroDivisionError" in text

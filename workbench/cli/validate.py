@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     report = validate(arguments.quick)
     print(report)
     if arguments.plot:
-        from workbench.display.timeline_plots import validation
+        from workbench.display.validation_plots import validation
 
         validation(report).savefig(arguments.plot)
     return 0 if report.ok else 1

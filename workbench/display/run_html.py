@@ -21,7 +21,7 @@ from workbench.display.markup import (
     quiet,
     table,
 )
-from workbench.runners.run import Run, describe
+from workbench.runners.run import Run, count_by_engine, describe
 from workbench.showable import to_html
 from workbench.timing.text import duration
 from workbench.trace import ERROR, Finding, Trace, short_name
@@ -71,11 +71,6 @@ def _finding(finding: Finding, sources: Mapping[str, str] | None) -> Markup:
     return heading + listing(source, finding.line, tone, around=1)
 
 
-def _engines(trace: Trace) -> str:
-    engines = Counter(instruction.engine for instruction in trace).most_common()
-    return ", ".join(f"{count:,} {engine}" for engine, count in engines) or "none"
-
-
 def _modelled(run: Run) -> Markup | None:
     if not run.trace or run.timeline is None:
         return None
@@ -102,7 +97,7 @@ def run_card(run: Run, verdict: Verdict | None = None) -> Markup:
         "output": code(describe(run.output)),
         "time": _modelled(run),
         "on the device": None if run.measured is None else repr(run.measured),
-        "instructions": None if run.trace is None else _engines(run.trace),
+        "instructions": None if run.trace is None else count_by_engine(run.trace),
         "checks": badge(tally(run.findings) if checked else "not checked", tone),
     }
     return card(
@@ -144,7 +139,7 @@ def _trace_card(trace: Trace) -> str:
     which = "instructions" if len(rows) == len(trace) else f"first {len(rows)} of {len(trace):,}"
     return card(
         f"Trace of {trace.kernel}",
-        facts({"instructions": _engines(trace), "buffers": f"{len(trace.buffers):,}"}),
+        facts({"instructions": count_by_engine(trace), "buffers": f"{len(trace.buffers):,}"}),
         details(which, table(header, rows, right=[0])) if rows else None,
         note=f"on {trace.target}, LNC {trace.lnc}",
     )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.patches import Patch
 
+from workbench.display.labels import literal
 from workbench.display.style import ENGINE_COLOURS, GREY, PALETTE, RED, Picture
 from workbench.timing import Timeline, text
 from workbench.timing.lanes import Lane, busy_fractions
@@ -20,11 +21,6 @@ _OTHER = "other"
 _STAGE_PALETTE = [colour for colour in PALETTE if colour != GREY]
 _MOST_BARS = 250
 _HEIGHT = 0.8
-
-
-def literal(label: str) -> str:
-    """A user's text, which matplotlib must not read as a formula."""
-    return label.replace("$", r"\$")
 
 
 def stage_colours(*timelines: Timeline) -> dict[str, str]:

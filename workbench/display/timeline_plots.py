@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from workbench.arguments import integer
 from workbench.display import timeline_lanes
+from workbench.display.labels import cut, literal, log_axes
 from workbench.display.style import (
     BLUE,
     GREEN,
-    GREY,
-    ORANGE,
     RED,
     Picture,
     figure,
 )
-from workbench.display.timeline_lanes import LANE_COLOURS, literal
+from workbench.display.timeline_lanes import LANE_COLOURS
+from workbench.display.validation_plots import validation
 from workbench.timing import text
 from workbench.timing.breakdown import Breakdown
 from workbench.timing.lanes import used_lanes
 from workbench.timing.steps import DISPLAY_NAMES, LANES
 from workbench.timing.timeline import timeline_of
 from workbench.trace import ON_CHIP
-
-if TYPE_CHECKING:
-    from workbench.validation import Report
 
 __all__ = [
     "cost_by_line",
@@ -38,8 +35,6 @@ __all__ = [
     "timelines",
     "validation",
 ]
-
-_ROLE_STYLES = {"calibration": (GREY, "s"), "check": (BLUE, "o"), "held out": (RED, "^")}
 
 
 def timeline(
@@ -145,7 +140,7 @@ def roofline(run: Any) -> Picture:
         if measured_ns:
             rate = work.amount / measured_ns
             axes.plot(per_byte, rate, "x", color=colour, label=f"{work.kind}, measured")
-    _log_axes(axes, "work per byte of HBM traffic", "work per ns")
+    log_axes(axes, "work per byte of HBM traffic", "work per ns")
     axes.set_title(literal(_heading(run)), loc="left")
     if roofs.works:
         picture.legend(loc="outside right upper", frameon=False, fontsize="small")
@@ -176,8 +171,7 @@ def _costs(run: Any, costs: Breakdown, top: int) -> Picture:
             left += widths
     with_source = costs.kind == "line"
     labels = [
-        f"{_cut(c.source, 44)}  {c.label[-30:]}" if with_source else _cut(c.label, 44)
-        for c in shown
+        f"{cut(c.source, 44)}  {c.label[-30:]}" if with_source else cut(c.label, 44) for c in shown
     ]
     axes.set_yticks(rows, map(literal, labels), fontsize="small")
     axes.invert_yaxis()
@@ -187,52 +181,6 @@ def _costs(run: Any, costs: Breakdown, top: int) -> Picture:
     if shown:
         axes.legend(loc="lower right", frameon=False, fontsize="small")
     return picture
-
-
-def validation(report: Report) -> Picture:
-    """Modelled against measured times, from `wb.validation.validate()`."""
-    from workbench.validation.report import FACTOR_BOUND, MEDIAN_ERROR_BOUND, Report
-
-    if not isinstance(report, Report):
-        raise TypeError(f"expected wb.validation.validate()'s report, not {type(report).__name__}")
-    rows = report.kernels
-    picture, (times, errors) = figure(
-        f"modelled against measured, {report.summary()[0]}",
-        columns=2,
-        size=(11.0, 1.2 + 0.19 * len(rows)),
-        width_ratios=(3, 2),
-    )
-    span = np.array([0.05, 1e5])
-    for factor, colour in ((FACTOR_BOUND, GREY), (1 + MEDIAN_ERROR_BOUND, ORANGE)):
-        errors.axvspan(1 / factor, factor, color=colour, alpha=0.12, lw=0)
-    times.plot(span, span, color=GREY, lw=1)
-    for role, (colour, marker) in _ROLE_STYLES.items():
-        own = [row for row in rows + report.instructions if row.role == role]
-        points = np.array([(row.measured_ns, row.modelled_ns) for row in own]).reshape(-1, 2) / 1e3
-        times.plot(*points.T, marker, color=colour, label=role, alpha=0.8)
-        places = [place for place, row in enumerate(rows) if row.role == role]
-        errors.plot([1 + rows[place].error for place in places], places, marker, color=colour)
-    _log_axes(times, "measured (us)", "modelled (us)")
-    times.set_title("Kernels and single instructions", loc="left")
-    times.legend(frameon=False)
-    errors.set(xscale="log", xlabel="modelled / measured", ylim=(len(rows) - 0.4, -0.6))
-    errors.set_title("Whole kernels", loc="left")
-    errors.set_xticks([0.5, 1 / 1.2, 1, 1.2, 2], ["0.5", "0.83", "1", "1.2", "2"], fontsize="small")
-    errors.set_yticks(range(len(rows)), [row.name for row in rows], fontsize="small")
-    errors.minorticks_off()
-    return picture
-
-
-def _log_axes(axes: Any, xlabel: str, ylabel: str) -> None:
-    """With plain numbers: typesetting powers of ten takes longer than the rest of the picture."""
-    axes.set(xscale="log", yscale="log", xlabel=xlabel, ylabel=ylabel)
-    axes.minorticks_off()
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter("{x:,.10g}")
-
-
-def _cut(label: str, length: int) -> str:
-    return label if len(label) <= length else label[: length - 3] + "..."
 
 
 def _measured_ns(run: Any) -> float | None:

@@ -72,9 +72,7 @@ class Run(Showable):
             f"output: {describe(self.output)}",
         ]
         if self.trace is not None:
-            engines = Counter(instruction.engine for instruction in self.trace)
-            counts = ", ".join(f"{count:,} {engine}" for engine, count in engines.most_common())
-            lines.append(f"instructions: {counts or 'none'}")
+            lines.append(f"instructions: {count_by_engine(self.trace)}")
         if self.timeline is not None and self.trace:
             total, bottleneck = duration(self.timeline.total_ns), self.timeline.bottleneck
             lines.append(f"latency: {total} modelled, bottleneck {bottleneck}")
@@ -85,6 +83,11 @@ class Run(Showable):
         else:
             lines.append("not checked" if self.trace is None else "no findings")
         return "\n".join(lines)
+
+
+def count_by_engine(trace: Trace) -> str:
+    engines = Counter(instruction.engine for instruction in trace).most_common()
+    return ", ".join(f"{count:,} {engine}" for engine, count in engines) or "none"
 
 
 def describe(output: Any) -> str:

@@ -14,9 +14,9 @@ import numpy as np
 from workbench.arguments import suggest
 from workbench.emulator.host_values import PerRank, Spec
 from workbench.runners.dispatch import run, unwrap
-from workbench.runners.outputs import is_tensor
 from workbench.runners.run import Run
 from workbench.runners.settings import SHAPES_ONLY, settle
+from workbench.runners.tensors import is_tensor
 from workbench.trace import ERROR, KernelError
 from workbench.trial import call_with, named_parameters, try_kernel
 from workbench.verdict import Verdict, check_tolerances

@@ -38,7 +38,6 @@ class _Evidence:
         self.schedule, self.trace, self.target = schedule, schedule.trace, schedule.target
         self.critical_ns = critical_ns
         self.running_ns = schedule.total_ns - schedule.target.launch_ns
-        self.durations = schedule.ends - schedule.starts
         self.critical = [(p, self.trace[p]) for p in np.flatnonzero(critical_ns).tolist()]
 
     def habit(self, test: Callable[[Instruction], bool]) -> tuple[Instruction, str] | None:

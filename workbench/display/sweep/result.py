@@ -49,7 +49,7 @@ class Sweep:
 
     def __repr__(self) -> str:
         best = [f"best: {point}: {time}" for point, time, _ in self._winners()]
-        first = [] if best else [f"{point}: {why}" for point, why in self._ruled_out()[:1]]
+        first = [f"ruled out first: {point}: {why}" for point, why in self._ruled_out()[:1]]
         return "\n".join([f"sweep of {self.kernel}, {self._tally()}", *best, *first])
 
     def _repr_html_(self) -> str:

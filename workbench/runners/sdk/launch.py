@@ -21,7 +21,6 @@ from workbench.checks.compiler_flags import with_lnc
 from workbench.checks.lnc import check_lnc
 from workbench.emulator.host_values import as_array, as_torch, is_torch
 from workbench.runners.emulate import emulate
-from workbench.runners.outputs import arrays_in, copy_arrays
 from workbench.runners.rebind import for_emulator
 from workbench.runners.run import Measurement, Run
 from workbench.runners.sdk import worker
@@ -31,6 +30,7 @@ from workbench.runners.sdk.failures import Failure
 from workbench.runners.sdk.process import TIMEOUT_VARIABLE, Supervisor, timeout_seconds
 from workbench.runners.sdk.profiler import PROFILERS, ProfilerError, measure_device_ns
 from workbench.runners.settings import Settings, switch, variable
+from workbench.runners.tensors import arrays_in, copy_arrays
 from workbench.trace import ERROR, WARNING, Finding, KernelError
 
 PRECHECK_VARIABLE = "WORKBENCH_PRECHECK"
