@@ -116,3 +116,24 @@ def test_a_kernel_without_source_still_runs():
     namespace = {}
     exec("def kernel(x):\n    return x", namespace)
     assert findings(namespace["kernel"], X, nki_version="0.3") == []
+
+
+def test_a_helper_that_is_passed_in_is_read_even_if_it_issues_nothing():
+    def sizes():
+        return [2 * n for n in (1, 2)]  # fault
+
+    class Plan(nl.NKIObject):
+        def sizes(self):
+            return [2 * n for n in (1, 2)]  # fault
+
+    def with_a_function(x, helper):
+        helper()
+
+    def with_a_default(x, helper=sizes):
+        helper()
+
+    def with_an_object(x, plan):
+        plan.sizes()
+
+    for kernel, *passed in [(with_a_function, sizes), (with_a_default,), (with_an_object, Plan())]:
+        only(findings(kernel, X, *passed, nki_version="0.3"), "wont-compile", "error")

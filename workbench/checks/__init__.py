@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from workbench.checks.accumulation import check_accumulation
@@ -17,9 +17,12 @@ from workbench.targets import find_target
 from workbench.trace import ERROR, Findings, Trace, fold
 
 
-def check(trace: Trace, function: Callable[..., Any], finished: bool = True) -> Findings:
+def check(
+    trace: Trace, function: Callable[..., Any], passed: Iterable[Any] = (), finished: bool = True
+) -> Findings:
     """Every finding of a run of `function`: errors first, then in source order.
 
+    `passed` holds the functions and objects among its arguments, whose code is part of the kernel.
     `finished` is False if the run stopped part-way.
     """
     target = find_target(trace.target)
@@ -29,7 +32,7 @@ def check(trace: Trace, function: Callable[..., Any], finished: bool = True) -> 
         *trace.notes,
         *(note for instruction in trace.instructions for note in instruction.notes),
         *check_degree(trace, target),
-        *check_python_subset(trace, function),
+        *check_python_subset(trace, function, passed),
         *check_collective_outputs(trace),
         *check_capacity(trace, target, lives),
         *check_initialization(trace, target, lives, finished, racing_reads),

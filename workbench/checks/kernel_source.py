@@ -8,7 +8,7 @@ import functools
 import inspect
 import linecache
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -26,15 +26,17 @@ class Definition(NamedTuple):
     is_kernel: bool
 
 
-def kernel_definitions(kernel: Callable[..., Any], trace: Trace) -> list[Definition]:
-    """The kernel, then what it names, then whatever else issued an instruction. Each comes once."""
+def kernel_definitions(
+    kernel: Callable[..., Any], trace: Trace, passed: Iterable[Any]
+) -> list[Definition]:
+    """The kernel, what it names or was passed, then whatever else issued an instruction."""
     sources = _Sources(trace)
     found: list[Definition] = []
-    for function in _reachable(kernel, sources):
+    for function in _reachable([kernel, *passed], sources):
         code = function.__code__
         if node := sources.definition(function):
             found.append(Definition(code.co_filename, node, function is _plain(kernel)))
-    # A helper that was passed as an argument is named nowhere, but its instructions show it.
+    # A helper that was looked up in a table is named nowhere, but its instructions show it.
     for file, line in dict.fromkeys((i.file, i.line) for i in trace.instructions):
         if not _within(found, file, line) and (node := sources.innermost(file, line)):
             found.append(Definition(file, node, False))
@@ -81,12 +83,11 @@ class _Sources:
         return around[-1] if around and isinstance(around[-1], ast.FunctionDef) else None
 
 
-def _reachable(kernel: Any, sources: _Sources) -> Iterator[FunctionType]:
+def _reachable(pending: list[Any], sources: _Sources) -> Iterator[FunctionType]:
     """Functions by their names, and methods by the attribute names in use."""
     seen: set[Any] = set()
     classes: dict[type, None] = {}
     attributes = set(_CONSTRUCTORS)
-    pending = [kernel]
     while pending:
         for value in map(_plain, pending):  # which grows as it is walked
             if isinstance(value, FunctionType) and _is_users(value) and value.__code__ not in seen:
@@ -96,6 +97,7 @@ def _reachable(kernel: Any, sources: _Sources) -> Iterator[FunctionType]:
                     nodes = [node for part in definition.body for node in ast.walk(part)]
                     attributes.update(n.attr for n in nodes if isinstance(n, ast.Attribute))
                     pending += _named(nodes, value)
+                    pending += [d for d in value.__defaults__ or () if inspect.isfunction(d)]
             elif not isinstance(value, FunctionType):
                 owner = value if isinstance(value, type) else type(value)
                 classes.update((base, None) for base in owner.__mro__ if _is_users(base))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from workbench.checks.kernel_source import kernel_definitions
@@ -42,13 +42,15 @@ _RULE_FOR_NODE: dict[type[ast.AST], _Rule] = {
 }
 
 
-def check_python_subset(trace: Trace, function: Callable[..., Any]) -> Iterator[Finding]:
+def check_python_subset(
+    trace: Trace, function: Callable[..., Any], passed: Iterable[Any]
+) -> Iterator[Finding]:
     version = trace.nki_version
     if not older(version, "0.7"):
         if os.environ.get("NKI_COMPILER_FRONTEND") != "custom":
             return
         version = "0.6"  # that setting brings back its parser
-    for file, definition, is_kernel in kernel_definitions(function, trace):
+    for file, definition, is_kernel in kernel_definitions(function, trace, passed):
         for rule, line in _breaches(definition, is_kernel):
             if older(version, rule.refused_until):
                 message = f"NKI {version} does not compile {rule.what}. {rule.cure}"

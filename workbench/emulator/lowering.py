@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.emulator import dtypes, view_rules
 from workbench.emulator.dtypes import DType, as_dtype
-from workbench.emulator.layout import LayoutError
+from workbench.emulator.layout import LayoutError, whole_numbers
 from workbench.emulator.machine import current_core, fail, note
 from workbench.emulator.namespaces import submodule
 from workbench.emulator.signatures import not_a_tensor
@@ -74,6 +74,14 @@ def expect_tile(function: str, **operands: Any) -> None:
         if value._space not in ON_CHIP:
             problem = f"nl.{function}: {label} is in {value._space}"
             note("invalid-operand", ERROR, f"{problem}. Bring it on chip with nl.load first")
+
+
+def integers(function: str, label: str, values: Any) -> tuple[int, ...]:
+    try:
+        return whole_numbers(label, values)
+    except LayoutError as error:
+        problem = str(error)
+    fail("invalid-operand", f"nl.{function}: {problem}")
 
 
 def is_number(value: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from workbench.checks import check
 from workbench.emulator.launch import execute, new_trace
+from workbench.emulator.objects import NKIObject
 from workbench.emulator.options import Observer, Options
 from workbench.runners.launch_log import log_launch
 from workbench.runners.run import Run
@@ -28,15 +29,17 @@ def emulate(
     _warn_of_imprecise_mode(trace)
     if observer is not None:
         observer.begin(trace)
+    passed = [v for v in (*args, *kwargs.values()) if callable(v) or isinstance(v, NKIObject)]
     try:
         output = execute(function, args, kwargs, options, trace)
     except KernelError as error:
         # A trace that ran into a limit is huge, and checking it would only delay the message.
         if error.findings[0].code != "emulator-limit":
-            error.findings[:] = fold([*error.findings, *check(trace, function, finished=False)])
+            so_far = check(trace, function, passed, finished=False)
+            error.findings[:] = fold([*error.findings, *so_far])
         log_launch(error.findings)
         raise
-    findings = check(trace, function)
+    findings = check(trace, function, passed)
     log_launch(findings)
     return Run(
         trace.kernel,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.emulator.lowering import expect_tensor
+from workbench.emulator.lowering import expect_tensor, integers
 from workbench.emulator.machine import current_core, fail, inside_kernel, note, user_line
 from workbench.emulator.objects import DynamicSlice, VirtualRegister
 from workbench.emulator.signatures import public
@@ -78,7 +78,7 @@ def _within_limit(indices: builtins.range) -> builtins.range:
 def static_range(start: int, stop: int | None = None, step: int = 1) -> builtins.range:
     """Python's `range`: the compiler unrolls the loop."""
     bounds = (0, start) if stop is None else (start, stop)
-    return _within_limit(builtins.range(*bounds, step))
+    return _within_limit(builtins.range(*integers("range", "(start, stop, step)", (*bounds, step))))
 
 
 affine_range = sequential_range = range = static_range

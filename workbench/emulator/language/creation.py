@@ -11,11 +11,11 @@ import numpy as np
 from workbench.emulator import dtypes
 from workbench.emulator.dtypes import as_dtype
 from workbench.emulator.enums import MemoryRegion
-from workbench.emulator.layout import LayoutError, whole_numbers
 from workbench.emulator.lowering import (
     expect_tensor,
     fill,
     generate,
+    integers,
     like,
     new_tile,
     nisa,
@@ -23,6 +23,7 @@ from workbench.emulator.lowering import (
     with_scalar,
 )
 from workbench.emulator.machine import current_core, fail, note
+from workbench.emulator.placement import QUADRANT
 from workbench.emulator.signatures import public
 from workbench.emulator.storage import allocate, allocate_shared
 from workbench.emulator.tensor import NkiTensor, tensor_over
@@ -54,7 +55,7 @@ def ndarray(
 ) -> NkiTensor:
     """A tensor that holds nothing yet. `address` is its first partition and its byte in each."""
     core, dtype, space = current_core(), as_dtype(dtype), _space(buffer)
-    shape = _integers("shape", (shape,) if isinstance(shape, int) else shape)
+    shape = integers("ndarray", "shape", (shape,) if isinstance(shape, int) else shape)
     if min(shape, default=1) < 1:
         fail("invalid-operand", f"nl.ndarray: every size must be at least 1, not {shape}")
     if address is not None:
@@ -64,14 +65,6 @@ def ndarray(
     if space == "shared_hbm":
         return tensor_over(allocate_shared(core, shape or (1,), dtype, name or ""), dtype)
     return tensor_over(allocate(core, shape or (1,), dtype, space, name or ""), dtype)
-
-
-def _integers(label: str, values: Any) -> tuple[int, ...]:
-    try:
-        return whole_numbers(label, values)
-    except LayoutError as error:
-        problem = str(error)
-    fail("invalid-operand", f"nl.ndarray: {problem}")
 
 
 def _space(buffer: Any) -> str:
@@ -84,15 +77,14 @@ def _space(buffer: Any) -> str:
 
 
 def _checked_address(address: Any, space: str) -> tuple[int, int] | None:
-    place = _integers("address", address)
+    place = integers("ndarray", "address", address)
     if len(place) != 2 or min(place) < 0:
         fail("invalid-operand", f"address must be (partition, byte), both from 0, not {address}")
     if space not in ON_CHIP:
         note("invalid-operand", ERROR, f"address places tiles in SBUF or PSUM, not in {space}")
         return None
-    quadrant = PARTITIONS // 4
-    if place[0] % quadrant:
-        problem = f"a tile starts at a partition that is a multiple of {quadrant}, not {place[0]}"
+    if place[0] % QUADRANT:
+        problem = f"a tile starts at a partition that is a multiple of {QUADRANT}, not {place[0]}"
         note("invalid-operand", ERROR, problem)
     bank = current_core().target.psum_bank_bytes
     if space == "psum" and place[1] % bank:

@@ -12,6 +12,7 @@ from workbench.emulator.lowering import (
     converted,
     expect_tensor,
     expect_tile,
+    integers,
     like,
     new_tile,
     nisa,
@@ -140,7 +141,7 @@ def expand_dims(x: NkiTensor, axis: int) -> NkiTensor:
 def broadcast_to(x: NkiTensor, shape: tuple[int, ...], dtype: Any = None) -> NkiTensor:
     """A tile of `shape`, with `x` repeated along its dimensions of size 1."""
     expect_tile("broadcast_to", x=x)
-    shape = tuple(map(int, shape))
+    shape = integers("broadcast_to", "shape", shape)
     if len(shape) != x.ndim or any(a not in (1, b) for a, b in zip(x.shape, shape, strict=True)):
         problem = f"nl.broadcast_to: {x.shape} cannot become {shape}"
         fail("invalid-operand", f"{problem}. The ranks must match, and only sizes of 1 can grow")

@@ -13,6 +13,7 @@ from workbench.emulator.lowering import (
     broadcast,
     converted,
     expect_tile,
+    is_number,
     new_tile,
     nisa,
     op,
@@ -165,6 +166,8 @@ def rms_norm(
     compute_dtype: Any = None,
 ) -> NkiTensor:
     """`x / sqrt(sum(x^2) / n + epsilon) * w`."""
+    if not is_number(n) or n <= 0:
+        fail("invalid-operand", f"nl.rms_norm: n counts the values in each mean, and is {n!r}")
     first, inner = _first_reduced("rms_norm", x, axis), compute_dtype or _FLOAT32
     total = _reduce(activated(x, op.square, inner), op.add, first, _FLOAT32, True)
     scale = activated(with_scalar(total, op.multiply, 1 / n, op.add, float(epsilon)), op.rsqrt)
