@@ -11,8 +11,8 @@ from workbench.display.timeline_plots import (
     roofline,
     timeline,
     timelines,
-    validation,
 )
+from workbench.display.validation_plots import validation
 
 __all__ = [
     "PALETTE",
