@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import workbench as wb
@@ -62,3 +63,14 @@ def test_cards_and_help_load_no_heavy_library():
         "print(*{'matplotlib', 'scipy', 'pandas', 'IPython', 'ipywidgets'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_a_dict_of_outputs_shows_by_shape():
+    run = wb.Run("kernel", {"sums": np.ones((2, 3), np.float32)}, "emulator", "trn1", 1, "0.7")
+    assert "output: sums: float32[2, 3]" in repr(run)
+
+
+def test_a_torch_output_of_any_dtype_converts_to_an_array():
+    ones = pytest.importorskip("torch").ones(2).bfloat16()
+    run = wb.Run("kernel", (ones, ones), "emulator", "trn1", 1, "0.7")
+    assert np.asarray(run).dtype.name == "bfloat16"

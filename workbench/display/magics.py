@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import importlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 
-from workbench.display.markup import card
+from workbench.display.markup import card, paragraph
 from workbench.display.run_html import findings_html, run_card, tally
 from workbench.runners.reach import jit_parts, package_of
 from workbench.runners.run import Run
@@ -36,6 +37,7 @@ class Outcome:
     run: Run | None
     findings: list[Finding]
     verdict: Verdict | None = None
+    notes: Sequence[str] = ()  # on the error that stopped it, such as how to go ahead regardless
 
     @property
     def correct(self) -> bool | None:
@@ -46,13 +48,14 @@ class Outcome:
 
     def __repr__(self) -> str:
         if self.run is None:
-            return "\n".join([f"{self.kernel} stopped", *map(repr, self.findings)])
+            return "\n".join([f"{self.kernel} stopped", *map(repr, self.findings), *self.notes])
         return f"{self.verdict}\n{self.run}" if self.verdict else repr(self.run)
 
     def _repr_html_(self) -> str:
         if self.run is None:
             note = f"stopped, with {tally(self.findings)}"
-            return str(card(self.kernel, findings_html(self.findings), note=note, tone="error"))
+            parts = findings_html(self.findings), *map(paragraph, self.notes)
+            return str(card(self.kernel, *parts, note=note, tone="error"))
         return str(run_card(self.run, self.verdict))
 
 
@@ -96,7 +99,8 @@ class KernelMagics(Magics):
         try:
             run, verdict = try_kernel(kernel, args, kwargs, **comparison)
         except KernelError as error:
-            return Outcome(getattr(kernel, "__name__", "kernel"), None, error.findings)
+            name, notes = getattr(kernel, "__name__", "kernel"), getattr(error, "__notes__", ())
+            return Outcome(name, None, error.findings, notes=notes)
         return Outcome(run.kernel, run, run.findings, verdict)
 
     def _define(self, cell: str) -> list[Any]:

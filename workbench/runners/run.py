@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.emulator.host_values import as_array
 from workbench.showable import Showable
 from workbench.timing import Timeline, schedule
 from workbench.timing.text import duration
@@ -64,7 +65,7 @@ class Run(Showable):
         return None if self.trace is None else schedule(self.trace)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.output, dtype=dtype, copy=copy)
+        return np.array(_in_numpy(self.output), dtype=dtype, copy=copy)
 
     def __repr__(self) -> str:
         lines = [
@@ -85,6 +86,10 @@ class Run(Showable):
         return "\n".join(lines)
 
 
+def _in_numpy(output: Any) -> Any:
+    return list(map(_in_numpy, output)) if isinstance(output, tuple | list) else as_array(output)
+
+
 def count_by_engine(trace: Trace) -> str:
     engines = Counter(instruction.engine for instruction in trace).most_common()
     return ", ".join(f"{count:,} {engine}" for engine, count in engines) or "none"
@@ -93,6 +98,8 @@ def count_by_engine(trace: Trace) -> str:
 def describe(output: Any) -> str:
     if isinstance(output, tuple | list):
         return ", ".join(map(describe, output))
+    if isinstance(output, dict):
+        return ", ".join(f"{key}: {describe(part)}" for key, part in output.items())
     if hasattr(output, "shape"):
         return f"{output.dtype}{list(output.shape)}"
     return repr(output)

@@ -247,4 +247,6 @@ def _restore_dtypes(output: Any, emulated: Any) -> Any:
 def _to_torch(output: Any) -> Any:
     if isinstance(output, tuple | list):
         return type(output)(map(_to_torch, output))
+    if isinstance(output, dict):
+        return {key: _to_torch(part) for key, part in output.items()}
     return as_torch(output) if isinstance(output, np.ndarray) else output
