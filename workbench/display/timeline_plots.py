@@ -18,7 +18,6 @@ from workbench.display.style import (
     figure,
 )
 from workbench.display.timeline_lanes import LANE_COLOURS
-from workbench.display.validation_plots import validation
 from workbench.timing import text
 from workbench.timing.breakdown import Breakdown
 from workbench.timing.lanes import used_lanes
@@ -33,7 +32,6 @@ __all__ = [
     "roofline",
     "timeline",
     "timelines",
-    "validation",
 ]
 
 
