@@ -57,6 +57,13 @@ def _round_to_bfloat16(values: np.ndarray) -> np.ndarray:
     return rounded.astype(np.uint16).view(dtypes.bfloat16.storage)
 
 
+def _bytes_to_bfloat16(values: np.ndarray) -> np.ndarray:
+    """Eight bits fit in its mantissa, so the upper half of the float32 needs no rounding."""
+    bits = values.astype(np.float32, order="C").view(np.uint32)
+    bits >>= 16
+    return bits.astype(np.uint16).view(dtypes.bfloat16.storage)
+
+
 @functools.cache
 def _every_value(storage: np.dtype[Any]) -> np.ndarray:
     """A table is several times as fast as ml_dtypes' own conversion of an 8-bit float."""
@@ -123,6 +130,8 @@ def convert(
         return values
     if source.is_packed:
         _refuse_packed(call, source)
+    if source.is_integer and source.itemsize == 1 and dtype is dtypes.bfloat16:
+        return _bytes_to_bfloat16(values)
     if not (source.is_integer and dtype.is_integer):
         return from_float32(call, to_float32(values), dtype)
     low, high = integer_bounds(values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -102,12 +103,19 @@ def allocate(
     storage = Storage(machine, buffer)
     if core.computes and not _place_at_address(core, storage):
         storage.reserve()
-        elements = storage.bytes.view(dtype.storage)
         if contents is None:
-            elements.fill(_FRESH_INTEGER if dtype.storage.kind in "iu" else np.nan)
+            bits = _fresh_bits(dtype)
+            storage.bytes.view(bits.dtype).fill(bits)
         else:
-            elements.reshape(contents.shape)[...] = contents
+            storage.bytes.view(dtype.storage).reshape(contents.shape)[...] = contents
     return storage
+
+
+@functools.cache
+def _fresh_bits(dtype: DType) -> np.ndarray:
+    """As an unsigned integer, with which NumPy fills many times as fast as with a narrow float."""
+    value = _FRESH_INTEGER if dtype.storage.kind in "iu" else np.nan
+    return np.array(value, dtype.storage).view(f"u{dtype.itemsize}")
 
 
 def allocate_shared(

@@ -163,6 +163,10 @@ def _run(
     slope: Any = 0.0,
 ) -> None:
     values = read_like(call, data, dst)
+    to_float = data.dtype.is_integer and not dst.dtype.is_integer
+    if to_float and function == "copy" and reduction.idle and not _as_steps(function, scale, bias):
+        call.write(dst, casts.convert(call, values, data.dtype, dst.dtype, bit_exact=False))
+        return
     keeps_integers = dst.dtype.is_integer and function in ("copy", "abs", "relu", "square")
     steps = _as_steps(function, scale, bias) if keeps_integers else []
     if keeps_integers and reduction.idle and small_integer_math(call, dst, values, steps):
