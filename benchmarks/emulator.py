@@ -88,7 +88,7 @@ def matmul_time() -> None:
     left_t, right = narrow.astype(np.float32)
     work = emulated(tiled_matmul, *narrow)
     np.testing.assert_allclose(work(), left_t.T @ right, atol=1e-3)
-    ours, numpy = best_seconds(work, lambda: left_t.T @ right)
+    ours, numpy = best_seconds(work, lambda: left_t.T @ right, repeats=9)
     report("Tiled 2048^3 bfloat16 matmul: time over NumPy's in float32", ours / numpy, "at most 5")
 
 

@@ -14,6 +14,7 @@ def emulator_time() -> None:
     ours, numpy = best_seconds(
         lambda: wb.random.normal(N, runner="emulator", target="trn1"),
         lambda: generator.standard_normal(N),
+        repeats=9,
     )
     report("2^20 normals: emulator's time over NumPy's", ours / numpy, "at most 30")
 
@@ -29,7 +30,9 @@ def reference_time() -> None:
     from trnrand.nki.dispatch import philox_uniform_cpu
 
     ours, theirs = best_seconds(
-        lambda: wb.random.uniform(N, runner="reference"), lambda: philox_uniform_cpu(N, seed=0)
+        lambda: wb.random.uniform(N, runner="reference"),
+        lambda: philox_uniform_cpu(N, seed=0),
+        repeats=15,
     )
     report("2^20 uniforms: trnrand's CPU time over the reference's", theirs / ours, "at least 3")
 

@@ -8,6 +8,7 @@ dependencies:
   - greenlet>=3.0
   - ipython>=8.12
   - ipywidgets>=8.1
+  - jupyter_client>=8.0
   - jupyterlab>=4.2
   - markupsafe>=2.1
   - matplotlib-base>=3.8

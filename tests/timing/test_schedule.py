@@ -176,9 +176,9 @@ def test_a_run_and_an_estimate_agree():
     assert streamed(2048, 512) != streamed(2048, 256)
 
 
-def test_scheduling_leaves_the_collector_on():
+def test_scheduling_restores_the_collector():
     streamed(512, 512)
-    assert gc.isenabled()
+    assert max(gc.get_threshold()) < 10**6
 
 
 def test_a_tile_allocated_again_at_its_address_waits_for_its_last_use():

@@ -212,7 +212,7 @@ def test_a_kernel_without_instructions_has_no_speedup_to_state():
     assert full.compare(empty).title() == "The second issues no instruction"
 
 
-def test_a_failed_estimate_leaves_the_collector_on():
+def test_a_failed_estimate_restores_the_collector():
     with pytest.raises(ZeroDivisionError):
         wb.estimate(lambda: 1 / 0)
-    assert gc.isenabled()
+    assert max(gc.get_threshold()) < 10**6

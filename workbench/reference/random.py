@@ -20,14 +20,15 @@ def mulhilo32(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def philox4x32(counters: np.ndarray, keys: np.ndarray, rounds: int = 10) -> np.ndarray:
     """Works in place on uint64 rows, words 0 and 2 together and words 1 and 3 together."""
     even, odd, key = (
-        rows.astype(np.uint64, order="C") for rows in (counters.T[0::2], counters.T[1::2], keys.T)
+        rows.astype("<u8", order="C") for rows in (counters.T[0::2], counters.T[1::2], keys.T)
     )
     multipliers, key_steps = np.array([PHILOX_MULTIPLIERS, PHILOX_KEY_STEPS], np.uint64)[..., None]
     for _ in range(rounds):
         even *= multipliers
         products = even[::-1]
         odd ^= key
-        odd ^= products >> 32
+        # Moving along by one 32-bit word brings each high half down, without a pass to shift it.
+        odd.view("<u4")[:, :-1] ^= products.view("<u4")[:, 1:]
         odd &= 0xFFFFFFFF
         even, odd = odd, products
         key += key_steps
@@ -50,7 +51,7 @@ def threefry4x32(counters: np.ndarray, keys: np.ndarray, rounds: int = 20) -> np
 
 
 def uniform(words: np.ndarray) -> np.ndarray:
-    return (words >> 8).astype(np.float32) * np.float32(2**-24)
+    return np.multiply((words >> 8).view(np.int32), 2**-24, dtype=np.float32)
 
 
 def box_muller(words: np.ndarray) -> np.ndarray:

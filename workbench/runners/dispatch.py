@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from workbench.collector import old_objects_unscanned
 from workbench.emulator.host_values import PerRank
 from workbench.runners.emulate import emulate, trace_shapes
 from workbench.runners.reach import jit_parts
 from workbench.runners.rebind import for_emulator
 from workbench.runners.run import Run
 from workbench.runners.settings import SDK_RUNNERS, SHAPES_ONLY, Settings, settle
-from workbench.timing.collector import collector_paused
 
 if TYPE_CHECKING:
     from workbench.timing import Timeline
@@ -92,7 +92,7 @@ def estimate(
 ) -> Timeline:
     """Model a kernel's latency from shapes alone. An argument may be a `Spec`."""
     options: dict[str, Any] = {"target": target, "lnc": lnc, "nki_version": nki_version}
-    with collector_paused():
+    with old_objects_unscanned():
         timeline = run(kernel, *args, runner=SHAPES_ONLY, **options, **kernel_kwargs).timeline
     assert timeline is not None
     return timeline

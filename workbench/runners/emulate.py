@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from workbench.checks import check
+from workbench.collector import old_objects_unscanned
 from workbench.emulator.launch import execute, new_trace
 from workbench.emulator.objects import NKIObject
 from workbench.emulator.options import Observer, Options
@@ -17,6 +18,7 @@ from workbench.runners.settings import Settings
 from workbench.trace import KernelError, Trace, fold
 
 
+@old_objects_unscanned()
 def emulate(
     function: Callable[..., Any],
     args: Sequence[Any],

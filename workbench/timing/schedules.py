@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from workbench.collector import old_objects_unscanned
 from workbench.targets import Target, find_target
 from workbench.timing.allocation import Stay
-from workbench.timing.collector import collector_paused
 from workbench.timing.dependencies import build_graph
 from workbench.timing.simulation import play
 from workbench.timing.steps import LANES, engine_of
@@ -77,7 +77,7 @@ def covered(starts: np.ndarray, ends: np.ndarray) -> float:
     return float((ends - starts).sum())
 
 
-@collector_paused()
+@old_objects_unscanned()
 def make_schedule(trace: Trace) -> Schedule:
     target = find_target(trace.target)
     graph, stays = build_graph(trace, target)
