@@ -12,11 +12,13 @@ from workbench.checks.initialization import check_initialization
 from workbench.checks.launch import check_collective_outputs, check_degree
 from workbench.checks.overlap import check_overlap
 from workbench.checks.python_subset import check_python_subset
+from workbench.collector import old_objects_unscanned
 from workbench.lifetimes import lifetimes
 from workbench.targets import find_target
 from workbench.trace import ERROR, Findings, Trace, fold
 
 
+@old_objects_unscanned()
 def check(
     trace: Trace, function: Callable[..., Any], passed: Iterable[Any] = (), finished: bool = True
 ) -> Findings:

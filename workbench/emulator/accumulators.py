@@ -11,13 +11,8 @@ import numpy as np
 from workbench.emulator import casts
 from workbench.emulator.call import Call
 from workbench.emulator.enums import reduce_cmd
-from workbench.emulator.operands import (
-    as_rows,
-    expect_member,
-    expect_shape,
-    expect_tiles,
-    read_per_partition,
-)
+from workbench.emulator.operand_values import as_rows, read_per_partition
+from workbench.emulator.operands import expect_member, expect_shape, expect_tiles
 from workbench.emulator.operators import Operator, reduce_along
 from workbench.emulator.tensor import NkiTensor
 from workbench.targets import PARTITIONS

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Collection
 from enum import Enum
@@ -13,6 +12,7 @@ import numpy as np
 from workbench.emulator import dtypes, enums
 from workbench.emulator.call import Call
 from workbench.emulator.dtypes import DType
+from workbench.emulator.operand_values import NUMBERS, broadcast_shape
 from workbench.emulator.placement import check_placements, is_plain, report_partition_broadcast
 from workbench.emulator.signatures import not_a_tensor
 from workbench.emulator.tensor import NkiTensor
@@ -27,7 +27,6 @@ DMA_REACH = SBUF + HBM
 
 INT32_MAX = 2**31 - 1
 
-_NUMBERS = (int, float, np.number, np.bool_, dtypes.bfloat16.storage.type)
 _FROM_GENERATION = {3: "trn2 and later", 4: "trn3"}
 _MOVE_TO = {"sbuf": "Copy it to SBUF first", "psum": "Allocate it with buffer=nl.psum"}
 
@@ -84,7 +83,7 @@ def expect_alike(call: Call, dst: NkiTensor, **tensors: NkiTensor) -> None:
         return
     rule = "They need the same number of partitions and of elements in each"
     for label, shape in unlike.items():
-        if _broadcast_shape(shape, dst.shape) is None:
+        if broadcast_shape(shape, dst.shape) is None:
             call.fail("invalid-operand", f"{label} has shape {shape} and dst {dst.shape}. {rule}")
     label, shape = min(unlike.items(), key=lambda item: item[1][0])
     if shape[0] != dst.shape[0]:
@@ -95,18 +94,6 @@ def expect_alike(call: Call, dst: NkiTensor, **tensors: NkiTensor) -> None:
             f"{label} has shape {shape} and dst {dst.shape}. {rule}: use .broadcast(), or "
             "tensor_scalar for a (P, 1) operand",
         )
-
-
-def _broadcast_shape(shape: tuple[int, ...], goal: tuple[int, ...]) -> tuple[int, ...] | None:
-    """`shape` in the rank of `goal`, such that it broadcasts to it."""
-    if shape[0] not in (1, goal[0]):
-        return None
-    if math.prod(shape[1:]) == math.prod(goal[1:]):
-        return (shape[0], *goal[1:])
-    if math.prod(shape[1:]) == 1:
-        return (shape[0], *[1] * (len(goal) - 1))
-    fits = len(shape) == len(goal) and all(n in (1, m) for n, m in zip(shape, goal, strict=True))
-    return shape if fits else None
 
 
 def expect_shape(call: Call, partitions: int, elements: int, **tiles: NkiTensor) -> None:
@@ -214,7 +201,7 @@ def choose_engine(call: Call, engine: Any, default: str, allowed: tuple[str, ...
 
 def expect_constants(call: Call, **constants: Any) -> None:
     for label, value in constants.items():
-        if not isinstance(value, _NUMBERS):
+        if not isinstance(value, NUMBERS):
             call.fail("invalid-operand", f"{label} must be a number, not {value!r}")
         if isinstance(value, int) and abs(value) > sys.float_info.max:
             call.fail(
@@ -273,44 +260,3 @@ def expect_float32_operands(call: Call, **operands: Any) -> None:
             )
         else:
             expect_dtype(call, (dtypes.float32,), **{label: operand})
-
-
-def read_like(call: Call, tensor: NkiTensor, like: NkiTensor) -> np.ndarray:
-    """The values of an operand that passed `expect_alike`, in the shape of `like`."""
-    values = call.read(tensor)
-    if values.shape == like.shape:
-        return values
-    if values.size == like.size:
-        return values.reshape(like.shape)
-    shape = _broadcast_shape(values.shape, like.shape)
-    assert shape is not None
-    return np.broadcast_to(values.reshape(shape), like.shape)
-
-
-def read_rows(call: Call, tile: NkiTensor) -> np.ndarray:
-    """The tile's values with its free dimensions flattened."""
-    return as_rows(call.read(tile))
-
-
-def as_rows(values: np.ndarray) -> np.ndarray:
-    return values.reshape(len(values), math.prod(values.shape[1:]))
-
-
-def read_per_partition(call: Call, operand: Any, like: NkiTensor | None = None) -> Any:
-    """A constant as it is, or a (P, 1) tile shaped to broadcast against `like` or against rows."""
-    if isinstance(operand, NkiTensor):
-        return call.read(operand).reshape((-1,) + (1,) * (1 if like is None else like.ndim - 1))
-    return 0 if operand is None else operand
-
-
-def constants_of(*operands: Any) -> tuple[Any, ...]:
-    """The operands for the trace, as JSON values: None stands for a tile or for no operand."""
-    return tuple([_as_json(operand) for operand in operands])
-
-
-def _as_json(operand: Any) -> Any:
-    if not isinstance(operand, _NUMBERS):
-        return None
-    if isinstance(operand, int | np.integer):
-        return int(operand)
-    return float(operand) if math.isfinite(operand) else str(float(operand))

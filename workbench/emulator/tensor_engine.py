@@ -8,14 +8,8 @@ import numpy as np
 
 from workbench.emulator import casts, dtypes
 from workbench.emulator.call import Call
-from workbench.emulator.operands import (
-    PSUM,
-    SBUF,
-    expect_available,
-    expect_in,
-    expect_shape,
-    read_rows,
-)
+from workbench.emulator.operand_values import read_rows
+from workbench.emulator.operands import PSUM, SBUF, expect_available, expect_in, expect_shape
 from workbench.emulator.placement import QUADRANT, check_placements, gathers
 from workbench.emulator.psum_history import record_matmul
 from workbench.emulator.tensor import NkiTensor

@@ -12,10 +12,10 @@ from workbench.emulator.activation_functions import activate, find_function
 from workbench.emulator.arithmetic import float_stages, fused_multiply_add, store_checked
 from workbench.emulator.call import Call, instruction
 from workbench.emulator.integers import small_integer_math
+from workbench.emulator.operand_values import constants_of, read_like, read_per_partition
 from workbench.emulator.operands import (
     SBUF,
     choose_engine,
-    constants_of,
     expect_alike,
     expect_available,
     expect_dtype,
@@ -24,8 +24,6 @@ from workbench.emulator.operands import (
     expect_per_partition,
     expect_tiles,
     expect_unpacked,
-    read_like,
-    read_per_partition,
 )
 from workbench.emulator.operators import OPERATORS, find_arithmetic
 from workbench.emulator.placement import check_scalar_scatter

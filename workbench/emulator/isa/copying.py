@@ -8,16 +8,15 @@ import numpy as np
 
 from workbench.emulator import casts, dtypes, enums
 from workbench.emulator.call import Call, instruction
+from workbench.emulator.operand_values import constants_of, read_like
 from workbench.emulator.operands import (
     choose_engine,
-    constants_of,
     expect_alike,
     expect_constants,
     expect_dtype,
     expect_one_in_sbuf,
     expect_same_dtype,
     expect_tiles,
-    read_like,
 )
 from workbench.emulator.placement import check_scalar_scatter, gathers
 from workbench.emulator.psum_history import record_zeroing

@@ -17,10 +17,10 @@ from workbench.emulator.arithmetic import (
 from workbench.emulator.call import Call, instruction
 from workbench.emulator.dtypes import WORDS
 from workbench.emulator.integers import bit_math, integer_math
+from workbench.emulator.operand_values import constants_of, read_like, read_per_partition
 from workbench.emulator.operands import (
     SBUF,
     choose_engine,
-    constants_of,
     expect_alike,
     expect_available,
     expect_bitvec,
@@ -32,8 +32,6 @@ from workbench.emulator.operands import (
     expect_per_partition,
     expect_tiles,
     expect_unpacked,
-    read_like,
-    read_per_partition,
 )
 from workbench.emulator.operators import OPERATORS, find_arithmetic, find_operator
 from workbench.emulator.placement import check_scalar_scatter

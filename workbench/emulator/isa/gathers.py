@@ -8,6 +8,7 @@ import numpy as np
 
 from workbench.emulator import casts, dtypes
 from workbench.emulator.call import Call, instruction
+from workbench.emulator.operand_values import read_rows
 from workbench.emulator.operands import (
     SBUF,
     expect_dtype,
@@ -15,7 +16,6 @@ from workbench.emulator.operands import (
     expect_same_dtype,
     expect_shape,
     expect_tiles,
-    read_rows,
 )
 from workbench.emulator.placement import (
     GPSIMD_GROUP,

@@ -11,11 +11,16 @@ import numpy as np
 from workbench.emulator import casts, dtypes, enums
 from workbench.emulator.call import Call, instruction
 from workbench.emulator.integers import bits, store_bits
+from workbench.emulator.operand_values import (
+    as_rows,
+    constants_of,
+    read_like,
+    read_per_partition,
+    read_rows,
+)
 from workbench.emulator.operands import (
     SBUF,
-    as_rows,
     choose_engine,
-    constants_of,
     expect_alike,
     expect_available,
     expect_dtype,
@@ -25,9 +30,6 @@ from workbench.emulator.operands import (
     expect_same_dtype,
     expect_shape,
     expect_tiles,
-    read_like,
-    read_per_partition,
-    read_rows,
 )
 from workbench.emulator.placement import first_partition
 from workbench.emulator.tensor import NkiTensor

@@ -6,6 +6,7 @@ import numpy as np
 
 from workbench.emulator import casts, dtypes, enums, tensor_engine
 from workbench.emulator.call import Call, instruction
+from workbench.emulator.operand_values import read_rows
 from workbench.emulator.operands import (
     PSUM,
     SBUF,
@@ -18,7 +19,6 @@ from workbench.emulator.operands import (
     expect_shape,
     expect_tiles,
     expect_unpacked,
-    read_rows,
 )
 from workbench.emulator.placement import QUADRANT, gathers
 from workbench.emulator.tensor import NkiTensor

@@ -7,6 +7,7 @@ import numpy as np
 
 from workbench.emulator import casts, dtypes, tensor_engine
 from workbench.emulator.call import Call, instruction
+from workbench.emulator.operand_values import read_rows
 from workbench.emulator.operands import (
     SBUF,
     expect_available,
@@ -14,7 +15,6 @@ from workbench.emulator.operands import (
     expect_in,
     expect_shape,
     expect_tiles,
-    read_rows,
 )
 from workbench.emulator.placement import QUADRANT, first_partition, gathers
 from workbench.emulator.tensor import NkiTensor

@@ -11,14 +11,13 @@ import numpy as np
 from workbench.emulator import casts, dtypes
 from workbench.emulator.call import Call, instruction
 from workbench.emulator.objects import VirtualRegister
+from workbench.emulator.operand_values import constants_of, read_like
 from workbench.emulator.operands import (
     SBUF,
-    constants_of,
     expect_alike,
     expect_constants,
     expect_int32,
     expect_tiles,
-    read_like,
 )
 from workbench.emulator.operators import COMPARISONS, find_operator
 from workbench.emulator.tensor import NkiTensor

@@ -12,13 +12,13 @@ from workbench.emulator import casts
 from workbench.emulator.arithmetic import store_computed
 from workbench.emulator.call import Call, instruction
 from workbench.emulator.integers import bits, store_bits
+from workbench.emulator.operand_values import read_rows
 from workbench.emulator.operands import (
     SBUF,
     expect_bitvec,
     expect_shape,
     expect_tiles,
     expect_unpacked,
-    read_rows,
 )
 from workbench.emulator.operators import REDUCTIONS, Operator, find_operator, reduce_along
 from workbench.emulator.tensor import NkiTensor

@@ -10,9 +10,8 @@ from workbench.emulator import dtypes, enums
 from workbench.emulator.accumulators import FusedReduction
 from workbench.emulator.arithmetic import store_computed
 from workbench.emulator.call import Call, instruction
+from workbench.emulator.operand_values import as_rows, constants_of, read_like, read_per_partition
 from workbench.emulator.operands import (
-    as_rows,
-    constants_of,
     expect_alike,
     expect_dtype,
     expect_float32_operands,
@@ -21,8 +20,6 @@ from workbench.emulator.operands import (
     expect_per_partition,
     expect_tiles,
     expect_unpacked,
-    read_like,
-    read_per_partition,
 )
 from workbench.emulator.operators import Operator, find_arithmetic
 from workbench.emulator.steps import Step, apply_step

@@ -10,9 +10,9 @@ import numpy as np
 from workbench.emulator import casts, dtypes
 from workbench.emulator.arithmetic import store_computed
 from workbench.emulator.call import Call, instruction
+from workbench.emulator.operand_values import constants_of, read_rows
 from workbench.emulator.operands import (
     SBUF,
-    constants_of,
     expect_available,
     expect_constants,
     expect_dtype,
@@ -20,7 +20,6 @@ from workbench.emulator.operands import (
     expect_shape,
     expect_tiles,
     expect_unpacked,
-    read_rows,
 )
 from workbench.emulator.placement import (
     GPSIMD_GROUP,

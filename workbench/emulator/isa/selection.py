@@ -12,9 +12,8 @@ from workbench.emulator.accumulators import FusedReduction
 from workbench.emulator.arithmetic import store_computed
 from workbench.emulator.call import Call, instruction
 from workbench.emulator.casts import EXACT_LIMIT, to_float32
+from workbench.emulator.operand_values import as_rows, constants_of, read_like, read_per_partition
 from workbench.emulator.operands import (
-    as_rows,
-    constants_of,
     expect_alike,
     expect_available,
     expect_constants,
@@ -25,8 +24,6 @@ from workbench.emulator.operands import (
     expect_per_partition,
     expect_tiles,
     expect_unpacked,
-    read_like,
-    read_per_partition,
 )
 from workbench.emulator.operators import find_arithmetic
 from workbench.emulator.tensor import NkiTensor
