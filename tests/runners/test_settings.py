@@ -95,6 +95,11 @@ def test_under_auto_a_failed_operation_falls_back_with_a_warning(failing_device)
     np.testing.assert_array_equal(run.output, X * 2)
 
 
+def test_a_call_past_the_emulators_limit_is_refused_and_does_not_fall_back(laptop):
+    with pytest.raises(wb.KernelError, match="WORKBENCH_MAX_BYTES"):
+        wb.random.normal(2**30)
+
+
 @pytest.mark.parametrize(
     ("name", "value", "options"),
     [

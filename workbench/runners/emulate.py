@@ -18,7 +18,6 @@ from workbench.runners.settings import Settings
 from workbench.trace import KernelError, Trace, fold
 
 
-@old_objects_unscanned()
 def emulate(
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -33,7 +32,8 @@ def emulate(
         observer.begin(trace)
     passed = [v for v in (*args, *kwargs.values()) if callable(v) or isinstance(v, NKIObject)]
     try:
-        output = execute(function, args, kwargs, options, trace)
+        with old_objects_unscanned():
+            output = execute(function, args, kwargs, options, trace)
     except KernelError as error:
         # A trace that ran into a limit is huge, and checking it would only delay the message.
         if error.findings[0].code != "emulator-limit":

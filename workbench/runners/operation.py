@@ -30,7 +30,7 @@ def run_operation(
     except (ValueError, TypeError):
         raise
     except Exception as error:
-        if not _may_fall_back(settings):
+        if not _may_fall_back(settings, error):
             raise
         return _fall_back(name, settings, reference, error)
     run.kernel = name
@@ -49,10 +49,12 @@ def nothing_to_launch(name: str, output: Any, settings: Settings) -> Run:
     return run
 
 
-def _may_fall_back(settings: Settings) -> bool:
+def _may_fall_back(settings: Settings, error: Exception) -> bool:
     required = switch("WORKBENCH_REQUIRE_NKI") or switch("TRNRAND_REQUIRE_NKI")
-    # A degree that the target lacks is a mistake in the call, not a failure of the kernel.
-    return settings.automatic and not required and settings.lnc <= settings.target.max_lnc
+    # A size past a limit, or a degree that the target lacks, is no failure of the kernel.
+    too_large = isinstance(error, KernelError) and error.findings[0].code == "emulator-limit"
+    mistaken = too_large or settings.lnc > settings.target.max_lnc
+    return settings.automatic and not required and not mistaken
 
 
 def _fall_back(
