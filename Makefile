@@ -8,7 +8,7 @@ ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: lab test lint notebooks bench conformance
+.PHONY: lab test lint notebooks docs bench conformance
 
 lab: $(READY)
 	$(BIN)/jupyter lab $(AS_ROOT) $(LAB_OPTIONS) notebooks/00-tour.ipynb
@@ -25,6 +25,10 @@ lint: $(READY)
 
 notebooks: $(READY)
 	$(BIN)/python tools/refresh_notebooks.py notebooks/*.ipynb
+
+docs: $(READY)
+	$(BIN)/python tools/nki_api.py
+	$(BIN)/python tools/latency_docs.py
 
 bench: $(READY)
 	$(BIN)/pip install -q -e '.[bench]'
