@@ -73,7 +73,8 @@ class Sources:
     def _function_node(self, function: FunctionType) -> FunctionNode:
         code = function.__code__
         nodes = [node for node in ast.walk(self._tree(code.co_filename)) if _defines(node, code)]
-        if not linecache.getlines(code.co_filename):
+        # Python 3.13 keeps the text of `python -c` as "<string>", which `exec` also uses.
+        if code.co_filename == "<string>" or not linecache.getlines(code.co_filename):
             raise TypeError(
                 f"the source of {code.co_name} is not available, and the SDK compiles source. "
                 "Define it in a file or a notebook cell, not at a prompt or through exec"
