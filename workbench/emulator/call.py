@@ -60,6 +60,10 @@ class Call:
     def fail(self, code: str, message: str) -> NoReturn:
         fail(code, f"{as_written(self.op)}: {message}")
 
+    @property
+    def has_findings(self) -> bool:
+        return bool(self._notes)
+
     def use(self, register: VirtualRegister) -> int | None:
         """Read a register, before `issue`. Its value is None if the run skips the arithmetic."""
         self._after += register.after

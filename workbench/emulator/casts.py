@@ -17,6 +17,7 @@ EXACT_LIMIT = 2**24  # float32 holds every integer up to here
 Bounds = tuple[float, float]
 
 _FLOAT32 = np.dtype(np.float32)
+_HALVES = np.dtype([("lower", "<u2"), ("upper", "<u2")])
 _LARGE_TILE = 2**14
 _E4M3FN_ROUNDS_TO_NAN = 464  # halfway from the largest value, 448, to the code that means NaN
 
@@ -59,9 +60,7 @@ def _round_to_bfloat16(values: np.ndarray) -> np.ndarray:
 
 def _bytes_to_bfloat16(values: np.ndarray) -> np.ndarray:
     """Eight bits fit in its mantissa, so the upper half of the float32 needs no rounding."""
-    bits = values.astype(np.float32, order="C").view(np.uint32)
-    bits >>= 16
-    return bits.astype(np.uint16).view(dtypes.bfloat16.storage)
+    return values.astype("<f4").view(_HALVES)["upper"].view(dtypes.bfloat16.storage)
 
 
 @functools.cache

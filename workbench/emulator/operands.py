@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -13,12 +13,18 @@ from workbench.emulator import dtypes, enums
 from workbench.emulator.call import Call
 from workbench.emulator.dtypes import DType
 from workbench.emulator.operand_values import NUMBERS, broadcast_shape
-from workbench.emulator.placement import check_placements, is_plain, report_partition_broadcast
+from workbench.emulator.placement import (
+    check_placements,
+    gathers,
+    is_plain,
+    report_partition_broadcast,
+)
 from workbench.emulator.signatures import not_a_tensor
 from workbench.emulator.tensor import NkiTensor
 from workbench.trace import ON_CHIP
 
 E = TypeVar("E", bound=Enum)
+T = TypeVar("T")
 
 SBUF = ("sbuf",)
 PSUM = ("psum",)
@@ -29,6 +35,32 @@ INT32_MAX = 2**31 - 1
 
 _FROM_GENERATION = {3: "trn2 and later", 4: "trn3"}
 _MOVE_TO = {"sbuf": "Copy it to SBUF first", "psum": "Allocate it with buffer=nl.psum"}
+
+
+def check_once(
+    call: Call, check: Callable[..., T], tiles: tuple[Any, ...], options: tuple[Any, ...]
+) -> T:
+    """`check(call, *tiles, *options)`, skipped where the same forms of operands have passed it.
+
+    A tiled kernel repeats a few forms many times. `check` may look at nothing but them.
+    """
+    passed = call.core.state.setdefault("passed_checks", {})
+    try:
+        key = (check, options, *map(_form, tiles))
+        if key in passed:
+            return passed[key]
+    except (AttributeError, TypeError):  # no tensor, or a list among the options
+        return check(call, *tiles, *options)
+    result = check(call, *tiles, *options)
+    if not (call.has_findings or gathers(*tiles)):  # an index tile has rules of its own
+        passed[key] = result
+    return result
+
+
+def _form(tile: NkiTensor) -> Hashable:
+    """All that describes a tile, except which buffer it lies in."""
+    buffer, dtype, _, shape, strides, offset, indirect, _ = tile._region
+    return buffer.space, buffer.address, buffer.row_bytes, dtype, shape, strides, offset, indirect
 
 
 def expect_in(call: Call, spaces: tuple[str, ...], **tensors: Any) -> None:

@@ -190,3 +190,24 @@ def test_an_operand_that_is_rewritten_between_products_is_read_afresh(address):
         return total
 
     assert clean(body, np.ones((4, 1), ml_dtypes.bfloat16)).tolist() == [[44, 44]]
+
+
+@pytest.mark.parametrize(
+    ("moving", "options", "words"),
+    [
+        (lambda b: filled((32, 16), 1.0, nl.bfloat16)[:, :8], {}, "moving bfloat16"),
+        (lambda b: filled((32, 16), 1.0, buffer=nl.psum)[:, :8], {}, "moving is in psum"),
+        (lambda b: b[:, :8], {"tile_size": (64, 64)}, "pass both"),
+        (lambda b: b[:, :8], {"tile_size": [64, 64]}, "pass both"),
+    ],
+)
+def test_a_faulty_matmul_is_reported_each_time_after_a_sound_one_like_it(moving, options, words):
+    def body(a, b):
+        dst = tile((4, 8), buffer=nl.psum)
+        nisa.nc_matmul(dst, a, b[:, :8])
+        for _ in range(3):
+            nisa.nc_matmul(dst, a, moving(b), **options)
+        return dst
+
+    (finding,) = run(body, normal(32, 4), normal(32, 16)).findings
+    assert words in finding.message and finding.count == 3

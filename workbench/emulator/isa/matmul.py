@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from workbench.emulator import casts, dtypes, enums, tensor_engine
@@ -10,6 +12,7 @@ from workbench.emulator.operand_values import read_rows
 from workbench.emulator.operands import (
     PSUM,
     SBUF,
+    check_once,
     choose_engine,
     expect_available,
     expect_dtype,
@@ -46,15 +49,8 @@ def nc_matmul(
     name: str | None = None,
 ) -> None:
     """`dst = stationary.T @ moving`, or `dst += ...` when it accumulates."""
-    tensor_engine.check_buffers(call, dst, stationary, moving)
-    perf_mode = expect_member(call, enums.matmul_perf_mode, "perf_mode", perf_mode)
-    tiling = tensor_engine.check_tiling(call, tile_position, tile_size, dst, stationary, moving)
-    depth = 1
-    if perf_mode is enums.matmul_perf_mode.double_row:
-        _check_double_row(call, stationary, moving, tiling["tile_size"])
-        depth = 2
-    tensor_engine.check_sizes(call, dst, stationary, moving, tiling["tile_size"], depth)
-    _check_dtypes(call, dst, stationary, moving, is_transpose)
+    options = (bool(is_transpose), tile_position, tile_size, perf_mode)
+    perf_mode, tiling, depth = check_once(call, _check, (dst, stationary, moving), options)
     if is_transpose and accumulate is None:
         adds: bool | np.ndarray = False
     else:
@@ -72,6 +68,29 @@ def nc_matmul(
         return
     left = _operand(call, stationary, dst, depth, "stationary", is_stationary_onezero)
     tensor_engine.store_product(call, dst, left.T @ right, adds)
+
+
+def _check(
+    call: Call,
+    dst: NkiTensor,
+    stationary: NkiTensor,
+    moving: NkiTensor,
+    is_transpose: bool,
+    tile_position: Any,
+    tile_size: Any,
+    perf_mode: Any,
+) -> tuple[enums.matmul_perf_mode, dict[str, Any], int]:
+    """Returns the mode, the tiling, and the rows of the contraction that a partition holds."""
+    tensor_engine.check_buffers(call, dst, stationary, moving)
+    perf_mode = expect_member(call, enums.matmul_perf_mode, "perf_mode", perf_mode)
+    tiling = tensor_engine.check_tiling(call, tile_position, tile_size, dst, stationary, moving)
+    depth = 1
+    if perf_mode is enums.matmul_perf_mode.double_row:
+        _check_double_row(call, stationary, moving, tiling["tile_size"])
+        depth = 2
+    tensor_engine.check_sizes(call, dst, stationary, moving, tiling["tile_size"], depth)
+    _check_dtypes(call, dst, stationary, moving, is_transpose)
+    return perf_mode, tiling, depth
 
 
 def _operand(
