@@ -12,6 +12,7 @@ from workbench.emulator.host_values import HostValues, PerRank
 from workbench.emulator.legacy import refuse_legacy_kernel
 from workbench.emulator.machine import OWN_FOLDER, Core, Machine
 from workbench.emulator.options import Options
+from workbench.emulator.watchdog import watching
 from workbench.trace import KernelError, Trace
 
 
@@ -52,7 +53,8 @@ def execute(
         )
 
     try:
-        results = machine.run(program)
+        with watching(machine):
+            results = machine.run(program)
         outputs = [host.to_host(results[rank * options.lnc]) for rank, host in enumerate(hosts)]
         for host in hosts:
             host.check_writable()
@@ -81,6 +83,10 @@ def _users_frames(error: Exception) -> TracebackType | None:
     if not theirs:
         return error.__traceback__
     if isinstance(error, KernelError):
+        # Stopped at a loop's jump, a frame may have no line, which IPython cannot show.
+        theirs = [f for f in theirs if f.tb_lineno]
+        if not theirs:
+            return None
         theirs[-1].tb_next = None
     return theirs[0]
 

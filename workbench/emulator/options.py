@@ -13,6 +13,7 @@ from workbench.trace import Trace
 
 MAX_INSTRUCTIONS_VARIABLE = "WORKBENCH_MAX_INSTRUCTIONS"
 MAX_BYTES_VARIABLE = "WORKBENCH_MAX_BYTES"
+MAX_PYTHON_SECONDS_VARIABLE = "WORKBENCH_MAX_PYTHON_SECONDS"
 
 
 class Observer(Protocol):
@@ -45,6 +46,10 @@ def max_instructions() -> int:
     return _limit(MAX_INSTRUCTIONS_VARIABLE, 1_000_000)
 
 
+def _max_python_seconds() -> int:
+    return _limit(MAX_PYTHON_SECONDS_VARIABLE, 10)
+
+
 @dataclass(frozen=True)
 class Options:
     target: Target
@@ -54,3 +59,4 @@ class Options:
     observer: Observer | None = None
     max_instructions: int = field(default_factory=max_instructions)
     max_bytes: int = field(default_factory=max_bytes)
+    max_python_seconds: int = field(default_factory=_max_python_seconds)
