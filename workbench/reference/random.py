@@ -9,7 +9,7 @@ PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _THREEFRY_ROTATIONS = ((10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20))
 _THREEFRY_PARITY = 0x1BD11BDA
 
-_CHUNK = 16384  # blocks at a time: their temporaries stay in the processor's cache
+_CHUNK = 65536  # blocks at a time: their few MB of temporaries stay in the last-level cache
 
 
 def mulhilo32(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
