@@ -12,7 +12,7 @@ TILE_SET_BYTES = 24 * 2**20  # all of trn1's SBUF
 def emulator_time() -> None:
     generator = np.random.Generator(np.random.Philox(0))
     ours, numpy = best_seconds(
-        lambda: wb.random.normal(N, runner="emulator", target="trn1"),
+        lambda: wb.random.normal(N, seed=0, runner="emulator", target="trn1"),
         lambda: generator.standard_normal(N),
         repeats=9,
     )
@@ -21,7 +21,7 @@ def emulator_time() -> None:
 
 def emulator_memory() -> None:
     for n in (N, 4 * N, 16 * N):
-        peak = peak_bytes(lambda n=n: wb.random.normal(n, runner="emulator", target="trn1"))
+        peak = peak_bytes(lambda n=n: wb.random.normal(n, seed=0, runner="emulator", target="trn1"))
         what = f"2^{n.bit_length() - 1} normals: peak memory over the output plus one SBUF"
         report(what, peak / (4 * n + TILE_SET_BYTES), "level as n grows")
 
@@ -30,7 +30,7 @@ def reference_time() -> None:
     from trnrand.nki.dispatch import philox_uniform_cpu
 
     ours, theirs = best_seconds(
-        lambda: wb.random.uniform(N, runner="reference"),
+        lambda: wb.random.uniform(N, seed=0, runner="reference"),
         lambda: philox_uniform_cpu(N, seed=0),
         repeats=15,
     )

@@ -1,6 +1,7 @@
 """The public names with their parameters, and the commands with their flags.
 
-At a release, store `json.dumps(surface())` in fixtures/, from that release's code.
+At a release, store `json.dumps(surface())` in fixtures/, from that release's code, without the
+names that its manual does not show.
 """
 
 import inspect
@@ -10,7 +11,7 @@ from workbench.cli import _parser
 
 
 def surface():
-    run = wb.random.bits(4, runner="emulator")
+    run = wb.random.bits(4, seed=0, runner="emulator")
     modules = (wb, wb.random, wb.reduce, wb.fabric, wb.validation, wb.plot)
     found = {
         f"{module.__name__}.{name}": parameters(getattr(module, name))

@@ -49,7 +49,7 @@ def test_the_aws_extra_excludes_the_placeholders_on_pypi():
 
 def test_importing_the_package_loads_nothing_heavy():
     heavy = {"matplotlib", "scipy", "pandas", "torch", "IPython", "ipywidgets"}
-    script = "import sys, workbench; workbench.random.normal(4); print(*sys.modules)"
+    script = "import sys, workbench; workbench.random.normal(4, seed=0); print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )

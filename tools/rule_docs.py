@@ -49,7 +49,7 @@ def all_rules() -> list[Rule]:
 def _row(rule: Rule) -> str:
     reach = [(severity, rule.where(severity)) for severity in (ERROR, WARNING)]
     cells = (
-        rule.fault + f" (`{rule.compiler_code}`)" * bool(rule.compiler_code),
+        rule.fault,
         ". ".join(f"**{severity}**: {where}" for severity, where in reach if where),
         rule.cure,
         rule.evidence_in_words,

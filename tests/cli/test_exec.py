@@ -70,7 +70,7 @@ def test_an_exception_shows_only_the_programs_frames(workbench_exec):
     lines = done.stderr.splitlines()
     assert done.returncode == 1
     assert "program.py" in lines[1] and "legacy NKI API" in done.stderr
-    assert lines[-1] == "workbench: 0 kernel launches on the emulator, no findings"
+    assert lines[-1] == "workbench: 0 kernel launches on the emulator, so nothing was checked"
 
 
 @pytest.mark.parametrize(
@@ -118,3 +118,42 @@ def test_an_installed_torch_xla_is_left_alone(workbench_exec, tmp_path, monkeypa
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
     done = workbench_exec("import torch_xla; print(torch_xla.real)", "program.py")
     assert done.stdout == "True\n" and "stand-in" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "import workbench as wb; wb.estimate(lambda x: nl.load(x) + 1, wb.Spec((2, 2), 'float32'))",
+        "threading.Timer(0.3, launch, [300]).start()",
+        "atexit.register(launch, 300)",
+        "launch(300); os._exit(0)",
+        "pass",
+    ],
+    ids=["estimate", "late thread", "at exit", "abrupt exit", "no launch"],
+)
+def test_nothing_escapes_a_strict_run(workbench_exec, script):
+    imports = "import atexit, os, threading, nki.language as nl\nfrom kernels import launch\n"
+    done = workbench_exec(imports + script, "--strict", "program.py")
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+
+
+MOVES = """
+import torch, torch_xla, nki, nki.language as nl
+
+@nki.jit
+def increment(x):
+    nl.store(x, nl.add(nl.load(x), 1.0))
+    return x
+
+for device in (torch_xla.device(), "xla"):
+    host = torch.zeros(1, 1)
+    there = host.to(device)
+    before = there.cpu()
+    increment(there.to(device))
+    print(host.item(), before.item(), there.item(), host.cpu() is host)
+"""
+
+
+@pytest.mark.skipif(not find_spec("torch") or find_spec("torch_xla"), reason="needs plain torch")
+def test_a_move_to_the_device_or_back_copies(workbench_exec):
+    assert workbench_exec(MOVES, "program.py").stdout == "0.0 0.0 1.0 True\n" * 2

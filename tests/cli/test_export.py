@@ -1,9 +1,13 @@
 """`workbench export`, and its packages run with nothing of ours but the emulator as `nki`."""
 
 import ast
+import importlib
+import os
 import subprocess
 import sys
 
+import ml_dtypes
+import numpy as np
 import pytest
 
 from workbench.cli import main
@@ -72,9 +76,8 @@ def project(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("library", "lnc"), [("numpy", 2), ("torch", 1)])
-def test_the_packages_run_on_the_emulator_as_nki(project, library, lnc, monkeypatch):
+def test_the_packages_run_on_the_emulator_as_nki(project, library, lnc):
     pytest.importorskip(library)
-    monkeypatch.setenv("NEURON_PLATFORM_TARGET_OVERRIDE", "trn2")
     command = [
         sys.executable,
         "-m",
@@ -109,3 +112,41 @@ def test_an_edited_package_is_never_replaced(tmp_path, capsys):
     assert "exists and differs" in capsys.readouterr().err
     assert edited.read_text() == "# mine"
     assert [path.name for path in tmp_path.iterdir()] == ["rng"]
+
+
+@pytest.fixture
+def exported(project, monkeypatch):
+    monkeypatch.syspath_prepend(project)
+    return lambda name: getattr(importlib.import_module(f"mine.{name}"), name)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("method", ["auto", "onehot", "batched", "sorted"])
+def test_an_inf_or_a_huge_value_stays_in_its_own_bin(exported, method, library):
+    array = pytest.importorskip(library).asarray
+    values, indices = np.ones((256, 2), np.float32), np.arange(256, dtype=np.int32) % 8
+    values[[0, 1, 2, 3, 11, 4, 12, 5], 0] = (
+        np.inf,
+        -np.inf,
+        np.nan,
+        np.inf,
+        -np.inf,
+        3e38,
+        3e38,
+        1e35,
+    )
+    expected = np.zeros((8, 2), np.float32)
+    with np.errstate(all="ignore"):
+        np.add.at(expected, indices, values)
+    sums = exported("segment_sum")(array(values), array(indices), 8, method, axis=0, target="trn1")
+    np.testing.assert_array_equal(sums, expected)
+
+
+@pytest.mark.parametrize(("target", "lnc"), [("trn1", 1), ("trn2", 2)])
+def test_gemm_gives_what_the_built_in_gives(exported, target, lnc):
+    a, b = np.ones((2, 4, 4), np.float32)
+    a[0, 0] = np.inf
+    adds = [{"op": "add", "other": b.astype(dtype)} for dtype in (np.float16, ml_dtypes.bfloat16)]
+    product = exported("gemm")(a, b, adds, target=target, lnc=lnc)  # a finding would warn
+    assert product[:, 0].tolist() == [np.inf, 6, 6, 6]
+    assert "NEURON_PLATFORM_TARGET_OVERRIDE" not in os.environ

@@ -56,7 +56,7 @@ def test_a_bad_variable_is_reported_and_not_raised(lnc, monkeypatch):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_script_is_scanned_however_it_was_saved(lnc, encoding, newline):
     def saved(grid):
         return SCRIPT.format(grid).replace("\n", newline).encode(encoding)
@@ -104,7 +104,7 @@ def test_what_takes_a_run_to_know_is_said(lnc):
 )
 def test_a_notebook_is_read_through_its_magics(lnc, cell, line):
     status, text = lnc("a.ipynb", a_ipynb=notebook("%%bash\nk[1](x)", "broken(", cell))
-    assert (status, text.count("error"), f"a.ipynb cell 4:{line}: error" in text) == (1, 1, True)
+    assert (status, text.count("error"), f"a.ipynb cell 4:{line}: error" in text) == (2, 1, True)
     assert "cell 3:1 is not valid Python" in text
 
 
@@ -124,6 +124,8 @@ def test_a_notebook_can_set_the_variable(lnc):
     ("name", "content", "cause"),
     [
         ("a_py", "def f(:", "a.py:1 is not valid Python"),
+        ("a_py", "x = 1".encode("utf-16"), "is not UTF-8"),
+        ("a_py", "x = 'é'".encode("cp1252"), "is not UTF-8"),
         ("a_ipynb", "{", "JSON is broken"),
         ("a_ipynb", "[1]", "no list of cells"),
     ],

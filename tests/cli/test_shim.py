@@ -103,6 +103,13 @@ def test_mypy_takes_a_kernel_and_refuses_a_misspelt_instruction(shimmed):
     assert '"bufer"' in errors[2]
 
 
+def test_a_full_disk_leaves_the_working_shim(shimmed):
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
+    done = shimmed.run("-B", "-c", f"from workbench.cli import main; {full}; exit(main(['shim']))")
+    assert done.returncode == 2 and "too large" in done.stderr
+    assert shimmed.run("-c", KERNEL).stdout.strip() == "[[2. 2.]]"
+
+
 def test_it_gives_way_to_aws_s_package_and_leaves_nothing_behind(shimmed):
     package = shimmed.site / "nki"
     package.mkdir()

@@ -35,10 +35,10 @@ def test_a_kernel_that_runs_gets_a_warning_whatever_the_evidence():
 
 
 def test_a_finding_gives_the_problem_the_doubt_and_the_cure():
-    contested = rule(documented("a guide", nki="0.3+"), works("a library"), compiler_code="NCC_X1")
+    contested = rule(documented("a guide", nki="0.3+"), works("a library"))
     setting = SimpleNamespace(target="trn1", nki_version="0.7")
     (finding,) = contested.broken(setting, "it is wide", [("k.py", 3), ("k.py", 9)])
-    assert finding.message == "it is wide (NCC_X1). Sources differ: it works in a library. Mend it"
+    assert finding.message == "it is wide. Sources differ: it works in a library. Mend it"
     assert (finding.file, finding.line, len(finding.stack)) == ("k.py", 3, 2)
     assert finding.evidence == "Documented in a guide (NKI 0.3 and later). Works in a library"
     assert contested.broken(SimpleNamespace(target="trn1", nki_version="legacy"), "") == ()

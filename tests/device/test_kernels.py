@@ -38,12 +38,12 @@ def test_random123s_known_answer(runner):
     ("name", "oracle"), [("philox", randomgen.Philox), ("threefry", randomgen.ThreeFry)]
 )
 def test_words(runner, name, oracle):
-    run = wb.random.bits(5000, SEED, STREAM, 3, generator=name, runner=runner)
+    run = wb.random.bits(5000, seed=SEED, stream=STREAM, offset=3, generator=name, runner=runner)
     np.testing.assert_array_equal(output_of(run, runner), words(5003, oracle)[3:])
 
 
 def test_uniforms(runner):
-    run = wb.random.uniform(5000, SEED, STREAM, runner=runner)
+    run = wb.random.uniform(5000, seed=SEED, stream=STREAM, runner=runner)
     np.testing.assert_array_equal(output_of(run, runner), (words(5000) >> 8) * 2.0**-24)
 
 
@@ -52,7 +52,7 @@ def test_normals(runner):
     u = first.astype(np.float32) * np.float32(2**-32) + np.float32(2**-33)
     radius, angle = np.sqrt(-2 * np.log(u.astype(float))), 2 * np.pi * (second >> 8) * 2.0**-24
     expected = np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1).ravel()
-    run = wb.random.normal(5000, SEED, STREAM, runner=runner)
+    run = wb.random.normal(5000, seed=SEED, stream=STREAM, runner=runner)
     # Wide enough for the error that the Scalar engine's log is reported to have near 1.
     np.testing.assert_allclose(output_of(run, runner), expected, rtol=1e-3, atol=1e-4)
 

@@ -35,7 +35,7 @@ def test_a_finding_shows_its_callers_and_its_evidence(tmp_path):
     file = tmp_path / "mine.py"
     file.write_text("def helper():\n    fault()\n\ndef kernel():\n    helper()\n")
     stack = (str(file), 2), *[(str(file), 5)] * 6
-    text = words(wb.Finding.at(stack, "code", "error", "Bad", "A <manual>")._repr_html_())
+    text = words(wb.Finding("code", "error", "Bad", stack, evidence="A <manual>")._repr_html_())
     assert text.count("called from mine.py:5 > 5 helper()") == 4
     assert text.endswith("and from 2 more, which are in .stack Evidence: A <manual>")
 
@@ -68,7 +68,7 @@ def test_every_time_says_whether_it_is_modelled_or_measured():
 
 
 def test_a_run_that_was_not_checked_does_not_claim_to_be_clean():
-    text = words(wb.random.bits(4, runner="reference")._repr_html_())
+    text = words(wb.random.bits(4, seed=0, runner="reference")._repr_html_())
     assert "not checked" in text
     assert "modelled" not in text
 
@@ -93,7 +93,7 @@ def test_a_listing_stays_within_the_file(line, expected):
 def test_cards_and_help_load_no_heavy_library():
     script = (
         "import sys, workbench as wb, workbench.cli\n"
-        "wb.random.bits(4)._repr_html_()\n"
+        "wb.random.bits(4, seed=0)._repr_html_()\n"
         "workbench.cli._parser()\n"
         "print(*{'matplotlib', 'scipy', 'pandas', 'IPython', 'ipywidgets'} & set(sys.modules))"
     )

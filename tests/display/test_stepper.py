@@ -152,7 +152,7 @@ def test_bad_arguments_are_named(options, error, message):
 
 def test_a_run_in_place_of_a_kernel_is_told_what_to_pass():
     with pytest.raises(TypeError, match="takes the kernel and its arguments"):
-        wb.step(wb.random.bits(0))
+        wb.step(wb.random.bits(0, seed=0))
 
 
 def overflows(x):

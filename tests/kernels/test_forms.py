@@ -16,9 +16,11 @@ WORDS = np.arange(8, dtype=np.uint32)
 POINTS = np.ones((2, 40_000), np.float32), np.arange(40_000, dtype=np.int32) % 64
 SQUARE = np.ones((4, 4), np.float32)
 CALLS = {
-    "normal": lambda **how: wb.random.normal(9, **how),
-    "bytes": lambda **how: wb.random.uniform(9, method="bytes", **how),
-    "threefry": lambda **how: wb.random.bits(9, generator="threefry", method="halves", **how),
+    "normal": lambda **how: wb.random.normal(9, seed=0, **how),
+    "bytes": lambda **how: wb.random.uniform(9, seed=0, method="bytes", **how),
+    "threefry": lambda **how: wb.random.bits(
+        9, seed=0, generator="threefry", method="halves", **how
+    ),
     "philox4x32": lambda **how: wb.random.philox4x32(WORDS[:4], WORDS[:2], 2, **how),
     "blocked": lambda **how: segment_sum(*POINTS, 64, Blocked(32768, 2, 8), **how),
     "sorted": lambda **how: segment_sum(SQUARE, WORDS[:4], 9, "sorted", axis=0, **how),
@@ -38,7 +40,7 @@ def test_no_form_without_precedent(name, chip):
 
 
 def test_the_conservative_generator_reads_only_whole_words_and_leaves_tensor_alone():
-    trace = wb.random.normal(1000, method="limbs11").trace
+    trace = wb.random.normal(1000, seed=0, method="limbs11").trace
     assert {region.itemsize for i in trace for region in i.reads + i.writes} == {4}
     assert "tensor" not in {instruction.engine for instruction in trace}
 

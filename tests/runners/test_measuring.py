@@ -22,7 +22,7 @@ def test_one_launch_gives_the_times_and_a_profile_at_the_users_lines(machine, mo
     assert len(machine.records("launches")) == 1 and not run.findings
     assert measured.device_ns == measured.profile.total_ns == pytest.approx(DEVICE_NS)
     assert 40e6 <= measured.compile_ns <= measured.cold_ns  # the stand-in compiles for 50 ms
-    assert measured.warm_ns is None and 0 <= measured.host_ns < measured.cold_ns
+    assert 0 <= measured.host_ns < measured.cold_ns
     assert re.search(r"modelled.*\ndevice 12.5 us measured, host", repr(run))
     (row,) = measured.profile.by_line
     assert row.busy_ns == 400 and "nl.multiply" in linecache.getline(row.file, row.line)

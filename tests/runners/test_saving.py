@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import runpy
 import zipfile
 from pathlib import Path
 
@@ -19,7 +20,7 @@ import nki.language as nl
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-v1.wbrun"
 STEP = MeasuredInstruction("vector", 0, "TENSOR_SCALAR", 10.0, 70.0, "kernel.py", 7)
 PROFILE = Profile(1500.0, {"vector": 60.0}, (STEP,), "trn2.3xlarge", ("a note",))
-MEASURED = Measurement(1500.0, 4e9, None, 3e9, PROFILE)
+MEASURED = Measurement(1500.0, 4e9, 3e9, PROFILE)
 
 
 def looping(x):
@@ -75,10 +76,10 @@ def path(tmp_path):
         lambda: wb.run(double, np.full((2, 4), 2**24 + 1, np.int32)),
         lambda: wb.run(gather, ramp(), np.array([[3], [0]], np.int32)),
         lambda: wb.run(double, wb.PerRank([ramp(), -ramp()])),
-        lambda: wb.random.normal(1000, target="trn2", lnc=2),
+        lambda: wb.random.normal(1000, seed=0, target="trn2", lnc=2),
         lambda: wb.run(looping, ramp(), target="trn2"),
-        lambda: wb.random.bits(0),
-        lambda: wb.random.bits(5, runner="reference"),
+        lambda: wb.random.bits(0, seed=0),
+        lambda: wb.random.bits(5, seed=0, runner="reference"),
         lambda: wb.reduce.segment_sum(1, np.arange(300) % 7, 7, shards=2),
     ],
 )
@@ -86,9 +87,11 @@ def test_a_run_comes_back_whole(make, tmp_path):
     run = make()
     wb.save(run, tmp_path / "run")
     loaded = wb.load(tmp_path / "run")
+    assert loaded._repr_html_() == run._repr_html_()
+    if run.trace is not None:
+        run.trace.sources = loaded.trace.sources  # of which only a part is stored
     assert contents(loaded) == contents(run)
     assert repr(loaded.timeline) == repr(run.timeline)
-    assert loaded._repr_html_() == run._repr_html_()
 
 
 def test_every_kind_of_output_and_measured_times_come_back(tmp_path):
@@ -112,11 +115,12 @@ def test_a_file_of_version_1_opens():
     assert "tensor_scalar" in run.trace.source_line(run.trace[1].file, run.trace[1].line)
     assert run.timeline.total_ns > 0
     assert run.trace[1].stack == ((run.trace[1].file, run.trace[1].line),)
-    assert run.measured.compile_ns == run.measured.cold_ns - run.measured.warm_ns
+    assert run.measured.device_ns + run.measured.host_ns == 2_000_000  # its warm call
 
 
-def test_a_file_of_version_2_opens():
-    run = wb.load(FIXTURE.with_name("run-v2.wbrun"))  # its times and profile are made up too
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_file_of_a_later_version_opens(version):
+    run = wb.load(FIXTURE.with_name(f"run-v{version}.wbrun"))  # with made-up times too
     (finding,) = run.findings
     assert (finding.code, finding.accepted) == ("non-finite", True) and "IEEE" in finding.evidence
     assert finding.stack == (("kernels.py", 6), ("kernels.py", 13))
@@ -136,8 +140,8 @@ def test_a_failed_save_leaves_the_old_file(path, output):
 
 
 def test_a_newer_file_says_to_upgrade(path):
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
-        wb.load(rewritten(path, "header.json", lambda header: header.update(version=3)))
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
+        wb.load(rewritten(path, "header.json", lambda header: header.update(version=4)))
 
 
 def test_damage_anywhere_is_refused_or_harmless(path):
@@ -164,6 +168,7 @@ def test_damage_anywhere_is_refused_or_harmless(path):
         lambda run: run["trace"]["instructions"][0].update(core=1),
         lambda run: run["trace"]["regions"][0].update(strides=[]),
         lambda run: run["trace"]["regions"][0].update(shape=[4, 10**12]),
+        lambda run: run["trace"]["regions"][0].update(shape=[1], strides=[1], offset=32),
         lambda run: run["trace"]["buffers"][0].update(row_bytes=0),
         lambda run: run["trace"].update(target="trn9"),
     ],
@@ -188,3 +193,33 @@ def test_mistaken_arguments_are_named(path):
         wb.save(wb.load(path), path.parent)
     with pytest.raises(FileNotFoundError):
         wb.load(path.parent / "missing")
+
+
+SCRIPT = """
+import workbench as wb, nki.language as nl
+TOKEN = "made-up secret"
+
+def main(x):
+    password = "made-up password"
+
+    def helper(x):
+        return nl.load(x)  # kept
+
+    def copy(x):
+        out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+        nl.store(out, helper(x))
+        return out
+
+    return wb.run(copy, x)
+"""
+
+
+def test_only_the_functions_on_the_stacks_are_stored(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    run = runpy.run_path(str(tmp_path / "script.py"))["main"](ramp())
+    wb.save(run, tmp_path / "run")
+    with zipfile.ZipFile(tmp_path / "run") as archive:
+        assert not any(b"made-up" in archive.read(name) for name in archive.namelist())
+    loaded = wb.load(tmp_path / "run")
+    assert loaded.trace.source_line(*loaded.trace[0].stack[0]) == "return nl.load(x)  # kept"
+    assert repr(loaded.timeline.by_function) == repr(run.timeline.by_function)

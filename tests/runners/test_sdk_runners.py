@@ -273,7 +273,8 @@ def dropout(tile):
     ("work", "dtype", "error", "differs"),
     [
         (tanh, np.float32, 1e-5, False),
-        (tanh, np.float32, 1e-2, True),
+        (tanh, np.float32, 9e-4, False),
+        (tanh, np.float32, 1.1e-3, True),
         (tanh, np.float32, np.nan, True),
         (tanh, ml_dtypes.bfloat16, 1e-2, False),
         (tanh, ml_dtypes.bfloat16, 0.1, True),

@@ -59,7 +59,7 @@ def test_the_machine_images_newest_working_environment_is_found(laptop):
 def test_a_named_runner_without_an_sdk_is_refused(laptop, monkeypatch, runner):
     monkeypatch.setenv("WORKBENCH_SDK_PYTHON", str(laptop.folder / "absent"))
     with pytest.raises(ValueError, match=r"needs AWS's Neuron SDK.*does not start"):
-        wb.random.bits(4, runner=runner)
+        wb.random.bits(4, seed=0, runner=runner)
 
 
 def test_an_sdk_that_is_too_old_is_refused_until_it_is_repaired(laptop, monkeypatch):
@@ -105,7 +105,7 @@ def test_under_auto_a_failed_operation_falls_back_with_a_warning(failing_device)
 
 def test_a_call_past_the_emulators_limit_is_refused_and_does_not_fall_back(laptop):
     with pytest.raises(wb.KernelError, match=r"emulator-limit.*WORKBENCH_MAX_"):
-        wb.random.normal(2**30)
+        wb.random.normal(2**30, seed=0)
 
 
 @pytest.mark.parametrize(
@@ -199,4 +199,4 @@ def test_both_can_be_passed():
 
 def test_a_built_in_is_never_legacy():
     with pytest.raises(ValueError, match="cannot be 'legacy'"):
-        wb.random.bits(4, nki_version="legacy")
+        wb.random.bits(4, seed=0, nki_version="legacy")

@@ -41,6 +41,6 @@ def test_a_comment_accepts_a_finding():
 
 def test_what_was_never_checked_is_not_clean():
     with pytest.raises(AssertionError, match="not checked"):
-        assert_clean(wb.random.bits(4, runner="reference"))
+        assert_clean(wb.random.bits(4, seed=0, runner="reference"))
     with pytest.raises(TypeError, match="not a ndarray"):
         assert_clean(ramp())

@@ -87,7 +87,7 @@ def test_special_values_integers_and_shapes():
 
 
 def test_a_tolerance_lets_rounding_pass_but_no_more():
-    call = {"n": 64, "runners": ["reference", "emulator"]}
+    call = {"n": 64, "seed": 0, "runners": ["reference", "emulator"]}
     assert not wb.compare(wb.random.normal, **call, rtol=1e-9).agree
     close = wb.compare(wb.random.normal, **call, atol=1e-4)
     assert close.agree and "close" in repr(close)

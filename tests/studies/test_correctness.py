@@ -85,7 +85,7 @@ def test_nan_on_both_sides_is_right_but_is_mentioned():
 
 def test_the_largest_and_the_overall_error_are_given():
     result = verdict(np.float32([3, 4.5]), np.float32([3, 4]))
-    assert (result.max_error, result.overall_error) == (0.5, 0.1)
+    assert result.max_error == 0.5
     assert result.message.endswith("The largest error is 0.5, and the overall error 10%")
 
 
@@ -148,3 +148,79 @@ def test_a_masks_huge_values_do_not_widen_the_tolerance():
 def test_values_that_underflow_in_the_outputs_dtype_are_right():
     expected = np.exp(-np.arange(60.0))
     assert verdict(expected.astype(np.float16), expected).correct
+
+
+SCORES = np.random.default_rng(0).standard_normal((128, 128)).astype(np.float32)
+AT = np.arange(128)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("masks", [(-1e9, -1e9), (-1e4, -3e38), (-100, -1e4), (1e30, -1e9)])
+def test_several_masks_do_not_widen_the_tolerance(masks, dtype):
+    mask = np.float32((AT[None] > AT[:, None]) * masks[0] + (AT >= 32) * masks[1])
+    assert verdict((SCORES + mask).astype(dtype), SCORES + mask).correct
+    for factor in (0, 1.1, 1000):
+        assert not verdict((factor * SCORES + mask).astype(dtype), SCORES + mask).correct
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("size", [1e-3, 1e-5, 1e-9])
+@pytest.mark.parametrize("part", [np.s_[:32], np.s_[:, 96:]], ids=["rows", "columns"])
+def test_small_lines_are_judged_by_their_own_size(part, size, dtype):
+    expected = SCORES.copy()
+    expected[part] *= size
+    assert verdict(expected.astype(dtype), expected).correct
+    for factor in (0, 0.5, -1):
+        output = expected.copy()
+        output[part] *= factor
+        assert not verdict(output.astype(dtype), expected).correct
+
+
+@pytest.mark.parametrize("shape", [(128, 128), (-1,), (-1, 1)])
+def test_a_stretch_of_small_values_may_not_be_zeros(shape):
+    expected, output = SCORES.copy(), SCORES.copy()
+    expected[:32, :32] *= 1e-3
+    output[:32, :32] = 0
+    assert not verdict(bfloat16(output).reshape(shape), expected.reshape(shape)).correct
+
+
+def test_a_row_that_is_zero_in_theory_may_hold_rounding_errors():
+    expected, output = SCORES.astype(np.float64), SCORES.copy()
+    expected[0] *= 1e-16
+    output[0] *= 1e-3
+    assert verdict(bfloat16(output), expected).correct
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3, ml_dtypes.float8_e5m2])
+def test_float8_may_be_one_step_off_and_no_more(dtype):
+    expected = 1 / (1 + np.exp(-0.2 * SCORES))
+    assert verdict(bfloat16(expected).astype(dtype), expected).correct
+    assert verdict(bfloat16(expected).astype(dtype), expected.astype(dtype)).correct
+    for factor in (0, 0.5, 0.7, 1.5):
+        assert not verdict((factor * expected).astype(dtype), expected).correct
+
+
+def test_a_result_that_underflows_altogether_is_wrong():
+    assert not verdict(np.zeros(8, np.float16), np.full(8, 1e-9)).correct
+
+
+def test_64_bit_integers_are_compared_exactly():
+    result = verdict(np.int64([2**60]), np.int64([2**60 + 100]))
+    assert (result.correct, result.max_error) == (False, 100)
+    assert f"{2**60}, expected {2**60 + 100}" in result.message
+    assert not verdict(np.uint64([2**63 + 1]), np.float64([2**63])).correct
+    assert verdict(np.int64([2**60]), np.uint64([2**60 + 100]), atol=100).correct
+
+
+def test_a_complex_reference_is_refused():
+    with pytest.raises(TypeError, match="complex"):
+        verdict(np.float32([1]), np.complex64([1 + 1j]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "within", "beyond"),
+    [(np.float32, 1.9e-4, 2.1e-4), (np.float16, 0.004, 0.006), (ml_dtypes.bfloat16, 0.035, 0.045)],
+)
+def test_the_default_tolerance_is_the_manuals(dtype, within, beyond):
+    assert verdict(np.ones(4, dtype), np.full(4, 1 + within)).correct
+    assert not verdict(np.ones(4, dtype), np.full(4, 1 + beyond)).correct

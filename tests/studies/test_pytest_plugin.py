@@ -98,3 +98,58 @@ def test_a_bad_baseline_is_named(old, new, words, tmp_path):
     (tmp_path / "bad").write_text(STORED.read_text().replace(old, new))
     with pytest.raises(ValueError, match=words):
         Baseline.read(tmp_path / "bad")
+
+
+ESCAPES = """\
+import subprocess, sys, threading, unittest
+import numpy as np, pytest, workbench as wb, nki.language as nl
+
+def bad(x):
+    out = nl.ndarray(x.shape, x.dtype, nl.shared_hbm)
+    nl.store(out, nl.load(x) / 2)
+    return out
+
+X = np.ones((128, 8), np.float32)
+
+def test_estimate(): wb.estimate(bad, X)
+def test_sweep(): wb.sweep(bad, {"lnc": [1]}, wb.Spec(X.shape, X.dtype), progress=False)
+def test_thread(): threading.Timer(0.2, wb.run, [bad, X]).start()
+def test_failure_in_a_thread(): threading.Thread(target=wb.run, args=(lambda x: x[999], X)).start()
+def test_child():
+    subprocess.run([sys.executable, "-c", "from test_kernels import *; wb.run(bad, X)"])
+
+class TestUnit(unittest.TestCase):
+    def test_subtest(self):
+        with self.subTest(): wb.run(bad, X)
+
+@pytest.fixture
+def after():
+    yield
+    wb.run(bad, X)
+def test_teardown(after): pass
+
+@pytest.fixture(scope="module")
+def shared(): return wb.run(bad, X)
+def test_skipped(shared): pytest.skip("no device")
+def test_shared_fixture_after_a_skip(shared): pass
+def test_innocent(): pass
+"""
+
+
+def test_nothing_escapes_a_strict_run(run_pytest, tmp_path):
+    (tmp_path / "test_kernels.py").write_text(ESCAPES)
+    status, output = run_pytest("--workbench-strict", "-rA")
+    passed = [line for line in output.splitlines() if line.startswith("PASSED")]
+    assert (status, passed) == (1, ["PASSED test_kernels.py::test_innocent"])
+
+
+def test_a_renamed_kernel_is_held_to_the_time_of_the_old_one(run_pytest, tmp_path):
+    options = "--workbench-baseline=times.json", "-k", "copies"
+    assert run_pytest(*options, "--workbench-update-baseline")[0] == 0
+    tests = tmp_path / "test_kernels.py"
+    tests.write_text(TESTS.replace(" copies(", " renamed(").replace("(copies,", "(renamed,"))
+    assert run_pytest(*options, "--workbench-strict")[0] == 0
+    status, output = run_pytest(*options, times=9)
+    assert status == 1 and "renamed on trn1, LNC 1, in place of copies on trn1" in output
+    tests.write_text(TESTS.replace("test_copies", "test_copies_again"))
+    assert run_pytest(*options, "--workbench-strict")[0] == 1

@@ -50,11 +50,13 @@ def run(arguments: argparse.Namespace) -> int:
     with report_writer(arguments) as write:
         for file in list[Path | None](files) or [None]:
             try:
-                text, found = _check(file, arguments.grid, settings)
+                text, found, is_whole = _check(file, arguments.grid, settings)
             except (ValueError, OSError) as error:
                 print(f"workbench: {error}", file=sys.stderr)
                 unreadable.append(str(file))
                 continue
+            if not is_whole:
+                unreadable.append(str(file))
             print(text)
             texts.append(text)
             findings += found
@@ -88,18 +90,18 @@ def _files(path: Path) -> list[Path]:
 
 def _check(
     file: Path | None, others: list[Launch], settings: Settings
-) -> tuple[str, list[Finding]]:
-    """The report on one file, or on the command line's launches alone, and its findings."""
+) -> tuple[str, list[Finding], bool]:
+    """The report on a file or on the given launches alone, its findings, and if all was read."""
     target, version = settings.target, settings.nki_version
     if file is None:
         report = check_launches(target, others or [Launch("kernel", None)], None, version)
-        return repr(report), report.findings
+        return repr(report), report.findings, True
     found = scan(file, os.environ)
     report = check_launches(target, found.launches + others, found.env, version, found.notes)
     report = replace(report, findings=mark_accepted(report.findings, found.sources))
     # Code scanning drops a finding without a place, as one about a setting is.
-    findings = [f if f.file else replace(f, file=str(file)) for f in report.findings]
+    findings = [f if f.file else replace(f, stack=((str(file), 0),)) for f in report.findings]
     if report.kernels or findings:
-        return f"{file}: {report}", findings
+        return f"{file}: {report}", findings, found.is_whole
     notes = [f"note: {note}" for note in found.notes]
-    return "\n".join([f"{file}: no kernel launch found", *notes]), []
+    return "\n".join([f"{file}: no kernel launch found", *notes]), [], found.is_whole

@@ -1,7 +1,7 @@
 """List each use of the legacy API, neuronxcc.nki, with what replaces it.
 
 Scripts and notebooks are read, never run or changed. Exits with 1 if there is anything to port, and
-with 2 if a file cannot be read.
+with 2 if a file or a cell cannot be read.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 from workbench.analysis.source.scripts import read_pieces
+from workbench.core.text import counted
 from workbench.emulator.frontends.legacy.porting import Porter
 
 
@@ -31,10 +32,14 @@ def _report(file: Path) -> int:
     porter, count = Porter(), 0
     for piece in pieces:
         if piece.tree is None:
-            print(f"workbench: skipped, as {piece.problem}", file=sys.stderr)
+            print(f"workbench: not checked, as {piece.problem}", file=sys.stderr)
             continue
         for use in porter.uses_in(piece.tree):
             print(f"{piece.place}:{use.line}: {use.what}. {use.advice}")
             count += 1
-    print(f"{file}: {count or 'no'} legacy use{'s' * (count != 1)}")
+    uses = counted(count, "legacy use")
+    if unread := sum(piece.tree is None for piece in pieces):
+        print(f"{file}: {counted(unread, 'cell')} could not be read, and the rest have {uses}")
+        return 2
+    print(f"{file}: {uses if count else 'no legacy uses'}")
     return int(count > 0)

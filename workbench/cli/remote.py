@@ -10,6 +10,7 @@ import argparse
 import importlib.util
 import shlex
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from workbench.core.arguments import integer
@@ -30,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--warm", action="store_true", help="run the command twice: cold, then with warm caches")
     add("--keep-running", action="store_true", help="do not stop an instance that this started")
     add("--timeout", type=int, default=3600, metavar="SECONDS", help="for each pass (default 3600)")
+    add("--include", type=Path, action="append", default=[], metavar="PATH", help="send this too")
     add("--region", help="default: your AWS configuration's")
     add("--profile", help="default: your AWS configuration's")
     add("--template", action=_PrintTemplate, nargs=0, help="print a CloudFormation template")
@@ -49,4 +51,4 @@ def run(arguments: argparse.Namespace) -> int:
     from workbench.runners.remote.stages import Request, run_remotely
 
     options = arguments.warm, arguments.keep_running, arguments.region, arguments.profile
-    return run_remotely(Request(arguments.name, command, seconds, *options))
+    return run_remotely(Request(arguments.name, command, seconds, *options, arguments.include))

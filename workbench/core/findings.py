@@ -29,31 +29,32 @@ def short_place(file: str, line: int) -> str:
     return f"{short_name(file)}:{line}"
 
 
+class Placed:
+    """Something that the user's code did. Its place is the innermost line of its `stack`."""
+
+    __slots__ = ()
+    stack: Stack
+
+    @property
+    def file(self) -> str:
+        return self.stack[0][0] if self.stack else ""
+
+    @property
+    def line(self) -> int:
+        return self.stack[0][1] if self.stack else 0
+
+
 @dataclass(frozen=True, repr=False)
-class Finding(Showable):
+class Finding(Placed, Showable):
     """One fault. An error stops the compiler or device; a warning runs but is probably wrong."""
 
     code: str
     severity: str
     message: str
-    file: str = ""
-    line: int = 0
+    stack: Stack = ()
     count: int = 1
-    stack: Stack = ()  # starts with (file, line)
     evidence: str = ""  # the source of the rule
     accepted: bool = False  # by a `# workbench: allow[code]` comment
-
-    def __post_init__(self) -> None:
-        place = ((self.file, self.line),) if self.file else ()
-        stack = tuple((file, line) for file, line in self.stack)
-        object.__setattr__(self, "stack", stack if stack[:1] == place else place)
-
-    @classmethod
-    def at(
-        cls, stack: Stack, code: str, severity: str, message: str, evidence: str = ""
-    ) -> Finding:
-        file, line = stack[0] if stack else ("", 0)
-        return cls(code, severity, message, file, line, 1, stack, evidence)
 
     @property
     def summary(self) -> str:

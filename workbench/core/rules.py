@@ -69,7 +69,6 @@ class Rule:
     evidence: Sequence[Evidence]
     _: KW_ONLY
     runs: bool = False  # the kernel compiles and runs all the same, so this is never an error
-    compiler_code: str = ""  # the compiler's own, where a released `code` differs from it
 
     def severity(self, target: Target | str, nki_version: str) -> str | None:
         """None where no evidence covers this chip and version: there the rule does not hold."""
@@ -114,7 +113,7 @@ class Rule:
     ) -> Finding:
         """For a breach that leaves nothing to compute, which is an error wherever it happens."""
         message = self._message(problem, "", cure)
-        return Finding.at(tuple(stack), self.code, ERROR, message, self.evidence_in_words)
+        return Finding(self.code, ERROR, message, tuple(stack), 1, self.evidence_in_words)
 
     def fatal(
         self, problem: str, stack: Sequence[tuple[str, int]] = (), cure: str | None = None
@@ -122,8 +121,6 @@ class Rule:
         return KernelError([self.finding(problem, stack, cure)])
 
     def _message(self, problem: str, doubt: str, cure: str | None) -> str:
-        if self.compiler_code:
-            problem += f" ({self.compiler_code})"
         return ". ".join(filter(None, (problem, doubt, self.cure if cure is None else cure)))
 
     def _doubt(self, target: Target | str, nki_version: str) -> str:
@@ -148,4 +145,4 @@ def _breach(
     if severity is None:
         return ()
     message = rule._message(problem, rule._doubt(target, nki_version), cure)
-    return (Finding.at(stack, rule.code, severity, message, rule.evidence_in_words),)
+    return (Finding(rule.code, severity, message, stack, 1, rule.evidence_in_words),)

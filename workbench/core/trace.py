@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from workbench.core.findings import Finding, Stack, short_place
+from workbench.core.findings import Finding, Placed, Stack, short_place
 from workbench.core.showable import Showable
 from workbench.core.values.dtypes import as_dtype
 
@@ -28,7 +28,7 @@ Iterations = tuple[tuple[int, int], ...]
 
 
 @dataclass(slots=True, eq=False)
-class Buffer:
+class Buffer(Placed):
     """One allocation: `partitions` rows of `row_bytes` each. HBM has a single row."""
 
     id: int
@@ -42,8 +42,6 @@ class Buffer:
     address: tuple[int, int] | None = None  # (partition, byte), where the kernel chose it
     core: int = 0  # the core that allocated it first
     rank: int = 0
-    file: str = ""
-    line: int = 0
     stack: Stack = ()
     loops: Iterations = ()
 
@@ -121,7 +119,7 @@ def whole(buffer: Buffer) -> Region:
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Instruction:
+class Instruction(Placed):
     """One `nki.isa` or `nki.collectives` call."""
 
     op: str
@@ -129,15 +127,13 @@ class Instruction:
     reads: tuple[Region, ...]  # operands in signature order, then the tiles of any indices
     writes: tuple[Region, ...]
     attrs: Mapping[str, Any]  # each parameter as a JSON value, and what the emulator made of them
-    file: str
-    line: int
+    stack: Stack
     core: int = 0
     rank: int = 0
     name: str = ""
     stage: str = ""
     after: tuple[int, ...] = ()  # positions of instructions that it waits for, beyond its data
     notes: tuple[Finding, ...] = ()  # what showed as it ran
-    stack: Stack = ()
     loops: Iterations = ()
 
     @property

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import importlib.metadata
 import re
-import tempfile
 from pathlib import Path
 
+from workbench.core.process.files import write_tree
 from workbench.core.release import __version__
 
 _ROOT = Path(__file__).parent.parent
@@ -41,12 +41,7 @@ def export(name: str, folder: Path) -> Path:
             return package
         raise FileExistsError(f"{package} exists and differs. Move it away, or use another folder")
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".workbench-", dir=folder) as scratch:
-        draft = Path(scratch, name)
-        for path, text in files.items():
-            (draft / path).parent.mkdir(parents=True, exist_ok=True)
-            (draft / path).write_bytes(text)
-        draft.rename(package)
+    write_tree(package, files)
     return package
 
 

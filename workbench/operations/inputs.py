@@ -7,7 +7,6 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from workbench.core.findings import KernelError
 from workbench.core.platform.environment import MAX_INSTRUCTIONS_VARIABLE, max_instructions
 from workbench.core.values.arrays import Spec, as_array
 from workbench.emulator.machine.cores.faults import EMULATOR_LIMIT
@@ -58,17 +57,13 @@ def expect_data(settings: Settings, *operands: Any) -> None:
         raise TypeError("a Spec has no data: pass an array, or use wb.estimate")
 
 
-class PastLimit(KernelError, ValueError):
-    """A refusal before the launch, which callers may also know as the emulator's own."""
-
-
 def expect_within_limit(what: str, steps: int) -> None:
     if steps > max_instructions():
         problem = (
             f"{what} takes at least {steps:,} instructions and allocations, past the limit of "
             f"{max_instructions():,}. If that is meant, raise {MAX_INSTRUCTIONS_VARIABLE}"
         )
-        raise PastLimit(EMULATOR_LIMIT.fatal(problem, ()).findings)
+        raise EMULATOR_LIMIT.fatal(problem)
 
 
 def dtype_of(operand: Operand) -> np.dtype[Any]:

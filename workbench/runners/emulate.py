@@ -18,7 +18,7 @@ from workbench.emulator.machine.cores.objects import NKIObject
 from workbench.emulator.machine.cores.options import Observer, Options
 from workbench.emulator.machine.execution import execute, new_trace
 from workbench.emulator.machine.memory.tensor import Tensor
-from workbench.runners.launch_log import listeners, log_launch
+from workbench.runners.launch_log import is_heard, log_launch
 from workbench.runners.non_finite import non_finite_findings
 from workbench.runners.run import Run
 from workbench.runners.settings import Settings
@@ -56,17 +56,16 @@ def emulate(
         # A trace that ran into a limit is huge, and checking it would only delay the message.
         if error.findings[0].code != "emulator-limit":
             error.findings[:] = _with_earlier(error.findings, find(finished=False))
-        if settings.computes:
-            log_launch(error.findings)
+        log_launch(trace, error.findings, finished=False)
         raise
     run = Run(trace.kernel, output, "emulator", trace.target, trace.lnc, trace.nki_version, trace)
     if settings.computes:
         run.findings = find()
-        log_launch(run.findings)
+        log_launch(trace, run.findings)
     else:
         run.timeline = schedule(trace, settings.target, find)
-    for listener in listeners:
-        listener(trace, run.findings)
+        if is_heard():
+            log_launch(trace, run.timeline.findings)
     return run
 
 

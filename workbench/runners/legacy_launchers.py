@@ -32,7 +32,6 @@ class ModelledLatency:
     """Stands for the latencies of a benchmark. It is the model's, so all percentiles are equal."""
 
     total_ns: float
-    is_modelled: bool = True
 
     def get_latency_percentile(self, percentile: int) -> float:
         """In microseconds."""

@@ -15,9 +15,10 @@ from workbench.core.process.reach import package_of
 from workbench.emulator.frontends.import_help import LastFinder
 from workbench.emulator.frontends.table import APIS
 from workbench.runners import jit, legacy_launchers
-from workbench.runners.launch_log import LOG_VARIABLE
 
 _LAUNCHERS = {"neuronxcc.nki": legacy_launchers}  # any other API gets those of `nki`
+
+EXEC_VARIABLE = "WORKBENCH_EXEC"  # set for the processes under `workbench exec`
 
 
 @functools.cache
@@ -79,7 +80,7 @@ def _neuronxcc_is_placeholder() -> bool:
 
 
 def provide_nki() -> None:
-    if LOG_VARIABLE in os.environ:
+    if EXEC_VARIABLE in os.environ:
         install_emulator()
     if not _real_nki_imports():
         _install("nki")

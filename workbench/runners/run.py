@@ -25,15 +25,12 @@ class Measurement:
 
     device_ns: float  # the kernel on the device, by the profiler
     cold_ns: float  # the whole call, by the host's clock: it compiles
-    warm_ns: float | None = None  # only in older run files: the SDK compiles on every call
     compile_ns: float | None = None  # from the call until the compiler had written its NEFF
     profile: Profile | None = None
 
     @property
     def host_ns(self) -> float | None:
         """What the call spent on neither compiling nor the kernel: set-up, loading, transfers."""
-        if self.warm_ns is not None:
-            return max(self.warm_ns - self.device_ns, 0.0)
         if self.compile_ns is not None:
             return max(self.cold_ns - self.compile_ns - self.device_ns, 0.0)
         return None
@@ -44,7 +41,6 @@ class Measurement:
             "host": self.host_ns,
             "compile": self.compile_ns,
             "cold call": self.cold_ns,
-            "warm call": self.warm_ns,
         }
         known = ((name, ns) for name, ns in parts.items() if ns is not None)
         return ", ".join(f"{name} {duration(ns)} measured" for name, ns in known)

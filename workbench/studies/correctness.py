@@ -8,20 +8,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from workbench.analysis.dependence import last_write
 from workbench.core.text import counted
 from workbench.core.trace import Region, Trace, whole
 from workbench.core.values.arrays import as_array
-from workbench.core.values.comparing import index_of_largest, mismatches, tensors_in
+from workbench.core.values.comparing import distances, index_of_largest, mismatches, tensors_in
 from workbench.core.values.nested import map_leaves
 from workbench.runners.run import Run
-
-_TIGHTEST_DEFAULT = 1e-4
-_ROUNDINGS_ALLOWED = 2.5
-_FLUSHED = float(np.finfo(np.float32).smallest_normal)
+from workbench.studies.tolerances import default_atol, default_rtol
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,21 +27,22 @@ class Output:
     name: str
     actual: np.ndarray
     expected: np.ndarray
-    dtype: np.dtype[Any]  # the kernel's own
+    given: tuple[np.ndarray, np.ndarray]  # the two in their own dtypes, which keep 64-bit integers
     rtol: float
     atol: np.ndarray  # which broadcasts against the values
     region: Region | None  # where the trace has it
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.given[0].dtype
+
     @cached_property
     def wrong(self) -> np.ndarray:
-        return mismatches(self.expected, self.actual, self.rtol, self.atol)
+        return mismatches(self.given[1], self.given[0], self.rtol, self.atol)
 
     def errors(self, values: np.ndarray, base: np.ndarray | None = None) -> np.ndarray:
         """How far `values` are from the reference or from `base`: NaN beside a NaN."""
-        base = self.expected if base is None else base
-        with np.errstate(invalid="ignore"):
-            same = (values == base) | (np.isnan(values) & np.isnan(base))
-            return np.where(same, 0.0, np.abs(values - base))
+        return distances(self.given[1] if base is None else base, values)
 
     def in_tolerances(self, errors: np.ndarray) -> np.ndarray:
         """The errors over what is allowed at each element, or as they are where none is."""
@@ -60,7 +57,6 @@ class Verdict:
     message: str
     max_error: float = math.nan  # the largest absolute difference
     stored_by: int | None = None  # the position of the instruction that wrote the first wrong value
-    overall_error: float = math.nan  # the differences' root mean square, over the reference's
     outputs: tuple[Output, ...] = ()  # none if their number or their shapes are wrong
 
     def __repr__(self) -> str:
@@ -120,64 +116,32 @@ def paired(
     atol: float | None,
     region: Region | None = None,
 ) -> Output:
-    if rtol is None and actual.dtype.kind in "iub":
-        rtol = 0.0
-    elif rtol is None:
-        rtol = max(_TIGHTEST_DEFAULT, _ROUNDINGS_ALLOWED * float(ml_dtypes.finfo(actual.dtype).eps))
+    rtol = default_rtol(actual.dtype) if rtol is None else rtol
+    given = np.atleast_1d(actual, expected)
     with np.errstate(invalid="ignore"):
-        got, want = np.atleast_1d(actual.astype(np.float64), expected.astype(np.float64))
-    # A sum that cancels is off by a share of its terms, not of itself. A fixed figure would not
-    # do: it passes zeros for an output whose values are all small, as a softmax's are.
-    allowed = rtol * _usual_size(want) if atol is None and rtol else np.asarray(atol or 0.0)
-    if atol is None and rtol and actual.dtype.kind not in "iub":  # less than this underflows
-        allowed = np.maximum(
-            allowed, max(float(ml_dtypes.finfo(actual.dtype).smallest_subnormal), _FLUSHED)
-        )
+        got, want = (values.astype(np.float64) for values in given)
+    allowed = default_atol(got, want, actual.dtype, rtol) if atol is None else np.asarray(atol)
     region = region if region and region.shape == got.shape else None
-    return Output(name, got, want, actual.dtype, rtol, allowed, region)
-
-
-def _usual_size(values: np.ndarray) -> np.ndarray:
-    """For each element, the greatest median magnitude: of the tensor, its row, its column.
-
-    The first rows of a causal attention are many times as large as the rest, and so are their
-    errors. Zeros do not count, nor does the largest magnitude, which may be a mask's.
-    """
-    sizes = np.abs(values)
-    sizes[~np.isfinite(sizes)] = 0
-    lesser = sizes < 0.99 * sizes.max(initial=0)
-    sizes = (sizes * lesser if sizes[lesser].any() else sizes).clip(max=3e38).astype(np.float32)
-    if not sizes.size:
-        return np.zeros(())
-    usual = _median(sizes.reshape(-1), 0)
-    for axis in range(sizes.ndim):
-        if 1 < sizes.shape[axis] < sizes.size:
-            usual = np.maximum(usual, _median(sizes, axis))
-    return usual
-
-
-def _median(sizes: np.ndarray, axis: int) -> np.ndarray:
-    """The lower median of those that are not zero."""
-    middle = sizes.shape[axis] - 1 - np.count_nonzero(sizes, axis, keepdims=True) // 2
-    return np.take_along_axis(np.sort(sizes, axis), middle, axis)
+    return Output(name, got, want, (given[0], given[1]), rtol, allowed, region)
 
 
 def _verdict(outputs: list[Output], trace: Trace | None) -> Verdict:
     errors = [_errors(output) for output in outputs]
-    largest, overall = map(float, np.max(errors, axis=0))
+    largest = float(np.max(errors, axis=0)[0])
     for output, error in zip(outputs, errors, strict=True):
         if output.wrong.any():
             first = index_of_largest(output.wrong)
             link = last_write(trace, output.region, first) if trace and output.region else None
             message = _mismatch(output, first) + _error_in_words(*error)
-            return Verdict(False, message, largest, link and link.position, overall, tuple(outputs))
+            return Verdict(False, message, largest, link and link.position, tuple(outputs))
     said = [_match(o) + _error_in_words(*error) for o, error in zip(outputs, errors, strict=True)]
     named = "; ".join(f"{output.name}: {text}" for output, text in zip(outputs, said, strict=True))
-    return Verdict(True, named if said[1:] else said[0], largest, None, overall, tuple(outputs))
+    return Verdict(True, named if said[1:] else said[0], largest, None, tuple(outputs))
 
 
 def _errors(output: Output) -> tuple[float, float]:
-    errors = output.errors(output.actual)
+    """The largest, and the differences' root mean square over the reference's."""
+    errors = output.errors(output.given[0])
     with np.errstate(all="ignore"):
         size = np.linalg.norm(output.expected[np.isfinite(output.expected)])
         overall = np.linalg.norm(errors) / size if errors.any() else 0.0
@@ -213,8 +177,11 @@ def box_around(mask: np.ndarray) -> str:
 
 def value_in_words(output: Output, index: tuple[int, ...]) -> str:
     form = ".0f" if output.dtype.kind in "iub" else ".5g"
-    values = f"{output.actual[index]:{form}}, expected {output.expected[index]:{form}}"
-    return f"{output.name}{list(index)}: {values}"
+    actual, expected = (
+        str(int(side[index])) if side.dtype.kind in "iub" else f"{float(side[index]):{form}}"
+        for side in output.given
+    )
+    return f"{output.name}{list(index)}: {actual}, expected {expected}"
 
 
 def _mismatch(output: Output, first: tuple[int, ...]) -> str:

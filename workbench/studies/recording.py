@@ -111,8 +111,8 @@ def _as_findings(error: Exception, trace: Trace) -> list[Finding]:
         return error.findings
     frames = traceback.walk_tb(error.__traceback__)
     places = [(frame.f_code.co_filename, line) for frame, line in frames]
-    file, line = next((p for p in reversed(places) if p[0] in trace.sources), ("", 0))
-    return [Finding(type(error).__name__, ERROR, str(error), file, line)]
+    stack = tuple(p for p in places if p[0] in trace.sources)[-1:]
+    return [Finding(type(error).__name__, ERROR, str(error), stack)]
 
 
 class Recording:

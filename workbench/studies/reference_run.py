@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.core.values.comparing import check_tolerances, first_difference
-from workbench.core.values.nested import arrays_in, copy_arrays
+from workbench.core.values.nested import arrays_in, copy_arrays, map_leaves
 from workbench.runners.dispatch import run, unwrap
 from workbench.runners.run import Run
 from workbench.studies.correctness import Verdict, judge, judge_in_place
@@ -32,6 +32,23 @@ def call_with(function: Callable[..., Any], args: Sequence[Any], offered: Mappin
     return function(*args, **{name: value for name, value in offered.items() if name in names})
 
 
+class Expected(NamedTuple):
+    output: Any
+    arguments: tuple[Sequence[Any], Mapping[str, Any]] | None  # as a reference in place left them
+
+
+def expect(
+    reference: Any, args: Sequence[Any], kwargs: Mapping[str, Any], context: Mapping[str, Any]
+) -> Expected | None:
+    """`reference` is the expected output, or a function that may name `kwargs` and `context`."""
+    if not callable(reference):
+        return None if reference is None else Expected(reference, None)
+    copies = copy_arrays((tuple(args), {**context, **kwargs}))
+    output = call_with(reference, *copies)
+    output = map_leaves(lambda part, _: part.output if isinstance(part, Run) else part, output)
+    return Expected(output, copies if output is None else None)
+
+
 def try_kernel(
     kernel: Any,
     args: Sequence[Any],
@@ -39,27 +56,32 @@ def try_kernel(
     reference: Any,
     rtol: float | None,
     atol: float | None,
-    context: Mapping[str, Any] | None = None,
 ) -> tuple[Run, Verdict | None]:
-    """`reference` is the expected output, or a function that may name `kwargs` and `context`.
-
-    Each gets copies of the arguments, as either may write to them.
-    """
     check_tolerances(rtol=rtol, atol=atol)
+    return run_against(kernel, args, kwargs, expect(reference, args, kwargs, {}), rtol, atol)
+
+
+def run_against(
+    kernel: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    expected: Expected | None,
+    rtol: float | None,
+    atol: float | None,
+) -> tuple[Run, Verdict | None]:
+    """The kernel gets copies of the arguments, as it may write to them."""
     own_args, own_kwargs = copy_arrays((tuple(args), dict(kwargs)))
     result = run(kernel, *own_args, **own_kwargs)
-    if reference is None:
+    if expected is None:
         return result, None
-    its_args, its_kwargs = copy_arrays((tuple(args), {**(context or {}), **kwargs}))
-    expected = call_with(reference, its_args, its_kwargs) if callable(reference) else reference
     if result.output is not None:
-        return result, judge(result, expected, rtol, atol)
+        return result, judge(result, expected.output, rtol, atol)
 
     before, after = _by_name(kernel, args, kwargs), _by_name(kernel, own_args, own_kwargs)
-    written = _written(result, before, after)
-    if expected is None:  # the reference works in place too
-        expected = tuple(map(_by_name(kernel, its_args, its_kwargs).get, written))
-    return result, judge_in_place(result, written, expected, rtol, atol)
+    written, wanted = _written(result, before, after), expected.output
+    if expected.arguments is not None:
+        wanted = tuple(map(_by_name(kernel, *expected.arguments).get, written))
+    return result, judge_in_place(result, written, wanted, rtol, atol)
 
 
 def _by_name(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def bytes_of(region):
 
 
 def instruction(engine, reads, writes, attrs, line, core=0, op="dma_copy"):
-    return Instruction(op, engine, reads, writes, attrs, "k", line, core, stack=(("k", line),))
+    return Instruction(op, engine, reads, writes, attrs, (("k", line),), core)
 
 
 def flagged(trace, code):

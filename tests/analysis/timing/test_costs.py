@@ -23,6 +23,15 @@ def add(dtype="float32", space="sbuf"):
     nisa.tensor_tensor(tile(512, dtype), tile(512, dtype), tile(512, dtype, space=space), nl.add)
 
 
+def test_reading_a_running_reduction_out_takes_64_cycles():
+    def summing():
+        nisa.tensor_scalar_reduce(tile(), tile(), nl.add, 1.0, nl.add, tile(1))
+
+    (plain,) = busy(lambda: nisa.tensor_scalar(tile(), tile(), nl.add, 1.0), target="trn1")
+    extra_ns = 64 / find_target("trn1").vector_ghz
+    assert busy(summing, target="trn1") == [pytest.approx(plain + extra_ns)]
+
+
 @pytest.mark.parametrize(
     ("kernel", "args", "v2_cycles", "v3_cycles"),
     [

@@ -12,7 +12,7 @@ def modelled(op, group, nbytes, target="trn1", lnc=1, space="shared_hbm", **attr
     buffer = Buffer(0, "", space, (nbytes,), "uint8", 1, nbytes)
     regions = (Region(buffer, "uint8", 1, (nbytes,), (1,), 0),)
     attrs = {"group": list(group), "sync": 0, **attrs}
-    return collective_ns(Instruction(op, "collective", regions, regions, attrs, "", 0), target, lnc)
+    return collective_ns(Instruction(op, "collective", regions, regions, attrs, ()), target, lnc)
 
 
 def hop_ns(nbytes, link, slots=DMA["trn1"]):

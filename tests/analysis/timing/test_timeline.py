@@ -96,7 +96,7 @@ def test_comparison():
     with pytest.raises(TypeError, match="a run or a timeline, not int"):
         wide.compare(3)
     with pytest.raises(ValueError, match="no trace"):
-        wide.compare(wb.random.bits(4, runner="reference"))
+        wide.compare(wb.random.bits(4, seed=0, runner="reference"))
 
 
 def test_the_text_chart_marks_when_an_engine_is_busy():

@@ -43,7 +43,7 @@ import workbench as wb
 held, peak = tracemalloc.get_traced_memory()
 tracemalloc.stop()
 assert peak - held < 8 * 2**20, "a large block was allocated and freed"
-repr(wb.random.normal(100))
+repr(wb.random.normal(100, seed=0))
 assert state() == before
 """
     subprocess.run([sys.executable, "-c", script], check=True)

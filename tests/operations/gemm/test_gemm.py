@@ -261,7 +261,7 @@ HUGE = wb.Spec((2**20, 2**20), "float32")
         (lambda: wb.gemm(A, B, dtype=np.int32), TypeError, "dtype must be float32, bfloat16 or"),
         (lambda: wb.gemm(A, B, {"op": "relu"}), TypeError, "a list of entries"),
         (lambda: wb.gemm(HUGE, HUGE), TypeError, "wb.estimate"),
-        (lambda: wb.estimate(wb.gemm, HUGE, HUGE), ValueError, "past the limit"),
+        (lambda: wb.estimate(wb.gemm, HUGE, HUGE), wb.KernelError, "past the limit"),
     ],
 )
 def test_bad_arguments_are_refused(call, error, message):

@@ -137,7 +137,7 @@ def test_counters_and_keys_broadcast(runner):
 
 
 def test_an_estimate_from_a_spec_equals_the_runs_timeline():
-    run = wb.random.box_muller(wb.random.bits(2000))
+    run = wb.random.box_muller(wb.random.bits(2000, seed=0))
     assert (
         wb.estimate(wb.random.box_muller, wb.Spec(2000, "uint32")).total_ns == run.timeline.total_ns
     )

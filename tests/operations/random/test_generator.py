@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ml_dtypes
@@ -271,3 +272,17 @@ def test_a_bad_argument_is_named_and_takes_no_words(call, error, message):
     with pytest.raises(error, match=message):
         call(generator)
     assert generator.state["offset"] == 0
+
+
+def test_threads_that_share_a_generator_get_different_draws():
+    shared, alone = wb.random.Generator(8), wb.random.Generator(8, runner="reference")
+    with ThreadPoolExecutor(4) as pool:
+        draws = set(pool.map(lambda _: shared.random(8).tobytes(), range(12)))
+    assert draws == {alone.random(8).tobytes() for _ in range(12)}
+
+
+@pytest.mark.parametrize("arguments", [(0, 1, 1000), (5, 2), (1000,)])
+def test_numpys_habits_are_refused_with_a_pointer_to_the_generator(arguments):
+    with pytest.raises(TypeError, match=r"wb\.random\.Generator"):
+        wb.random.normal(*arguments)
+    assert wb.estimate(wb.random.normal, 1000).total_ns > 0

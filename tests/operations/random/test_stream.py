@@ -1,3 +1,4 @@
+import functools
 import re
 
 import numpy as np
@@ -27,7 +28,8 @@ WORD64 = st.integers(0, 2**64 - 1)
 def test_words_match_randomgen_across_block_2_to_the_32(generator, method, target, lnc, version):
     where = (2049, 0xFEDCBA9876543210, 0x89ABCDEF01234567, 4 * (0x7FFFFFFF << 32 | 2**32 - 200) + 1)
     run = wb.random.bits(
-        *where,
+        where[0],
+        **dict(zip(("seed", "stream", "offset"), where[1:], strict=True)),
         generator=generator,
         method=method,
         tile_width=3,
@@ -49,7 +51,9 @@ def test_words_match_randomgen_across_block_2_to_the_32(generator, method, targe
 )
 def test_any_stretch_matches_randomgen(n, seed, stream, offset, generator):
     for runner in ("emulator", "reference"):
-        run = wb.random.bits(n, seed, stream, offset, generator=generator, runner=runner)
+        run = wb.random.bits(
+            n, seed=seed, stream=stream, offset=offset, generator=generator, runner=runner
+        )
         np.testing.assert_array_equal(run.output, oracle(n, seed, stream, offset, generator))
 
 
@@ -74,15 +78,16 @@ def test_any_length(n, runner):
 
 @pytest.mark.parametrize("runner", ["emulator", "reference"])
 def test_the_last_values_of_a_stream(runner):
-    run = wb.random.bits(5, stream=2**64 - 1, offset=2**66 - 5, runner=runner)
+    run = wb.random.bits(5, seed=0, stream=2**64 - 1, offset=2**66 - 5, runner=runner)
     np.testing.assert_array_equal(run.output, oracle(5, 0, 2**64 - 1, 2**66 - 5))
 
 
 @pytest.mark.parametrize("draw", [wb.random.bits, wb.random.uniform, wb.random.normal])
 @pytest.mark.parametrize("cut", [1, 2, 3, 4, 515])
 def test_a_split_draw_equals_the_whole(draw, cut):
-    parts = [draw(cut, 5, 6, 7).output, draw(700 - cut, 5, 6, 7 + cut, target="trn2", lnc=2).output]
-    np.testing.assert_array_equal(np.concatenate(parts), draw(700, 5, 6, 7).output)
+    draw = functools.partial(draw, seed=5, stream=6, offset=7)
+    parts = [draw(cut).output, draw(700 - cut, offset=7 + cut, target="trn2", lnc=2).output]
+    np.testing.assert_array_equal(np.concatenate(parts), draw(700).output)
 
 
 def test_the_largest_words_give_uniforms_below_one():
@@ -106,17 +111,21 @@ def test_seed_and_offset_leave_the_program_unchanged():
     def program(run):
         return [(i.op, dict(i.attrs), [r.shape for r in i.reads + i.writes]) for i in run.trace]
 
-    assert program(wb.random.normal(512)) == program(wb.random.normal(512, 2**63, 9, 2**34 - 1))
+    assert program(wb.random.normal(512, seed=0)) == program(
+        wb.random.normal(512, seed=2**63, stream=9, offset=2**34 - 1)
+    )
 
 
 def test_both_cores_take_half():
-    cores = [i.core for i in wb.random.bits(4096, target="trn2", lnc=2).trace]
+    cores = [i.core for i in wb.random.bits(4096, seed=0, target="trn2", lnc=2).trace]
     assert cores.count(0) == cores.count(1) > 0
 
 
 @pytest.mark.parametrize(("generator", "method"), VARIANTS)
 def test_the_widest_tiles_fit_the_smallest_chip(generator, method):
-    run = wb.random.normal(4 * 128 * 2560 - 3, generator=generator, method=method, tile_width=2560)
+    run = wb.random.normal(
+        4 * 128 * 2560 - 3, seed=0, generator=generator, method=method, tile_width=2560
+    )
     assert run.findings == []
 
 
@@ -128,16 +137,18 @@ def test_the_widest_tiles_fit_the_smallest_chip(generator, method):
         (2**64, ValueError),
         (1.5, TypeError),
         (True, TypeError),
-        (None, TypeError),
+        ("7", TypeError),
     ],
 )
 def test_a_bad_seed_is_refused_with_the_range(name, value, error):
     with pytest.raises(error, match=rf"{name} must be an integer from 0 to 2\^64 - 1"):
-        wb.random.bits(4, **{name: value})
+        wb.random.bits(4, **{"seed": 0, name: value})
 
 
 def test_numpy_integers_equal_pythons():
-    run = wb.random.bits(np.int8(9), np.uint64(2**64 - 1), np.int32(3), np.uint64(2**64 - 2))
+    run = wb.random.bits(
+        np.int8(9), seed=np.uint64(2**64 - 1), stream=np.int32(3), offset=np.uint64(2**64 - 2)
+    )
     np.testing.assert_array_equal(run.output, oracle(9, 2**64 - 1, 3, 2**64 - 2))
 
 
@@ -154,14 +165,14 @@ def test_numpy_integers_equal_pythons():
 )
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
-        wb.random.normal(**arguments)
+        wb.random.normal(seed=0, **arguments)
 
 
 @pytest.mark.parametrize(
     "call",
     [
-        lambda **how: wb.random.normal(10**7, **how),
-        lambda **how: wb.random.bits(10**6, tile_width=8, target="trn2", lnc=2, **how),
+        lambda **how: wb.random.normal(10**7, seed=0, **how),
+        lambda **how: wb.random.bits(10**6, seed=0, tile_width=8, target="trn2", lnc=2, **how),
         lambda **how: wb.random.philox4x32(
             np.broadcast_to(np.uint32(0), (10**7, 4)), [1, 2], **how
         ),
@@ -173,21 +184,23 @@ def test_a_draw_past_the_limit_is_refused_before_anything_is_computed(call, monk
 
     monkeypatch.setenv("WORKBENCH_MAX_INSTRUCTIONS", "10000")
     monkeypatch.setattr("workbench.emulator.machine.calls.call.Call.write", compute)
-    with pytest.raises(ValueError, match=r"past the limit of 10,000.*WORKBENCH_MAX_INSTRUCTIONS"):
+    with pytest.raises(
+        wb.KernelError, match=r"past the limit of 10,000.*WORKBENCH_MAX_INSTRUCTIONS"
+    ):
         call(runner="emulator")
 
 
 def test_a_draw_at_the_limit_runs(monkeypatch):
     monkeypatch.setenv("WORKBENCH_MAX_INSTRUCTIONS", "2000")
-    with pytest.raises(ValueError, match="at least") as refusal:
-        wb.random.bits(1500, tile_width=1)
+    with pytest.raises(wb.KernelError, match="at least") as refusal:
+        wb.random.bits(1500, seed=0, tile_width=1)
     needed = re.search(r"at least ([\d,]+)", str(refusal.value))[1].replace(",", "")
     monkeypatch.setenv("WORKBENCH_MAX_INSTRUCTIONS", needed)
-    np.testing.assert_array_equal(wb.random.bits(1500, tile_width=1).output, oracle(1500))
+    np.testing.assert_array_equal(wb.random.bits(1500, seed=0, tile_width=1).output, oracle(1500))
 
 
 @pytest.mark.parametrize("draw", [wb.random.bits, wb.random.normal])
 def test_a_broken_multiply_is_not_hidden_by_the_reference(draw, monkeypatch):
     monkeypatch.setattr("workbench.kernels.rng.philox._multiply", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        draw(8)
+        draw(8, seed=0)

@@ -81,7 +81,7 @@ def test_the_embedding_case_is_near_its_floor_which_counts_the_output():
     assert choice.read_floor_ns == pytest.approx(moved / 800)  # two cores of 400 GB/s
     assert timeline.total_ns <= 1.5 * choice.read_floor_ns
     assert choice.rough_ns == pytest.approx(timeline.total_ns, rel=0.1)
-    assert timeline.findings == []
+    assert [(f.code, f.accepted) for f in timeline.findings] == [("not-checked", True)]
     transposed = explain(wb.Spec((768, 8192), BF16), *arguments[1:], **TRN2)
     assert "axis=0" in transposed.reason
 

@@ -4,8 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import workbench as wb
 from tests.operations.segment_sum.oracle import KERNELS, add_at, emulated
-from workbench.reduce import Batched, Blocked, segment_sum
+from workbench.reduce import Batched, Blocked, Sorted, segment_sum
 
 every_kernel = pytest.mark.parametrize("method", [*KERNELS, "auto"], ids=str)
 both_runners = pytest.mark.parametrize("runner", ["emulator", "reference"])
@@ -47,12 +48,6 @@ def test_float16_is_added_in_float32(method):
 def test_narrow_values_reach_the_device_narrow(method):
     run = segment_sum(np.ones(256, ml_dtypes.bfloat16), [0] * 256, 2, method, runner="emulator")
     assert {b.dtype for b in run.trace.buffers if b.name == "values"} == {"bfloat16"}
-
-
-def test_batched_accumulators_have_the_dtype_asked_for():
-    values, indices = np.ones(512, ml_dtypes.bfloat16), [0] * 512
-    assert emulated(values, indices, 1, Batched(), dtype="bfloat16") == 256  # 256 + 1 rounds down
-    assert emulated(values, indices, 1, Batched(4), dtype="bfloat16") == 512
 
 
 def test_a_count_past_2_to_the_24_is_exact():
@@ -152,3 +147,28 @@ def test_the_reference_matches_add_at():
     values, indices = generator.integers(-99, 99, (2, 3, 50)), generator.integers(0, 12, 50)
     output = segment_sum(values, indices, 10, subset=(4, 9), runner="reference").output
     np.testing.assert_array_equal(output, add_at(values, indices, 10, (4, 9)))
+
+
+@pytest.mark.parametrize("method", ["auto", "batched", "onehot", "blocked", Sorted(256)])
+def test_a_narrow_sum_is_rounded_once(method):
+    values, indices = np.ones((4096, 1), ml_dtypes.bfloat16), np.zeros(4096, np.int32)
+    values[:256], initial = 512, np.float32([[255.0], [257.0]])
+    options = {"dtype": "bfloat16", "axis": 0, "target": "trn2"}
+    for start in (None, initial):
+        run = wb.reduce.segment_sum(values, indices, 2, method, initial=start, **options)
+        exact = np.float64([[256 * 512 + 3840], [0]]) + (0 if start is None else start)
+        assert (run.output == exact.astype(ml_dtypes.bfloat16)).all()
+
+
+def test_auto_does_not_stall_a_narrow_sum_into_many_bins():
+    ones, indices = np.ones(4096, ml_dtypes.bfloat16), np.zeros(4096, np.int32)
+    run = wb.reduce.segment_sum(ones, indices, 2**20, dtype="bfloat16", target="trn2")
+    assert run.output[0] == 4096
+
+
+@pytest.mark.parametrize("target", ["trn1", "trn2"])
+@pytest.mark.parametrize("method", ["batched", "onehot", "blocked", "sorted"])
+def test_subnormals_are_kept(method, target):
+    values = np.full((256, 2), 2.0**-140, np.float32)
+    run = wb.reduce.segment_sum(values, np.arange(256) % 4, 4, method, axis=0, target=target)
+    assert (run.output == 2.0**-134).all() and not run.findings

@@ -32,7 +32,7 @@ def test_current_code_goes_out_and_full_output_comes_back(account, capsysbinary)
     assert list(account.disk.iterdir()) == []
 
 
-def test_a_repository_sends_uncommitted_work_but_not_ignored_files(account, capsys, monkeypatch):
+def test_a_repository_sends_what_git_tracks_and_what_is_named(account, capsys, monkeypatch):
     account.add_instance()
     Path("sub dir").mkdir()
     for name in ("sub dir/tracked", "deleted", "secret"):
@@ -42,11 +42,24 @@ def test_a_repository_sends_uncommitted_work_but_not_ignored_files(account, caps
         subprocess.run(["git", *words], check=True)
     Path("deleted").unlink()
     Path("sub dir/tracked").write_text("edited\n")
-    Path("untracked").touch()
+    for name in (".env", "untracked", "named", "included"):
+        Path(name).touch()
     monkeypatch.chdir("sub dir")
+    script = "cat tracked ../named; LC_ALL=C ls -A .."
 
-    assert remote(account, "--", "sh", "-c", "cat tracked; ls ..") == 0
-    assert capsys.readouterr().out == "edited\nsub dir\nuntracked\n"
+    assert remote(account, "--include", "../included", "--", "sh", "-c", script) == 0
+    printed = capsys.readouterr()
+    assert printed.out == "edited\n.gitignore\nincluded\nnamed\nsub dir\n"
+    assert "leaving out 2 files that git does not track: .env, untracked." in printed.err
+
+
+def test_outside_a_repository_only_code_is_sent(account, capsys):
+    account.add_instance()
+    for name in ("helper.py", "credentials.json"):
+        Path(name).touch()
+    assert remote(account, "--", "ls") == 0
+    printed = capsys.readouterr()
+    assert printed.out == "helper.py\n" and "credentials.json" in printed.err
 
 
 def test_arguments_stay_text(account, capsys):
@@ -160,7 +173,7 @@ def test_bad_requests_are_refused_before_anything_starts(account, capsys, monkey
     assert remote(account, "--") == remote(account, "--timeout", "0", "--", "true") == 2
     Path("weights.bin").touch()
     os.truncate("weights.bin", snapshot.MAX_BYTES + 1)
-    assert remote(account, "--", "true") == 2
+    assert remote(account, "--", "cat", "weights.bin") == 2
     message = capsys.readouterr().err
     assert "weights.bin" in message and "starting" not in message
 

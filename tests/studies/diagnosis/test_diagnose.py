@@ -180,7 +180,7 @@ def test_mistakes_are_named():
     with pytest.raises(RuntimeError, match="something else when it ran again"):
         wb.diagnose(lambda x: stored(nl.multiply(nl.load(x), next(factors))), X, reference=X)
     with pytest.raises(TypeError, match="built-in"):
-        wb.diagnose(wb.random.bits, 4, reference=np.zeros(4))
+        wb.diagnose(wb.random.bits, 4, seed=0, reference=np.zeros(4))
     with pytest.raises(TypeError, match="reference must be"):
         wb.diagnose(double, ramp(), reference=None)
     with pytest.raises(ValueError, match="on the emulator"):

@@ -20,6 +20,11 @@ def file(tmp_path):
     return tmp_path / "sweep.jsonl"
 
 
+def say_width(run):
+    print(run.output.shape[1])
+    return {}
+
+
 def test_points_that_are_objects_are_told_apart_on_resuming(tmp_path):
     def inputs(share):
         return ramp(int(32 * share))
@@ -35,18 +40,17 @@ def test_an_interrupted_sweep_resumes(tmp_path, capsys):
     def inputs(columns):
         if columns == 16 and stop.exists():
             raise KeyboardInterrupt
-        print(columns)
         return ramp(columns)
 
     stop.touch()
     with pytest.raises(KeyboardInterrupt):
-        sweep(double, {"columns": [4, 8, 16]}, inputs, twice, file=file)
+        sweep(double, {"columns": [4, 8, 16]}, inputs, twice, file=file, measure=say_width)
     stop.unlink()
     with file.open("a") as torn:
         torn.write('{"key": "')
     grid = {"columns": [32, 16, 8, 4]}
-    resumed = sweep(double, grid, inputs, twice, file=file)
-    sweep(double, grid, inputs, twice, file=file)
+    resumed = sweep(double, grid, inputs, twice, file=file, measure=say_width)
+    sweep(double, grid, inputs, twice, file=file, measure=say_width)
     assert capsys.readouterr().out.split() == ["4", "8", "32", "16"]
     assert resumed.table.equals(sweep(double, grid, inputs, twice).table)
 
@@ -66,7 +70,7 @@ def test_a_file_serves_the_same_kernel_in_another_process_but_not_an_edited_one(
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text: text.replace('"version": 2', '"version": 3'), "Upgrade"),
+        (lambda text: text.replace('"version": 3', '"version": 4'), "Upgrade"),
         (lambda text: text.replace('"result"', "result"), "damaged at line 2"),
         (lambda text: "my notes", "not an nki-workbench sweep file"),
     ],
@@ -80,22 +84,40 @@ def test_a_file_that_cannot_be_used_is_left_alone(tmp_path, change, message):
     assert file.read_text() == changed
 
 
-def test_without_a_file_ctrl_c_loses_no_point(capsys, tmp_path):
+def test_ctrl_c_gives_the_points_so_far():
     def inputs(columns):
-        if columns == 16 and not (tmp_path / "go").exists():
+        if columns == 16:
             raise KeyboardInterrupt
-        print(columns)
         return ramp(columns)
 
-    grid = {"columns": [4, 8, 16, 32]}
-    with pytest.raises(KeyboardInterrupt, match="2 of 4 points are kept") as stop:
-        sweep(double, grid, inputs, twice)
+    with pytest.raises(KeyboardInterrupt, match="2 of 4 points") as stop:
+        sweep(double, {"columns": [4, 8, 16, 32]}, inputs, twice)
     assert stop.value.sweep.table["columns"].tolist() == [4, 8]
-    (tmp_path / "go").touch()
-    assert not sweep(double, grid, inputs, lambda x: 3 * x).table["correct"].any()
-    capsys.readouterr()
-    assert sweep(double, grid, inputs, twice).table["correct"].tolist() == [True] * 4
-    assert capsys.readouterr().out.split() == ["16", "32"]
+
+
+@pytest.mark.parametrize("edited", ["x.npy", "expected.npy"])
+def test_a_point_runs_again_when_a_data_file_has_changed(file, edited, monkeypatch):
+    monkeypatch.chdir(file.parent)
+
+    def correct():
+        loaded = lambda: np.load("x.npy"), lambda x: np.load("expected.npy")
+        return sweep(double, {"tile": [4]}, *loaded, file=file).table["correct"].tolist()
+
+    np.save("x.npy", ramp())
+    np.save("expected.npy", 2 * ramp())
+    assert correct() == correct() == [True]
+    np.save(edited, -ramp())
+    assert correct() == wb.load(file).table["correct"].tolist() == [False]
+
+
+def test_an_edit_to_the_names_of_keywords_is_noticed(file):
+    def run(keywords):
+        inputs = define(EDITED.format("def f(a, b): return a - b", f"f({keywords})"))["inputs"]
+        sweep(double, {"tile": [4]}, inputs, twice, file=file)
+
+    run("a=1, b=2")
+    with pytest.raises(ValueError, match="have changed since"):
+        run("b=1, a=2")
 
 
 EDITED = """
@@ -172,15 +194,14 @@ def test_a_memo_that_the_sweep_fills_does_not_block_resuming(file, capsys):
     memo = {}
 
     def inputs(columns):
-        print(columns)
         return memo.setdefault(columns, ramp(columns))
 
     for sizes in ([4], [4, 8], [4, 8]):
-        sweep(double, {"columns": sizes}, inputs, file=file)
+        sweep(double, {"columns": sizes}, inputs, file=file, measure=say_width)
     assert capsys.readouterr().out.split() == ["4", "8"]
     memo[4] = -memo[4]
     with pytest.raises(ValueError, match="holds another sweep"):
-        sweep(double, {"columns": [4]}, inputs, file=file)
+        sweep(double, {"columns": [4]}, inputs, file=file, measure=say_width)
 
 
 def test_a_running_sweep_adds_nothing_to_a_later_file_of_its_name(file):
@@ -209,12 +230,11 @@ def test_a_running_sweep_adds_nothing_to_a_later_file_of_its_name(file):
 )
 def test_a_file_that_an_editor_saved_resumes(file, save, capsys):
     def inputs(tile):
-        print(tile)
-        return ramp()
+        return ramp(tile)
 
-    sweep(double, {"tile": [2]}, inputs, file=file)
+    sweep(double, {"tile": [2]}, inputs, file=file, measure=say_width)
     file.write_bytes(save(file.read_bytes()))
-    result = sweep(double, {"tile": [2, 4]}, inputs, file=file)
+    result = sweep(double, {"tile": [2, 4]}, inputs, file=file, measure=say_width)
     assert capsys.readouterr().out.split() == ["2", "4"]
     assert wb.load(file).table.equals(result.table)
 
@@ -242,10 +262,13 @@ def test_load_gives_the_table_with_its_failed_points(file):
     assert repr(wb.load(file)) == "sweep of double, no points"
 
 
-@pytest.mark.parametrize(("version", "reason"), [(1, "an earlier release"), (2, "workbench 0.0.1")])
+@pytest.mark.parametrize(
+    ("version", "reason"),
+    [(1, "an earlier release"), (2, "an earlier release"), (3, "workbench 0.0.1")],
+)
 def test_a_file_of_any_release_opens_and_says_why_it_cannot_resume(version, reason, file):
     stored = (FIXTURES / f"sweep-v{version}.jsonl").read_text()
-    file.write_text(stored.replace('"workbench": "0.1.0"', '"workbench": "0.0.1"'))
+    file.write_text(stored.replace('"workbench": "0.2.0"', '"workbench": "0.0.1"'))
     opened = wb.load(file)
     assert opened.table[["tile", "correct"]][:2].to_numpy().tolist() == [[3, False], [4, True]]
     assert opened.best == {"tile": 4}

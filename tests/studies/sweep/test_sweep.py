@@ -147,7 +147,9 @@ def test_measure_adds_columns_for_many_seeds():
 
     with ThreadPoolExecutor(2) as pool:
         result = sweep(wb.random.uniform, {"seed": range(3)}, n=64, measure=mean, executor=pool)
-    expected = [wb.random.uniform(64, seed, runner="reference").output.mean() for seed in range(3)]
+    expected = [
+        wb.random.uniform(64, seed=seed, runner="reference").output.mean() for seed in range(3)
+    ]
     assert result.table["mean"].tolist() == expected
 
 
@@ -209,7 +211,7 @@ def test_a_dask_cluster_whose_worker_dies(tmp_path):
 
 
 def test_each_size_of_an_operation_has_its_own_best():
-    result = sweep(wb.random.bits, {"n": [8, 4096]})
+    result = sweep(wb.random.bits, {"n": [8, 4096]}, seed=0)
     assert list(result.best_by()["n"]) == [8, 4096]
 
 

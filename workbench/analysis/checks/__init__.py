@@ -12,7 +12,10 @@ from workbench.analysis.checks.compiler.device_loops import check_device_loops
 from workbench.analysis.checks.compiler.float8 import check_float8
 from workbench.analysis.checks.compiler.names import check_names
 from workbench.analysis.checks.compiler.outputs import check_outputs
-from workbench.analysis.checks.compiler.python_subset import check_python_subset
+from workbench.analysis.checks.compiler.python_subset import (
+    check_python_subset,
+    check_source_is_read,
+)
 from workbench.analysis.checks.cores.races import check_races
 from workbench.analysis.checks.cores.work import (
     check_degree,
@@ -21,7 +24,7 @@ from workbench.analysis.checks.cores.work import (
 )
 from workbench.analysis.checks.legacy_source import check_legacy_source
 from workbench.analysis.checks.memory.accumulation import check_accumulation
-from workbench.analysis.checks.memory.capacity import check_capacity
+from workbench.analysis.checks.memory.capacity import check_capacity, check_hbm_capacity
 from workbench.analysis.checks.memory.initialization import check_initialization, collect_notes
 from workbench.analysis.checks.memory.open_sums import check_open_sums
 from workbench.analysis.checks.memory.overlap import check_overlap
@@ -34,8 +37,6 @@ from workbench.core.trace import Trace
 class Check(NamedTuple):
     find: Callable[[CheckedRun], Iterable[Finding]]
     versions: Scope = Scope(nki="0.3+")  # each rule's evidence may narrow this further
-    # It must know where every write went, which shapes alone do not tell of a run-time index.
-    needs_values: bool = False
 
 
 _EVERY_VERSION = Scope()
@@ -43,6 +44,7 @@ _EVERY_VERSION = Scope()
 CHECKS = (
     Check(collect_notes, _EVERY_VERSION),
     Check(check_degree, _EVERY_VERSION),
+    Check(check_source_is_read, _EVERY_VERSION),
     Check(check_python_subset),
     Check(check_legacy_source, Scope(nki="legacy")),
     Check(check_names),
@@ -52,12 +54,13 @@ CHECKS = (
     Check(check_device_loops),
     Check(check_loops_agree),
     Check(check_capacity, _EVERY_VERSION),
+    Check(check_hbm_capacity, _EVERY_VERSION),
     Check(check_initialization, _EVERY_VERSION),
     Check(check_accumulation, _EVERY_VERSION),
     Check(check_open_sums),
-    Check(check_overlap, _EVERY_VERSION, needs_values=True),
+    Check(check_overlap, _EVERY_VERSION),
     Check(check_work_is_split, _EVERY_VERSION),
-    Check(check_races, _EVERY_VERSION, needs_values=True),
+    Check(check_races, _EVERY_VERSION),
 )
 
 
@@ -72,11 +75,10 @@ def check(
     of the kernel's own lines, so that a cause comes before what follows from it.
     """
     run = CheckedRun(trace, function, list(passed), finished)
-    unknown_writes = any(w.indirect and w.shifts is None for i in trace for w in i.writes)
     findings = fold(
         finding
         for row in CHECKS
-        if row.versions.in_nki(trace.nki_version) and not (row.needs_values and unknown_writes)
+        if row.versions.in_nki(trace.nki_version)
         for finding in row.find(run)
     )
     findings.sort(key=lambda f: (f.severity != ERROR, _place_in_kernel(f, trace)))

@@ -8,13 +8,22 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+from workbench.analysis.dependence import is_unresolved
 from workbench.analysis.lifetimes import Lifetime, lifetimes
 from workbench.core.findings import Finding, Stack
 from workbench.core.platform.targets import Target, find_target
-from workbench.core.rules import Rule
-from workbench.core.trace import Buffer, DeviceLoop, Instruction, Trace
+from workbench.core.rules import Rule, inherent
+from workbench.core.trace import Buffer, DeviceLoop, Instruction, Region, Trace
 
 T = TypeVar("T")
+
+NOT_CHECKED = Rule(
+    "not-checked",
+    "A check could not be made: it needs run-time indices in an estimate, or missing source",
+    "Run the kernel on real inputs",
+    [inherent("The check was left out, so the kernel may have that fault")],
+    runs=True,
+)
 
 
 @dataclass
@@ -61,6 +70,12 @@ class CheckedRun:
     @cached_property
     def returned(self) -> set[Buffer]:
         return {region.buffer for region in self.trace.outputs}
+
+    @cached_property
+    def unknown_accesses(self) -> list[tuple[Instruction, Region]]:
+        """Those at a run-time index, which shapes alone do not tell."""
+        accesses = ((i, r) for i in self.trace.instructions for r in i.reads + i.writes)
+        return [(instruction, region) for instruction, region in accesses if is_unresolved(region)]
 
     @cached_property
     def is_sketch(self) -> bool:

@@ -29,11 +29,13 @@ class Scan:
     launches: list[Launch] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)  # the text of each script or cell
+    is_whole: bool = True  # False if a cell could not be read
 
 
 def scan(path: Path, env: Mapping[str, str]) -> Scan:
     pieces = read_pieces(path)
     result = Scan(dict(env), notes=[f"{p.problem}; skipped" for p in pieces if p.tree is None])
+    result.is_whole = not result.notes
     names = _Names([piece.tree for piece in pieces if piece.tree])
     for place, tree, _, text in pieces:
         result.sources[place] = _SHELL_LINE.sub("", text)

@@ -6,7 +6,7 @@ import ast
 import functools
 import linecache
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -74,6 +74,29 @@ class Sources:
         return None
 
 
+def functions_around(text: str, lines: Collection[int]) -> str:
+    """The innermost function around each of `lines`, unindented, with all other lines blank."""
+    source = text.split("\n")
+    kept = {line: source[line - 1].strip() for line in lines if 0 < line <= len(source)}
+    nodes = [
+        node for node in ast.walk(Sources({"": text}).tree("")) if isinstance(node, FunctionNode)
+    ]
+    around = ([n for n in nodes if _first_line(n) <= line <= (n.end_lineno or 0)] for line in lines)
+    innermost = {id(found[-1]) for found in around if found}
+    for node in (node for node in reversed(nodes) if id(node) in innermost):
+        if isinstance(node, ast.Lambda):
+            own = f"({ast.get_source_segment(text, node)})".split("\n")
+        else:
+            indent = source[node.lineno - 1][: node.col_offset]
+            own = [s.removeprefix(indent) for s in source[_first_line(node) - 1 : node.end_lineno]]
+        kept.update(enumerate(own, _first_line(node)))
+    return "".join(f"{kept.get(line, '')}\n" for line in range(1, max(kept, default=0) + 1))
+
+
+def _first_line(node: FunctionNode) -> int:
+    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+
+
 def called_name(node: ast.AST) -> str:
     """The last name of the function that `node` calls, if it is a call."""
     match node:
@@ -88,8 +111,7 @@ def _spans(node: FunctionNode, line: int) -> bool:
 
 def _defines(node: ast.AST, code: CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-        return node.name == code.co_name and first_line <= code.co_firstlineno <= node.lineno
+        return node.name == code.co_name and _first_line(node) <= code.co_firstlineno <= node.lineno
     if isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
         body = node.body
         low, high = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)

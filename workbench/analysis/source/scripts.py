@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import codecs
 import importlib.util
 import json
 import warnings
@@ -13,12 +12,6 @@ from typing import Any, NamedTuple
 # Cell magics whose body is not Python. Any other's is tried as Python.
 _OTHER_LANGUAGES = {"bash", "sh", "script", "html", "js", "javascript", "latex", "markdown", "svg"}
 _TIMING_MAGICS = {"time", "timeit", "prun"}
-_WIDE_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Piece(NamedTuple):
@@ -31,7 +24,7 @@ class Piece(NamedTuple):
 
 
 def read_pieces(path: Path) -> list[Piece]:
-    text = _decode(path.read_bytes())
+    text = _read_source(path)
     if path.suffix.lower() != ".ipynb":
         piece = _parse(str(path), text)
         if piece.tree is None:
@@ -49,14 +42,11 @@ def magic_call(node: ast.AST) -> list[str]:
     return []
 
 
-def _decode(data: bytes) -> str:
-    wide = next((name for mark, name in _WIDE_MARKS.items() if data.startswith(mark)), None)
+def _read_source(path: Path) -> str:
     try:
-        text = data.decode(wide) if wide else importlib.util.decode_source(data)
-    except (UnicodeError, SyntaxError):
-        # Launches and settings are ASCII, so any one-byte encoding reads them rightly.
-        text = data.removeprefix(codecs.BOM_UTF8).decode("latin-1")
-    return text.rstrip("\x1a")
+        return importlib.util.decode_source(path.read_bytes())
+    except (UnicodeError, SyntaxError) as error:
+        raise ValueError(f"{path} is not UTF-8, so Python cannot run it either: {error}") from None
 
 
 def _code_cells(path: Path, text: str) -> list[tuple[int, str]]:

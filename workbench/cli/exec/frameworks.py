@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
@@ -19,8 +20,14 @@ PACKAGES = ("torch_xla", "torch_neuronx")
 _ACCELERATOR = re.compile(r"(xla|neuron)(:\d+)?")
 
 
-def _device(*args: Any, **kwargs: Any) -> Any:
+@functools.cache
+def _the_device() -> Any:
+    """The CPU, in an object of its own by which a move to the device is recognised."""
     return sys.modules["torch"].device("cpu")
+
+
+def _device(*args: Any, **kwargs: Any) -> Any:
+    return _the_device()
 
 
 def _wait(*args: Any, **kwargs: Any) -> None:
@@ -100,17 +107,40 @@ def supply(package: str) -> None:
 
 @functools.cache
 def _keep_tensors_on_the_cpu() -> None:
-    """Drivers also name the device in a string, as in `x.to("xla")` or `device="neuron"`."""
+    """A move to the device or from it copies, so a kernel never writes to the host's tensor."""
     import torch
 
-    def on_cpu(value: Any) -> Any:
+    on_device: weakref.WeakSet[Any] = weakref.WeakSet()  # of storages
+
+    def names_device(value: Any) -> bool:
+        """Drivers also name it in a string, as in `x.to("xla")` or `device="neuron"`."""
         named = isinstance(value, str | torch.device) and _ACCELERATOR.fullmatch(str(value))
-        return "cpu" if named else value
+        return bool(named) or value is _the_device()
+
+    def has_storage(value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+    def is_there(value: Any) -> bool:
+        return has_storage(value) and value.untyped_storage() in on_device
 
     class OnCpu(torch.overrides.TorchFunctionMode):
         def __torch_function__(
             self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
         ) -> Any:
-            return func(*map(on_cpu, args), **{k: on_cpu(v) for k, v in (kwargs or {}).items()})
+            given = [*args, *(kwargs or {}).values()]
+            result = func(
+                *("cpu" if names_device(value) else value for value in args),
+                **{k: "cpu" if names_device(v) else v for k, v in (kwargs or {}).items()},
+            )
+            arrives = any(map(names_device, given))
+            names_host = any(isinstance(value, str) and value == "cpu" for value in given)
+            leaves = func is torch.Tensor.cpu or (func is torch.Tensor.to and names_host)
+            if any(result is value for value in given) and has_storage(result):
+                if not (leaves if is_there(result) else arrives):
+                    return result
+                result = result.clone()
+            if has_storage(result) and not leaves and (arrives or any(map(is_there, given))):
+                on_device.add(result.untyped_storage())
+            return result
 
     OnCpu().__enter__()  # type: ignore[no-untyped-call]

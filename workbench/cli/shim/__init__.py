@@ -14,6 +14,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from workbench.cli.shim.stubs import stub_files
+from workbench.core.process.files import replacing, write_tree
 from workbench.core.process.reach import package_of
 from workbench.emulator.frontends.table import APIS
 from workbench.runners.nki_module import modules_of
@@ -36,18 +37,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     site = Path(sysconfig.get_path("purelib"))
     folder, pointer = site / _FOLDER, site / f"{_FOLDER}.pth"
-    present = folder.exists() or pointer.exists()
-    files = {} if arguments.remove else _files()
-    pointer.unlink(missing_ok=True)
-    if folder.exists():
-        shutil.rmtree(folder)
     if arguments.remove:
+        present = folder.exists() or pointer.exists()
+        pointer.unlink(missing_ok=True)
+        if folder.exists():
+            shutil.rmtree(folder)
         print(f"Removed the shim from {site}" if present else f"There is no shim in {site}")
         return 0
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, "utf-8")
-    pointer.write_text(f"{_FOLDER}\n")
+    write_tree(folder, {name: text.encode() for name, text in _files().items()})
+    with replacing(pointer) as file:
+        file.write(f"{_FOLDER}\n".encode())
     print(f"Added {' and '.join(api.package for api in APIS)}, with type stubs, to {site}")
     return 0
 

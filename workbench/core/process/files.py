@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
+
+from workbench.core.process.leftovers import scratch_folder
 
 
 class UnreadableFile(ValueError):
@@ -47,9 +48,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     for needed in filter(Path.exists, (final.parent, final)):
         if not os.access(needed, os.W_OK):
             raise PermissionError(f"cannot write {path}: {needed} is read-only")
-    # Not tempfile's, whose files only their owner can read.
-    draft = final.with_name(f".workbench-{secrets.token_hex(8)}.tmp")
-    try:
+    with scratch_folder(final.parent) as scratch:
+        draft = scratch / final.name
         with draft.open("xb") as file:
             yield file
             file.flush()
@@ -57,5 +57,14 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         if final.exists():
             shutil.copymode(final, draft)
         draft.replace(final)
-    finally:
-        draft.unlink(missing_ok=True)
+
+
+def write_tree(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Put a folder of these files in the place of `folder`, whole or not at all."""
+    with scratch_folder(folder.parent) as scratch:
+        for name, content in files.items():
+            (scratch / "new" / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / "new" / name).write_bytes(content)
+        if folder.exists():
+            folder.rename(scratch / "old")
+        (scratch / "new").rename(folder)

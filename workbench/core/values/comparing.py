@@ -12,6 +12,8 @@ import numpy as np
 from workbench.core.values.arrays import as_array
 from workbench.core.values.nested import leaves
 
+_FLOAT64_WHOLE = 2.0**53  # float64 holds every whole number below this
+
 
 @dataclass(frozen=True, repr=False)
 class Difference:
@@ -61,14 +63,29 @@ def tensors_in(value: Any, name: str = "output") -> dict[str, np.ndarray]:
     tensors = {n: np.asarray(as_array(leaf)) for n, leaf in found.items() if leaf is not None}
     if any(tensor.dtype.kind in "OSU" for tensor in tensors.values()):
         raise TypeError(f"only numbers can be compared, not a {type(value).__name__}")
+    if any(tensor.dtype.kind == "c" for tensor in tensors.values()):
+        raise TypeError("NKI has no complex type: compare the real and the imaginary parts")
     return tensors
+
+
+def distances(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """As float64: 0 between equal values and between NaNs, and NaN between a NaN and a number."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        want, got = np.asarray(expected, np.float64), np.asarray(actual, np.float64)
+        apart = np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0.0, np.abs(got - want))
+    if any(side.dtype.kind in "iu" and side.itemsize == 8 for side in (expected, actual)):
+        rounded = (np.abs(want) >= _FLOAT64_WHOLE) & np.isfinite(apart) & np.isfinite(want)
+        pairs = zip(expected[rounded].tolist(), actual[rounded].tolist(), strict=True)
+        apart[rounded] = [abs(int(one) - int(other)) for one, other in pairs]
+    return apart
 
 
 def mismatches(expected: np.ndarray, actual: np.ndarray, rtol: float, atol: Any) -> np.ndarray:
     """Where they are over `atol + rtol * |expected|` apart. NaN equals NaN, and 0 equals -0."""
-    with np.errstate(invalid="ignore"):  # float64 holds every value of every NKI dtype exactly
-        wide = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    return ~np.isclose(*wide, rtol=rtol, atol=atol, equal_nan=True)
+    apart = distances(expected, actual)
+    with np.errstate(invalid="ignore", over="ignore"):
+        allowed = atol + rtol * np.abs(np.asarray(expected, np.float64))
+    return np.asarray((apart != 0) & ~((apart <= allowed) & np.isfinite(apart)))
 
 
 def index_of_largest(values: np.ndarray) -> tuple[int, ...]:
@@ -101,7 +118,7 @@ def ulp_distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Steps between the values in the narrower float dtype, as float64; NaN beside a NaN."""
     floats = [side.dtype for side in (one, other) if side.dtype.kind not in "biu"]
     if not floats:
-        return np.abs(one.astype(np.float64) - other.astype(np.float64))
+        return distances(one, other)
     dtype = min(floats, key=lambda kind: ml_dtypes.finfo(kind).nmant)
     with np.errstate(all="ignore"):
         one, other = one.astype(dtype), other.astype(dtype)

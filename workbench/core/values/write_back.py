@@ -51,7 +51,9 @@ def _writable(argument: Written) -> np.ndarray:
     array = np.asarray(as_array(given))
     if not array.flags.writeable:
         raise ValueError(f"the kernel writes to argument {name}, which is read-only: pass a copy")
-    if is_torch(given) and given.grad_fn is not None and sys.modules["torch"].is_grad_enabled():
+    history = given.grad_fn if is_torch(given) else None
+    # A backward pass through an earlier kernel's result is refused anyway.
+    if history and not hasattr(history, "nki_kernel") and sys.modules["torch"].is_grad_enabled():
         raise ValueError(
             f"the kernel writes to argument {name}, which autograd computed, so its gradient "
             "would be wrong. Pass a detached copy, or call the kernel in a torch.autograd.Function"

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import multiprocessing
+import os
 import signal
+import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from pathlib import Path
@@ -13,6 +16,9 @@ from pathlib import Path
 from workbench.display.reports.index import write_index
 from workbench.display.reports.pages import Page, run_notebook
 from workbench.display.reports.parameters import share_out
+
+_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_TO_SHUT_DOWN = 2.0
 
 
 def write_report(
@@ -75,7 +81,7 @@ def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
     """Processes, as papermill changes the working folder. SIGINT or SIGTERM stops them too."""
     others = set(multiprocessing.active_children())
     on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with ProcessPoolExecutor(count, initializer=_end_quietly_on_signals) as pool:
+    with ProcessPoolExecutor(count, initializer=_start_worker) as pool:
         try:
             yield pool
         except BaseException:
@@ -86,6 +92,16 @@ def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
             signal.signal(signal.SIGTERM, on_sigterm)
 
 
-def _end_quietly_on_signals() -> None:
+def _start_worker() -> None:
+    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
+
+
+def _end_with_parent(parent: int) -> None:
+    """A worker would wait for its next notebook for ever, if the report were killed."""
+    while os.getppid() == parent:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    os.kill(os.getpid(), signal.SIGTERM)  # while a notebook runs, this shuts its kernel down
+    time.sleep(_SECONDS_TO_SHUT_DOWN)
+    os._exit(1)

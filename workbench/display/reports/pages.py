@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from jupyter_client.kernelspec import find_kernel_specs
 from traitlets.config import Config
 
 from workbench.core.process.files import replacing
+from workbench.core.process.leftovers import scratch_folder
 from workbench.display import bundled_notebooks as bundled
 from workbench.display.reports.exporting import as_html
 from workbench.display.reports.parameters import read_notebook
@@ -54,7 +54,7 @@ def run_notebook(page: Page, timeout: int | None, links: Mapping[Path, str]) -> 
     """
     started = time.monotonic()
     page.executed.unlink(missing_ok=True)
-    with tempfile.TemporaryDirectory() as sockets:
+    with scratch_folder() as sockets:
         # Sockets in a folder of their own: kernels that start together can pick one TCP port.
         config = Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"})
         crash = _execute(page, timeout, config if os.name == "posix" else Config())

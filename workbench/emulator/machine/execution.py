@@ -15,6 +15,7 @@ from workbench.core.process.reach import kernel_name, place_of
 from workbench.core.process.temporary_settings import old_objects_unscanned
 from workbench.core.trace import Trace
 from workbench.core.values.arrays import PerRank
+from workbench.core.values.gradients import refuse_gradients
 from workbench.core.values.write_back import Written, write_back
 from workbench.emulator.machine.cores.front_end import FrontEnd
 from workbench.emulator.machine.cores.options import Options
@@ -75,8 +76,9 @@ def execute(
             returned = [tensor for host in hosts for tensor in host.returned]
             on_results(returned + [tensor for host in hosts for _, tensor in host.written()])
         # Done last, so that a kernel which fails leaves its inputs as they were.
-        written = (pair for host in hosts for pair in host.written())
+        written = [pair for host in hosts for pair in host.written()]
         write_back([Written(tensor.name, given, tensor._elements()) for given, tensor in written])
+        refuse_gradients(trace.kernel, (args, kwargs), (outputs, [pair[0] for pair in written]))
     except Exception as error:
         error.__traceback__ = _users_frames(error)
         raise

@@ -26,10 +26,27 @@ _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
 def float_math(call: Call, dst: Tensor, data: np.ndarray, steps: list[ChainLink]) -> None:
     """Vector's arithmetic: every step rounds to float32."""
-    if dst.dtype is dtypes.float32:
+    if dst.dtype is dtypes.float32 and _was_promoted(call, data, steps):
+        result = float_stages(data, steps)[-1]
+        _check_steps(call, [data, *(step.operand for step in steps)], steps, result)
+        casts.store(call, dst, result)
+    elif dst.dtype is dtypes.float32:
         run_steps(call, dst, to_float32(data), steps, to_float32)
     elif not (dst.dtype.is_integer and small_integer_math(call, dst, data, steps)):
         store_checked(call, dst, data, steps, float_stages(data, steps))
+
+
+def _was_promoted(call: Call, data: np.ndarray, steps: list[ChainLink]) -> bool:
+    """Whether an API gave uint32 and a signed integer a float32 result that nobody asked for."""
+    if not call.core.machine.front_end.follows_numpy or len(steps) > 1:
+        return False
+    types = {data.dtype, np.asarray(steps[0].operand).dtype}
+    mixed = np.dtype(np.uint32) in types and any(dtype.kind == "i" for dtype in types)
+    return mixed and _gives_integers(steps)
+
+
+def _gives_integers(steps: list[ChainLink]) -> bool:
+    return all(step.operator.integral or step.operator.name == "power" for step in steps)
 
 
 def float_stages(data: np.ndarray, steps: list[ChainLink]) -> list[np.ndarray]:
@@ -77,7 +94,7 @@ def store_checked(
         casts.store(call, dst, result)
         return
     known = casts.bounds(result)
-    if all(step.operator.integral for step in steps):
+    if _gives_integers(steps):
         operands = [data, *(step.operand for step in steps)]
         if (
             not _small(known)

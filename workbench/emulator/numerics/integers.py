@@ -24,6 +24,14 @@ def bit_math(call: Call, dst: Tensor, data: np.ndarray, steps: list[ChainLink]) 
     for step in steps:
         if step.operator.name.endswith("_shift"):
             _check_shift(call, data if step.reverse else step.operand)
+    first = steps[0]
+    if first.operator.name == "right_shift" and call.core.machine.front_end.follows_numpy:
+        shifted = np.asarray(first.operand if first.reverse else data)
+        if shifted.dtype.kind == "i" and (shifted < 0).any():
+            problem = (
+                "a negative integer is shifted right. NumPy keeps its sign, and the engine not"
+            )
+            call.broke(UNDEFINED, problem, "Shift an unsigned view of it")
     width = max(data.itemsize, dst.dtype.itemsize)
     value = bits(data, width)
     if width == dst.dtype.itemsize:

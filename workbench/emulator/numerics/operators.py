@@ -73,6 +73,7 @@ OPERATORS = {
         Operator("power", np.power, integral=False),
         Operator("average", lambda a, b: (a + b) / 2, integral=False),
         Operator("divide", np.divide, integral=False, instead=NO_SUCH_OPERATOR.cure),
+        Operator("floor_divide", np.floor_divide, instead=NO_SUCH_OPERATOR.cure),
         Operator("mod", np.mod, instead=_BY_QUOTIENT),
         Operator("fmod", np.fmod, instead=_BY_QUOTIENT),
         Operator("bypass", lambda a, _: a, unary=True),

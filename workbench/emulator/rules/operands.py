@@ -41,10 +41,10 @@ DMA_REACH = SBUF + HBM
 INT32_MAX = 2**31 - 1
 
 
-def isa_limit(fault: str, cure: str = "", chips: str = "", nki: str = "", code: str = "") -> Rule:
-    """A rule that AWS's reference gives for an instruction. `code` is the compiler's."""
+def isa_limit(fault: str, cure: str = "", chips: str = "", nki: str = "") -> Rule:
+    """A rule that AWS's reference gives for an instruction."""
     evidence = [documented(ISA_REFERENCE, chips, nki)]
-    return Rule("invalid-operand", fault, cure, evidence, compiler_code=code)
+    return Rule("invalid-operand", fault, cure, evidence)
 
 
 MEMORY = isa_limit("An operand is in a memory that the instruction's engine does not reach")
@@ -55,7 +55,7 @@ DTYPE = isa_limit(
     nki="0.3+",
 )
 TWO_IN_PSUM = isa_limit(
-    "Both input tiles are in PSUM, which has one read port", "Copy one to SBUF", code="NCC_IBVF027"
+    "Both input tiles are in PSUM, which has one read port (NCC_IBVF027)", "Copy one to SBUF"
 )
 BITVEC_CONVERSION = Rule(
     "wont-compile",
@@ -87,10 +87,9 @@ NARROW_COLUMN = Rule(
 )
 LARGE_IMMEDIATE = Rule(
     "wont-compile",
-    "An integer constant is above 2^31 - 1",
+    "An integer constant is above 2^31 - 1 (NCC_IBCG901)",
     "Pass it in a tile, or build it from 16-bit halves",
     [documented("AWS's NKI language guide", nki="0.3"), reported(TRNSCI, nki="0.3")],
-    compiler_code="NCC_IBCG901",
 )
 BARE_ENUM_VALUE = Rule(
     "wont-compile",
@@ -142,7 +141,8 @@ def expect_in(call: Call, spaces: tuple[str, ...], **tensors: Any) -> None:
 def expect_one_in_sbuf(call: Call, **pair: Any) -> None:
     first, second = pair.values()
     if isinstance(first, Tensor) and first._space == second._space == "psum":
-        call.broke(TWO_IN_PSUM, f"{' and '.join(pair)} are both in PSUM, which has one read port")
+        problem = f"{' and '.join(pair)} are both in PSUM, which has one read port (NCC_IBVF027)"
+        call.broke(TWO_IN_PSUM, problem)
 
 
 def expect_alike(call: Call, dst: Tensor, **tensors: Tensor) -> None:
@@ -252,7 +252,7 @@ def expect_number(call: Call, label: str, value: Any) -> None:
         call.stop(OPERAND, f"{label} has {value.bit_length()} bits, and fits no dtype")
     if isinstance(value, int) and value > INT32_MAX:
         problem = f"{label} is {value:#x}, and this NKI refuses an immediate above 2^31 - 1"
-        call.broke(LARGE_IMMEDIATE, problem)
+        call.broke(LARGE_IMMEDIATE, f"{problem} (NCC_IBCG901)")
 
 
 def expect_int32(call: Call, label: str, value: Any) -> None:

@@ -45,10 +45,9 @@ PARTITION_START = Rule(
 )
 PARTITION_STEP = Rule(
     "invalid-operand",
-    "A view of a tile skips partitions",
+    "A view of a tile skips partitions (NCC_IBIR158)",
     "Copy them one at a time with nisa.dma_copy",
     [documented(ACCESS_PATTERN_GUIDE), reported(MEGAKERNEL, "trn2", "0.3")],
-    compiler_code="NCC_IBIR158",
 )
 PARTITION_BROADCAST = Rule(
     "wont-compile",
@@ -136,7 +135,8 @@ def check_placement(call: Call, label: str, operands: Mapping[str, Any]) -> None
     if count > 1 and region.strides[0] == 0:
         report_partition_broadcast(call, label, count)
     elif count > 1 and region.strides[0] * region.itemsize != region.buffer.row_bytes:
-        call.broke(PARTITION_STEP, f"{label} skips partitions, but an engine takes adjacent ones")
+        problem = f"{label} skips partitions, but an engine takes adjacent ones (NCC_IBIR158)"
+        call.broke(PARTITION_STEP, problem)
     if len(region.shape) > 1 + _FREE_DIMENSIONS and _strided_dimensions(tile) > _FREE_DIMENSIONS:
         call.broke(
             FREE_DIMENSIONS,

@@ -37,10 +37,9 @@ DESCRIPTORS = isa_limit(
 )
 HWDGE_CONVERSION = Rule(
     "invalid-operand",
-    "A transfer with dge_mode hwdge converts between dtypes",
+    "A transfer with dge_mode hwdge converts between dtypes (NCC_IBIR098)",
     "Use .view(), or swdge",
     [documented(RELEASE_NOTES, nki="0.3+"), reported(MEGAKERNEL, "trn2", "0.3")],
-    compiler_code="NCC_IBIR098",
 )
 TILE_AT_RUN_TIME_OFFSET = Rule(
     "invalid-operand",
@@ -57,10 +56,9 @@ SKIP_INTO_LOOP_TILE = Rule(
 )
 INDEXED_WITHIN_HBM = Rule(
     "NCC_IBIR829",
-    "A gather or scatter goes from HBM straight to HBM",
+    "A gather or scatter goes from HBM straight to HBM (NCC_IBIR231)",
     "Go through a tile in SBUF",
     [reported(TRNSCI, "trn2", "0.7"), reported(TILEBENCH, "trn2", "0.7")],
-    compiler_code="NCC_IBIR231",
 )
 GATHER_PAST_ROW = Rule(
     "unverified-semantics",
@@ -185,7 +183,9 @@ def _index_shape(tensor: Tensor) -> tuple[int, int]:
 def check_indices(call: Call, dst: Tensor, src: Tensor) -> None:
     scatters, gathers = dst._region.indirect == "vector", src._region.indirect == "vector"
     if (scatters or gathers) and dst._space in HBM and src._space in HBM:
-        call.broke(INDEXED_WITHIN_HBM, "with a vector_offset, src and dst are both in HBM")
+        call.broke(
+            INDEXED_WITHIN_HBM, "with a vector_offset, src and dst are both in HBM (NCC_IBIR231)"
+        )
     if gathers and src._space in HBM:
         _check_within_row(call, src)
     if scatters and (shape := _index_shape(dst))[1] > 1:

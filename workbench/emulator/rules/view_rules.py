@@ -135,7 +135,7 @@ def check_partition_step(step: int) -> None:
     if step < 0:
         stop(PARTITION_STEP, problem)
     if step != 1:
-        report(PARTITION_STEP, problem)
+        report(PARTITION_STEP, f"{problem} (NCC_IBIR158)")
 
 
 def partition_pattern(tensor: Tensor, pattern: Layout, dtype: DType) -> Layout:

@@ -155,23 +155,27 @@ def _add_up(
             mask, moving = terms[term][0], terms[term][1][:, left:right]
             nisa.nc_matmul(sums, mask, moving, is_stationary_onezero=True, accumulate=term > 0)
         banks.append(sums)
+    # Before trn2, the Scalar engine's copy would turn subnormal sums into zeros.
+    exact = nisa.get_nc_version() >= nisa.nc_version.gen3
+    engine = nisa.engine.scalar if exact else nisa.engine.vector
     for bank in range(len(banks)):  # only now, as the totals overwrite the rows
         left = bank * BANK
-        nisa.activation(totals[:, left : left + banks[bank].shape[1]], nl.copy, banks[bank])
+        nisa.tensor_copy(totals[:, left : left + banks[bank].shape[1]], banks[bank], engine)
 
 
 def _write(sums: Any, order: Order, first: int, columns: Any, ready: list[Any], adds: bool) -> None:
+    """The sort gives each bin to one core, which an estimate has no indices to check."""
     skip = nisa.oob_mode.skip
     if adds:
         for number in range(len(ready)):
             held = tile(ready[number].shape, nl.float32)
             nisa.memset(held, 0.0)
             bins = _addressed(sums, order.rows, first + number, columns)
-            nisa.dma_copy(dst=held, src=bins, oob_mode=skip)
+            nisa.dma_copy(dst=held, src=bins, oob_mode=skip)  # workbench: allow[not-checked]
             nisa.tensor_tensor(ready[number], ready[number], held, nl.add)
     for number in range(len(ready)):
         bins = _addressed(sums, order.rows, first + number, columns)
-        nisa.dma_copy(dst=bins, src=ready[number], oob_mode=skip)
+        nisa.dma_copy(dst=bins, src=ready[number], oob_mode=skip)  # workbench: allow[not-checked]
 
 
 def _addressed(matrix: Any, rows: Any, column: int, columns: Any) -> Any:

@@ -13,7 +13,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from .points import PARTITIONS, Grid, Piece, Reduction, blocks, load_bins, load_planes, pieces, tile
-from .totals import add_last_axis, float_type, spread, total
+from .totals import add_last_axis, spread, total
 
 ZEROS = 2048  # elements per partition in each transfer that clears a table
 FOLD_ELEMENTS = 8192
@@ -52,7 +52,7 @@ def batched_kernel(
 ) -> Any:
     """Every scatter-add carries one point from each of up to 128 batches."""
     reduction = Reduction(indices, values, window, layout)
-    zeros = make_zeros(reduction, rows_per_pass, float_type(reduction.dtype))
+    zeros = make_zeros(reduction, rows_per_pass, nl.float32)
     for piece in pieces(reduction, rows_per_pass):
         steps = piece.points // batches
         lane_step, step = (steps, 1) if contiguous else (1, batches)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench.core.arguments import integer, one_of
+from workbench.core.platform.capabilities import TRANSPOSE_MODE
 from workbench.core.platform.targets import find_target
 from workbench.kernels.gemm.tiled import gemm_kernel
-from workbench.operations.frameworks import FLOAT_BYTES, dtype_name, library_of
+from workbench.operations.frameworks import FLOAT_BYTES, cast, dtype_name, launch_for, library_of
 from workbench.operations.gemm.epilogue import Entry, parse
 from workbench.operations.gemm.planning import METHODS, choose_blocking, pack
 
@@ -22,12 +23,14 @@ def gemm(
     lnc: int = 1,
     dtype: str | None = None,
     method: str = "auto",
+    assume_finite: bool = False,
 ) -> Any:
     """`a @ b` for `a` of (M, K) and `b` of (K, N), then each entry of `epilogue` in order.
 
     `a` and `b` are both float32, bfloat16 or float16, and `dtype` names the result's type. An entry
-    is a dict such as `{"op": "bias", "bias": v}`. A bias or a scale is float32. On trn1 an inf or
-    NaN in `a` can spread to other rows.
+    is a dict such as `{"op": "bias", "bias": v}`. A bias or a scale is float32.
+
+    `assume_finite=True` is faster on trn1, where an inf or NaN in `a` then spreads to other rows.
     """
     matching = len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0]
     if not matching or 0 in (*a.shape, *b.shape):
@@ -37,12 +40,21 @@ def gemm(
     given = one_of("a's dtype", dtype_name(a), FLOAT_BYTES)
     one_of("b's dtype", dtype_name(b), (given,))
     result = one_of("dtype", dtype or given, FLOAT_BYTES)
+    chip = find_target(target)
     (m, k), n = a.shape, b.shape[1]
     entries = parse(epilogue, m, n, k, _checked_operand)
-    blocking = choose_blocking(m, n, k, FLOAT_BYTES[given], entries, find_target(target))
+    blocking = choose_blocking(m, n, k, FLOAT_BYTES[given], entries, chip)
     transposer = "tensor" if one_of("method", method, METHODS) == "simple" else "fastest"
+    if not (TRANSPOSE_MODE.on(chip) or assume_finite):
+        transposer = "dma"
     launch = gemm_kernel[integer("lnc", lnc, 1, 2)]
-    return launch(a, b, *pack(entries, library_of(a).stack), result, *blocking, transposer)
+    return launch_for(chip, launch, a, b, *pack(entries, _stack), result, *blocking, transposer)
+
+
+def _stack(tensors: list[Any]) -> Any:
+    library = library_of(tensors[0])
+    alike = len(set(map(dtype_name, tensors))) == 1
+    return library.stack([x if alike else cast(x, library.float32) for x in tensors])
 
 
 def _checked_operand(field: str, tensor: Any) -> Any:

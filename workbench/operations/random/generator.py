@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -22,11 +24,21 @@ from workbench.runners.run import Run
 from workbench.runners.settings import Settings
 
 Size = int | tuple[int, ...] | None
+F = TypeVar("F", bound=Callable[..., Any])
 
 _FORMAT, _VERSION = "nki-workbench generator", 1
 # Blocks of four values in a partition. Some distributions hold many tiles at once.
 _WIDEST = {"uniform": 1024, "normal": 1024, "exponential": 1024, "bernoulli": 1024, "integers": 128}
 _WIDEST_OTHERWISE = 512
+
+
+def _locked(method: F) -> F:
+    @functools.wraps(method)
+    def locked(self: Generator, /, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return method(self, *args, **kwargs)
+
+    return cast(F, locked)
 
 
 class Generator:
@@ -50,6 +62,7 @@ class Generator:
     ) -> None:
         self._seed, self._stream, self._offset = states.checked_place(seed, stream, 0)
         self._spawned = 0
+        self._lock = threading.RLock()  # threads that share a generator take turns, as in NumPy
         self._launch, self._method = (runner, target, lnc, nki_version), method
         planning.generator_method("philox", method, choose_settings(*self._launch).target)
         self.last_run: Run | None = None
@@ -58,15 +71,20 @@ class Generator:
         return f"Generator(seed={self._seed}, stream={self._stream}) at word {self._offset:,}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "last_run": None}
+        return {**vars(self), "last_run": None, "_lock": None}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields, _lock=threading.RLock())
 
     @property
+    @_locked
     def state(self) -> dict[str, Any]:
         """Where it stands, as a dict that JSON can hold. Assign one to go back there."""
         place = {"seed": self._seed, "stream": self._stream, "offset": self._offset}
         return {"format": _FORMAT, "version": _VERSION, **place, "spawned": self._spawned}
 
     @state.setter
+    @_locked
     def state(self, saved: Mapping[str, Any]) -> None:
         check_header(saved, _FORMAT, _VERSION, "the state")
         seed, stream = (integer(name, saved.get(name), 0, 2**64 - 1) for name in ("seed", "stream"))
@@ -76,6 +94,7 @@ class Generator:
         self._spawned = integer("spawned", saved.get("spawned"))
         self._seed, self._stream, self._offset = seed, stream, offset
 
+    @_locked
     def spawn(self, n_children: int) -> list[Generator]:
         """New generators, independent of this one, of each other, and of those spawned before."""
         parent = [
@@ -156,6 +175,7 @@ class Generator:
         out[...] = self._draw(distribution, out.shape)
         return out
 
+    @_locked
     def _draw(self, distribution: Distribution, size: Size) -> Any:
         shape = _shape(size, distribution.parameters)
         count, settings = math.prod(shape), choose_settings(*self._launch)

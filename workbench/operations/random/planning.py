@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from workbench.core.arguments import one_of
 from workbench.core.platform.capabilities import Scope
 from workbench.core.platform.environment import max_instructions
 from workbench.core.platform.targets import PARTITIONS, Target
-from workbench.core.trace import Trace
+from workbench.emulator.frontends.table import front_end_for
+from workbench.emulator.machine.cores.options import Options
+from workbench.emulator.machine.execution import execute, new_trace
 from workbench.kernels.rng.tiles import PHILOX_METHODS, THREEFRY_METHODS
 from workbench.operations.inputs import expect_within_limit
-from workbench.runners.dispatch import launch
+from workbench.runners.dispatch import unwrap
 from workbench.runners.settings import Settings
 
 GENERATOR_METHODS = {"philox": PHILOX_METHODS, "threefry": THREEFRY_METHODS}
@@ -65,14 +66,14 @@ def refuse_too_many_tiles(
     turns = tiles // settings.lnc
     may_pass = tiles * _MOST_STEPS_IN_A_TILE > max_instructions()
     if settings.runner == "emulator" and settings.computes and turns > 2 and may_pass:
-        shapes_only = replace(settings, computes=False, observer=None)
-        one, two = (
-            _steps(launch(kernel, arguments(count * settings.lnc), {}, shapes_only).trace)
-            for count in (1, 2)
-        )
+        one, two = (_steps(kernel, arguments(count * settings.lnc), settings) for count in (1, 2))
         expect_within_limit(what, one + (turns - 1) * (two - one))
 
 
-def _steps(trace: Trace | None) -> int:
-    assert trace is not None
+def _steps(kernel: Any, args: tuple[Any, ...], settings: Settings) -> int:
+    """Not through a runner, as this is no launch of the user's for a strict run to hear of."""
+    function = unwrap(kernel)[0]
+    options = Options(settings.target, settings.lnc, settings.nki_version, computes=False)
+    trace = new_trace(function, options)
+    execute(function, args, {}, options, trace, front_end_for(settings.nki_version))
     return len(trace) + len(trace.buffers)

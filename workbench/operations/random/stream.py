@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -19,15 +21,19 @@ from workbench.runners.settings import Settings
 MAX_VALUES = 2**30
 _MAX_TILE_WIDTH = 2560
 _STATES = {"philox": states.philox_state, "threefry": states.threefry_state}
+_USE_GENERATOR = (
+    "For NumPy's arguments, and for successive draws that are independent, use "
+    "wb.random.Generator(seed), as in Generator(42).normal(0, 1, 1000)"
+)
 
 
 def _distribution(name: str, dtype: type, summary: str) -> Callable[..., Run]:
     def draw(
         n: int,
-        seed: int = 0,
+        *,
+        seed: int | None = None,
         stream: int = 0,
         offset: int = 0,
-        *,
         generator: str = "philox",
         method: str = "auto",
         tile_width: int | None = None,
@@ -42,15 +48,17 @@ def _distribution(name: str, dtype: type, summary: str) -> Callable[..., Run]:
         [0, 2^64). `generator` is "philox" or "threefry". `method` and `tile_width` change how
         the kernel works, and never what it returns.
 
-        These arguments are not NumPy's: `normal(0, 1, 1000)` asks for no values. And draws of one
-        seed and stream are made from the same words, so they are not independent. For NumPy's
-        arguments, and successive draws that are independent, use `wb.random.Generator`.
+        Only an estimate may leave `seed` out. Draws of one seed and stream are made from the same
+        words. For successive draws that are independent, use `wb.random.Generator`.
         """
         n = integer("n", n, 0, MAX_VALUES)
-        seed, stream, offset = states.checked_place(seed, stream, offset)
+        settings = choose_settings(runner, target, lnc, nki_version)
+        if seed is None and settings.computes:
+            raise TypeError(f"wb.random.{name} needs seed=. {_USE_GENERATOR}")
+        place = states.checked_place(0 if seed is None else seed, stream, offset)
+        offset = place[2]
         if offset + n > states.STREAM_LENGTH:
             raise ValueError(f"offset + n is {offset + n}, but a stream ends after 2^66 values")
-        settings = choose_settings(runner, target, lnc, nki_version)
         chosen = planning.generator_method(generator, method, settings.target)
         widest = LANES * LANE_WIDTH
         if tile_width is not None:
@@ -65,7 +73,7 @@ def _distribution(name: str, dtype: type, summary: str) -> Callable[..., Run]:
             roomy = planning.plan_tiles((n + 6) // 4, widest, settings.lnc)
             tight = planning.plan_tiles((skip + n + 3) // 4, widest, settings.lnc)
             tiles, width = tight if tight.tiles < roomy.tiles else roomy
-            state = _STATES[generator](seed, stream, first)
+            state = _STATES[generator](*place[:2], first)
 
             def arguments(tiles: int) -> tuple[Any, ...]:
                 return state, tiles, width, name, chosen
@@ -75,14 +83,25 @@ def _distribution(name: str, dtype: type, summary: str) -> Callable[..., Run]:
             return Launch(draws.draw, arguments(tiles), {}, lambda out: out.ravel()[skip:][:n])
 
         def by_numpy() -> np.ndarray:
-            return reference.draw(name, generator, n, seed, stream, offset)
+            return reference.draw(name, generator, n, *place)
 
         advice = planning.conservative_advice(generator, chosen)
         return run_operation(name, settings, plan, by_numpy, advice)
 
     draw.__name__ = draw.__qualname__ = name
     draw.__doc__ = f"{summary}{draw.__doc__}"
-    return operation(draw)
+    signature = inspect.signature(draw)
+
+    @functools.wraps(draw)
+    def refusing_numpys_arguments(*args: Any, **kwargs: Any) -> Run:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            form = f"wb.random.{name}(n, *, seed, stream=0, offset=0, ...)"
+            raise TypeError(f"{form}: {error}. {_USE_GENERATOR}") from None
+        return draw(*args, **kwargs)
+
+    return operation(refusing_numpys_arguments)
 
 
 bits = _distribution("bits", np.uint32, "`n` random uint32 words.")

@@ -59,8 +59,8 @@ def _initial(request: Request, computes: bool) -> Any:
         return None
     shape = request.length, request.rows
     if not computes:
-        return Spec(shape, request.dtype)
-    return np.ascontiguousarray(request.initial, request.dtype).reshape(shape)
+        return Spec(shape, np.float32)
+    return np.ascontiguousarray(request.initial, np.float32).reshape(shape)
 
 
 def _deal(shards: np.ndarray) -> Any:
@@ -76,7 +76,8 @@ def _window(request: Request) -> np.ndarray | None:
 
 def result_of(output: Any, request: Request, plan: Plan) -> np.ndarray:
     if isinstance(plan.config, Sorted):
-        return np.asarray(output).reshape(request.shape)
+        with np.errstate(over="ignore"):
+            return np.asarray(output, request.dtype).reshape(request.shape)
     return finish(_join_planes(output, plan), request)
 
 

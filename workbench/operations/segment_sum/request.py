@@ -153,7 +153,7 @@ def _with_initial(request: Request, given: Any) -> Request:
             f"initial is {initial.dtype}, but the sums are {request.dtype}: use a float dtype"
         )
     if request.dtype in DEVICE_FLOATS and not is_whole(dtype_of(initial)):
-        initial = convert("initial", initial, request.dtype)
+        initial = convert("initial", initial, FLOAT32)
     try:
         spread = np.broadcast_to(
             np.broadcast_to(0, initial.shape) if isinstance(initial, Spec) else initial,
@@ -288,5 +288,5 @@ def describe_problem(request: Request, settings: Settings) -> Problem:
         largest_term=0,
         finite=bool(np.isfinite(largest)),
         may_overflow=not largest * request.points < FLOAT32_MAX,
-        accumulator=request.dtype.name,
+        accumulator=request.dtype.name if request.initial is None else "float32",
     )

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from typing import Any
 
+import numpy as np
+
 from workbench.core.arguments import integer, one_of
 from workbench.core.platform.targets import find_target
-from workbench.operations.frameworks import FLOAT_BYTES, dtype_name, library_of
+from workbench.operations.frameworks import FLOAT_BYTES, cast, dtype_name, launch_for, library_of
 from workbench.operations.segment_sum.configs import MAX_SIZE, Method, Sorted, find_method
 from workbench.operations.segment_sum.plans.choice import choose
 from workbench.operations.segment_sum.problem import Problem
+
+_SCALE = 2.0**64
+_HUGE = 2.0**96  # 2^31 values below it have a finite sum, and so have as many of it
 
 
 def segment_sum(
@@ -25,13 +31,17 @@ def segment_sum(
     axis: int = -1,
     ignore_index: int | None = None,
     initial: Any = None,
+    assume_finite: bool = False,
 ) -> Any:
     """Add each point of `values` into bin `indices[i]`, in float32.
 
-    `values` are finite float32, bfloat16 or float16, with the points on their last axis. With
+    `values` are float32, bfloat16 or float16, with the points on their last axis. With
     `axis=0` the points come first, and `indices` may have the shape of several leading axes.
     `indices` are int32. One that is negative, `ignore_index`, or `size` or more is dropped.
     `initial` is a float32 array in the result's shape, to which the sums are added.
+
+    An inf or NaN affects only its own bin, for which three times as many rows are summed.
+    `assume_finite=True` saves that, if no value or sum is ever infinite or NaN.
     """
     library, first = library_of(values), integer("axis", axis, -1, 0) == 0
     value_bytes = FLOAT_BYTES[one_of("the values' dtype", dtype_name(values), FLOAT_BYTES)]
@@ -48,6 +58,19 @@ def segment_sum(
     expected = result_shape, "float32"
     if initial is not None and (tuple(initial.shape), dtype_name(initial)) != expected:
         raise ValueError(f"initial must be float32, of the result's shape {result_shape}")
+    if not assume_finite:
+        across = 1 if first else 0
+        values = values.reshape((points, rows) if first else (rows, points))
+        planes = library.concatenate(_finite_planes(values), across)
+        options: Any = {"target": target, "lnc": lnc, "axis": axis, "ignore_index": ignore_index}
+        sums = segment_sum(
+            planes, indices.reshape(points), size, method, **options, assume_finite=True
+        )
+        parts = [
+            sums[:, at : at + rows] if first else sums[at : at + rows] for at in (0, rows, 2 * rows)
+        ]
+        sums = _from_planes(*parts).reshape(result_shape)
+        return sums if initial is None else sums + initial
     problem = Problem(
         points=points, bins=size, rows=rows, index_bytes=4, windowed=False, shards=1,
         cores=integer("lnc", lnc, 1, 2), target=find_target(target), max_instructions=sys.maxsize,
@@ -55,7 +78,8 @@ def segment_sum(
         has_initial=initial is not None,
     )  # fmt: skip
     plan = choose(find_method(method), problem)
-    launch, indices = plan.kernel[problem.cores], indices.reshape(points)
+    launch = functools.partial(launch_for, problem.target, plan.kernel[problem.cores])
+    indices = indices.reshape(points)
     if ignore_index is not None:
         indices = library.where(indices == ignore_index, size, indices)
     indices = _padded(indices, 0, plan.points, size)
@@ -68,6 +92,28 @@ def segment_sum(
     sums = (output[0] if problem.cores > 1 else output).reshape(rows, plan.bins)[:, :size]
     sums = (sums.T if first else sums).reshape(result_shape)
     return sums if initial is None else sums + initial
+
+
+def _finite_planes(values: Any) -> list[Any]:
+    """The values of ordinary size, and the sizes of the huge ones of each sign, scaled down.
+
+    The kernels multiply by zero, so no term or sum of these may be infinite.
+    """
+    library = library_of(values)
+    wide = cast(values, library.float32)
+    planes = [library.where(abs(wide) < _HUGE, wide, 0.0)]
+    for signed in (wide, -wide):
+        scaled = library.where(signed < math.inf, signed / _SCALE, _HUGE)
+        planes.append(library.where(signed < _HUGE, 0.0, scaled))
+    # bfloat16 has float32's range.
+    return [cast(p, values.dtype) if dtype_name(values) == "bfloat16" else p for p in planes]
+
+
+def _from_planes(ordinary: Any, rising: Any, falling: Any) -> Any:
+    library = library_of(ordinary)
+    rising, falling = (library.where(x < _HUGE, x, math.inf) for x in (rising, falling))
+    with np.errstate(all="ignore"):
+        return ordinary + (rising - falling) * _SCALE
 
 
 def _padded(array: Any, axis: int, length: int, value: int) -> Any:

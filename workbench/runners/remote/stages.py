@@ -10,6 +10,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoRegionError
 
+from workbench.core.text import counted
 from workbench.runners.remote.channel import Channel
 from workbench.runners.remote.command import RemoteCommand
 from workbench.runners.remote.instance import find_instance, running
@@ -18,6 +19,7 @@ from workbench.runners.remote.waiting import say
 
 # Sending code takes many requests in a row, which SSM may throttle.
 _RETRIES = Config(retries={"mode": "standard", "max_attempts": 8})
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,17 @@ class Request:
     keep_running: bool
     region: str | None
     profile: str | None
+    included: Sequence[Path]
 
 
 def run_remotely(request: Request) -> int:
-    snapshot = take_snapshot(Path.cwd())
+    snapshot = take_snapshot(Path.cwd(), request.command, request.included)
+    if left_out := snapshot.left_out:
+        names = ", ".join(left_out[:_MOST_NAMED]) + (", ..." if left_out[_MOST_NAMED:] else "")
+        say(
+            f"leaving out {counted(len(left_out), 'file')} that git does not track: {names}. "
+            "To send one, use git add or --include"
+        )
     try:
         session = boto3.Session(region_name=request.region, profile_name=request.profile)
         ec2, ssm = (session.client(service, config=_RETRIES) for service in ("ec2", "ssm"))

@@ -15,7 +15,7 @@ from workbench.runners.run import Run
 from workbench.runners.saving.records import run_from_record, run_record
 
 _FORMAT = "nki-workbench run"
-_VERSION = 2
+_VERSION = 3
 _HEADER, _RUN = "header.json", "run.json"
 
 # What zipfile, json and the reading of records raise when the bytes are not what was written.
@@ -26,7 +26,7 @@ _DAMAGE = (
 
 
 def save(run: Run, path: str | os.PathLike[str]) -> None:
-    """Write a run's output, trace, findings, source text and measured times, atomically."""
+    """Write a run's output, trace, findings, kernel's source and measured times, atomically."""
     if not isinstance(run, Run):
         raise TypeError(f"save takes a Run and then a path, not {type(run).__name__} first")
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:

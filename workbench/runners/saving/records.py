@@ -6,12 +6,15 @@ unnoticed. A field added to a class needs an entry here, and one in `_SINCE_VERS
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from workbench.analysis.profiles.profile import MeasuredInstruction, Profile
+from workbench.analysis.source.kernel_source import functions_around
 from workbench.core.findings import Finding, Findings
 from workbench.core.trace import Buffer, DeviceLoop, Instruction, Region, Trace
 from workbench.runners.run import Measurement, Run
@@ -57,20 +60,17 @@ _iterations = _each(_row(_whole, _whole))
 _measured_row = _row(_text, _whole, _text, _number, _number, _text, _whole)
 
 _PLACE: Fields = {"file": _text, "line": _whole}
-_ORIGIN: Fields = {"core": _whole, "rank": _whole, **_PLACE, "stack": _stack, "loops": _iterations}
+_ORIGIN: Fields = {"core": _whole, "rank": _whole, "stack": _stack, "loops": _iterations}
 _LAUNCH: Fields = {"kernel": _text, "target": _text, "lnc": _whole, "nki_version": _text}
 _RUN: Fields = {**_LAUNCH, "runner": _text}
-_MEASURED: Fields = {
-    "device_ns": _number, "cold_ns": _number, "warm_ns": _or_null(_number),
-    "compile_ns": _or_null(_number),
-}  # fmt: skip
+_MEASURED: Fields = {"device_ns": _number, "cold_ns": _number, "compile_ns": _or_null(_number)}
 _PROFILE: Fields = {
     "total_ns": _or_null(_number), "busy_ns": _by_name(_number), "instance_type": _text,
     "instructions": _each(lambda row: MeasuredInstruction(*_measured_row(row))),
     "notes": _each(_text),
 }  # fmt: skip
 _FINDING: Fields = {
-    "code": _text, "severity": _text, "message": _text, **_PLACE, "count": _whole,
+    "code": _text, "severity": _text, "message": _text, "count": _whole,
     "stack": _stack, "evidence": _text, "accepted": _exactly(bool),
 }  # fmt: skip
 _TRACE: Fields = {
@@ -125,12 +125,23 @@ def _findings(records: list[Record]) -> Findings:
 
 
 def run_record(run: Run, add_array: AddArray) -> Record:
+    trace = run.trace and replace(run.trace, sources=_sources_in_use(run.trace, run.findings))
     return {
         **_record(run, _RUN),
         "output": encode(run.output, add_array),
         "findings": _finding_records(run.findings),
         "measured": None if run.measured is None else _measured_record(run.measured),
-        "trace": None if run.trace is None else _trace_record(run.trace, add_array),
+        "trace": None if trace is None else _trace_record(trace, add_array),
+    }
+
+
+def _sources_in_use(trace: Trace, findings: Sequence[Finding]) -> dict[str, str]:
+    """The rest of a script is not the run's, and may hold secrets."""
+    parts = chain[Any](trace, trace.buffers, trace.loops, trace.notes, findings)
+    places = {(trace.file, trace.line)}.union(*{part.stack for part in parts})
+    return {
+        file: functions_around(text, {line for name, line in places if name == file})
+        for file, text in trace.sources.items()
     }
 
 

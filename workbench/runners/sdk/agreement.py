@@ -55,7 +55,7 @@ def differences(
                 f"The {run.runner} runner and the emulator differ {beyond}: the former's "
                 f"{difference}. Check both against a reference; wb.probe() tests the emulator"
             )
-            yield Finding(DEVICE_DIFFERS, WARNING, message, trace.file, trace.line)
+            yield Finding(DEVICE_DIFFERS, WARNING, message, ((trace.file, trace.line),))
             return
 
 

@@ -93,7 +93,7 @@ class Failure:
         cause = cause.partition(" - Please open")[0].strip().rstrip(".")
         quote = cause if len(cause) <= _LONGEST_QUOTE else cause[:_LONGEST_QUOTE] + " [...]"
         message = f"{quote}. {hint}. Full log: {self._log}"
-        return Finding(code, ERROR, message, *(place or self._place))  # type: ignore[arg-type]
+        return Finding(code, ERROR, message, (place or self._place,))  # type: ignore[arg-type]
 
     def of_error(self, error: str, sdk: Sdk) -> list[Finding]:
         """The worker caught an exception from the SDK."""
@@ -156,6 +156,6 @@ def explained_by(faults: Sequence[Finding], emulated: Sequence[Finding]) -> list
         places = [(twin.file, twin.line) for twin in twins]
         if not (twins and fault.code.startswith("NCC_")) or (fault.file, fault.line) in places:
             return fault
-        return replace(fault, file=twins[0].file, line=twins[0].line, stack=twins[0].stack)
+        return replace(fault, stack=twins[0].stack)
 
     return [*map(located, faults), *emulated]

@@ -22,6 +22,7 @@ from workbench.core.platform.environment import (
 )
 from workbench.core.platform.installed_sdk import Sdk, search_paths
 from workbench.core.platform.nki_versions import LEGACY
+from workbench.core.process.leftovers import if_killed
 from workbench.core.process.reach import kernel_name, place_of
 from workbench.emulator.frontends.legacy.grid import split_grid
 from workbench.runners.sdk import worker
@@ -137,12 +138,13 @@ def sdk_job(
     folder = Path(tempfile.mkdtemp(prefix="workbench-", dir=keep_in)).absolute()
     job = None
     try:
-        job = SdkJob(folder, function, sdk, settings, defaults)
-        try:
+        with if_killed("rm", "-rf", str(folder)):
+            job = SdkJob(folder, function, sdk, settings, defaults)
             yield job
-        except KernelError:
+    except KernelError:
+        if job is not None:
             job.keep = True
-            raise
+        raise
     finally:
         for array in folder.glob("*put_*.*"):  # the encoders' input_N and output_N
             array.unlink()

@@ -20,9 +20,11 @@ from workbench.core.platform.targets import find_target
 from workbench.core.process.frames import warn_the_caller
 from workbench.core.process.reach import kernel_name
 from workbench.core.values.arrays import as_array, as_torch, is_torch
+from workbench.core.values.gradients import refuse_gradients
 from workbench.core.values.nested import arrays_in, copy_arrays, leaves, map_leaves
 from workbench.core.values.write_back import Written, write_back
 from workbench.runners.emulate import emulate
+from workbench.runners.launch_log import log_launch
 from workbench.runners.rebind import for_emulator
 from workbench.runners.run import Run
 from workbench.runners.sdk import profiler
@@ -108,11 +110,13 @@ def run_on_sdk(
         changed = decoder.decode(result["changed"])
         if measures:
             run.measured, remarks = profiler.measure(job, result)
-    _write_back(job, changed, arguments)
-    if expected is not None:
-        run.findings.extend(differences(run, expected, {"output": output, **arguments}))
+    written = _write_back(job, changed, arguments)
+    for difference in differences(run, expected or {}, {"output": output, **arguments}):
+        run.findings.append(difference)
+        log_launch(None, [difference])
     if any(is_torch(array) for _, array in arrays_in(arguments)):
         output = map_leaves(lambda x, _: as_torch(x) if isinstance(x, np.ndarray) else x, output)
+    refuse_gradients(run.kernel, arguments, [output, written])
     run.output = output
     run.findings.extend(remarks)
     print(result["printed"], end="")
@@ -171,7 +175,7 @@ def _with_dtypes_of(emulated: Any, output: Any) -> Any:
     return map_leaves(typed, output)
 
 
-def _write_back(job: SdkJob, changed: Mapping[str, np.ndarray], arguments: Arguments) -> None:
+def _write_back(job: SdkJob, changed: Mapping[str, np.ndarray], arguments: Arguments) -> list[Any]:
     given = {_view_of(tensor): (name, tensor) for name, tensor in arrays_in(arguments)}
     written = []
     for file, values in changed.items():
@@ -179,6 +183,7 @@ def _write_back(job: SdkJob, changed: Mapping[str, np.ndarray], arguments: Argum
         name, tensor = given.get(_view_of(sent), ("a global", sent))
         written.append(Written(name, tensor, values))
     write_back(written)
+    return [argument.given for argument in written]
 
 
 def _view_of(tensor: Any) -> tuple[Any, ...]:

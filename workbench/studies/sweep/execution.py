@@ -29,6 +29,8 @@ from workbench.studies.sweep.study import Point, Result, Study, failure
 
 _MOST_IN_FLIGHT = 2048
 
+Task = tuple[Point, Result | None]  # with its stored result
+
 
 def as_executor(executor: Any) -> Executor | None:
     if hasattr(executor, "get_executor"):  # a Dask client
@@ -41,11 +43,11 @@ def as_executor(executor: Any) -> Executor | None:
 
 
 def evaluate_all(
-    study: Study, points: Mapping[int, Point], executor: Executor | None
+    study: Study, points: Mapping[int, Task], executor: Executor | None
 ) -> Generator[tuple[int, Result], None, None]:
     """Each point's number and result, as they finish."""
     if executor is None:
-        yield from ((number, study.evaluate(point)) for number, point in points.items())
+        yield from ((number, study.evaluate(*point)) for number, point in points.items())
         return
     packed = _pack(study)
     lost: dict[int, BaseException] = {}
@@ -63,7 +65,7 @@ def evaluate_all(
 
 
 def _retry(
-    executor: Executor | None, packed: bytes, points: Mapping[int, Point]
+    executor: Executor | None, packed: bytes, points: Mapping[int, Task]
 ) -> Iterator[tuple[int, Result]]:
     """Without an executor, in a process that is replaced whenever it dies."""
     waiting = list(points)[::-1]
@@ -79,7 +81,7 @@ def _retry(
 
 
 def _run_on(
-    executor: Executor, packed: bytes, points: Mapping[int, Point]
+    executor: Executor, packed: bytes, points: Mapping[int, Task]
 ) -> Iterator[tuple[int, Result | BaseException]]:
     waiting = iter(points.items())
     running: dict[Future[Result], int] = {}
@@ -101,7 +103,7 @@ def _run_on(
             future.cancel()
 
 
-def _submit(executor: Executor, packed: bytes, point: Point) -> Future[Result]:
+def _submit(executor: Executor, packed: bytes, point: Task) -> Future[Result]:
     try:
         return executor.submit(_evaluate_packed, packed, _pickled(point))
     except BrokenExecutor as error:
@@ -146,4 +148,4 @@ def _evaluate_packed(packed: bytes, point: bytes) -> Result:
     # The worker imported the workbench to reach this function, so `nki` is there to unpickle.
     study, cells = cloudpickle.loads(packed)
     linecache.cache.update(cells)
-    return study.evaluate(cloudpickle.loads(point))
+    return study.evaluate(*cloudpickle.loads(point))

@@ -8,7 +8,9 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import hashlib
+import linecache
 import random
+import sys
 from collections.abc import Iterator
 from enum import Enum
 from types import CodeType, FunctionType, ModuleType
@@ -23,6 +25,7 @@ from workbench.core.process.reach import (
     fields_of,
     globals_used,
     home_of,
+    package_of,
     plain,
 )
 from workbench.core.values.arrays import as_array
@@ -44,9 +47,9 @@ class Fingerprints:
         """Random generators count by type alone, as an interrupted sweep has moved them on."""
         return self._digest(value, _GENERATORS)
 
-    def of_point(self, point: dict[str, Any]) -> str | None:
+    def of_values(self, values: dict[str, Any]) -> str | None:
         """None if it holds a value that cannot be told from another, such as an open file."""
-        digest = self._digest(sorted(point.items()), ())
+        digest = self._digest(sorted(values.items()), ())
         return digest if self._complete else None
 
     def _digest(self, value: Any, unread: tuple[type, ...]) -> str:
@@ -112,7 +115,8 @@ class Fingerprints:
         home = home_of(value)
         library = self._origins.is_library(home)
         if library and not getattr(value, "__closure__", None):
-            return home, getattr(value, "__qualname__", "")
+            release = getattr(sys.modules.get(package_of(home)), "__version__", "")
+            return home, getattr(value, "__qualname__", ""), str(release)
         if not isinstance(value, FunctionType):
             members = {
                 name: member
@@ -120,11 +124,26 @@ class Fingerprints:
                 if name[:2] != "__" or (callable(plain(member)) and name not in _NOT_BEHAVIOUR)
             }
             return value.__name__, self._describe((members, getattr(value, "__bases__", ())))
-        steps = [(s.opname, s.argval) for s in bytecode_of(value) if type(s.argval) is not CodeType]
-        parameters = [code.co_varnames for code in codes_in(value.__code__)]
+        program = list(map(_without_places, codes_in(value.__code__))), _allowances(value)
         reached = () if library else (globals_used(value), list(_imported(value)), vars(value))
         defaults = value.__defaults__, value.__kwdefaults__
-        return self._describe((steps, parameters, defaults, reached, closure_of(value)))
+        return self._describe((program, defaults, reached, closure_of(value)))
+
+
+def _without_places(code: CodeType) -> tuple[Any, ...]:
+    """All that its source says, apart from comments and where it stands."""
+    constants = [constant for constant in code.co_consts if type(constant) is not CodeType]
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    return code.co_code, code.co_exceptiontable, constants, names, counts
+
+
+def _allowances(function: FunctionType) -> list[str]:
+    """The comments that accept findings, which decide whether a point can be best."""
+    code = function.__code__
+    last = max(end or 0 for part in codes_in(code) for _, end, _, _ in part.co_positions())
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : last]
+    return [line for line in lines if "workbench:" in line]
 
 
 def _imported(function: FunctionType) -> Iterator[ModuleType]:

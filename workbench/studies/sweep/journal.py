@@ -16,7 +16,7 @@ from workbench.studies.sweep.result import Sweep
 from workbench.studies.sweep.study import NOTHING_KNOWN, Point, Result, label
 
 FORMAT = "nki-workbench sweep"
-_VERSION = 2
+_VERSION = 3
 _LONGEST_LINE = 2**24
 _COLUMNS_OF_VERSION_1 = NOTHING_KNOWN.keys() - {"modelled_low_us", "modelled_high_us"}
 
@@ -94,6 +94,7 @@ class Journal:
         self.finished = {
             key: result for key, (_, result) in self._contents.rows.items() if not result["error"]
         }
+        self._open()
 
     def _differences(self) -> Iterator[str]:
         header = self._contents.header
@@ -105,7 +106,7 @@ class Journal:
         else:
             yield "the kernel, inputs, reference, measure or settings have changed since"
 
-    def open(self) -> None:
+    def _open(self) -> None:
         """Held until `close`, so that a later file of the same name gets none of these points."""
         self._file = self._path.open("ab", buffering=0)
         if self._path.stat().st_size > self._contents.end:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from functools import singledispatch
 from typing import TYPE_CHECKING, Any
 
+from workbench.analysis.checks.checked_run import NOT_CHECKED
 from workbench.core.arguments import one_of
 from workbench.core.showable import Showable
 from workbench.core.text import counted, duration, first_rows
-from workbench.studies.sweep.study import COLUMNS, Point, Result, label
+from workbench.studies.sweep.study import COLUMNS, DATA_DIGEST, Point, Result, label
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,7 +43,7 @@ class Sweep(Showable):
             {**{name: label(value) for name, value in point.items()}, **result}
             for point, result in zip(points, results, strict=True)
         ]
-        measured = (name for result in results for name in result)
+        measured = (name for result in results for name in result if name != DATA_DIGEST)
         columns = list(dict.fromkeys([*self.swept, *COLUMNS, *measured]))
         self.table = pd.DataFrame(rows, columns=columns).astype(_TYPES)
         self.table["ties_best"] = self._ties()
@@ -95,8 +96,9 @@ def time_column(table: pd.DataFrame) -> str:
 
 
 def can_be_best(table: pd.DataFrame) -> pd.Series:
-    """Right and with no error found or, where there was no reference, with no finding at all."""
-    return table["correct"].fillna(table["findings"] == "").astype(bool) & (table["errors"] == 0)
+    """Right and with no error found or, where there was no reference, with no fault at all."""
+    is_clean = table["findings"].isin(["", NOT_CHECKED.code])
+    return table["correct"].fillna(is_clean).astype(bool) & (table["errors"] == 0)
 
 
 def _spell(result: Sweep, row: int) -> str:

@@ -15,13 +15,9 @@ from workbench.studies.sweep.execution import as_executor, evaluate_all
 from workbench.studies.sweep.fingerprint import Fingerprints
 from workbench.studies.sweep.journal import Journal
 from workbench.studies.sweep.result import Sweep
-from workbench.studies.sweep.study import Point, Result, Study, points_of
+from workbench.studies.sweep.study import DATA_DIGEST, Point, Result, Study, points_of
 
 Results = dict[int, Result]  # by position in the grid
-Keeping = Iterator[tuple[Results, Callable[[int, Result], None]]]
-
-# The points of sweeps that had no file and were interrupted, by the digests of study and point.
-_interrupted: dict[str, dict[str | None, Result]] = {}
 
 
 def sweep(
@@ -45,23 +41,30 @@ def sweep(
     Each name in `grid` or `fixed` goes to whichever of these, the kernel and `wb.run` take it.
 
     A point that fails becomes a row with its error. With `file`, finished points are kept as they
-    come, and are not run again; without it they outlast Ctrl-C, but not the process. `executor` is
-    any `concurrent.futures` one, or a Dask client.
+    come, and a kernel is not run again for the same inputs and reference. `executor` is any
+    `concurrent.futures` one, or a Dask client.
     """
     with brief_interrupts():
         points = points_of(grid)
-        study = Study(kernel, inputs, reference, measure, rtol, atol, fixed)
+        study = Study(kernel, inputs, reference, measure, rtol, atol, fixed, file is not None)
         study.check_names(list(grid))
         pool = as_executor(executor)
-        keeping = _in_memory(study, points) if file is None else _in_file(study, points, file)
-        with keeping as (results, keep):
-            todo = {number: point for number, point in enumerate(points) if number not in results}
-            shown = {"unit": "point", "leave": False, "disable": not progress}
-            bar = tqdm(total=len(points), initial=len(results), **shown)
-            with bar, closing(evaluate_all(study, todo, pool)) as evaluated:
-                for number, result in evaluated:
-                    keep(number, result)
-                    bar.update()
+        results: Results = {}
+        with _journal(study, points, file) as (stored, keep):
+            tasks = dict(enumerate(zip(points, stored, strict=True)))
+            bar = tqdm(total=len(points), unit="point", leave=False, disable=not progress)
+            try:
+                with bar, closing(evaluate_all(study, tasks, pool)) as evaluated:
+                    for number, result in evaluated:
+                        results[number] = result
+                        keep(number, result)
+                        bar.update()
+            except KeyboardInterrupt as stop:
+                vars(stop)["sweep"] = _result(study, points, results)
+                later = "the same call goes on from there" if file else "file= would let it resume"
+                done = f"{len(results):,} of {len(points):,} points"
+                stop.add_note(f"{done} are in this exception's .sweep, and {later}")
+                raise
         return _result(study, points, results)
 
 
@@ -71,48 +74,26 @@ def _result(study: Study, points: list[Point], results: Results) -> Sweep:
     return Sweep(study.name, [points[n] for n in done], [results[n] for n in done], problem)
 
 
-def _known(keys: Iterable[str | None], finished: Mapping[Any, Result]) -> Results:
-    return {number: finished[key] for number, key in enumerate(keys) if key and key in finished}
-
-
 @contextmanager
-def _in_file(study: Study, points: list[Point], file: str | os.PathLike[str]) -> Keeping:
+def _journal(
+    study: Study, points: list[Point], file: str | os.PathLike[str] | None
+) -> Iterator[tuple[list[Result | None], Callable[[int, Result], None]]]:
+    """Each point's stored result, and a function that stores a new one."""
+    if file is None:
+        yield [None] * len(points), lambda number, result: None
+        return
     digests = Fingerprints()
     problem = study.problem_names(points[0])
     journal = Journal(file, study.name, digests.of_study(study.identity()), problem)
-    keys = list(map(digests.of_point, points))  # now, as running a point may change its values
-    results = _known(keys, journal.finished)
+    keys = list(map(digests.of_values, points))  # now, as running a point may change its values
+    stored = [journal.finished.get(key or "") for key in keys]
 
     def keep(number: int, result: Result) -> None:
-        results[number] = result
-        journal.add(keys[number] or f"point {number}", points[number], result)
+        digest = (stored[number] or {}).get(DATA_DIGEST)
+        if digest is None or digest != result.get(DATA_DIGEST):
+            journal.add(keys[number] or f"point {number}", points[number], result)
 
-    if len(results) == len(points):
-        yield results, keep
-        return
-    journal.open()
     try:
-        yield results, keep
+        yield stored, keep
     finally:
         journal.close(digests.of_study(study.identity()))
-
-
-@contextmanager
-def _in_memory(study: Study, points: list[Point]) -> Keeping:
-    """Nothing is digested unless a sweep is, or has been, interrupted."""
-    results: Results = {}
-    if _interrupted:
-        digests = Fingerprints()
-        if finished := _interrupted.pop(digests.of_study(study.identity()), None):
-            results = _known(map(digests.of_point, points), finished)
-    try:
-        yield results, results.__setitem__
-    except KeyboardInterrupt as stop:
-        digests = Fingerprints()
-        kept = {digests.of_point(points[n]): r for n, r in results.items() if not r["error"]}
-        _interrupted[digests.of_study(study.identity())] = kept
-        vars(stop)["sweep"] = _result(study, points, results)
-        stop.add_note(
-            f"{len(results):,} of {len(points):,} points are kept: the same call goes on from there"
-        )
-        raise

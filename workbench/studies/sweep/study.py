@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,13 +23,15 @@ from workbench.core.values.nested import leaves
 from workbench.runners.dispatch import is_operation, run_emulated, settings_for, unwrap
 from workbench.runners.run import Run, describe
 from workbench.studies.correctness import Verdict
-from workbench.studies.reference_run import call_with, named_parameters, try_kernel
+from workbench.studies.reference_run import call_with, expect, named_parameters, run_against
+from workbench.studies.sweep.fingerprint import Fingerprints
 
 Point = dict[str, Any]
 Result = dict[str, Any]  # plain JSON values, as they cross processes and go into the file
 
 MAX_POINTS = 1_000_000
 _LAUNCH_SETTINGS = ("runner", "target", "lnc", "nki_version")
+_SDKS_OWN = ("NKI_", "UNSAFE_")  # variables that change what compiles, or what it computes
 NOTHING_KNOWN: Result = {
     "correct": None,
     "modelled_us": None,
@@ -44,6 +47,7 @@ NOTHING_KNOWN: Result = {
     "modelled_high_us": None,
 }
 COLUMNS = (*NOTHING_KNOWN, "ties_best")  # the last depends on the other points
+DATA_DIGEST = "data digest"  # in a stored result, and no column: of its arguments and reference
 
 
 def points_of(grid: Mapping[str, Iterable[Any]]) -> list[Point]:
@@ -86,6 +90,7 @@ class Study:
     rtol: float | None
     atol: float | None
     fixed: dict[str, Any]
+    is_stored: bool  # then each result holds the digest of its data
 
     def __post_init__(self) -> None:
         check_tolerances(rtol=self.rtol, atol=self.atol)
@@ -96,6 +101,7 @@ class Study:
         settings = settings_for(self.kernel, **asked)
         self._defaults = {"target": settings.target.name, "lnc": settings.lnc}
         self._environment = settings.runner, settings.nki_version, *compiler_flags()
+        self._variables = sorted(v for v in os.environ.items() if v[0].startswith(_SDKS_OWN))
 
     @property
     def name(self) -> str:
@@ -129,12 +135,30 @@ class Study:
             names += [p.name for p in parameters if p.default is p.empty]
         return [name for name, value in point.items() if name in names or is_operand(value)]
 
-    def evaluate(self, point: Point) -> Result:
-        """The point's result, or its failure."""
+    def evaluate(self, point: Point, stored: Result | None = None) -> Result:
+        """The point's result, or its failure. A `stored` one holds if its data are the same."""
         try:
             values = {**self._defaults, **self.fixed, **point}
-            result, verdict = self._run(values)
-            return {**_summary(result, verdict), **self._measured(result, values)}
+            args, kwargs = self._arguments(values)
+            has_data = not any(isinstance(leaf, Spec) for _, leaf in leaves((args, kwargs)))
+            if self.reference is not None and not has_data:
+                raise ValueError("a Spec has no values to compare with the reference: pass arrays")
+            expected = expect(self.reference, args, kwargs, values)
+            data = {"arguments": (args, kwargs), "expected": expected}
+            digest = Fingerprints().of_values(data) if self.is_stored else None
+            if stored and digest and stored.get(DATA_DIGEST) == digest:
+                return stored
+            if has_data:
+                result, verdict = run_against(
+                    self.kernel, args, kwargs, expected, self.rtol, self.atol
+                )
+            else:
+                result, verdict = run_emulated(self.kernel, args, kwargs, computes=False), None
+            return {
+                **_summary(result, verdict),
+                **self._measured(result, values),
+                DATA_DIGEST: digest,
+            }
         except Exception as error:
             return failure(error)
 
@@ -144,19 +168,12 @@ class Study:
     def _input_names(self) -> list[str]:
         return named_parameters(self.inputs) if callable(self.inputs) else []
 
-    def _run(self, values: Point) -> tuple[Run, Verdict | None]:
+    def _arguments(self, values: Point) -> tuple[tuple[Any, ...], dict[str, Any]]:
         made = call_with(self.inputs, (), values) if callable(self.inputs) else self.inputs
         named, made = (made, ()) if type(made) is dict else ({}, made)
         args = tuple(made) if type(made) in (tuple, list) else (made,)
         taken = (*_LAUNCH_SETTINGS, *self._kernel_names(len(args)))
-        kwargs = {name: value for name, value in values.items() if name in taken} | named
-        if not any(isinstance(leaf, Spec) for _, leaf in leaves((args, kwargs))):
-            return try_kernel(
-                self.kernel, args, kwargs, self.reference, self.rtol, self.atol, values
-            )
-        if self.reference is not None:
-            raise ValueError("a Spec has no values to compare with the reference: pass arrays")
-        return run_emulated(self.kernel, args, kwargs, computes=False), None
+        return args, {name: value for name, value in values.items() if name in taken} | named
 
     def _measured(self, result: Run, values: Point) -> Result:
         columns = call_with(self.measure, (result,), values) if self.measure else {}

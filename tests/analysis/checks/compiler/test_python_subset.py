@@ -205,10 +205,10 @@ def test_host_code_libraries_and_shadowed_names_are_left_alone():
     assert findings(kernel, X, nki_version="0.3") == []
 
 
-def test_a_kernel_without_source_still_runs():
+def test_a_kernel_without_source_runs_and_says_that_it_was_not_checked():
     namespace = {}
     exec("def kernel(x):\n    return x", namespace)
-    assert findings(namespace["kernel"], X, nki_version="0.3") == []
+    assert [f.code for f in findings(namespace["kernel"], X, nki_version="0.3")] == ["not-checked"]
 
 
 def test_a_helper_that_is_passed_in_is_read_even_if_it_issues_nothing():

@@ -240,3 +240,38 @@ def test_cores_that_differ_only_in_an_engine_s_state_race():
 
     only(on_two_cores(kernel, (1, 2)), "core-race")
     assert on_two_cores(kernel, (1, 1)) == []
+
+
+def by_constant(value):
+    return nl.load(nl.shared_constant(np.full((1, 1), value, np.int32)))
+
+
+def by_register(value):
+    tile = nl.ndarray((1, 1), nl.int32)
+    nisa.register_store(tile, nisa.register_alloc(value))
+    return tile
+
+
+@pytest.mark.parametrize("make", [by_constant, by_register])
+@pytest.mark.parametrize(("step", "code"), [(1, "core-race"), (0, "redundant-cores")])
+def test_cores_that_store_different_constants_race(make, step, code):
+    def kernel():
+        out = nl.ndarray((1, 1), nl.int32, buffer=nl.shared_hbm)
+        nl.store(out, make(step * nl.program_id(0)))
+        return out
+
+    assert [f.code for f in wb.run(kernel, target="trn2", lnc=2).findings] == [code]
+
+
+def test_an_estimate_says_which_races_it_could_not_check():
+    def scatter(out, rows):
+        own = nl.load(rows[:, nl.program_id(0) : nl.program_id(0) + 1])
+        places = out.ap([[4, 8], [1, 4]], vector_offset=own, indirect_dim=0)
+        nisa.dma_copy(places, nl.full((8, 4), nl.program_id(0), nl.float32))
+        return out
+
+    arguments = np.zeros((8, 4), np.float32), np.arange(8, dtype=np.int32).repeat(2).reshape(8, 2)
+    chip = {"target": "trn2", "lnc": 2}
+    assert [f.code for f in wb.run(scatter, *arguments, **chip).findings] == ["core-race"]
+    with pytest.raises(AssertionError, match=r"not-checked.*races on"):
+        wb.testing.assert_clean(wb.estimate(scatter, *arguments, **chip))

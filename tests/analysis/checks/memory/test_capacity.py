@@ -1,5 +1,6 @@
 import pytest
 
+import workbench as wb
 from tests.analysis.checks.support import filled, findings, only
 from workbench.core.platform.targets import TARGETS
 
@@ -99,3 +100,14 @@ def test_each_core_has_its_own_memory():
         touch(*[tile(60 + nl.program_id(0)) for _ in range(3)] * 2)
 
     assert findings(kernel, target="trn2", lnc=2) == []
+
+
+@pytest.mark.parametrize(("target", "codes"), [("trn1", ["hbm-capacity"]), ("trn2", [])])
+def test_tensors_must_fit_in_the_chips_hbm_together(target, codes):
+    def corner(*tensors):
+        out = nl.ndarray((128, 4), nl.float32, buffer=nl.shared_hbm)
+        nl.store(out, nl.load(tensors[0][:128, :4]))
+        return out
+
+    tensors = [wb.Spec((2**15, 2**15), "float32")] * 9  # 36 GiB, where trn1 has 32
+    assert [f.code for f in wb.estimate(corner, *tensors, target=target).findings] == codes

@@ -59,7 +59,7 @@ def test_a_benchmark_gives_the_modelled_latency_and_says_so(capsys):
     timed[4, 2](X)
     latency = timed.benchmark_result.nc_latency
     modelled = wb.estimate(numbered[4, 2], wb.Spec(X.shape, X.dtype)).total_ns
-    assert latency.get_latency_percentile(99) == modelled / 1000 and latency.is_modelled
+    assert latency.get_latency_percentile(99) == modelled / 1000
     assert "modelled, not measured" in capsys.readouterr().err
 
 

@@ -13,14 +13,13 @@ _CURE = "Allocate each with buffer=nl.shared_hbm and a name= of its own"
 
 ON_AN_OUTPUT = Rule(
     "invalid-operand",
-    "A collective reads or writes a tensor that the kernel returns",
+    "A collective reads or writes a tensor that the kernel returns (NCC_INLA001)",
     "Copy through a named shared_hbm tensor",
     [
         documented(NKI_LIBRARY, nki="0.3+"),
         reported(_TRANSONIC, "trn2", "0.6"),
         reported(TRNSCI, "trn2", "0.7"),
     ],
-    compiler_code="NCC_INLA001",
 )
 UNNAMED = Rule(
     "NCC_IBIR440",
@@ -71,8 +70,8 @@ def check_collectives(run: CheckedRun) -> Breaches:
                 continue  # an argument has a finding at the call
             if tensor in run.returned:
                 if found.is_new(ON_AN_OUTPUT, call):
-                    returns = f"the kernel returns {describe(tensor, call.file)}"
-                    found.explain(f"{call.op}: {returns}, and a collective cannot use an output")
+                    returns = f"{call.op}: the kernel returns {describe(tensor, call.file)}"
+                    found.explain(f"{returns}, and a collective cannot use an output (NCC_INLA001)")
             elif not tensor.name and found.is_new(UNNAMED, call):
                 unnamed = f"{describe(tensor, call.file)} has no name"
                 found.explain(f"{call.op}: {unnamed}, so the compiler cannot allocate it")

@@ -12,11 +12,17 @@ from collections.abc import Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from workbench.analysis.checks.checked_run import CheckedRun
-from workbench.analysis.source.kernel_source import Definition, called_name, kernel_definitions
+from workbench.analysis.checks.checked_run import NOT_CHECKED, CheckedRun
+from workbench.analysis.source.kernel_source import (
+    Definition,
+    Sources,
+    called_name,
+    kernel_definitions,
+)
 from workbench.core.evidence import ENGINESMITH, KILN, NKI_LIBRARY, RELEASE_NOTES, TILEBENCH, TRNSCI
 from workbench.core.findings import Finding
 from workbench.core.platform import capabilities
+from workbench.core.platform.nki_versions import LEGACY
 from workbench.core.process.reach import home_of, is_library
 from workbench.core.rules import Evidence, Rule, documented, reported, works
 
@@ -126,6 +132,18 @@ _RULE_FOR_NODE: dict[type[ast.AST], Rule] = {
     ast.Match: MATCH,
 }
 _BRANCHES = (ast.If, ast.IfExp, ast.Assert)
+
+
+def check_source_is_read(run: CheckedRun) -> Iterator[Finding]:
+    """The legacy compiler and the parser refuse things that show only in the source."""
+    trace = run.trace
+    if trace.nki_version == LEGACY or capabilities.uses_parser(trace.nki_version):
+        sources = Sources(trace.sources)
+        for file in trace.sources:
+            if file and not sources.tree(file).body:
+                problem = f"the source of {file} cannot be read, so its Python was not checked"
+                cure = "Define the kernel in a file or a notebook cell"
+                yield from NOT_CHECKED.broken(trace, problem, run.definition, cure)
 
 
 def check_python_subset(run: CheckedRun) -> Iterator[Finding]:

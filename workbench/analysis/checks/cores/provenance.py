@@ -106,9 +106,7 @@ class _Memory:
 
     def read(self, region: Region) -> int:
         buffer = region.buffer
-        if buffer.role == "constant":
-            return hash((buffer.stack, buffer.shape, layout(region)))
-        if _is_shared(buffer):
+        if _is_shared(buffer):  # the cores share a constant only if its values are the same
             return hash((buffer.id, layout(region)))
         return _number(region, self.labels(region))
 

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.analysis.checks.checked_run import Breaches, CheckedRun
+from workbench.analysis.checks.checked_run import NOT_CHECKED, Breaches, CheckedRun
 from workbench.analysis.checks.cores.provenance import number_values
 from workbench.analysis.checks.cores.work import redundant_ranks
 from workbench.analysis.checks.elements import ElementMap, Masks, layout
 from workbench.analysis.checks.wording import describe, line_of, locate
+from workbench.analysis.dependence import is_unresolved
 from workbench.core.evidence import ISA_REFERENCE
 from workbench.core.platform.ops import OPS
 from workbench.core.rules import Rule, documented, inherent
@@ -52,20 +53,45 @@ class _Race(NamedTuple):
 _Phase = tuple[list[_Access], list[_Access]]
 
 
-def find_races(run: CheckedRun) -> list[_Race]:
+def _by_rank(run: CheckedRun) -> dict[int, list[Instruction]]:
     ranks = defaultdict(list)
     for instruction in run.trace if run.trace.lnc > 1 else ():
         ranks[instruction.rank].append(instruction)
+    return ranks
+
+
+def _is_contested(phase: _Phase) -> bool:
+    return all(phase) and any(access.writes for side in phase for access in side)
+
+
+def _undecided(run: CheckedRun) -> Iterator[_Access]:
+    """Accesses at unknown indices that the other core could meet."""
+    for instructions in run.once(_by_rank).values() if run.unknown_accesses else ():
+        phases = (
+            p for by_number in _phases(run, instructions).values() for p in by_number.values()
+        )
+        for phase in filter(_is_contested, phases):
+            for ours, theirs in (phase, phase[::-1]):
+                they_write = any(access.writes for access in theirs)
+                unknown = (a for a in ours if is_unresolved(a.region))
+                yield from (access for access in unknown if access.writes or they_write)
+
+
+def find_races(run: CheckedRun) -> list[_Race]:
     masks, redundant = Masks(), set(run.once(redundant_ranks))
     return [
         race._replace(contested=masks.keep(race.contested))
-        for rank, instructions in ranks.items()
+        for rank, instructions in run.once(_by_rank).items()
         for race in _races(run, instructions, only_arguments=rank in redundant)
     ]
 
 
 def check_races(run: CheckedRun) -> Breaches:
     found = Breaches(run)
+    for instruction, region, *_ in _undecided(run):
+        if found.is_new(NOT_CHECKED, instruction):
+            tensor = describe(region.buffer, instruction.file)
+            found.explain(f"races on {tensor} were not checked, as an estimate has no indices")
     for race in run.once(find_races):
         instruction = race.access.instruction
         earlier, later = sorted((race.access.barrier, race.other.barrier), key=_meeting)
@@ -93,11 +119,7 @@ def _races(
         return
     values = functools.cache(lambda: number_values(instructions, run.target))
     for buffer, phases in _phases(run, instructions).items():
-        contested = [
-            phase
-            for phase in phases.values()
-            if all(phase) and any(access.writes for side in phase for access in side)
-        ]
+        contested = list(filter(_is_contested, phases.values()))
         if not contested or (only_arguments and buffer.role != "input"):
             continue
         # The maps are wiped after each phase, which costs less than new ones for a large tensor.

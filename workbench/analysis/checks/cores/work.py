@@ -115,7 +115,7 @@ def _same_work(first: Sequence[Instruction], second: Sequence[Instruction]) -> b
         if ours.op != theirs.op or ours.attrs != theirs.attrs or len(regions[0]) != len(regions[1]):
             return False
         for mine, yours in zip(*regions, strict=True):
-            if mine.buffer.space == "shared_hbm" and mine.buffer.role != "constant":
+            if mine.buffer.space == "shared_hbm":
                 twins[mine.buffer] = mine.buffer
             if twins.setdefault(mine.buffer, yours.buffer) is not yours.buffer:
                 return False

@@ -1,10 +1,10 @@
-"""Tiles that do not fit in SBUF or PSUM: alone, in one instruction, or while live together."""
+"""Tiles that do not fit in their memory: alone, in one instruction, or while live together."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,12 +13,16 @@ from workbench.analysis.checks.elements import covers_buffer
 from workbench.analysis.checks.wording import describe, line_of
 from workbench.analysis.dependence import keeps_dst
 from workbench.analysis.lifetimes import Lifetime, capacity, footprint, lifetimes, occupancy, width
+from workbench.core import text
 from workbench.core.evidence import ARCHITECTURE_GUIDES, MEGAKERNEL
+from workbench.core.findings import Finding
 from workbench.core.platform.targets import PARTITIONS, Target
 from workbench.core.rules import Rule, documented, reported
 from workbench.core.trace import ON_CHIP, Buffer, Instruction
 
 _LINES_NAMED = 3
+_SPILL_FORBIDDEN = "would spill, but address= forbids that (NCC_EGCA111)"
+_COMPILERS_CODE = {"sbuf": " (NCC_IBIR229)", "psum": ""}
 _SIZES = [documented(ARCHITECTURE_GUIDES)]
 _SMALLER = "Use smaller tiles, or finish with each before making the next"
 
@@ -26,10 +30,9 @@ CANNOT_FIT = {
     space: Rule(
         f"{space}-capacity",
         f"One tile, or the tiles of one instruction, cannot fit in {space.upper()}; or an "
-        "`address=` is past its end",
+        f"`address=` is past its end{_COMPILERS_CODE[space]}",
         "Work on narrower tiles in a loop",
         _SIZES,
-        compiler_code="NCC_IBIR229" if space == "sbuf" else "",
     )
     for space in ON_CHIP
 }
@@ -46,14 +49,44 @@ MUST_SPILL = {
 }
 CANNOT_SPILL = Rule(
     "sbuf-capacity",
-    "The live tiles do not fit in SBUF, and some tile has an `address=`, which turns spilling off",
+    "The live tiles do not fit in SBUF, and some tile has an `address=`, which turns spilling off "
+    "(NCC_EGCA111)",
     _SMALLER,
     [
         reported(MEGAKERNEL, nki="0.3"),
         reported("nyu-parcour/mega-trainium", "trn2", "0.6"),
     ],
-    compiler_code="NCC_EGCA111",
 )
+TOO_LARGE_FOR_HBM = Rule(
+    "hbm-capacity",
+    "The arguments, the outputs and the scratch tensors in use together do not fit in a chip's HBM",
+    "Split the work over several launches or chips, or use a narrower dtype",
+    _SIZES,
+)
+
+
+def check_hbm_capacity(run: CheckedRun) -> Iterator[Finding]:
+    """Arguments and outputs are there throughout, and scratch from its first use to its last."""
+    limit = run.target.hbm_bytes_per_chip
+    tensors = [buffer for buffer in run.trace.buffers if buffer.space not in ON_CHIP]
+    if sum(buffer.nbytes for buffer in tensors) <= limit:
+        return
+    scratch = {b for b in tensors if b.role == "local" and b not in run.returned}
+    for rank in range(run.trace.ranks):
+        held = {buffer for buffer in tensors if buffer.rank == rank} - scratch
+        lives = [t for t in run.lives if t.buffer in scratch and t.buffer.rank == rank]
+        changes = np.zeros(len(run.trace) + 1)
+        for life in lives:
+            changes[[life.first, life.last + 1]] += life.buffer.nbytes, -life.buffer.nbytes
+        peak = np.argmax(np.cumsum(changes))
+        held.update(life.buffer for life in lives if life.first <= peak <= life.last)
+        if (need := sum(buffer.nbytes for buffer in held)) > limit:
+            largest = max(held, key=lambda buffer: (buffer.nbytes, -buffer.id))
+            problem = (
+                f"the tensors in HBM take {text.size(need)}, but a {run.target.name} chip has "
+                f"{text.size(limit)}. The largest is {describe(largest, largest.file)}"
+            )
+            yield from TOO_LARGE_FOR_HBM.broken(run.trace, problem, largest.stack)
 
 
 def check_capacity(run: CheckedRun) -> Breaches:
@@ -103,7 +136,9 @@ def _misfit(buffer: Buffer, target: Target, found: Breaches) -> bool:
     else:
         return False
     if found.is_new(CANNOT_FIT[buffer.space], buffer):
-        found.explain(f"{describe(buffer, buffer.file)} {problem}", cure)
+        found.explain(
+            f"{describe(buffer, buffer.file)} {problem}{_COMPILERS_CODE[buffer.space]}", cure
+        )
     return True
 
 
@@ -140,6 +175,7 @@ def _instruction_overflows(
             found.explain(
                 f"the {len(tiles)} tiles of this {instruction.op} need "
                 f"{_amount(need, space, target)} at once, but {_limit(space, target)}"
+                f"{_COMPILERS_CODE[space]}"
             )
     return overflows
 
@@ -193,7 +229,7 @@ def _check_live_set(
     live = [life.buffer for life in lives if life.first <= peak <= life.last]
     onset = program[int(positions[np.argmax(over)])]
     if found.is_new(rule, onset):
-        outcome = "must spill or reorder" if rule.runs else "would spill, but address= forbids that"
+        outcome = "must spill or reorder" if rule.runs else _SPILL_FORBIDDEN
         found.explain(
             f"the live tiles outgrow {space.upper()} here. At the peak {len(live):,} of them need "
             f"{_amount(used.max(), space, target)}, but {_limit(space, target)}, so the compiler "

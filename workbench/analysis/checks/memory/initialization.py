@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.analysis.checks.checked_run import Breaches, CheckedRun
+from workbench.analysis.checks.checked_run import NOT_CHECKED, Breaches, CheckedRun
 from workbench.analysis.checks.cores.races import find_races
 from workbench.analysis.checks.elements import Masks
 from workbench.analysis.checks.memory.consequences import BadRead, that_matter
 from workbench.analysis.checks.memory.written import Written
 from workbench.analysis.checks.wording import describe, locate
+from workbench.analysis.dependence import is_unresolved
 from workbench.core.findings import Finding
 from workbench.core.platform.ops import OPS
 from workbench.core.rules import Rule, inherent
@@ -49,11 +50,12 @@ class _Survey(NamedTuple):
     written: Written  # at the end
     reads: list[BadRead]
     stale: set[tuple[int, int]]  # the position and operand of those that an earlier tile explains
+    unknown: list[tuple[Instruction, Buffer]]  # writes at unknown indices, taken to fill all gaps
 
 
 def _survey(run: CheckedRun) -> _Survey:
     written, masks = Written(run), Masks()
-    survey, whole = _Survey(written, [], set()), written.whole
+    survey, whole = _Survey(written, [], set(), []), written.whole
     endings = sorted((t for t in run.lives if t.buffer not in run.returned), key=lambda t: -t.last)
     for position, instruction in enumerate(run.trace.instructions):
         for operand, region in enumerate(instruction.reads):
@@ -63,6 +65,8 @@ def _survey(run: CheckedRun) -> _Survey:
                     survey.stale.add((position, operand))
         for region in instruction.writes:
             needs_map = region.buffer not in whole or region.buffer.address
+            if is_unresolved(region) and written.has_gaps(region.buffer):
+                survey.unknown.append((instruction, region.buffer))
             if needs_map and not written.leaves_gaps(instruction, region):
                 for part in _moved(instruction, region):
                     written.add(part)
@@ -73,7 +77,11 @@ def _survey(run: CheckedRun) -> _Survey:
 
 def check_initialization(run: CheckedRun) -> Breaches:
     trace, found = run.trace, Breaches(run)
-    written, reads, stale = run.once(_survey)
+    written, reads, stale, unknown = run.once(_survey)
+    for instruction, buffer in unknown:
+        if found.is_new(NOT_CHECKED, instruction):
+            tensor = describe(buffer, instruction.file)
+            found.explain(f"gaps in {tensor} were not checked, as an estimate has no indices")
     if reads:  # a read whose outcome is a matter of timing has the race as its real fault
         racing = {(r.access.instruction, r.access.region.buffer) for r in run.once(find_races)}
         reads = [read for read in reads if (trace[read.position], read.part.buffer) not in racing]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workbench.analysis.checks.checked_run import Breaches, CheckedRun
+from workbench.analysis.checks.checked_run import NOT_CHECKED, Breaches, CheckedRun
 from workbench.analysis.checks.elements import ElementMaps, Masks
 from workbench.analysis.checks.memory.consequences import BadRead, that_matter
 from workbench.analysis.checks.wording import describe, line_of, locate
@@ -37,6 +37,10 @@ def check_overlap(run: CheckedRun) -> Breaches:
     }
     last_write, masks = ElementMaps(run.target, np.int32), Masks()
     writes: list[tuple[Instruction, Buffer]] = []
+    for instruction, region in run.unknown_accesses:
+        if region.buffer in lives and found.is_new(NOT_CHECKED, instruction):
+            what = describe(region.buffer, instruction.file)
+            found.explain(f"overlaps of {what} were not checked, as an estimate has no indices")
     first_write: dict[Buffer, int] = {}  # a tile that is never written is a window onto others
     reads, culprits = [], {}
     for position, instruction in enumerate(trace):

@@ -87,6 +87,9 @@ class Written:
             cells = self._flags[buffer].get(region)
         return None if cells.all() else ~cells
 
+    def has_gaps(self, buffer: Buffer) -> bool:
+        return buffer not in self.whole and self.missing(all_of(buffer)) is not None
+
     def are_stale(self, region: Region, missing: np.ndarray) -> bool:
         tile = region.buffer
         return bool(tile.address and self._expiries[tile].get(region)[missing].any())

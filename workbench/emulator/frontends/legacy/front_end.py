@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ from workbench.core.trace import ON_CHIP, Buffer, Trace
 from workbench.core.values.dtypes import DType
 from workbench.core.values.nested import leaves, map_leaves
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.grid import points_on, split_grid
+from workbench.emulator.frontends.legacy.grid import points_on, sizes_of, split_grid
 from workbench.emulator.frontends.legacy.points import run_points
 from workbench.emulator.frontends.legacy.program import Launch, flushed_program
 from workbench.emulator.frontends.legacy.rehearsal import BlockKeeper
@@ -29,11 +30,14 @@ from workbench.emulator.machine.memory.tensor import Tensor as Tile
 
 class LegacyFrontEnd(FrontEnd):
     tensor_type = NkiTensor  # of the tiles behind a kernel's own tensors
+    follows_numpy = True
 
     def call(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         core, (plain, grid) = current_core(), split_grid(function)
+        if (points := math.prod(sizes_of(grid))) > core.machine.max_steps:
+            core.machine.stop_at_limit(f"the launch grid has {points:,} points")
         launch = Launch(core, grid, Tensor, BlockKeeper(core, function, args, kwargs).add)
         own_args, own_kwargs = map_leaves(partial(_to_kernel, launch), (list(args), dict(kwargs)))
 

@@ -40,6 +40,7 @@ class Launch:
     program: Program = field(init=False)  # the point that is running
     clock: Iterator[int] = field(default_factory=itertools.count)
     shared_hbm: list[Any] = field(default_factory=list)  # in the order of their creation
+    constants: dict[Any, bytes] = field(default_factory=dict)  # of those that are constants
     subscripts: dict[Any, Any] = field(default_factory=dict)  # their shapes, by their forms
     placements: dict[tuple[int, Stack], Any] = field(default_factory=dict)
     # Faults only in a kernel that places its tensors, which may show later.
@@ -59,6 +60,8 @@ class Program:
     now: int
     held: Held | None = None  # the last call, which waits to learn where its result goes
     reducing: Any = None  # the memory that the running instruction accumulates into
+    writing: Any = None  # the view that an operation of several instructions is writing
+    before_writing: dict[Any, Any] = field(default_factory=dict)  # copies of its blocks
     shared_hbm_count: int = 0
     placed: int = 0  # the tensors placed so far, counting those in a loop only once
     ignores_placement: bool = False

@@ -10,7 +10,6 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from workbench.core.values import dtypes
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.language import elementwise, movement
 from workbench.emulator.frontends.legacy.language.creation import parse_shape
@@ -19,7 +18,7 @@ from workbench.emulator.frontends.legacy.language.reductions import LoopReductio
 from workbench.emulator.frontends.legacy.program import flushed_program
 from workbench.emulator.frontends.legacy.tensors import copies
 from workbench.emulator.frontends.legacy.tensors.indices import Index, Mask
-from workbench.emulator.frontends.legacy.tensors.operands import dtype_of, operator_of, tile_of
+from workbench.emulator.frontends.legacy.tensors.operands import operator_of, tile_of
 from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype, numpy_dtype
 from workbench.emulator.frontends.legacy.tensors.results import direct_held
 from workbench.emulator.frontends.legacy.tensors.subscripts import ShiftedTile, subscript
@@ -178,6 +177,7 @@ class Tensor(View):
     __sub__, __rsub__, __isub__ = _operators("subtract")
     __mul__, __rmul__, __imul__ = _operators("multiply")
     __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
     __mod__, __rmod__, __imod__ = _operators("mod")
     __pow__, __rpow__, __ipow__ = _operators("power")
     __and__, __rand__, __iand__ = _operators("bitwise_and")
@@ -198,16 +198,6 @@ class Tensor(View):
     def __radd__(self, other: Any) -> Any:
         return self + other
 
-    def __floordiv__(self, other: Any) -> View:
-        return _floor_divide(self, other)
-
-    def __rfloordiv__(self, other: Any) -> View:
-        return _floor_divide(other, self)
-
-    def __ifloordiv__(self, other: Any) -> Self:
-        self._assign(self // other, None)
-        return self
-
     def __neg__(self) -> View:
         return elementwise.negative(self)
 
@@ -224,15 +214,10 @@ class Tensor(View):
         """`np.exp(tile)` is `nl.exp(tile)`. This also serves `np.float32(2) * tile`."""
         name = name_of(operator_of(ufunc))
         if name == "floor_divide":
-            return _floor_divide(*args)
+            return combine(name, *args)
         if method != "__call__" or name not in elementwise.__all__:
             rules.invalid(f"NumPy's {ufunc.__name__} cannot compute on a tensor. Use nl or nisa")
         return _function(name)(*(a[()] if type(a) is np.ndarray else a for a in args), **kwargs)
-
-
-def _floor_divide(x: Any, y: Any) -> View:
-    quotient = combine("divide", x, y, dtypes.float32, across_partitions=False)
-    return _function("floor")(quotient, dtype=dtype_of(x, y))
 
 
 def _function(name: str) -> Callable[..., View]:

@@ -27,10 +27,9 @@ _LARGEST_SBUF_GATHER = 2**20
 
 KERNEL_INPUT = Rule(
     "invalid-operand",
-    "A collective reads or writes an input of the kernel",
+    "A collective reads or writes an input of the kernel (NCC_INLA001)",
     "Copy it to a named nl.shared_hbm tensor first",
     [documented(NKI_LIBRARY), reported(KILN, "trn1", "0.6"), reported(ENGINESMITH, "trn2", "0.6")],
-    compiler_code="NCC_INLA001",
 )
 MIXED_MEMORIES = Rule(
     "invalid-operand",
@@ -83,9 +82,8 @@ def tensor_lists(call: Call, spaces: tuple[str, ...], **lists: Any) -> list[Tens
         call.broke(ON_CHIP_TENSORS, f"{labels} are in SBUF, which collectives reach from trn2 on")
     for tensor in everything:
         if tensor._region.buffer.role == "input":
-            call.broke(
-                KERNEL_INPUT, f"a collective cannot use the kernel's input {tensor.name} directly"
-            )
+            problem = f"a collective cannot use the kernel's input {tensor.name} directly"
+            call.broke(KERNEL_INPUT, f"{problem} (NCC_INLA001)")
     return [tuple(tensors) for tensors in lists.values()]
 
 

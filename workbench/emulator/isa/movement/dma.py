@@ -82,7 +82,10 @@ def dma_copy(
             problem = "engine may be sync or scalar, and only with dge_mode=nisa.dge_mode.hwdge"
             call.broke(transfers.DESCRIPTORS, problem)
     if mode == "hwdge" and src.dtype is not dst.dtype:
-        call.broke(transfers.HWDGE_CONVERSION, f"hwdge cannot convert {src.dtype} to {dst.dtype}")
+        call.broke(
+            transfers.HWDGE_CONVERSION,
+            f"hwdge cannot convert {src.dtype} to {dst.dtype} (NCC_IBIR098)",
+        )
     if dst._indirection is not None or src._indirection is not None:
         transfers.check_indices(call, dst, src)
     if skip:

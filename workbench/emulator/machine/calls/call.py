@@ -69,7 +69,9 @@ class Call:
     def use(self, register: VirtualRegister) -> int | None:
         """Read a register, before `issue`. Its value is None if the run skips the arithmetic."""
         self._after += register.after
-        return register.read()
+        value = register.read()
+        self._attrs["registers"] = (*self._attrs.get("registers", ()), value)
+        return value
 
     def issue(
         self,
@@ -104,13 +106,12 @@ class Call:
             self._after += core.in_order
             core.in_order = (self._position,)
         self._attrs.update(attrs)
-        file, line = self.stack[0]
         region_of = self._resolved_region if self._resolved else _REGION_OF
         instructions.append(
             Instruction(
                 self.op, engine, (*map(region_of, reads),), (*map(region_of, writes),),
-                self._attrs, file, line, core.index, core.rank, name or "", stage, self._after, (),
-                self.stack, core.loops,
+                self._attrs, self.stack, core.index, core.rank, name or "", stage, self._after, (),
+                core.loops,
             )
         )  # fmt: skip
         return core.computes
@@ -124,14 +125,14 @@ class Call:
                 "a vector_offset is for DMA instructions, and .indirect() for compute instructions",
             )
         index = index_in_use(tensor)
-        if isinstance(index, VirtualRegister):
-            self.use(index)
-        if self.core.computes:
+        is_known = isinstance(index, VirtualRegister) and self.use(index) is not None
+        if self.core.computes or is_known:
             self._resolved[id(tensor)] = Resolved(tensor, skip, engine)
         return (*reads, index) if isinstance(index, Tensor) else reads
 
     def _resolved_region(self, tensor: Tensor) -> Region:
-        return self.resolved(tensor).region if tensor._indirection else tensor._region
+        resolved = self._resolved.get(id(tensor))
+        return resolved.region if resolved else tensor._region
 
     def annotate(self, **attrs: Any) -> None:
         """Add to the instruction's attrs what showed only after `issue`."""

@@ -14,6 +14,8 @@ class FrontEnd:
     """A subclass names its tensor class, and overrides what its API does differently."""
 
     tensor_type: type  # a subclass of the machine's `Tensor`
+    # Whether its functions promise NumPy's results, and choose a result's dtype by themselves.
+    follows_numpy = False
 
     def call(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]

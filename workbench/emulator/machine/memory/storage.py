@@ -86,10 +86,9 @@ def allocate(
     row_bytes = math.prod(shape[space in ON_CHIP :]) * dtype.itemsize
     buffers = machine.trace.buffers
     stack = machine.kernel_place if role == "input" else user_stack()
-    file, line = stack[0]
     buffer = Buffer(
         len(buffers), name, space, shape, dtype, partitions, row_bytes, role, address,
-        core.index, core.rank, file, line, stack, core.loops,
+        core.index, core.rank, stack, core.loops,
     )  # fmt: skip
     buffers.append(buffer)
     storage = Storage(machine, buffer)

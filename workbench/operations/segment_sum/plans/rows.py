@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from workbench.core.platform.targets import PARTITIONS
 from workbench.kernels.segment_sum.points import BANK
@@ -23,6 +24,8 @@ def plan_sorted(config: Sorted, problem: Problem) -> Plan:
     points = ceil_div(problem.points_per_core, PARTITIONS) * PARTITIONS
     tiles = min(config.group_size // problem.cores, points) // PARTITIONS
     groups = points / (PARTITIONS * tiles)
+    if groups > 1:  # each group adds to the sums in HBM, which must not round in between
+        problem = replace(problem, accumulator="float32")
 
     fill = EngineWork(target)
     cells = problem.bins * problem.rows / (problem.cores * PARTITIONS)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from workbench.core.platform.targets import PARTITIONS
 from workbench.kernels.segment_sum.scatter import (
     FOLD_ELEMENTS,
@@ -32,7 +30,7 @@ MAX_COLUMNS = 128
 def plan_batched(config: Batched, problem: Problem) -> Plan:
     target, batches = problem.target, config.num_batches or 1
     lanes, tables = min(batches, PARTITIONS), ceil_div(batches, PARTITIONS)
-    cell_bytes = np.dtype(problem.accumulator).itemsize
+    cell_bytes = 4
     rows = _rows_per_pass(config, problem, lanes, batches, cell_bytes)
     rows = even_share(problem.rows, min(rows, STAGING_BYTES // tables // _column_bytes(problem, 1)))
     depth = rows * problem.planes

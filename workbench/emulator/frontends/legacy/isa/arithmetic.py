@@ -6,19 +6,24 @@ from typing import Any
 
 from workbench.core.platform import capabilities
 from workbench.core.values import dtypes
+from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.program import current_program
-from workbench.emulator.frontends.legacy.tensors.boxes import Box
+from workbench.emulator.frontends.legacy.tensors.boxes import Box, free_axes_of
+from workbench.emulator.frontends.legacy.tensors.indices import Shape
 from workbench.emulator.frontends.legacy.tensors.operands import (
     alike,
+    as_bits,
     column_of,
     dtype_of,
     operator_of,
     read_column,
     read_pair,
+    summed_axes,
     tile_of,
     write_column,
 )
+from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype
 from workbench.emulator.frontends.legacy.tensors.results import compute
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import (
@@ -98,7 +103,8 @@ def activation(
             operator_of(reduce_op), write_column(total, box), reduce_cmd,
         )  # fmt: skip
 
-    return compute(emit, data.shape, data._dtype, dtype, mask)
+    along = summed_axes(data.shape, mask, total, reduce_cmd)
+    return compute(emit, data.shape, data._dtype, dtype, mask, along=along)
 
 
 def activation_reduce(
@@ -140,13 +146,39 @@ def tensor_tensor(
         if "psum" not in reaches:
             pair = map(in_sbuf, pair)
         if is_bitvec(op):
-            pair = [in_dtype(tile, dst.dtype) for tile in pair]
+            pair = [as_bits(tile, dst.dtype) for tile in pair]
         nisa.tensor_tensor(dst, *pair, op, engine)
 
+    if is_bitvec(op):
+        return _on_bits(emit, left.shape, _bits_dtype(op, left, right), dtype, mask, reaches)
     return compute(
         emit, left.shape, dtype_of(left, right), dtype, mask, reaches=reaches,
-        converts=not is_bitvec(op), accumulators=given if name_of(op) in _ACCUMULATING else (),
+        accumulators=given if name_of(op) in _ACCUMULATING else (),
     )  # fmt: skip
+
+
+def _bits_dtype(op: Any, left: View, right: View) -> DType:
+    """The promoted dtype, but never a float in the place of two integers."""
+    if left._dtype is not right._dtype and not (left._dtype.is_integer and right._dtype.is_integer):
+        rules.invalid(f"{name_of(op)} takes integers, not {left._dtype} and {right._dtype}")
+    promoted = dtype_of(left, right)
+    if promoted.is_integer or left._dtype is right._dtype:
+        return promoted
+    shifts_signed = name_of(op).endswith("_shift") and left._dtype.storage.kind == "i"
+    return dtypes.int32 if shifts_signed else dtypes.uint32
+
+
+def _on_bits(
+    emit: Any, shape: Shape, natural: DType, dtype: Any, mask: Any, reaches: tuple[str, ...]
+) -> View:
+    """A bit operator converts nothing, so a narrower or a float result takes a copy after it."""
+    asked = natural if dtype is None else machine_dtype(dtype)
+    holds = asked.is_integer and natural.is_integer and asked.itemsize >= natural.itemsize
+    own = asked if holds else natural
+    bits = compute(emit, shape, own, None, mask, reaches=reaches, converts=False)
+    if own is asked:
+        return bits
+    return compute(lambda dst, box: nisa.tensor_copy(dst, bits._read(box)), shape, own, dtype, mask)
 
 
 def tensor_scalar(
@@ -171,15 +203,17 @@ def tensor_scalar(
     def emit(dst: Tile, box: Box) -> None:
         tile = data._read(box) if "psum" in reaches else in_sbuf(data._read(box))
         if bitvec:
-            tile = in_dtype(tile, dst.dtype)
+            tile = as_bits(tile, dst.dtype)
         nisa.tensor_scalar(
             dst, tile, op0, read_column(first, box, not bitvec), reverse0,
             op1, read_column(second, box, not bitvec), reverse1, engine,
         )  # fmt: skip
 
+    if bitvec:
+        return _on_bits(emit, data.shape, data._dtype, dtype, mask, reaches)
     reduces = op1 is None and name_of(op0) in _ACCUMULATING
     return compute(
-        emit, data.shape, data._dtype, dtype, mask, reaches=reaches, converts=not bitvec,
+        emit, data.shape, data._dtype, dtype, mask, reaches=reaches,
         accumulators=(data, first) if reduces else (),
     )  # fmt: skip
 
@@ -207,7 +241,7 @@ def tensor_scalar_reduce(
             operator_of(reduce_op), write_column(total, box), reverse0,
         )  # fmt: skip
 
-    return compute(emit, data.shape, data._dtype, dtype, mask)
+    return compute(emit, data.shape, data._dtype, dtype, mask, along=free_axes_of(data.shape))
 
 
 def scalar_tensor_tensor(
@@ -262,7 +296,8 @@ def tensor_tensor_scan(
             operator_of(op0), operator_of(op1), reverse0, reverse1,
         )  # fmt: skip
 
-    return compute(emit, left.shape, dtype_of(left, right), dtype, mask)
+    along = free_axes_of(left.shape)
+    return compute(emit, left.shape, dtype_of(left, right), dtype, mask, along=along)
 
 
 def reciprocal(data: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:

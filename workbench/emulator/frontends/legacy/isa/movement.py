@@ -10,7 +10,7 @@ from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.isa.arithmetic import ANY_ENGINE, reach_of
 from workbench.emulator.frontends.legacy.program import flushed_program
 from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of, sliced
-from workbench.emulator.frontends.legacy.tensors.copies import paired, parts_of
+from workbench.emulator.frontends.legacy.tensors.copies import in_turn, paired, parts_of
 from workbench.emulator.frontends.legacy.tensors.operands import operator_of, tile_of
 from workbench.emulator.frontends.legacy.tensors.results import Operation, compute, hold
 from workbench.emulator.frontends.legacy.tensors.view import View
@@ -93,7 +93,7 @@ def tensor_copy_dynamic_dst(
     """Copy a tile to a view whose offset is the value of a tile."""
     dst, src = paired(tile_of(dst, "dst"), tile_of(src, "src"), mask)
     flushed_program()
-    for box in parts_of(dst, src, boxes_of(mask, dst.shape)):
+    for box in in_turn(dst, parts_of(dst, src, boxes_of(mask, dst.shape))):
         tile = src._read(box)
         nisa.tensor_copy(dst._write(box), tile, engine)
 
@@ -112,7 +112,7 @@ def dma_copy(
     dst, src = paired(tile_of(dst, "dst"), tile_of(src, "src"), mask)
     program = flushed_program()
     keeps_some = oob_mode is enums.oob_mode.skip
-    for box in parts_of(dst, src, boxes_of(mask, dst.shape)):
+    for box in in_turn(dst, parts_of(dst, src, boxes_of(mask, dst.shape))):
         tile = src._read(box)
         if dst_rmw_op is None:
             target = dst._update(box) if keeps_some else dst._write(box)

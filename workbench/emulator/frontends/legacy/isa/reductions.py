@@ -10,8 +10,8 @@ from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.isa.arithmetic import is_bitvec
-from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of
-from workbench.emulator.frontends.legacy.tensors.indices import INTEGERS, Shape
+from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of, free_axes_of
+from workbench.emulator.frontends.legacy.tensors.indices import INTEGERS
 from workbench.emulator.frontends.legacy.tensors.operands import (
     operator_of,
     rows_of,
@@ -49,31 +49,26 @@ def free_axes(data: View, axis: Any) -> list[int]:
     return sorted({int(a) % rank for a in given})
 
 
-def reducing(
+def _per_partition(
     emit: Callable[[Tile, Box], Any],
     data: View,
-    shape: Shape,
-    place: Callable[[Any], Box],
+    width: int,
     dtype: Any,
     mask: Any,
     natural: DType | None = None,
     **traits: Any,
 ) -> View:
-    """Hold a reduction. Two boxes that reduced into one place would overwrite each other."""
-    places = [place(box) for box in boxes_of(mask, data.shape) if box]
-    if len(set(places)) < len(places):
-        rules.not_emulated("this mask leaves several pieces of one row to reduce")
     return compute(
-        emit, shape, natural or data._dtype, dtype, mask, data.shape, place=place, **traits
-    )
+        emit, (data.shape[0], width), natural or data._dtype, dtype, mask, data.shape,
+        free_axes_of(data.shape), place=lambda box: rows_of(box, width), **traits,
+    )  # fmt: skip
 
 
-def _per_partition(
-    emit: Callable[[Tile, Box], Any], data: View, width: int, *options: Any, **traits: Any
-) -> View:
-    return reducing(
-        emit, data, (data.shape[0], width), lambda box: rows_of(box, width), *options, **traits
-    )
+def _expect_rows_from_their_start(mask: Any, data: View) -> None:
+    """An instruction counts places from the first element that it is given."""
+    for box in boxes_of(mask, data.shape, free_axes_of(data.shape)):
+        if box and (box[1].start or tuple(map(len, box[2:])) != data.shape[2:]):
+            rules.not_emulated("this mask leaves out the start of a row whose places are counted")
 
 
 def tensor_reduce(
@@ -105,7 +100,17 @@ def tensor_reduce(
         nisa.tensor_reduce(dst, op, tile, tuple(range(len(kept), len(order))), negate)
 
     shape = tuple(map(len, place(map(range, data.shape))))
-    return reducing(emit, data, shape, place, dtype, mask, converts=not is_bitvec(op))
+    return compute(
+        emit,
+        shape,
+        data._dtype,
+        dtype,
+        mask,
+        data.shape,
+        axes,
+        place=place,
+        converts=not is_bitvec(op),
+    )
 
 
 def tensor_partition_reduce(
@@ -117,9 +122,9 @@ def tensor_partition_reduce(
     def emit(dst: Tile, box: Box) -> None:
         nisa.tensor_partition_reduce(dst, op, in_sbuf(data._read(box)))
 
-    return reducing(
-        emit, data, (1, *data.shape[1:]), lambda box: (range(1), *box[1:]), dtype, mask,
-        reaches=("sbuf",), converts=not is_bitvec(op),
+    return compute(
+        emit, (1, *data.shape[1:]), data._dtype, dtype, mask, data.shape, (0,),
+        place=lambda box: (range(1), *box[1:]), reaches=("sbuf",), converts=not is_bitvec(op),
     )  # fmt: skip
 
 
@@ -152,6 +157,7 @@ def nc_find_index8(
 ) -> View:
     """The place of each of 8 values in its partition of `data`."""
     data, vals = tile_of(data, "data"), tile_of(vals, "vals")
+    _expect_rows_from_their_start(mask, data)
 
     def emit(dst: Tile, box: Box) -> None:
         nisa.nc_find_index8(dst, data._read(box), vals._read(whole_rows(vals, box)))
@@ -172,12 +178,14 @@ def nc_match_replace8(
     """`data` with `imm` for the first match of each of 8 values, whose places go in `dst_idx`."""
     data, vals = tile_of(data, "data"), tile_of(vals, "vals")
     places = None if dst_idx is None else tile_of(dst_idx, "dst_idx")
+    if places is not None:
+        _expect_rows_from_their_start(mask, data)
 
     def emit(dst: Tile, box: Box) -> None:
         found = None if places is None else places._write(whole_rows(places, box))
         nisa.nc_match_replace8(dst, data._read(box), vals._read(whole_rows(vals, box)), imm, found)
 
-    return compute(emit, data.shape, data._dtype, dtype, mask)
+    return compute(emit, data.shape, data._dtype, dtype, mask, along=free_axes_of(data.shape))
 
 
 def local_gather(
@@ -190,6 +198,7 @@ def local_gather(
 ) -> View:
     """Gather runs of elements. Each 16 partitions share one list, read down `index`'s columns."""
     data, index = tile_of(src_buffer, "src_buffer"), tile_of(index, "index")
+    _expect_rows_from_their_start(mask, data)
     columns = math.prod(index.shape[1:])
     count = columns * GPSIMD_GROUP if num_valid_indices is None else num_valid_indices
     free = (columns, GPSIMD_GROUP) if count == columns * GPSIMD_GROUP else (count,)
@@ -199,9 +208,9 @@ def local_gather(
         tile, places = in_sbuf(data._read(box)), index._read(whole_rows(index, box))
         nisa.local_gather(dst, tile, places, num_elem_per_idx, count)
 
-    return reducing(
-        emit, data, shape, lambda box: (box[0], *map(range, shape[1:])), None, mask,
-        reaches=("sbuf",), converts=False,
+    return compute(
+        emit, shape, data._dtype, None, mask, data.shape, free_axes_of(data.shape),
+        place=lambda box: (box[0], *map(range, shape[1:])), reaches=("sbuf",), converts=False,
     )  # fmt: skip
 
 

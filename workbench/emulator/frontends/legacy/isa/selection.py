@@ -11,6 +11,7 @@ from workbench.emulator.frontends.legacy.isa.arithmetic import ANY_ENGINE, reach
 from workbench.emulator.frontends.legacy.isa.constants import fp32
 from workbench.emulator.frontends.legacy.program import flushed_program
 from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of
+from workbench.emulator.frontends.legacy.tensors.copies import in_turn
 from workbench.emulator.frontends.legacy.tensors.indices import INTEGERS, Index, Mask
 from workbench.emulator.frontends.legacy.tensors.operands import (
     alike,
@@ -20,6 +21,7 @@ from workbench.emulator.frontends.legacy.tensors.operands import (
     pattern_of,
     read_column,
     read_pair,
+    summed_axes,
     tile_of,
     write_column,
 )
@@ -127,7 +129,8 @@ def range_select(
             range_start + (box[-1].start if box else 0), on_false_value,
         )  # fmt: skip
 
-    return compute(emit, data.shape, data._dtype, dtype, mask)
+    along = summed_axes(data.shape, mask, greatest, reduce_cmd)
+    return compute(emit, data.shape, data._dtype, dtype, mask, along=along)
 
 
 def select_reduce(
@@ -150,7 +153,8 @@ def select_reduce(
     )
     other, greatest = column_of(on_false, "on_false", dst), column_of(reduce_res, "reduce_res", dst)
     flushed_program()
-    for box in boxes_of(mask, dst.shape):
+    along = summed_axes(dst.shape, mask, greatest, reduce_cmd)
+    for box in in_turn(dst, boxes_of(mask, dst.shape, along)):
         operands = *read_pair(chosen, data, box), read_column(other, box, as_float32=False)
         nisa.select_reduce(
             dst._write(box), *operands, write_column(greatest, box), reduce_cmd,
@@ -172,7 +176,7 @@ def tensor_copy_predicated(
     sources = () if is_number(src) else (tile_of(src, "src"),)
     dst, chosen, *whole = alike(tile_of(dst, "dst"), tile_of(predicate, "predicate"), *sources)
     flushed_program()
-    for box in boxes_of(mask, dst.shape):
+    for box in in_turn(dst, boxes_of(mask, dst.shape)):
         flags, value = read_pair(chosen, whole[0], box) if whole else (chosen._read(box), src)
         if whole:
             value = in_dtype(value, dst._dtype)

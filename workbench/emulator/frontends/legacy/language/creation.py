@@ -93,6 +93,8 @@ def _declare(shape: Any, dtype: Any, buffer: Any, name: str, initial: Any = None
         return _in_hbm(sizes, dtype, space, name or "", initial)
     tile_shape = sizes[axis:] if len(sizes) > axis + 1 else (sizes[axis], 1)
     program = current_program()
+    if (blocks := math.prod(sizes[:axis])) > program.launch.core.machine.max_steps:
+        program.launch.core.machine.stop_at_limit(f"this tensor has {blocks:,} blocks")
     memory = Memory(program.launch, tile_shape, dtype, space, user_stack())
     memory.block_shape, memory.name, memory.initial = sizes[:axis], name or "", initial
     if not isinstance(buffer, Placement):
@@ -180,7 +182,10 @@ def zeros_like(
 def shared_constant(constant: Any, dtype: Any = None, **hints: Any) -> View:
     """A tensor in shared HBM that holds an array."""
     values = np.atleast_1d(constant if dtype is None else static_cast(constant, dtype))
-    return _tensor(_shared(lambda: op.shared_constant(values), values.shape))
+    memory = _shared(lambda: op.shared_constant(values), values.shape)
+    if current_program().launch.constants.setdefault(memory, values.tobytes()) != values.tobytes():
+        rules.invalid("this constant differs between points of the launch grid, which share it")
+    return _tensor(memory)
 
 
 def shared_identity_matrix(n: int, dtype: Any = np.uint8, **hints: Any) -> View:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
+from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.isa import arithmetic
+from workbench.emulator.frontends.legacy.isa.movement import tensor_copy
 from workbench.emulator.frontends.legacy.isa.selection import memset
 from workbench.emulator.frontends.legacy.tensors.boxes import Box
 from workbench.emulator.frontends.legacy.tensors.operands import (
@@ -42,7 +46,8 @@ _ACTIVATIONS = (
     *("relu", "sigmoid", "silu", "silu_dx", "softplus", "mish"),
     *("gelu", "gelu_dx", "gelu_apprx_tanh", "gelu_apprx_sigmoid"),
 )
-_COMPOSITES = ("floor", "ceil", "trunc", "sin", "cos", "tan")
+_ROUNDINGS = ("floor", "ceil", "trunc")
+_COMPOSITES = (*_ROUNDINGS, "sin", "cos", "tan")
 
 
 def combine(
@@ -55,14 +60,18 @@ def combine(
         natural = dtypes.float32 if natural.is_integer else natural
         if not is_number(y):
             name, y = "multiply", arithmetic.reciprocal(y, dtype=dtypes.float32, mask=mask)
+    operator = np.floor_divide if name == "floor_divide" else getattr(op, name)
+    is_bitvec = arithmetic.is_bitvec(operator)
     if is_number(x) and is_number(y):
         x = memset((1, 1), x, dtype_of(x))
     elif name == "power" and (is_number(x) or is_number(y)):
         shape = (y if is_number(x) else x).shape
-        x, y = (memset(shape, v, dtypes.float32) if is_number(v) else v for v in (x, y))
-    operator = getattr(op, name)
+        x, y = (memset(shape, v, dtype_of(v)) if is_number(v) else v for v in (x, y))
+    if is_bitvec and dtype is None and (is_number(x) or is_number(y)):
+        own = (y if is_number(x) else x)._dtype
+        dtype = natural if natural.is_integer else own
     for data, other, reverse in ((x, y, False), (y, x, True)):
-        if name != "power" and _is_scalar_operand(other, data, natural):
+        if name != "power" and _is_scalar_operand(other, data):
             operand = column_of(other, "x" if reverse else "y", data, across_partitions)
             result = arithmetic.tensor_scalar(
                 data, operator, operand, reverse, dtype=dtype, mask=mask
@@ -72,15 +81,16 @@ def combine(
         if across_partitions and x.shape[0] != y.shape[0]:
             x, y = alike(x, y, across_partitions=True)
         result = arithmetic.tensor_tensor(x, y, operator, dtype=dtype, mask=mask)
-    return result if dtype is not None else defaulting_to(natural, result)
+    return result if dtype is not None or is_bitvec else defaulting_to(natural, result)
 
 
-def _is_scalar_operand(operand: Any, data: Any, natural: DType) -> bool:
+def _is_scalar_operand(operand: Any, data: Any) -> bool:
     """A column of integers is not: `tensor_scalar` would take it through float32."""
     if is_number(operand) or is_number(data):
         return is_number(operand)
     is_column = operand.size == operand.shape[0] and operand.shape[0] in (1, data.shape[0])
-    return bool(is_column and operand.size < data.size and not natural.is_integer)
+    are_integers = operand._dtype.is_integer and data._dtype.is_integer
+    return bool(is_column and operand.size < data.size and not are_integers)
 
 
 def _binary(name: str) -> Callable[..., View]:
@@ -99,20 +109,29 @@ def _activation(name: str) -> Callable[..., View]:
     return function
 
 
-def by_recipe(recipe: Callable[..., Tile], x: View, dtype: Any, mask: Any, *others: View) -> View:
+def by_recipe(
+    recipe: Callable[..., Tile],
+    x: View,
+    dtype: Any,
+    mask: Any,
+    along: Sequence[int] = (),
+    *others: View,
+) -> View:
     """Hold a function of the current `nl` that takes several instructions, in float32."""
 
     def emit(dst: Tile, box: Box) -> None:
         nisa.tensor_copy(dst, recipe(*(view._read(box) for view in (x, *others))))
 
-    return compute(emit, x.shape, x._dtype, dtype, mask)
+    return compute(emit, x.shape, x._dtype, dtype, mask, along=along)
 
 
 def _composite(name: str) -> Callable[..., View]:
     def function(x: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:
         """Elementwise, in several instructions."""
-        recipe = getattr(op, name)
-        return by_recipe(lambda tile: recipe(tile, dtypes.float32), tile_of(x, "x"), dtype, mask)
+        recipe, x = getattr(op, name), tile_of(x, "x")
+        if name in _ROUNDINGS and x._dtype.is_integer:
+            return tensor_copy(x, dtype=dtype, mask=mask)
+        return by_recipe(lambda tile: recipe(tile, dtypes.float32), x, dtype, mask)
 
     return function
 
@@ -164,7 +183,16 @@ def where(
         if in_use:
             nisa.tensor_copy(dst, result)
 
-    return compute(emit, chosen.shape, dtype_of(*(tiles or (x, y))), dtype, mask)
+    natural = dtype_of(*(tiles or (x, y)))
+    if natural.is_integer and not all(_holds(natural, v) for v in (x, y) if is_number(v)):
+        natural = dtype_of(x, y)
+    if dtype is None and not natural.is_integer and all(dtype_of(v).is_integer for v in (x, y)):
+        rules.not_emulated("no integer type holds both sides of this nl.where: pass dtype")
+    return compute(emit, chosen.shape, natural, dtype, mask)
+
+
+def _holds(dtype: DType, number: Any) -> bool:
+    return bool(float(number).is_integer() and dtype.low <= number <= dtype.high)
 
 
 def _define(make: Callable[[str], Callable[..., View]], names: tuple[str, ...]) -> None:

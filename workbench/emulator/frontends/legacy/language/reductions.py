@@ -81,7 +81,8 @@ def mean(
 ) -> View:
     """The mean over free dimensions, of the elements that a mask leaves."""
     x = tile_of(x, "x")
-    boxes, axes = boxes_of(mask, x.shape), free_axes(x, axis)
+    axes = free_axes(x, axis)
+    boxes = boxes_of(mask, x.shape, axes)
     counts = {math.prod(len(spelt_out(box, x.shape)[a]) for a in axes) for box in boxes}
     if len(counts) > 1:
         rules.not_emulated("this mask leaves rows of different lengths to average")
@@ -125,7 +126,7 @@ def softmax(
     x = tile_of(x, "x")
     axes = free_axes(x, axis)
     asked = compute_dtype if dtype is None else dtype
-    return by_recipe(lambda tile: current.softmax(tile, axes, _FLOAT32), x, asked, mask)
+    return by_recipe(lambda tile: current.softmax(tile, axes, _FLOAT32), x, asked, mask, axes)
 
 
 def rms_norm(
@@ -147,7 +148,7 @@ def rms_norm(
     def recipe(tile: Tile, weights: Tile) -> Any:
         return current.rms_norm(tile, weights, axes, n, epsilon, _FLOAT32)
 
-    return by_recipe(recipe, x, compute_dtype if dtype is None else dtype, mask, w)
+    return by_recipe(recipe, x, compute_dtype if dtype is None else dtype, mask, axes, w)
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,20 @@ from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki import lowering
 from workbench.emulator.frontends.nki.lowering import converted, nisa
 from workbench.emulator.machine.cores.running import report, stop
+
+T = TypeVar("T")
+
+
+def in_turn(dst: View, parts: Sequence[T]) -> Iterator[T]:
+    """The parts of one operation, all of which must read `dst` as it was before the first."""
+    program = current_program()
+    if len(parts) > 1 and dst._on_chip:
+        program.writing = dst
+    try:
+        yield from parts
+    finally:
+        program.writing = None
+        program.before_writing.clear()
 
 
 def _same_rows(dst: View, src: View) -> bool:
@@ -76,7 +90,7 @@ def copy(dst: View, src: View, boxes: Sequence[Box] = WHOLE) -> None:
         report(rules.INDIRECT_OPERAND, "this assignment copies through a tile's indices")
     shape = src.shape
     dst, src = paired(dst, src)
-    for box in parts_of(dst, src, _carried(boxes, shape, src.shape)):
+    for box in in_turn(dst, parts_of(dst, src, _carried(boxes, shape, src.shape))):
         tile = src._read(box)
         if tile._space == "psum" and not dst._on_chip:
             tile = converted(tile, dst._dtype)
@@ -89,7 +103,7 @@ def accumulate(dst: View, operator: Any, src: View, boxes: Sequence[Box] = WHOLE
     dst, src = paired(dst, src)
     program = current_program()
     program.reducing = dst._memory
-    for box in parts_of(dst, src, _carried(boxes, shape, src.shape)):
+    for box in in_turn(dst, parts_of(dst, src, _carried(boxes, shape, src.shape))):
         total, term = dst._read(box), src._read(box)
         if total._space == term._space == "psum":
             term = converted(term, None)

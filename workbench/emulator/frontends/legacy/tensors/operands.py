@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.tensors.boxes import Box, spelt_out
+from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of, free_axes_of, spelt_out
 from workbench.emulator.frontends.legacy.tensors.indices import Index, Mask, Shape
 from workbench.emulator.frontends.legacy.tensors.promotion import (
     dtype_of_number,
@@ -28,6 +29,7 @@ from workbench.emulator.frontends.nki.lowering import (
     nisa,
     op,
 )
+from workbench.emulator.machine.calls.enums import reduce_cmd
 from workbench.emulator.machine.cores.running import report
 from workbench.emulator.machine.memory.tensor import Tensor as Tile
 
@@ -148,6 +150,23 @@ def read_column(operand: Any, box: Box, as_float32: bool = True) -> Any:
         return operand
     tile = operand._read(rows_of(box))
     return in_dtype(tile, dtypes.float32) if as_float32 else tile
+
+
+def summed_axes(shape: Shape, mask: Any, total: View | None, command: Any) -> Sequence[int]:
+    """The axes that an instruction reduces as it goes, in registers that outlast one part of it."""
+    if total is None and command is reduce_cmd.idle:
+        return ()
+    if command is not reduce_cmd.reset_reduce and len(boxes_of(mask, shape)) > 1:
+        rules.not_emulated("this mask leaves several rectangles of a running reduction")
+    return free_axes_of(shape)
+
+
+def as_bits(tile: Tile, dtype: DType) -> Tile:
+    """An integer tile in a type that is at least as wide, without passing through float32."""
+    if tile.dtype.itemsize < dtype.itemsize:
+        signed = tile.dtype.storage.kind == "i"
+        tile = in_dtype(tile, f"{'int' if signed else 'uint'}{8 * dtype.itemsize}")
+    return tile._restride(tile.shape, tile.strides, dtype=dtype)
 
 
 def write_column(operand: View | None, box: Box) -> Tile | None:

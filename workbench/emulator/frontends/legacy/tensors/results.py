@@ -84,7 +84,7 @@ class Operation:
         return dst._dtype is self.dtype or (self.converts and not self.rounds)
 
     def write(self, dst: View, adds: bool = False) -> None:
-        for box, part in self.parts():
+        for box, part in copies.in_turn(dst, self.parts()):
             if not self.on_tensor_engine:
                 self.emit(dst._update(part) if self.skips else dst._write(part), box)
                 continue
@@ -93,6 +93,7 @@ class Operation:
                 self.emit(tile, box, accumulate=block.preloaded or None)
             else:
                 self.emit(tile, box)
+                block.preloaded |= self.on_tensor_engine == "transpose"
 
 
 @dataclass(slots=True)
@@ -158,10 +159,11 @@ def compute(
     dtype: Any,
     mask: Any,
     over: Shape | None = None,
+    along: Sequence[int] = (),
     **traits: Any,
 ) -> View:
     """Hold a call. Its mask is over the result's shape, unless `over` is another."""
-    boxes = boxes_of(mask, shape if over is None else over)
+    boxes = boxes_of(mask, shape if over is None else over, along)
     return hold(Operation.asked(emit, shape, natural, dtype, boxes, **traits))
 
 

@@ -11,7 +11,7 @@ from workbench.emulator.frontends.legacy.tensors.boxes import Box, spelt_out
 from workbench.emulator.frontends.legacy.tensors.geometry import Gather, Geometry
 from workbench.emulator.frontends.legacy.tensors.indices import Shape
 from workbench.emulator.frontends.legacy.tensors.memory import READ, UPDATE, WRITE, Block
-from workbench.emulator.frontends.nki.lowering import broadcast
+from workbench.emulator.frontends.nki.lowering import broadcast, converted
 from workbench.emulator.machine.cores.running import report, stop
 from workbench.emulator.machine.memory.tensor import Indirection
 from workbench.emulator.machine.memory.tensor import Tensor as Tile
@@ -70,7 +70,16 @@ class View(Geometry):
             )
         if program.loops and program.reducing is not memory and self._gather is None:
             _follow_dependencies(program, block, (offset, shape, strides), use)
-        base = block.tile
+        base, writing = block.tile, program.writing
+        if (
+            use == READ
+            and writing is not None
+            and writing._memory is memory
+            and not self._is_same_view(writing)
+        ):
+            if block not in program.before_writing:
+                program.before_writing[block] = converted(base, None)
+            base = program.before_writing[block]
         dtype = base.dtype if self._dtype is memory.dtype else self._dtype
         if self._gather is not None:
             indirection = self._indirection(self._gather, box)
