@@ -4,11 +4,22 @@ import pytest
 
 from workbench.core.platform import capabilities
 from workbench.core.platform.capabilities import Scope
-from workbench.core.rules import Rule, documented, inherent, reported, works
+from workbench.core.rules import Evidence, Rule
+
+
+def of_kind(kind):
+    return lambda source, chips="", nki="": Evidence(kind, source, Scope(chips, nki))
+
+
+documented, inherent, reported, works = map(
+    of_kind, ("documented", "inherent", "reported", "works")
+)
 
 
 def rule(*evidence, **options):
-    return Rule("wont-compile", "A fault", "Mend it", evidence, **options)
+    made = Rule("a-rule", "wont-compile", "A fault", "Mend it", **options)
+    vars(made)["evidence"] = evidence
+    return made
 
 
 @pytest.mark.parametrize(

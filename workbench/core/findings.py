@@ -55,6 +55,10 @@ class Finding(Placed, Showable):
     count: int = 1
     evidence: str = ""  # the source of the rule
     accepted: bool = False  # by a `# workbench: allow[code]` comment
+    rule: str = ""  # the rule's own name; its code, where it has no other
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rule", self.rule or self.code)
 
     @property
     def summary(self) -> str:
@@ -86,7 +90,7 @@ def fold(findings: Iterable[Finding]) -> Findings:
     first: dict[tuple[str, str, Stack], Finding] = {}
     counts: dict[tuple[str, str, Stack], int] = {}
     for finding in findings:
-        key = (finding.code, finding.severity, finding.stack)
+        key = (finding.rule, finding.severity, finding.stack)
         first.setdefault(key, finding)
         counts[key] = counts.get(key, 0) + finding.count
     return Findings(replace(finding, count=counts[key]) for key, finding in first.items())

@@ -1,14 +1,16 @@
 """Rules as data: each has its evidence, from which its severity and its reach follow.
 
-Rules are module-level constants, alone or in a dict or tuple, beside the code that applies them.
-tools/rule_docs.py finds them there for the manual.
+A rule is a module-level constant beside the code that applies it. Its evidence changes with AWS's
+releases and not with that code, so it stands under the rule's name in evidence.toml.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import tomllib
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from pathlib import Path
 from typing import Protocol
 
 from workbench.core.findings import ERROR, WARNING, Finding, KernelError, Stack
@@ -26,30 +28,23 @@ class Evidence:
     kind: str
     source: str
     scope: Scope
+    address: str = ""
 
     def __str__(self) -> str:
         statement = f"{_LEAD_IN[self.kind]} {self.source}" if self.kind != INHERENT else self.source
-        return f"{statement} ({self.scope})" if str(self.scope) else statement
+        statement += f" ({self.scope})" if str(self.scope) else ""
+        return f"{statement}, at <{self.address}>" if self.address else statement
 
 
-def documented(source: str, chips: str = "", nki: str = "") -> Evidence:
-    """AWS states the rule: in a guide, a reference, release notes or its kernel library."""
-    return Evidence(DOCUMENTED, source, Scope(chips, nki))
+@cache
+def _evidence_by_rule() -> dict[str, list[dict[str, str]]]:
+    return tomllib.loads(Path(__file__).with_name("evidence.toml").read_text("utf-8"))
 
 
-def reported(source: str, chips: str = "", nki: str = "") -> Evidence:
-    """Someone met the fault on a compiler or a device. Give one party's reports one `source`."""
-    return Evidence(REPORTED, source, Scope(chips, nki))
-
-
-def works(source: str, chips: str = "", nki: str = "") -> Evidence:
-    """A counter-example: AWS's own library, or a kernel tested on a device, breaks the rule."""
-    return Evidence(WORKS, source, Scope(chips, nki))
-
-
-def inherent(reason: str) -> Evidence:
-    """The fault is in the kernel's own logic, or the limit is the emulator's, on any compiler."""
-    return Evidence(INHERENT, reason, Scope())
+def evidence_from(item: Mapping[str, str]) -> Evidence:
+    (kind,) = _LEAD_IN.keys() & item.keys()
+    scope = Scope(item.get("chips", ""), item.get("nki", ""))
+    return Evidence(kind, item[kind], scope, item.get("address", ""))
 
 
 class Setting(Protocol):
@@ -63,12 +58,20 @@ class Setting(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    code: str  # of its findings
+    name: str  # its own
+    code: str  # the kind of fault, or the compiler's code, which other rules may share
     fault: str  # what breaks it, as a sentence for the manual, without the full stop
-    cure: str  # likewise; a form that is known to work wherever the rule holds
-    evidence: Sequence[Evidence]
+    cure: str = ""  # likewise; a form that is known to work wherever the rule holds
     _: KW_ONLY
+    inherent: str = ""  # why it is a fault on any compiler, which then needs no other evidence
     runs: bool = False  # the kernel compiles and runs all the same, so this is never an error
+
+    @cached_property
+    def evidence(self) -> list[Evidence]:
+        own = [Evidence(INHERENT, self.inherent, Scope())] if self.inherent else []
+        if found := [*own, *map(evidence_from, _evidence_by_rule().get(self.name, ()))]:
+            return found
+        raise LookupError(f"the rule {self.name} has no evidence: add it to evidence.toml")
 
     def severity(self, target: Target | str, nki_version: str) -> str | None:
         """None where no evidence covers this chip and version: there the rule does not hold."""
@@ -113,7 +116,9 @@ class Rule:
     ) -> Finding:
         """For a breach that leaves nothing to compute, which is an error wherever it happens."""
         message = self._message(problem, "", cure)
-        return Finding(self.code, ERROR, message, tuple(stack), 1, self.evidence_in_words)
+        return Finding(
+            self.code, ERROR, message, tuple(stack), 1, self.evidence_in_words, rule=self.name
+        )
 
     def fatal(
         self, problem: str, stack: Sequence[tuple[str, int]] = (), cure: str | None = None
@@ -145,4 +150,6 @@ def _breach(
     if severity is None:
         return ()
     message = rule._message(problem, rule._doubt(target, nki_version), cure)
-    return (Finding(rule.code, severity, message, stack, 1, rule.evidence_in_words),)
+    return (
+        Finding(rule.code, severity, message, stack, 1, rule.evidence_in_words, rule=rule.name),
+    )

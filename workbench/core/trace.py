@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, cast, overload
 
 import numpy as np
 
@@ -179,6 +179,12 @@ class Trace(Sequence[Instruction], Showable):
     sources: dict[str, str] = field(default_factory=dict)  # each file's text when it ran
     loops: list[DeviceLoop] = field(default_factory=list)
     compiler_flags: tuple[str, ...] = ()  # from NEURON_CC_FLAGS
+
+    # What the emulator can run again. It holds code, so it is neither stored nor pickled.
+    program = cast(Any, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "program": None}
 
     def __len__(self) -> int:
         return len(self.instructions)

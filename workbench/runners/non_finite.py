@@ -16,7 +16,7 @@ import numpy as np
 from workbench.analysis.dependence import KEPT, Link, Mask, Source, Wanted, element, keeps_dst
 from workbench.core.findings import Finding
 from workbench.core.platform.ops import OPS
-from workbench.core.rules import Rule, inherent
+from workbench.core.rules import Rule
 from workbench.core.trace import Instruction, Region, Trace
 from workbench.core.values import dtypes
 from workbench.core.values.comparing import index_of_largest
@@ -33,9 +33,10 @@ from workbench.emulator.numerics.casts import to_float32
 
 NON_FINITE = Rule(
     "non-finite",
+    "non-finite",
     "Arithmetic made a NaN or an infinity, and it reaches an output",
     "Scale the values down, or keep them in a wider dtype",
-    [inherent("IEEE arithmetic, in the emulator's own run")],
+    inherent="IEEE arithmetic, in the emulator's own run",
     runs=True,
 )
 

@@ -12,16 +12,17 @@ from workbench.analysis.dependence import is_unresolved
 from workbench.analysis.lifetimes import Lifetime, lifetimes
 from workbench.core.findings import Finding, Stack
 from workbench.core.platform.targets import Target, find_target
-from workbench.core.rules import Rule, inherent
+from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, DeviceLoop, Instruction, Region, Trace
 
 T = TypeVar("T")
 
 NOT_CHECKED = Rule(
     "not-checked",
+    "not-checked",
     "A check could not be made: it needs run-time indices in an estimate, or missing source",
     "Run the kernel on real inputs",
-    [inherent("The check was left out, so the kernel may have that fault")],
+    inherent="The check was left out, so the kernel may have that fault",
     runs=True,
 )
 

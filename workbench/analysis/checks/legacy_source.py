@@ -15,36 +15,33 @@ from typing import NamedTuple
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun
 from workbench.analysis.checks.wording import describe
 from workbench.analysis.source.kernel_source import Sources, called_name
-from workbench.core.evidence import LEGACY_ERRORS
 from workbench.core.findings import Finding, Stack
-from workbench.core.rules import Rule, documented
+from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, Trace
 
-_LISTED = [documented(LEGACY_ERRORS, nki="legacy")]
-
 OUT_OF_SCOPE = Rule(
+    "legacy-tensor-out-of-scope",
     "wont-compile",
     "A tensor is used outside the loop, or the branch on a counter, that created it",
     "Create it before that with nl.ndarray, and assign with t[...] = or +=",
-    _LISTED,
 )
 NESTED_SHARED_HBM = Rule(
+    "legacy-nested-shared-hbm",
     "wont-compile",
     "A tensor in shared HBM is created in a loop, in a branch on a counter, or in a helper",
     "Create it at the top level of the kernel",
-    _LISTED,
 )
 CURVED_MASK = Rule(
+    "legacy-mask-on-curved-counter",
     "wont-compile",
     "A mask takes a loop counter modulo something, or multiplies two counters",
     "Split the loop in two, so that the mask is a sum of counters times constants",
-    _LISTED,
 )
 ANNOTATED_SHAPE = Rule(
+    "legacy-annotated-shape",
     "wont-compile",
     "A new tile's shape is not the one in its variable's `nt.tensor[...]` annotation",
     "Correct one of them",
-    _LISTED,
 )
 
 _KEPT_LOOPS = ("range", "affine_range", "sequential_range")  # only static_range is unrolled

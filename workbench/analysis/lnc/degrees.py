@@ -19,28 +19,28 @@ from workbench.core.platform.environment import variable
 from workbench.core.platform.installed_sdk import default_nki_version
 from workbench.core.platform.nki_versions import ALL_VERSIONS
 from workbench.core.platform.targets import Target, find_target
-from workbench.core.rules import Rule, documented
+from workbench.core.rules import Rule
 from workbench.core.showable import Showable
 
 __all__ = ["LncReport", "check_lnc"]
 
 MISMATCHED_DEGREES = Rule(
+    "mismatched-lnc",
     "NCC_EVRF066",
     "The kernel's and the compiler's LNC degrees differ",
     "Make the changes that `workbench lnc` lists",
-    [documented("the release notes of NKI 0.7, and AWS's list of compiler errors")],
 )
 UNSUPPORTED_DEGREE = Rule(
+    "unsupported-lnc",
     "NCC_EARG001",
     "The chip lacks this LNC degree, such as 2 on trn1",
     "Use LNC 1, or a later chip",
-    [documented("AWS's list of compiler errors")],
 )
 UNREADABLE_SETTING = Rule(
     "invalid-setting",
+    "invalid-setting",
     "An LNC variable or flag is not a number, or a quote in the flags is not closed",
     "Give 1 or 2",
-    [documented("AWS's guide to the logical NeuronCore configuration")],
 )
 
 

@@ -178,6 +178,7 @@ OPS: dict[str, Op] = {
     "register_load": Op("register"),
     "register_move": Op("register"),
     "register_store": Op("register"),
+    "scalar_alu": Op("register"),
     "scalar_load": Op("register"),
     "scalar_store": Op("register"),
     "all_reduce": Op("collective", traffic="reduce"),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from workbench.core.platform.nki_versions import LEGACY, NKI_VERSIONS
 from workbench.core.process.reach import closure_of, codes_in, place_of, plain
-from workbench.core.rules import Rule, documented
+from workbench.core.rules import Rule
 from workbench.emulator.frontends.legacy.front_end import LegacyFrontEnd
 from workbench.emulator.frontends.legacy.modules import build_modules
 from workbench.emulator.frontends.nki.front_end import NkiFrontEnd
@@ -39,10 +39,10 @@ APIS = (
 )
 
 WRONG_API = Rule(
+    "wrong-api",
     "wont-compile",
     "A kernel is written for `neuronxcc.nki` and run as `nki`, or the reverse",
     "Leave nki_version out. `workbench port FILE` lists what replaces each legacy use",
-    [documented("NKI's release notes")],
 )
 
 

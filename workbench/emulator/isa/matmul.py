@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from workbench.core.evidence import KILN, NKI_LIBRARY, SAMPLE_ATTENTION
 from workbench.core.platform import capabilities
 from workbench.core.platform.targets import PARTITIONS, QUADRANT
-from workbench.core.rules import Rule, reported
+from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.machine.calls import enums
 from workbench.emulator.machine.calls.call import Call
@@ -26,7 +25,6 @@ from workbench.emulator.rules.operands import (
     expect_member,
     expect_same_dtype,
     expect_shape,
-    isa_limit,
 )
 from workbench.emulator.rules.placement import MATMUL_AT_RUN_TIME_OFFSET, gathers
 from workbench.emulator.rules.signature import ANY_DTYPE, Tile, takes
@@ -36,26 +34,29 @@ __all__ = ["nc_matmul", "nc_transpose"]
 _PAIR_STEP_BYTES = 16
 _ROWS = Tile(SBUF)
 
-MIXED_WIDTHS = isa_limit(
+MIXED_WIDTHS = Rule(
+    "matmul-of-mixed-widths",
+    "invalid-operand",
     "One factor is float32 or tfloat32 and the other is narrower, or float8_e4m3 meets "
     "float8_e4m3fn",
     "Convert one of them with nisa.tensor_copy",
-    nki="0.3+",
 )
 NARROW_TRANSPOSE = Rule(
+    "narrow-psum-transpose",
     "invalid-operand",
     "The Tensor engine transposes into a PSUM tile that is not float32",
     "Make dst float32, or pass nl.transpose that dtype, and convert as you copy it to SBUF",
-    [reported(KILN, "trn1", "0.6"), reported(SAMPLE_ATTENTION, "trn1", "0.6")],
 )
 DOUBLE_ROW_STEP = Rule(
+    "double-row-step",
     "invalid-operand",
     f"With double_row, the two rows of a factor are not a multiple of {_PAIR_STEP_BYTES} bytes "
     "apart",
     f"Pad the tile's last dimension to a multiple of {_PAIR_STEP_BYTES}, and slice it",
-    [reported(f"comments in {NKI_LIBRARY}", "trn2", "0.3+")],
 )
-VECTOR_TRANSPOSE = isa_limit(
+VECTOR_TRANSPOSE = Rule(
+    "large-vector-transpose",
+    "invalid-operand",
     f"The Vector engine is to transpose more than {QUADRANT} by {QUADRANT}",
     "The Tensor engine takes (128, 128), from SBUF into a PSUM tile",
 )

@@ -5,11 +5,10 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from workbench.core.evidence import DIFFLET
 from workbench.core.platform import capabilities
 from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import PARTITIONS, QUADRANT
-from workbench.core.rules import Rule, reported
+from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.availability import has
@@ -18,7 +17,7 @@ from workbench.emulator.machine.memory.tensor import Tensor
 from workbench.emulator.numerics import casts, products
 from workbench.emulator.numerics.operand_values import read_rows
 from workbench.emulator.rules import tensor_engine
-from workbench.emulator.rules.operands import PSUM, SBUF, expect_available, expect_shape, isa_limit
+from workbench.emulator.rules.operands import PSUM, SBUF, expect_available, expect_shape
 from workbench.emulator.rules.placement import first_partition, gathers
 from workbench.emulator.rules.signature import Tile, takes
 
@@ -36,13 +35,22 @@ _PACKED = (*_FLOAT8, dtypes.float4_e2m1fn_x4)
 _FLOAT4_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 
 
-WHOLE_QUADRANTS = isa_limit(f"An MX tile's partitions are no multiple of {QUADRANT}", "Pad it")
-SCALE_START = isa_limit("A tile of scales does not start at 0, 4, 8 or 12 within a quadrant")
+WHOLE_QUADRANTS = Rule(
+    "mx-partial-quadrant",
+    "invalid-operand",
+    f"An MX tile's partitions are no multiple of {QUADRANT}",
+    "Pad it",
+)
+SCALE_START = Rule(
+    "mx-scale-start",
+    "invalid-operand",
+    "A tile of scales does not start at 0, 4, 8 or 12 within a quadrant",
+)
 STRIDED_SOURCE = Rule(
+    "mx-strided-source",
     "NCC_IBIR164",
     "The four values that quantize_mx packs together are not adjacent in SBUF",
     "Copy them to a contiguous tile with nisa.tensor_copy first",
-    [reported(DIFFLET, "trn3", "0.7")],
 )
 
 _SCALES = Tile(SBUF, (dtypes.float8_e8m0fnu, dtypes.uint8), placed=False)

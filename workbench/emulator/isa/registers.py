@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.evidence import KILN, RELEASE_NOTES
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.faults import OPERAND, UNDEFINED
@@ -32,16 +31,16 @@ __all__ = [
 
 
 READ_ONLY = Rule(
+    "read-only-register",
     "wont-compile",
     "An instruction writes to a loop's index, or to another read-only register",
     "Allocate another with nisa.register_alloc",
-    [documented(RELEASE_NOTES, nki="0.3+")],
 )
 STORE_ON_CHIP = Rule(
+    "register-store-to-sbuf",
     "NCC_IXCG832",
     "A register is stored to SBUF, which a fault in the hardware forbids",
     "Store it to a tensor in HBM, and load that with nisa.dma_copy",
-    [reported(KILN, "trn1", "0.6")],
 )
 
 _ELEMENT = Tile(DMA_REACH, placed=False)

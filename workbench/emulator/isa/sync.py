@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.evidence import ISA_REFERENCE, NKI_LIBRARY
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule, documented, works
+from workbench.core.rules import Rule
 from workbench.emulator.isa.collectives.exchange import REDUCTIONS
 from workbench.emulator.machine.calls import enums
 from workbench.emulator.machine.calls.call import Call
@@ -21,7 +20,6 @@ from workbench.emulator.rules.operands import (
     choose_engine,
     expect_alike,
     expect_member,
-    isa_limit,
 )
 from workbench.emulator.rules.placement import GPSIMD_GROUP
 from workbench.emulator.rules.signature import ANY_DTYPE, Tile, takes
@@ -32,24 +30,29 @@ _SEQUENCERS = ("gpsimd", "vector", "scalar", "tensor", "sync")
 _GPSIMD_DMA_ELEMENTS = 256  # in each partition
 
 
-ONE_CORE = isa_limit(
+ONE_CORE = Rule(
+    "two-core-instruction-at-lnc-1",
+    "invalid-operand",
     "An instruction that joins two cores runs at LNC 1",
     "Launch it as kernel[2] on trn2 or later, or skip the call when nl.num_programs() is 1",
 )
 BARRIER_FORM = Rule(
+    "barrier-form",
     "invalid-operand",
     "core_barrier names a tile in SBUF, or only core 0 at LNC 1",
     "Name the tensor in shared HBM that the cores exchange, with cores (0, 1), at LNC 2 only",
-    [documented(ISA_REFERENCE), works(f"{NKI_LIBRARY}'s moe_cte")],
 )
-GPSIMD_DMA_WIDTH = isa_limit(
+GPSIMD_DMA_WIDTH = Rule(
+    "gpsimd-dma-width",
+    "invalid-operand",
     f"gpsimd_dma is to move more than {_GPSIMD_DMA_ELEMENTS} elements in a partition",
     "Use nisa.dma_engine.dma",
 )
-GPSIMD_DMA_GROUPS = isa_limit(
+GPSIMD_DMA_GROUPS = Rule(
+    "gpsimd-dma-groups",
+    "invalid-operand",
     f"gpsimd_dma is to move partitions that are no multiple of {GPSIMD_GROUP}",
     "Use nisa.dma_engine.dma",
-    nki="0.3",
 )
 
 _DST = Tile(SBUF, ANY_DTYPE, placed=False)

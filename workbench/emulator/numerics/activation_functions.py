@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.evidence import TRNSCI
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.faults import OPERAND
 from workbench.emulator.numerics.casts import bounds
@@ -24,18 +23,18 @@ _GELU_SLOPE = 1.702
 
 
 OUT_OF_RANGE = Rule(
+    "activation-out-of-range",
     "activation-range",
     "An input is outside the function's valid range",
     "Reduce or clamp it first, as nl.sin does",
-    [documented("AWS's table of activation functions")],
     runs=True,
 )
 INACCURATE = Rule(
+    "inaccurate-activation",
     "activation-range",
     "An input is valid, but lies where the function was measured to be off by more than 0.4%: "
     "below 2^-64 for rsqrt, and above 2^92 for sqrt",
     "Use nl.rsqrt, which runs on GpSimd to within 1 ULP, and multiply by the input for a root",
-    [reported(f"aws-neuron-sdk issue 1501, by {TRNSCI}", "trn2", "0.7")],
     runs=True,
 )
 

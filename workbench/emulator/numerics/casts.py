@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.evidence import ISA_REFERENCE, RELEASE_NOTES, TILEBENCH, TRNSCI
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.machine.calls.call import Call
@@ -31,20 +30,16 @@ _E4M3FN_ROUNDS_TO_NAN = 464  # halfway from the largest value, 448, to the code 
 
 INEXACT = Rule(
     "inexact-integer",
+    "inexact-integer",
     "An integer result lost bits in float32. A float destination is no fault",
     "Use tensor_tensor on GpSimd or bitvec operators, or stay below 2^24",
-    [
-        documented(ISA_REFERENCE),
-        reported(TRNSCI, "trn2", "0.7"),
-        reported(TILEBENCH, "trn2", "0.7"),
-    ],
     runs=True,
 )
 SATURATES = Rule(
     "saturating-cast",
+    "saturating-cast",
     "A cast clamped a value",
     "Use a wider dtype, or .view() to keep the bits",
-    [documented(RELEASE_NOTES), reported(TRNSCI, "trn2", "0.7")],
     runs=True,
 )
 

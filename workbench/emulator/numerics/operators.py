@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.evidence import AUTOTUNE, RELEASE_NOTES, TILEBENCH, TRNSCI
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.faults import OPERAND
 
@@ -40,15 +39,10 @@ COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_e
 LOGICAL = ("logical_and", "logical_or", "logical_xor")
 
 NO_SUCH_OPERATOR = Rule(
+    "no-such-operator",
     "wont-compile",
     "The operator is divide, mod or fmod, which simulate and which no engine has",
     "Multiply by nisa.reciprocal of the divisor",
-    [
-        documented(RELEASE_NOTES, nki="0.3+"),
-        reported(AUTOTUNE, "trn2", "0.3"),
-        reported(TRNSCI, "trn2", "0.7"),
-        reported(TILEBENCH, "trn2", "0.7"),
-    ],
 )
 _BY_QUOTIENT = "Subtract the rounded quotient times the divisor, or mask with nl.bitwise_and"
 

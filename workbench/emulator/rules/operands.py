@@ -9,17 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from workbench.core.evidence import (
-    AUTOTUNE,
-    ISA_REFERENCE,
-    KILN,
-    NKI_LIBRARY,
-    RELEASE_NOTES,
-    TILEBENCH,
-    TRNSCI,
-)
 from workbench.core.platform.capabilities import Scope
-from workbench.core.rules import Rule, documented, reported, works
+from workbench.core.rules import Rule
 from workbench.core.text import counted
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
@@ -41,64 +32,57 @@ DMA_REACH = SBUF + HBM
 INT32_MAX = 2**31 - 1
 
 
-def isa_limit(fault: str, cure: str = "", chips: str = "", nki: str = "") -> Rule:
-    """A rule that AWS's reference gives for an instruction."""
-    evidence = [documented(ISA_REFERENCE, chips, nki)]
-    return Rule("invalid-operand", fault, cure, evidence)
-
-
-MEMORY = isa_limit("An operand is in a memory that the instruction's engine does not reach")
-ENGINE = isa_limit("The chosen engine cannot run the instruction with these operands")
-DTYPE = isa_limit(
+MEMORY = Rule(
+    "operand-memory",
+    "invalid-operand",
+    "An operand is in a memory that the instruction's engine does not reach",
+)
+ENGINE = Rule(
+    "unsuitable-engine",
+    "invalid-operand",
+    "The chosen engine cannot run the instruction with these operands",
+)
+DTYPE = Rule(
+    "operand-dtype",
+    "invalid-operand",
     "An operand has a dtype that the instruction does not take",
     "Convert it with tensor_copy, or allocate it so",
-    nki="0.3+",
 )
-TWO_IN_PSUM = isa_limit(
-    "Both input tiles are in PSUM, which has one read port (NCC_IBVF027)", "Copy one to SBUF"
+TWO_IN_PSUM = Rule(
+    "two-inputs-in-psum",
+    "invalid-operand",
+    "Both input tiles are in PSUM, which has one read port (NCC_IBVF027)",
+    "Copy one to SBUF",
 )
 BITVEC_CONVERSION = Rule(
+    "bitvec-conversion",
     "wont-compile",
     "A bitvec operator's input and output differ in dtype",
     "Use .view() to give both one dtype",
-    [documented(ISA_REFERENCE, nki="0.3+"), reported(TRNSCI, "trn2", "0.7")],
 )
 INTEGER_COLUMN = Rule(
+    "integer-column",
     "wont-compile",
     "Arithmetic has a (P, 1) operand of integers, where the engine takes float32",
     "For integers use tensor_tensor with the operand's .broadcast(); otherwise convert it to "
     "float32",
-    [
-        documented(ISA_REFERENCE, nki="0.3+"),
-        reported(TRNSCI, "trn2", "0.5+"),
-        works(TRNSCI, nki="0.3-0.4"),
-    ],
 )
 NARROW_COLUMN = Rule(
+    "narrow-column",
     "invalid-operand",
     "Arithmetic has a (P, 1) operand of narrow floats, where the engine takes float32",
     DTYPE.cure,
-    [
-        documented(ISA_REFERENCE, nki="0.3+"),
-        reported(AUTOTUNE, nki="0.3"),
-        reported(KILN, "trn2", "0.6"),
-        reported(TILEBENCH, "trn2", "0.7"),
-    ],
 )
 LARGE_IMMEDIATE = Rule(
+    "large-immediate",
     "wont-compile",
     "An integer constant is above 2^31 - 1 (NCC_IBCG901)",
     "Pass it in a tile, or build it from 16-bit halves",
-    [documented("AWS's NKI language guide", nki="0.3"), reported(TRNSCI, nki="0.3")],
 )
 BARE_ENUM_VALUE = Rule(
+    "bare-enum-value",
     "wont-compile",
     "An option other than dge_mode and perf_mode is a bare value, not a member of its enumeration",
-    "",
-    [
-        documented(RELEASE_NOTES, nki="0.3+"),
-        works(f"{NKI_LIBRARY}, for dge_mode and perf_mode", nki="0.3+"),
-    ],
 )
 _BARE_VALUES_WORK = (enums.dge_mode, enums.matmul_perf_mode)
 

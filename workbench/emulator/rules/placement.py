@@ -7,20 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.evidence import (
-    ACCESS_PATTERN_GUIDE,
-    ARCHITECTURE_GUIDES,
-    ENGINESMITH,
-    ISA_REFERENCE,
-    KILN,
-    MEGAKERNEL,
-    NKI_LIBRARY,
-    TILEBENCH,
-    TRNSCI,
-)
 from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import PARTITIONS, QUADRANT
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.faults import OPERAND, UNDEFINED
@@ -31,71 +20,67 @@ GPSIMD_GROUP = 16  # the partitions of one GpSimd processor
 _FREE_DIMENSIONS = 4
 
 PARTITION_COUNT = Rule(
+    "partition-count",
     "invalid-operand",
     f"A tile has more than {PARTITIONS} partitions",
     f"Work on {PARTITIONS} rows at a time",
-    [documented(ARCHITECTURE_GUIDES), reported(TILEBENCH, "trn2", "0.7")],
 )
 PARTITION_START = Rule(
+    "partition-start",
     "invalid-operand",
     "A compute engine's operand does not start at partition 0, 32, 64 or 96: at 0 or 64 if it has "
     "more than 32 partitions, and at 0 if more than 64",
     "Move it there with nisa.dma_copy, which has no such rule",
-    [documented(ARCHITECTURE_GUIDES, nki="0.3+"), reported(TILEBENCH, "trn2", "0.7")],
 )
 PARTITION_STEP = Rule(
+    "partition-step",
     "invalid-operand",
     "A view of a tile skips partitions (NCC_IBIR158)",
     "Copy them one at a time with nisa.dma_copy",
-    [documented(ACCESS_PATTERN_GUIDE), reported(MEGAKERNEL, "trn2", "0.3")],
 )
 PARTITION_BROADCAST = Rule(
+    "partition-broadcast",
     "wont-compile",
     "An operand has one partition, where dst has several",
     "Spread it first with nl.broadcast_to, nisa.nc_stream_shuffle or a matmul with ones",
-    [documented(ISA_REFERENCE, nki="0.3+"), reported(TRNSCI, "trn2", "0.7")],
 )
 _COPY_TO_ONE_BASE = "Copy one of them to a tile of its own with nisa.tensor_copy"
 UNEQUAL_BASES = Rule(
+    "unequal-start-partitions",
     "NCC_IBIR297",
     "The two SBUF inputs of tensor_tensor start at different partitions",
     _COPY_TO_ONE_BASE,
-    [
-        reported(f"comments in {NKI_LIBRARY}", "trn2", "0.3+"),
-        reported("Qwen3-Coder-Next of aws-neuron/neuronx-distributed-inference", "trn2", "0.3+"),
-    ],
 )
 UNEQUAL_BASES_OF_THREE = Rule(
+    "unequal-start-partitions-of-three",
     "NCC_IBIR297",
     "The SBUF inputs of scalar_tensor_tensor start at different partitions",
     _COPY_TO_ONE_BASE,
-    [reported("the public kernel moe_routed_fp8_kernel", "trn2", "0.6+")],
 )
 FREE_DIMENSIONS = Rule(
+    "too-many-free-dimensions",
     "invalid-operand",
     f"An operand steps through more than {_FREE_DIMENSIONS} free dimensions",
     "Loop over the outermost",
-    [documented(ARCHITECTURE_GUIDES)],
 )
 INDIRECT_OPERAND = Rule(
+    "misplaced-indirect-view",
     "invalid-operand",
     "An .indirect() view stands where the instruction takes none, or its index starts elsewhere "
     "than its data",
-    "",
-    [documented(ISA_REFERENCE)],
 )
 MATMUL_AT_RUN_TIME_OFFSET = Rule(
+    "matmul-at-run-time-offset",
     "NCC_IBIR040",
     "A matmul's operand lies at a run-time offset in SBUF",
     "Bring that part to a fixed tile first: with nisa.dma_copy from HBM, or from trn2 on with "
     "nisa.tensor_copy",
-    [reported(KILN, "trn1", "0.6"), reported(ENGINESMITH, "trn2", "0.6")],
 )
 COMPUTE_AT_RUN_TIME_OFFSET = Rule(
+    "compute-at-run-time-offset",
     "NCC_IBIR829",
     "An operand of a compute instruction or of register_load lies at a run-time offset",
     "Put the run-time offset on the HBM side of a nisa.dma_copy, and compute on a fixed tile",
-    [reported(KILN, "trn1", "0.6")],
 )
 
 

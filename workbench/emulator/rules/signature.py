@@ -8,11 +8,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, Protocol
 
-from workbench.core.evidence import MIGRATION_GUIDE
 from workbench.core.findings import ERROR, WARNING, KernelError
 from workbench.core.platform.capabilities import Scope
 from workbench.core.platform.ops import OPS
-from workbench.core.rules import EVERYWHERE, Rule, documented
+from workbench.core.rules import EVERYWHERE, Rule
 from workbench.core.trace import ON_CHIP
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
@@ -37,10 +36,10 @@ _COSTS = {
 
 
 OUTLIVES_LOOP = Rule(
+    "tensor-outlives-loop",
     "wont-compile",
     "A tensor that was made in the body of nl.fori_loop or nl.while_loop is used outside it",
     "Allocate it before the loop",
-    [documented(MIGRATION_GUIDE, nki="0.6+")],
 )
 
 

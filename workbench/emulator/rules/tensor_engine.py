@@ -8,26 +8,32 @@ import numpy as np
 
 from workbench.core.platform import capabilities
 from workbench.core.platform.targets import PARTITIONS, QUADRANT
+from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.availability import has
 from workbench.emulator.machine.cores.faults import OPERAND
 from workbench.emulator.machine.memory.tensor import Tensor
-from workbench.emulator.rules.operands import expect_available, expect_shape, isa_limit
+from workbench.emulator.rules.operands import expect_available, expect_shape
 from workbench.emulator.rules.placement import gathers
 
-TILING = isa_limit(
-    "tile_size is not 32, 64 or 128 each way, or tile_position is not a multiple of it"
+TILING = Rule(
+    "matmul-tiling",
+    "invalid-operand",
+    "tile_size is not 32, 64 or 128 each way, or tile_position is not a multiple of it",
 )
-SIZES = isa_limit(
+SIZES = Rule(
+    "matmul-sizes",
+    "invalid-operand",
     "stationary is over 128 by 128, or moving has over 512 elements in a partition; on trn3 over "
     "4,096, or 8,192 into bfloat16",
     "Split it into tiles",
 )
-ONE_BANK = isa_limit(
+ONE_BANK = Rule(
+    "matmul-across-banks",
+    "invalid-operand",
     "A matmul's dst crosses the edge of a PSUM bank",
     "Give it a tile of its own, or split it at the bank's edge",
-    "trn1-trn2",
 )
 
 

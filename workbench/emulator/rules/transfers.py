@@ -4,26 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from workbench.core.evidence import (
-    DIFFLET,
-    ENGINESMITH,
-    KILN,
-    MEGAKERNEL,
-    NKI_LIBRARY,
-    RELEASE_NOTES,
-    TILEBENCH,
-    TRNSCI,
-)
 from workbench.core.platform import capabilities
 from workbench.core.platform.targets import GIB, PARTITIONS
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.core.text import size
 from workbench.emulator.machine.calls import enums
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.availability import has
 from workbench.emulator.machine.cores.faults import OPERAND
 from workbench.emulator.machine.memory.tensor import Tensor
-from workbench.emulator.rules.operands import HBM, expect_available, expect_member, isa_limit
+from workbench.emulator.rules.operands import HBM, expect_available, expect_member
 from workbench.emulator.rules.placement import index_tile
 
 _TRANSPOSE_ROWS = 16  # the DMA engines transpose this many rows at a time
@@ -32,93 +22,96 @@ _PRIORITIES = range(4)
 _MOST_ELEMENTS = 2**31
 _WIDEST_SPAN = 4 * GIB
 
-DESCRIPTORS = isa_limit(
-    "dge_mode does not suit the transfer: a vector_offset needs swdge, and engine= needs hwdge"
+DESCRIPTORS = Rule(
+    "unsuitable-dge-mode",
+    "invalid-operand",
+    "dge_mode does not suit the transfer: a vector_offset needs swdge, and engine= needs hwdge",
 )
 HWDGE_CONVERSION = Rule(
+    "hwdge-conversion",
     "invalid-operand",
     "A transfer with dge_mode hwdge converts between dtypes (NCC_IBIR098)",
     "Use .view(), or swdge",
-    [documented(RELEASE_NOTES, nki="0.3+"), reported(MEGAKERNEL, "trn2", "0.3")],
 )
 TILE_AT_RUN_TIME_OFFSET = Rule(
+    "dma-to-run-time-offset",
     "invalid-operand",
     "In a device loop, a DMA writes SBUF at a run-time offset. It compiles, and fails to load",
     "Load a fixed tile, and move it to the offset with nisa.tensor_copy",
-    [reported(ENGINESMITH, "trn2", "0.6")],
 )
 SKIP_INTO_LOOP_TILE = Rule(
+    "skip-into-loop-tile",
     "NCC_IGCA103",
     "A DMA at a scalar_offset has oob_mode.skip, and fills a tile that was allocated in a device "
     "loop. The compiler fails if it has to spill that tile",
     "Allocate the tile before the loop, or keep the offset in range and leave oob_mode out",
-    [reported(KILN, "trn1", "0.6")],
 )
 INDEXED_WITHIN_HBM = Rule(
+    "indexed-within-hbm",
     "NCC_IBIR829",
     "A gather or scatter goes from HBM straight to HBM (NCC_IBIR231)",
     "Go through a tile in SBUF",
-    [reported(TRNSCI, "trn2", "0.7"), reported(TILEBENCH, "trn2", "0.7")],
 )
 GATHER_PAST_ROW = Rule(
+    "gather-past-row",
     "unverified-semantics",
     "A gather reads on past the end of the row that its index names, which gave wrong data",
     "Reshape the tensor so that one row holds all that an index fetches",
-    [reported(KILN, "trn1", "0.6")],
     runs=True,
 )
 FAR_OFFSET = Rule(
+    "far-dma-offset",
     "out-of-bounds",
     "A DMA can reach past element 2^31 of a tensor, which fails on the device with NRT_EXEC_OOB",
     "Split the tensor",
-    [reported(ENGINESMITH, "trn2", "0.6")],
 )
 WIDE_SPAN = Rule(
+    "wide-dma-span",
     "out-of-bounds",
     "The rows of one DMA span 4 GiB of HBM, so that partitions 64 to 127 get a wrong address",
     "Move at most 64 such rows at a time",
-    [reported(f"aws-neuron-sdk issue 1457, by {TRNSCI}", "trn2", "0.7")],
     runs=True,
 )
-TRANSPOSE_FORM = isa_limit(
-    "A transpose with hwdge or a vector_offset is not of 2-byte elements, 16 rows at a time"
+TRANSPOSE_FORM = Rule(
+    "dma-transpose-form",
+    "invalid-operand",
+    "A transpose with hwdge or a vector_offset is not of 2-byte elements, 16 rows at a time",
 )
 NARROW_GATHER_TRANSPOSE = Rule(
+    "narrow-gather-transpose",
     "invalid-operand",
     f"A transpose with a vector_offset has a last dimension other than {PARTITIONS}",
     f"Pad it to {PARTITIONS}",
-    [documented(RELEASE_NOTES, nki="0.3")],
 )
 TRANSPOSE_WITHIN_SBUF = Rule(
+    "dma-transpose-within-sbuf",
     "wont-compile",
     "A DMA transpose reads SBUF",
     "Use nisa.nc_transpose into a float32 tile in PSUM, and copy that to SBUF",
-    [reported(KILN, "trn1", "0.6")],
 )
 TRANSPOSE_AT_RUN_TIME_OFFSET = Rule(
+    "dma-transpose-at-run-time-offset",
     "wont-compile",
     "A DMA transpose reads at a scalar_offset",
     "Load the tile with nisa.dma_copy, and transpose that",
-    [reported(MEGAKERNEL, "trn2", "0.3")],
 )
-_MX_PROBES = reported(DIFFLET, "trn3", "0.7")
 TRANSPOSE_STEP = Rule(
+    "dma-transpose-step",
     "NCC_IBIR155",
     f"The dst of a DMA transpose steps by no multiple of {_TRANSPOSE_ALIGNMENT} bytes between rows",
     f"Pad its last dimension to a multiple of {_TRANSPOSE_ALIGNMENT} bytes",
-    [documented(NKI_LIBRARY, "trn2+", "0.6+"), _MX_PROBES],
 )
 TRANSPOSE_START = Rule(
+    "dma-transpose-start",
     "invalid-operand",
     f"The dst of a DMA transpose starts at no multiple of {_TRANSPOSE_ALIGNMENT} bytes",
     "Transpose into a tile of its own, or align the address",
-    [reported(f"comments in {NKI_LIBRARY}", "trn2+", "0.3+")],
 )
 STRIDED_TRANSPOSE = Rule(
+    "strided-dma-transpose",
     "invalid-operand",
     "The last dimension of a DMA transpose's src or dst is not contiguous",
     "Transpose contiguous tiles, and reorder with nisa.tensor_copy",
-    [_MX_PROBES],
 )
 
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 import operator
 from typing import Any, NoReturn
 
-from workbench.core.evidence import ACCESS_PATTERN_GUIDE, NKI_LIBRARY, RELEASE_NOTES, TILEBENCH
 from workbench.core.findings import Finding
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule, documented, reported, works
+from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP
 from workbench.core.values.dtypes import DType
 from workbench.emulator.machine.cores.availability import require
@@ -30,22 +29,22 @@ ONE_INDEX = "a view takes one run-time index, and this one has one already"
 _ALL = slice(None)
 
 STRIDE_OF_A_PART = Rule(
+    "stride-of-a-part",
     "invalid-operand",
     "The first stride of .ap() on part of a tile is that part's width, not the whole tile's",
     "Use the whole tile's, which is .strides[0]",
-    [documented(ACCESS_PATTERN_GUIDE), works(f"{NKI_LIBRARY}'s mlp")],
 )
 NEGATIVE_OFFSET = Rule(
+    "negative-offset",
     "wont-compile",
     "The constant offset of .ap() is negative, even if a run-time offset makes up for it",
     "Keep offset= at 0 or more, and lower the run-time offset instead",
-    [reported(TILEBENCH, "trn2", "0.7")],
 )
 LOOP_INDEX_AS_OFFSET = Rule(
+    "loop-index-as-offset",
     "wont-compile",
     "The index of nl.dynamic_range is used as a scalar_offset",
     "Use range if the count is known, or NKI 0.4 or later",
-    [documented(RELEASE_NOTES, nki="0.3")],
 )
 
 

@@ -71,7 +71,7 @@ _PROFILE: Fields = {
 }  # fmt: skip
 _FINDING: Fields = {
     "code": _text, "severity": _text, "message": _text, "count": _whole,
-    "stack": _stack, "evidence": _text, "accepted": _exactly(bool),
+    "stack": _stack, "evidence": _text, "accepted": _exactly(bool), "rule": _text,
 }  # fmt: skip
 _TRACE: Fields = {
     **_LAUNCH, "ranks": _whole, **_PLACE, "sources": _by_name(_text),
@@ -100,6 +100,7 @@ _SINCE_VERSION_2: Mapping[str, Callable[[Record], Any]] = {
     "loops": lambda _: [],
     "compiler_flags": lambda _: [],
     "evidence": lambda _: "",
+    "rule": lambda _: "",
     "accepted": lambda _: False,
     "compile_ns": lambda record: max(record["cold_ns"] - record["warm_ns"], 0.0),
 }

@@ -4,50 +4,37 @@ from __future__ import annotations
 
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun
 from workbench.analysis.checks.wording import describe
-from workbench.core.evidence import KILN, NKI_LIBRARY, TRNSCI
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP, Instruction
 
-_TRANSONIC = "OswaldHe/TranSonic"
 _CURE = "Allocate each with buffer=nl.shared_hbm and a name= of its own"
 
 ON_AN_OUTPUT = Rule(
+    "collective-on-output",
     "invalid-operand",
     "A collective reads or writes a tensor that the kernel returns (NCC_INLA001)",
     "Copy through a named shared_hbm tensor",
-    [
-        documented(NKI_LIBRARY, nki="0.3+"),
-        reported(_TRANSONIC, "trn2", "0.6"),
-        reported(TRNSCI, "trn2", "0.7"),
-    ],
 )
 UNNAMED = Rule(
-    "NCC_IBIR440",
-    "A collective's HBM tensor has no `name=`",
-    _CURE,
-    [
-        documented(NKI_LIBRARY, nki="0.3"),
-        reported(_TRANSONIC, "trn2", "0.6"),
-        reported(TRNSCI, "trn2", "0.7"),
-    ],
+    "unnamed-collective-tensor", "NCC_IBIR440", "A collective's HBM tensor has no `name=`", _CURE
 )
 MIXED_HBM = Rule(
+    "collective-in-mixed-hbm",
     "wont-compile",
     "One collective has tensors in both `shared_hbm` and `private_hbm`",
     _CURE,
-    [reported(KILN, "trn1", "0.6"), reported(_TRANSONIC, "trn2", "0.6")],
 )
 ON_ONE_CORE = Rule(
+    "collective-on-one-core",
     "NCC_ILLC059",
     "At LNC 2, only one of the two cores issues collectives",
     "Issue each collective on both cores, whatever nl.program_id(0) is",
-    [reported(KILN, "trn2", "0.6")],
 )
 PRIVATE_AT_LNC_2 = Rule(
+    "private-collective-at-lnc-2",
     "unverified-semantics",
     "A collective at LNC 2 uses `private_hbm`",
     _CURE,
-    [reported(TRNSCI, "trn2", "0.7")],
     runs=True,
 )
 

@@ -4,45 +4,38 @@ from __future__ import annotations
 
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun
 from workbench.analysis.checks.wording import describe, line_of
-from workbench.core.evidence import ENGINESMITH, KILN, RELEASE_NOTES, TRNSCI
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, DeviceLoop, Instruction
 
-_KILN = reported(KILN, nki="0.6")
-_SGLANG = reported("sgl-project/sglang-neuron", "trn3", "0.7")
-
 NESTED = Rule(
+    "nested-device-loop",
     "NCC_ICFG018",
     "A device loop lies inside another",
     "Unroll one of them with range, or move to NKI 0.6",
-    [
-        documented(RELEASE_NOTES, nki="0.4-0.5"),
-        reported("aws-neuron-sdk issue 1346", nki="0.4-0.5"),
-    ],
 )
 PSUM_FROM_OUTSIDE = Rule(
+    "psum-from-outside-loop",
     "NCC_IBIR092",
     "In a device loop, the Tensor engine writes a PSUM tile that was allocated outside the loop",
     "Allocate the PSUM tile in the loop's body, and add it to a running sum in SBUF",
-    [_KILN, reported(ENGINESMITH, nki="0.6"), reported(TRNSCI, nki="0.7")],
 )
 PSUM_HELD_ACROSS = Rule(
+    "psum-held-across-loop",
     "NCC_IBIR092",
     "A matmul's result waits in PSUM while a device loop starts",
     "Copy it to SBUF before the loop",
-    [_KILN],
 )
 INDEXED_SCRATCH = Rule(
+    "indexed-scratch-in-loop",
     "NCC_IBIR853",
     "In a device loop, a DMA reads the kernel's own HBM scratch tensor at a run-time offset",
     "Read the data from an argument of the kernel, or unroll the loop with range",
-    [_SGLANG],
 )
 COLLECTIVE_IN_A_LOOP = Rule(
+    "collective-in-loop",
     "invalid-operand",
     "A collective lies inside a device loop",
     "Unroll the loop with range, or launch the kernel once for each step",
-    [_SGLANG],
 )
 
 

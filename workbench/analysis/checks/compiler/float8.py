@@ -6,26 +6,24 @@ from collections.abc import Iterator
 
 from workbench.analysis.checks.checked_run import CheckedRun
 from workbench.analysis.checks.wording import describe
-from workbench.core.evidence import KILN, TILEBENCH
 from workbench.core.findings import ERROR, Finding
 from workbench.core.platform.environment import variable
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, Instruction
 
-_ERROR_LIST = "AWS's list of compiler errors"
 _CAST_FLAG = "--experimental-unsafe-fp8e4m3fn-as-fp8e4m3"
 
 BOTH_FORMATS = Rule(
+    "both-float8-formats",
     "NCC_EOCP001",
     "One kernel has tensors of both float8_e4m3 and float8_e4m3fn",
     "Use one of the two throughout; before trn3, float8_e4m3",
-    [documented(_ERROR_LIST, nki="0.7+"), reported(KILN, "trn1", "0.6")],
 )
 OCP_TOO_EARLY = Rule(
+    "float8-e4m3fn-too-early",
     "NCC_EOCP002",
     "A tensor is float8_e4m3fn, which came with trn3. An argument passes if UNSAFE_FP8FNCAST is 1",
     "Use float8_e4m3, whose values end at 240, or choose trn3",
-    [documented(_ERROR_LIST, "trn1-trn2", "0.7+"), reported(TILEBENCH, "trn2", "0.7")],
 )
 
 

@@ -6,25 +6,18 @@ from collections.abc import Iterable
 
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun
 from workbench.analysis.checks.wording import line_of
-from workbench.core.evidence import MEGAKERNEL
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, Instruction
 
 _CURE = "Put the loop's index or the caller's prefix in it, as in name=f\"load_{i}\", or drop it"
-_MEGAKERNEL = reported(MEGAKERNEL, nki="0.3")
 
 INSTRUCTION_NAME = Rule(
+    "repeated-instruction-name",
     "wont-compile",
     "Two instructions have one `name=`, as they do in an unrolled loop or a helper called twice",
     _CURE,
-    [_MEGAKERNEL, documented("AWS's neuron-agentic-development guides", nki="0.4-0.6")],
 )
-TENSOR_NAME = Rule(
-    "wont-compile",
-    "Two tensors have one `name=`",
-    _CURE,
-    [_MEGAKERNEL, documented("AWS's guide to nki-library's allocator", nki="0.3-0.6")],
-)
+TENSOR_NAME = Rule("repeated-tensor-name", "wont-compile", "Two tensors have one `name=`", _CURE)
 
 
 def check_names(run: CheckedRun) -> Breaches:

@@ -9,34 +9,27 @@ from collections.abc import Iterator
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun
 from workbench.analysis.checks.compiler.collectives import collective_calls
 from workbench.analysis.checks.wording import describe
-from workbench.core.evidence import NKI_LIBRARY, TILEBENCH, TRNSCI
 from workbench.core.findings import Finding
 from workbench.core.platform.ops import OPS
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 
 NO_OUTPUT = Rule(
+    "no-output",
     "NCC_INKI003",
     "The kernel stores to HBM, but returns no tensor",
     "Return each result, and each argument that the kernel updates in place",
-    [
-        reported("jimburtoft/nki-homework", nki="0.7"),
-        reported(TILEBENCH, nki="0.7"),
-    ],
 )
 SHARED_SCRATCH = Rule(
+    "shared-hbm-scratch",
     "wont-compile",
     "A `shared_hbm` tensor is read back, but is neither returned nor used by a collective",
     "Allocate it with buffer=nl.private_hbm, or return it too",
-    [
-        reported("aws-neuron-sdk issue 1311", "trn1", "0.3"),
-        reported(TRNSCI, "trn1", "0.3"),
-    ],
 )
 NEVER_MUTATED = Rule(
+    "mutable-never-written",
     "NCC_IGCA090",
     "A parameter is annotated as a `mutable_tensor`, but nothing stores to it",
     "Drop the annotation, or store to it on every path",
-    [documented(NKI_LIBRARY, nki="0.3")],
 )
 
 

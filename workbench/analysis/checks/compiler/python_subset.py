@@ -19,103 +19,94 @@ from workbench.analysis.source.kernel_source import (
     called_name,
     kernel_definitions,
 )
-from workbench.core.evidence import ENGINESMITH, KILN, NKI_LIBRARY, RELEASE_NOTES, TILEBENCH, TRNSCI
 from workbench.core.findings import Finding
 from workbench.core.platform import capabilities
 from workbench.core.platform.nki_versions import LEGACY
 from workbench.core.process.reach import home_of, is_library
-from workbench.core.rules import Evidence, Rule, documented, reported, works
-
-_PARSER_SOURCE = "leanprover/KLR, where the parser began"
-_KLR = reported(_PARSER_SOURCE, nki="0.3-0.6")
-_GUIDE = documented("AWS's NKI language guide", nki="0.3-0.6")
-_TRNRAND = reported(TRNSCI, nki="0.3")
-_OPTIMIZER = reported("arminagha1234/trainium-optimizer", nki="0.6")
-_FRONTIER = reported("flappybird1084/trainium-frontier", nki="0.6")
-_DECODER = reported("nyu-parcour/mega-trainium", nki="0.6")
-_KILN = reported(KILN, nki="0.6")
-_TILEBENCH = reported(TILEBENCH, nki="0.7")
+from workbench.core.rules import Rule
 
 _MEETS = "NKI's parser meets "
 
 
-def _refused(what: str, cure: str, *evidence: Evidence) -> Rule:
-    return Rule("wont-compile", _MEETS + what, cure, evidence)
+def _refused(name: str, what: str, cure: str) -> Rule:
+    return Rule(name, "wont-compile", _MEETS + what, cure)
 
 
 _MOVE_OUT = "Move it to module level, and give it arguments"
 COMPREHENSION = _refused(
+    "parser-comprehension",
     "a comprehension or a generator expression",
     "Write a for loop that appends to a list",
-    *(_KLR, _TRNRAND, _DECODER, _KILN, _TILEBENCH),
 )
-NESTED_DEF = _refused(
-    "a nested `def`", _MOVE_OUT, reported(_PARSER_SOURCE, nki="0.3-0.5"), _TRNRAND
-)
+NESTED_DEF = _refused("parser-nested-def", "a nested `def`", _MOVE_OUT)
 INNER_CALL = _refused(
+    "parser-inner-call",
     "a call of a nested `def`, which may only be the body of `fori_loop` or `while_loop`",
     _MOVE_OUT,
-    *(_OPTIMIZER, _KILN, reported(ENGINESMITH, nki="0.6"), _TILEBENCH),
 )
-LAMBDA = _refused("a `lambda`", "Write a function at module level", _KLR, _TILEBENCH)
+LAMBDA = _refused("parser-lambda", "a `lambda`", "Write a function at module level")
 CLOSURE = _refused(
+    "parser-closure",
     "a variable of an enclosing function, as in a kernel factory",
     "Pass it as an argument, or make it a global of the module",
-    *(_TILEBENCH, documented("AWS's guide to the NKI simulator", nki="0.7")),
 )
-UNPACKING = _refused("unpacking into a subscript", "Assign each item on its own line", _TRNRAND)
+UNPACKING = _refused(
+    "parser-unpacking", "unpacking into a subscript", "Assign each item on its own line"
+)
 LOOP_UNPACKING = _refused(
+    "parser-loop-unpacking",
     "a `for` loop that unpacks its items, as over `enumerate` or `zip`",
     "Loop over one index, and look the items up in the body",
-    *(reported("jinhuang12/vllm-neuron", nki="0.5"), _OPTIMIZER),
 )
-IDENTITY = _refused(
-    "`is` or `is not`, other than with `None`",
-    "Use == or !=",
-    documented(RELEASE_NOTES, nki="0.3"),
-    works(NKI_LIBRARY, nki="0.3"),
-)
+IDENTITY = _refused("parser-identity", "`is` or `is not`, other than with `None`", "Use == or !=")
 KEYWORD_ONLY = _refused(
-    "`*` in a kernel's signature",
-    "Remove it, and put defaults last",
-    *(documented(RELEASE_NOTES, nki="0.3-0.6"), _TILEBENCH),
+    "parser-keyword-only", "`*` in a kernel's signature", "Remove it, and put defaults last"
 )
-HELPER_KEYWORD_ONLY = _refused("`*` in a helper's signature", "Remove it", _TILEBENCH)
+HELPER_KEYWORD_ONLY = _refused(
+    "parser-helper-keyword-only", "`*` in a helper's signature", "Remove it"
+)
 KEYWORD_EXPANSION = _refused(
-    "`**` in a signature or a call", "Name each argument", _FRONTIER, _KILN
+    "parser-keyword-expansion", "`**` in a signature or a call", "Name each argument"
 )
-TRY = _refused(
-    "a `try` statement", "Test the condition with if or assert", _KLR, _OPTIMIZER, _TILEBENCH
-)
+TRY = _refused("parser-try", "a `try` statement", "Test the condition with if or assert")
 RAISE = _refused(
+    "parser-raise",
     "a `raise` statement, even in a branch that is not taken",
     "Write assert condition, message",
-    # Its convolutions name no version, but meet NCC_ICFG018, which only these two give.
-    *(_KLR, reported(TILEBENCH, nki="0.4-0.5")),
 )
-IMPORT = _refused("an `import` inside a function", "Move it to module level", _KLR, _DECODER)
+IMPORT = _refused("parser-import", "an `import` inside a function", "Move it to module level")
 SHARED_VARIABLE = _refused(
-    "`global` or `nonlocal`", "Keep the state in a dict or a list, and pass that", _KLR
+    "parser-shared-variable",
+    "`global` or `nonlocal`",
+    "Keep the state in a dict or a list, and pass that",
 )
-INNER_CLASS = _refused("a class defined inside a function", "Move it to module level", _KLR)
-DELETE = _refused("a `del` statement", "Remove it: the compiler frees tiles by itself", _KLR)
-MATCH = _refused("a `match` statement", "Write if and elif", _KLR)
-RARE_EXPRESSION = _refused("a set, `:=` or `yield`", "Use a list, and plain assignments", _KLR)
-FORMAT_SPECIFIER = _refused("a format specifier in an f-string", "Remove it", _KLR)
+INNER_CLASS = _refused(
+    "parser-inner-class", "a class defined inside a function", "Move it to module level"
+)
+DELETE = _refused(
+    "parser-delete", "a `del` statement", "Remove it: the compiler frees tiles by itself"
+)
+MATCH = _refused("parser-match", "a `match` statement", "Write if and elif")
+RARE_EXPRESSION = _refused(
+    "parser-rare-expression", "a set, `:=` or `yield`", "Use a list, and plain assignments"
+)
+FORMAT_SPECIFIER = _refused(
+    "parser-format-specifier", "a format specifier in an f-string", "Remove it"
+)
 DICT_KEY = _refused(
-    "a dict whose keys are not strings",
-    "Use strings as keys, or index a tuple",
-    *(_GUIDE, reported(ENGINESMITH, nki="0.6"), _KILN),
+    "parser-dict-key", "a dict whose keys are not strings", "Use strings as keys, or index a tuple"
 )
-REFLECTION = _refused("`getattr` or `repr`", "Name the attribute, or use str", _FRONTIER, _DECODER)
-LISTED_RANGE = _refused("`list(range(...))`", "Write the list out, or append in a for loop", _KILN)
+REFLECTION = _refused("parser-reflection", "`getattr` or `repr`", "Name the attribute, or use str")
+LISTED_RANGE = _refused(
+    "parser-listed-range", "`list(range(...))`", "Write the list out, or append in a for loop"
+)
 PARTIAL_BODY = _refused(
-    "`functools.partial` as the body of a device loop", "Write a nested def", _KILN
+    "parser-partial-body", "`functools.partial` as the body of a device loop", "Write a nested def"
 )
 PLAIN_CLASS = _refused(
+    "parser-plain-class",
     "an instance of a class that does not derive from `nl.NKIObject`",
     "Make nl.NKIObject its only base class",
-    _GUIDE,
 )
 
 _RULE_FOR_NODE: dict[type[ast.AST], Rule] = {

@@ -15,23 +15,23 @@ from workbench.analysis.checks.cores.work import redundant_ranks
 from workbench.analysis.checks.elements import ElementMap, Masks, layout
 from workbench.analysis.checks.wording import describe, line_of, locate
 from workbench.analysis.dependence import is_unresolved
-from workbench.core.evidence import ISA_REFERENCE
 from workbench.core.platform.ops import OPS
-from workbench.core.rules import Rule, documented, inherent
+from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, Instruction, Region
 
 RACE = Rule(
+    "unordered-core-access",
     "core-race",
     "Both cores touch an element of shared HBM, one of them writing, with no barrier between",
     "Put nisa.core_barrier(tensor, (0, 1)) between the two, or give each core its own part",
-    [inherent("The two cores run at their own pace")],
+    inherent="The two cores run at their own pace",
     runs=True,
 )
 WRONG_BARRIER = Rule(
+    "barrier-on-other-tensor",
     "core-race",
     "The only barrier between two cores' accesses to a tensor names another tensor",
     "Call nisa.core_barrier on this tensor too",
-    [documented(ISA_REFERENCE)],
     runs=True,
 )
 

@@ -8,34 +8,29 @@ from collections.abc import Iterator, Sequence
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun
 from workbench.analysis.checks.elements import layout
 from workbench.analysis.lnc.degrees import UNSUPPORTED_DEGREE, unsupported_degree
-from workbench.core.evidence import KILN
 from workbench.core.findings import Finding
-from workbench.core.rules import Rule, documented, inherent, reported
+from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, DeviceLoop, Instruction
-
-_SAME_CONTROL_FLOW = [
-    documented("AWS's guide to LNC", "trn2+", "0.3+"),
-    reported(KILN, "trn2", "0.6"),
-]
 
 REDUNDANT = Rule(
     "redundant-cores",
+    "redundant-cores",
     "Both cores run the same instructions on the same data",
     "Split the work by nl.program_id(0) and nl.num_programs(), or launch at LNC 1",
-    [inherent("At LNC 2, each of the two cores runs the whole kernel")],
+    inherent="At LNC 2, each of the two cores runs the whole kernel",
     runs=True,
 )
 UNEQUAL_LOOPS = Rule(
+    "unequal-device-loops",
     "NCC_IXGM002",
     "One core has a device loop that the other has not",
     "Give both cores the same device loops, and split the work inside each",
-    _SAME_CONTROL_FLOW,
 )
 UNEQUAL_ITERATIONS = Rule(
+    "unequal-iterations",
     "deadlock",
     "The two cores run a device loop for different numbers of iterations",
     "Run the larger number on both, and let the core with less to do repeat its last piece",
-    _SAME_CONTROL_FLOW,
 )
 
 

@@ -8,28 +8,25 @@ from workbench.analysis.checks.checked_run import Breaches, CheckedRun
 from workbench.analysis.checks.elements import ElementMap, ElementMaps, all_of, covers_buffer
 from workbench.analysis.checks.wording import describe, line_of, locate
 from workbench.analysis.dependence import is_unresolved
-from workbench.core.evidence import ISA_REFERENCE
 from workbench.core.platform.capabilities import PSUM_PRELOAD
 from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import Target
-from workbench.core.rules import Rule, documented
+from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, Instruction, Region
 
-_REFERENCE = [documented(ISA_REFERENCE)]
-
 UNSTARTED_SUM = Rule(
+    "unstarted-psum-sum",
     "psum-accumulate",
     "A matmul adds onto PSUM that no matmul wrote. On trn3, any earlier write will do",
     "Start the sum with accumulate=False, as in accumulate=(k > 0), and add any initial values "
     "afterwards",
-    _REFERENCE,
     runs=True,
 )
 LOST_PRELOAD = Rule(
+    "lost-psum-preload",
     "psum-accumulate",
     "A matmul with the default `accumulate` overwrites values that were put in PSUM for it",
     "Add them afterwards",
-    _REFERENCE,
     runs=True,
 )
 

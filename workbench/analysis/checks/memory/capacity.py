@@ -14,54 +14,49 @@ from workbench.analysis.checks.wording import describe, line_of
 from workbench.analysis.dependence import keeps_dst
 from workbench.analysis.lifetimes import Lifetime, capacity, footprint, lifetimes, occupancy, width
 from workbench.core import text
-from workbench.core.evidence import ARCHITECTURE_GUIDES, MEGAKERNEL
 from workbench.core.findings import Finding
 from workbench.core.platform.targets import PARTITIONS, Target
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP, Buffer, Instruction
 
 _LINES_NAMED = 3
 _SPILL_FORBIDDEN = "would spill, but address= forbids that (NCC_EGCA111)"
 _COMPILERS_CODE = {"sbuf": " (NCC_IBIR229)", "psum": ""}
-_SIZES = [documented(ARCHITECTURE_GUIDES)]
 _SMALLER = "Use smaller tiles, or finish with each before making the next"
 
 CANNOT_FIT = {
     space: Rule(
+        f"{space}-cannot-fit",
         f"{space}-capacity",
         f"One tile, or the tiles of one instruction, cannot fit in {space.upper()}; or an "
         f"`address=` is past its end{_COMPILERS_CODE[space]}",
         "Work on narrower tiles in a loop",
-        _SIZES,
     )
     for space in ON_CHIP
 }
 MUST_SPILL = {
     space: Rule(
+        f"{space}-must-spill",
         f"{space}-capacity",
         f"The tiles that are live together do not fit in {space.upper()}, so the compiler must "
         "spill or reorder",
         _SMALLER,
-        _SIZES,
         runs=True,
     )
     for space in ON_CHIP
 }
 CANNOT_SPILL = Rule(
+    "sbuf-cannot-spill",
     "sbuf-capacity",
     "The live tiles do not fit in SBUF, and some tile has an `address=`, which turns spilling off "
     "(NCC_EGCA111)",
     _SMALLER,
-    [
-        reported(MEGAKERNEL, nki="0.3"),
-        reported("nyu-parcour/mega-trainium", "trn2", "0.6"),
-    ],
 )
 TOO_LARGE_FOR_HBM = Rule(
     "hbm-capacity",
+    "hbm-capacity",
     "The arguments, the outputs and the scratch tensors in use together do not fit in a chip's HBM",
     "Split the work over several launches or chips, or use a narrower dtype",
-    _SIZES,
 )
 
 

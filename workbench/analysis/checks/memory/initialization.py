@@ -17,31 +17,32 @@ from workbench.analysis.checks.wording import describe, locate
 from workbench.analysis.dependence import is_unresolved
 from workbench.core.findings import Finding
 from workbench.core.platform.ops import OPS
-from workbench.core.rules import Rule, inherent
+from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, Instruction, Region
 
-_LEFTOVERS = [inherent("A device does not clear its memory, so fresh tensors hold leftovers")]
-
 UNWRITTEN_READ = Rule(
+    "unwritten-read",
     "uninitialized-read",
     "An instruction reads elements that nothing wrote, and they can reach an output, an index or "
     "a branch",
     "Write or memset them first, or read only the part that was written",
-    _LEFTOVERS,
+    inherent="A device does not clear its memory, so fresh tensors hold leftovers",
     runs=True,
 )
 STALE_READ = Rule(
+    "stale-read-at-address",
     "uninitialized-read",
     "A tile at a reused `address=` is read where only an earlier tile, now finished, has written",
     "Write or memset them first. To see that tile's data, use its .view() or .reshape()",
-    _LEFTOVERS,
+    inherent="A device does not clear its memory, so fresh tensors hold leftovers",
     runs=True,
 )
 UNWRITTEN_OUTPUT = Rule(
     "unwritten-output",
+    "unwritten-output",
     "A returned tensor has elements that nothing stored to. The line is its allocation's",
     "Check that the loops cover it, the last partial tile too",
-    _LEFTOVERS,
+    inherent="A device does not clear its memory, so fresh tensors hold leftovers",
     runs=True,
 )
 

@@ -7,35 +7,34 @@ from collections.abc import Hashable
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun
 from workbench.analysis.checks.elements import layout
 from workbench.analysis.checks.wording import describe, line_of
-from workbench.core.evidence import AUTOTUNE, KILN
-from workbench.core.rules import Rule, reported
+from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, Instruction, Region
 
 READ_TOO_SOON = Rule(
+    "psum-read-too-soon",
     "NCC_ISCH714",
     "A sum in PSUM is read, and a later matmul adds onto it",
     "Read it only after its last matmul, or keep the partial sums in SBUF",
-    [reported(AUTOTUNE, "trn2", "0.3")],
 )
 INTERLEAVED_SUMS = Rule(
+    "interleaved-psum-sums",
     "psum-accumulate",
     "A sum is started in a PSUM bank while another sum in that bank is still open",
     "Give each sum a PSUM tile of its own, or finish one before starting the next",
-    [reported("nyu-parcour/mega-trainium", "trn2", "0.6")],
     runs=True,
 )
 SUMS_SIDE_BY_SIDE = Rule(
+    "psum-sums-side-by-side",
     "psum-accumulate",
     "A sum is started in a PSUM bank that holds an unread sum of several matmuls",
     "Give each sum a PSUM tile of its own",
-    [reported(KILN, "trn1", "0.6")],
     runs=True,
 )
 REUSED_WITHOUT_RESTART = Rule(
+    "psum-reused-without-restart",
     "psum-accumulate",
     "A matmul with the default `accumulate` adds onto a result that was already read",
     "Pass accumulate=False to start a new sum, or accumulate=True to go on with it",
-    [reported(KILN, "trn1", "0.6")],
     runs=True,
 )
 _RULES = (READ_TOO_SOON, INTERLEAVED_SUMS, SUMS_SIDE_BY_SIDE, REUSED_WITHOUT_RESTART)

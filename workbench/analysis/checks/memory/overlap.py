@@ -11,15 +11,16 @@ from workbench.analysis.checks.elements import ElementMaps, Masks
 from workbench.analysis.checks.memory.consequences import BadRead, that_matter
 from workbench.analysis.checks.wording import describe, line_of, locate
 from workbench.analysis.lifetimes import Lifetime, by_memory
-from workbench.core.rules import Rule, inherent
+from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP, Buffer, Instruction
 
 OVERWRITTEN = Rule(
     "address-overlap",
+    "address-overlap",
     "Two live tiles overlap through `address=`, and one is read after a write to the other "
     "destroyed its data",
     "Move one of them: an address counts bytes",
-    [inherent("Tiles at one address are the same memory")],
+    inherent="Tiles at one address are the same memory",
     runs=True,
 )
 

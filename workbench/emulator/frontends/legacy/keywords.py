@@ -7,7 +7,7 @@ import inspect
 from typing import Any
 
 from workbench.core.arguments import suggest
-from workbench.core.rules import Rule, inherent
+from workbench.core.rules import Rule
 from workbench.emulator.machine.cores.running import report
 
 # Public kernels pass these to steer the compiler. They change no value.
@@ -23,10 +23,10 @@ HINTS = {
 }
 
 IGNORED_KEYWORD = Rule(
+    "legacy-ignored-keyword",
     "unverified-semantics",
     "A function of neuronxcc.nki is given a keyword that is neither a parameter nor a known hint",
-    "",
-    [inherent("The emulator ignores it, and AWS does not say what its compiler does")],
+    inherent="The emulator ignores it, and AWS does not say what its compiler does",
     runs=True,
 )
 

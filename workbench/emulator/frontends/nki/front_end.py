@@ -6,9 +6,8 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from workbench.core.evidence import RELEASE_NOTES
 from workbench.core.findings import Finding
-from workbench.core.rules import Rule, documented
+from workbench.core.rules import Rule
 from workbench.core.trace import Buffer
 from workbench.emulator.frontends.nki.signatures import as_written, mend_arguments
 from workbench.emulator.frontends.nki.tensor import NkiTensor
@@ -16,16 +15,13 @@ from workbench.emulator.machine.cores.front_end import FrontEnd
 from workbench.emulator.machine.cores.running import report
 
 LIST_ARGUMENT = Rule(
-    "wont-compile",
-    "An argument of the kernel is a list",
-    "Pass a tuple",
-    [documented(RELEASE_NOTES, nki="0.3-0.6")],
+    "list-argument", "wont-compile", "An argument of the kernel is a list", "Pass a tuple"
 )
 PRIVATE_OUTPUT = Rule(
+    "private-output",
     "wont-compile",
     "The kernel returns a tensor that is not in shared HBM",
     "An output must be allocated with buffer=nl.shared_hbm",
-    [documented(RELEASE_NOTES, nki="0.3+")],
 )
 
 

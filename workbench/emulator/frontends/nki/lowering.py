@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.evidence import RELEASE_NOTES
 from workbench.core.findings import KernelError
 from workbench.core.platform.targets import PARTITIONS
-from workbench.core.rules import Rule, documented
+from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType, as_dtype
@@ -33,10 +32,10 @@ _STAGING_COLUMNS = 2048  # of the tile through which a tensor in HBM is filled
 
 
 BROADCAST = Rule(
+    "implicit-broadcast",
     "wont-compile",
     "The operands of an nl function differ in shape, other than by a (P, 1) operand of arithmetic",
     "Bring them to one shape with nl.broadcast_to first",
-    [documented(RELEASE_NOTES, nki="0.3+")],
 )
 
 

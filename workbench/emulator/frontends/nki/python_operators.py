@@ -7,17 +7,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from workbench.core.evidence import MIGRATION_GUIDE
-from workbench.core.rules import Rule, documented
+from workbench.core.rules import Rule
 from workbench.emulator.frontends.nki.lowering import op
 from workbench.emulator.machine.cores.objects import NKIObject
 from workbench.emulator.machine.cores.running import report, stop
 
 PYTHON_ON_TENSOR = Rule(
+    "python-on-tensor",
     "wont-compile",
     "Python's operators, a conversion to a number, or NumPy work on a tensor",
     "Call the function of nki.language, or an instruction of nki.isa",
-    [documented(MIGRATION_GUIDE, nki="0.3+")],
 )
 
 

@@ -6,16 +6,16 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from workbench.core.rules import Rule, inherent
+from workbench.core.rules import Rule
 from workbench.emulator.machine.cores.running import current_core
 
 Edges = Iterable[tuple[str, str | Iterable[str]]]
 
 UNKNOWN_NAME = Rule(
+    "unknown-schedule-name",
     "wont-compile",
     "with_schedule names an instruction that the kernel does not have",
-    "",
-    [inherent("No instruction has that name")],
+    inherent="No instruction has that name",
 )
 
 

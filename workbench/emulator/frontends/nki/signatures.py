@@ -10,9 +10,8 @@ from types import FrameType
 from typing import Any, TypeVar, cast
 
 from workbench.core.arguments import suggest
-from workbench.core.evidence import RELEASE_NOTES
 from workbench.core.process.frames import EMULATOR_FOLDER
-from workbench.core.rules import Rule, documented
+from workbench.core.rules import Rule
 from workbench.emulator.frontends.nki.removed_names import KEYWORDS
 from workbench.emulator.machine.cores.running import report, stop
 from workbench.emulator.rules.operands import NO_RESULT
@@ -20,10 +19,9 @@ from workbench.emulator.rules.operands import NO_RESULT
 F = TypeVar("F", bound=Callable[..., Any])
 
 REMOVED_FORM = Rule(
+    "removed-form",
     "wont-compile",
     "The kernel uses a form that NKI 0.3 removed, such as mask= or a buffer's name as a string",
-    "",
-    [documented(RELEASE_NOTES, nki="0.3+")],
 )
 
 

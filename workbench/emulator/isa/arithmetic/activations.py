@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.evidence import AUTOTUNE, ISA_REFERENCE, KILN, QWEN_TTS, TRNSCI
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule, documented, reported, works
+from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.isa.arithmetic.fused_reduction import FusedReduction
 from workbench.emulator.machine.calls import enums
@@ -33,7 +32,6 @@ from workbench.emulator.rules.operands import (
     expect_available,
     expect_dtype,
     expect_in,
-    isa_limit,
     tiles_among,
 )
 from workbench.emulator.rules.placement import check_scalar_scatter
@@ -57,41 +55,40 @@ _BIAS_TILE = "Pass nisa.activation a (P, 1) float32 tile as bias"
 _LONGEST_REDUCTION = 16384
 _ADD_ON_VECTOR = "Use nisa.tensor_scalar, which takes (P, 1) tiles to multiply by and to add"
 SCALAR_BIAS = Rule(
+    "scalar-bias",
     "invalid-operand",
     "An activation other than copy has a constant as its bias",
     _BIAS_TILE,
-    [documented(ISA_REFERENCE, "trn1", "0.3+"), works(KILN, "trn1", "0.6")],
 )
 LONG_REDUCTION = Rule(
+    "long-activation-reduce",
     "invalid-operand",
     f"activation_reduce is given more than {_LONGEST_REDUCTION:,} elements in a partition",
     "Reduce it in parts, and join them with tensor_reduce",
-    [reported(AUTOTUNE, "trn2", "0.3")],
 )
-RECIPROCAL_BIAS = isa_limit("The reciprocal activation has a bias", "Add it beforehand", "trn1")
+RECIPROCAL_BIAS = Rule(
+    "reciprocal-bias",
+    "invalid-operand",
+    "The reciprocal activation has a bias",
+    "Add it beforehand",
+)
 LOG_SCALAR_BIAS = Rule(
-    "NCC_IBIR605",
-    "The log activation has a constant as its bias",
-    _BIAS_TILE,
-    [*SCALAR_BIAS.evidence, reported(TRNSCI, "trn1", "0.3")],
+    "log-scalar-bias", "NCC_IBIR605", "The log activation has a constant as its bias", _BIAS_TILE
 )
 LOG_WITHOUT_BIAS = Rule(
+    "log-without-bias",
     "NCC_IBIR605",
     "The log activation has no bias, as in nl.log, so that the compiler supplies a constant",
     f"{_BIAS_TILE}, of zeros",
-    [reported(TRNSCI, "trn1", "0.3+")],
 )
 COPY_TILE_BIAS = Rule(
-    "NCC_IBVF043",
-    "The copy activation has a tile as its bias",
-    _ADD_ON_VECTOR,
-    [reported(KILN, "trn1", "0.6"), reported(QWEN_TTS, "trn1", "0.6")],
+    "copy-tile-bias", "NCC_IBVF043", "The copy activation has a tile as its bias", _ADD_ON_VECTOR
 )
 COPY_DROPS_BIAS = Rule(
+    "copy-drops-bias",
     "NCC_IBVF043",
     "The copy activation has a tile as its bias, which NKI 0.2 dropped without a word",
     _ADD_ON_VECTOR,
-    [reported("aws-neuron-sdk issue 1296, of 0.2, with 0.6 refusing it", "trn1", "0.3-0.5")],
     runs=True,
 )
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.evidence import KILN, QWEN_TTS
 from workbench.core.platform import capabilities
 from workbench.core.platform.targets import PARTITIONS
-from workbench.core.rules import Rule, reported
+from workbench.core.rules import Rule
 from workbench.core.values.dtypes import WORDS
 from workbench.emulator.machine.calls import enums
 from workbench.emulator.machine.calls.call import Call
@@ -47,16 +46,16 @@ from workbench.emulator.rules.signature import LIKE_DST, Column, Tile, takes
 __all__ = ["reciprocal", "scalar_tensor_tensor", "tensor_tensor"]
 
 GPSIMD_FLOATS = Rule(
+    "gpsimd-floats",
     "NCC_IXCG965",
     "tensor_tensor is given the GpSimd engine for arithmetic on floats",
     "Use the Vector engine",
-    [reported(KILN, "trn1", "0.6"), reported(QWEN_TTS, "trn1", "0.6")],
 )
 GPSIMD_EQUALITY = Rule(
+    "gpsimd-equality",
     "NCC_IBIR766",
     "tensor_tensor is given the GpSimd engine for nl.equal of floats",
     "Use the Vector engine",
-    [reported("jinhuang12/vllm-neuron", "trn2", "0.6")],
 )
 
 

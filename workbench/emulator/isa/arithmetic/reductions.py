@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.core.rules import Rule
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.faults import OPERAND
 from workbench.emulator.machine.memory.tensor import Tensor
@@ -21,7 +22,6 @@ from workbench.emulator.rules.operands import (
     SBUF,
     expect_bitvec,
     expect_shape,
-    isa_limit,
 )
 from workbench.emulator.rules.signature import Tile, takes
 
@@ -32,11 +32,15 @@ BN_STATS_MAX = 512
 _ACROSS_PARTITIONS = ("add", "average", "maximum", "bitwise_or", "bitwise_and")
 
 
-LAST_AXES = isa_limit(
+LAST_AXES = Rule(
+    "reduce-of-inner-axes",
+    "invalid-operand",
     "tensor_reduce is given other axes than the last free ones",
     "Bring them to the end with .permute()",
 )
-BN_STATS_WIDTH = isa_limit(
+BN_STATS_WIDTH = Rule(
+    "bn-stats-width",
+    "invalid-operand",
     f"bn_stats is given more than {BN_STATS_MAX} elements in a partition",
     "Take it in parts, and join their statistics with bn_aggr",
 )

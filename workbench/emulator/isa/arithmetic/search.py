@@ -7,9 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from workbench.core.evidence import KILN
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule, reported
+from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.faults import NOT_EMULATED, OPERAND, UNDEFINED
@@ -21,7 +20,6 @@ from workbench.emulator.rules.operands import (
     SBUF,
     expect_available,
     expect_shape,
-    isa_limit,
     tiles_among,
 )
 from workbench.emulator.rules.placement import (
@@ -50,25 +48,29 @@ _INDEX_DTYPES = (dtypes.uint16, dtypes.uint32)
 _FLOAT32_OR_INT32 = (dtypes.float32, dtypes.int32)
 
 
-SEARCH_LENGTH = isa_limit(
+SEARCH_LENGTH = Rule(
+    "search-length",
+    "invalid-operand",
     f"The searched tile has fewer than 8 or more than {_LONGEST_SEARCH:,} elements in a partition",
     "Pad it, or search it in parts",
 )
-TOPK_SIZES = isa_limit(
+TOPK_SIZES = Rule(
+    "topk-sizes",
+    "invalid-operand",
     f"The n of topk is outside 8 to {_LONGEST_SNAKE:,}, or K is over {_LARGEST_K:,}, or over "
-    f"{_LARGEST_SORTED_K:,} when sorted"
+    f"{_LARGEST_SORTED_K:,} when sorted",
 )
 FUSED_INDICES = Rule(
+    "match-replace-indices",
     "NCC_INLA001",
     "nc_match_replace8 is given a dst_idx",
     "Find the places with nisa.nc_find_index8, and leave dst_idx out",
-    [reported(KILN, "trn1", "0.6")],
 )
 ODD_COLUMNS = Rule(
+    "topk-odd-columns",
     "NCC_IXCG164",
     "The src of topk has an odd number of elements in a partition",
     "Pad the values to a multiple of 32",
-    [reported("the public kernel topk_over_score", "trn2+", "0.6+")],
 )
 
 

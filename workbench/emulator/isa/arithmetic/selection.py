@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench.core.platform import capabilities
+from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.isa.arithmetic.fused_reduction import FusedReduction
 from workbench.emulator.machine.calls import enums
@@ -21,7 +22,6 @@ from workbench.emulator.numerics.operators import find_arithmetic
 from workbench.emulator.rules.operands import (
     TWO_IN_PSUM,
     expect_one_in_sbuf,
-    isa_limit,
     tiles_among,
 )
 from workbench.emulator.rules.signature import INT32, Column, Number, Tile, takes
@@ -33,10 +33,11 @@ _RANGE_TESTS = ("equal", "less", "less_equal", "greater", "greater_equal")
 _SELECTABLE = (*dtypes.NARROW_FLOATS, dtypes.float32, *dtypes.NARROW_INTEGERS)
 
 
-FILLER = isa_limit(
+FILLER = Rule(
+    "range-select-filler",
+    "invalid-operand",
     "range_select is given an on_false_value other than float32's least value",
     "Leave it out, or use select_reduce",
-    nki="0.3+",
 )
 
 _BOUND = Column((dtypes.float32,), optional=False)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from workbench.core.evidence import ENGINESMITH, ISA_REFERENCE, RELEASE_NOTES, TILEBENCH
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.isa.arithmetic.fused_reduction import FusedReduction
 from workbench.emulator.machine.calls import enums
@@ -41,7 +40,6 @@ from workbench.emulator.rules.operands import (
     expect_dtype,
     expect_float32_column,
     expect_in,
-    isa_limit,
     tiles_among,
 )
 from workbench.emulator.rules.placement import check_scalar_scatter
@@ -52,34 +50,35 @@ __all__ = ["tensor_scalar", "tensor_scalar_reduce"]
 _SCALAR_ENGINE_PAIRS = (("multiply", "add"), ("multiply",), ("add",))
 
 SCALAR_EXPONENT = Rule(
+    "scalar-exponent",
     "wont-compile",
     "nl.power has a constant or a (P, 1) tile as an operand",
     "Fill a tile with the operand and use tensor_tensor",
-    [documented(RELEASE_NOTES, nki="0.3+"), reported(ENGINESMITH, "trn2", "0.6")],
 )
-SCALAR_ENGINE_STEPS = isa_limit(
+SCALAR_ENGINE_STEPS = Rule(
+    "scalar-engine-operators",
+    "invalid-operand",
     "tensor_scalar on the Scalar engine does other than multiply, add, or multiply then add",
     "Use the Vector engine",
-    "trn2",
 )
 GPSIMD_STEPS = Rule(
+    "gpsimd-tensor-scalar",
     "invalid-operand",
     "tensor_scalar on GpSimd does other than rsqrt. On trn2 with NKI 0.7 that is known to work",
     "Use the Vector engine",
-    [documented(ISA_REFERENCE)],
 )
 _REDUCE_APART = "Use tensor_scalar and then tensor_reduce, which take integers"
 INTEGER_DATA = Rule(
+    "fused-reduce-of-integers",
     "NCC_IBVF012",
     "The data of tensor_scalar_reduce is of integers",
     _REDUCE_APART,
-    [reported(f"the histogram kernel of {TILEBENCH}", "trn2", "0.6+")],
 )
 INTEGER_RESULT = Rule(
+    "fused-reduce-into-integers",
     "NCC_IBVF013",
     "The reduce_res of tensor_scalar_reduce is of integers",
     _REDUCE_APART,
-    INTEGER_DATA.evidence,
 )
 
 

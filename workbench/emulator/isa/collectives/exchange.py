@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.evidence import COLLECTIVES_REFERENCE, ENGINESMITH, KILN, NKI_LIBRARY
 from workbench.core.platform import capabilities
 from workbench.core.platform.ops import OPS
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.core.text import size
 from workbench.core.values.dtypes import DType
 from workbench.emulator.machine.calls.call import Call
@@ -26,35 +25,35 @@ REDUCTIONS = {"add": np.add, "minimum": np.minimum, "maximum": np.maximum}
 _LARGEST_SBUF_GATHER = 2**20
 
 KERNEL_INPUT = Rule(
+    "collective-on-input",
     "invalid-operand",
     "A collective reads or writes an input of the kernel (NCC_INLA001)",
     "Copy it to a named nl.shared_hbm tensor first",
-    [documented(NKI_LIBRARY), reported(KILN, "trn1", "0.6"), reported(ENGINESMITH, "trn2", "0.6")],
 )
 MIXED_MEMORIES = Rule(
+    "collective-in-mixed-memories",
     "invalid-operand",
     "A collective mixes SBUF and HBM, or has several tensors in SBUF",
     "Put them all in HBM",
-    [documented(COLLECTIVES_REFERENCE)],
 )
 ON_CHIP_TENSORS = Rule(
+    "collective-in-sbuf",
     "NCC_IBIR428",
     "A collective's tensors are in SBUF",
     "Copy them to tensors in nl.private_hbm, and exchange those",
-    [reported(KILN, "trn1", "0.6")],
 )
 NARROW_TILE = Rule(
+    "narrow-collective-tile",
     "invalid-operand",
     "A collective's SBUF tile has fewer elements in a partition than 2, or than the group has "
     "ranks. It compiles, and fails to load",
     "Widen the tile, or use tensors in HBM",
-    [reported(ENGINESMITH, "trn2", "0.6")],
 )
 LARGE_TILE_GATHER = Rule(
+    "large-sbuf-all-gather",
     "invalid-operand",
     "Four ranks or more gather SBUF tiles of 1 MiB or more, which fails on the device",
     "Use tensors in HBM",
-    NARROW_TILE.evidence,
 )
 LIMITS = (KERNEL_INPUT, MIXED_MEMORIES, ON_CHIP_TENSORS)
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.evidence import AUTOTUNE, ISA_REFERENCE, KILN, RELEASE_NOTES
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.machine.calls import enums
 from workbench.emulator.machine.calls.call import Call
@@ -31,22 +30,22 @@ __all__ = ["memset", "tensor_copy", "tensor_copy_predicated"]
 
 
 SCALAR_COPY = Rule(
+    "copy-on-scalar-engine",
     "invalid-operand",
     "tensor_copy is given the Scalar engine",
     "Use the Vector engine, or nisa.activation with nl.copy, which goes through float32",
-    [documented(ISA_REFERENCE, "trn1"), reported(KILN, "trn1", "0.6")],
 )
 FLOAT_INTO_INTEGERS = Rule(
+    "memset-float-into-integers",
     "wont-compile",
     "memset fills an integer tile with a float. From NKI 0.7 a whole number such as 2.0 will do",
     "Pass an int",
-    [documented(RELEASE_NOTES, nki="0.3+")],
 )
 NARROW_PSUM_FILL = Rule(
+    "narrow-psum-fill",
     "NCC_IBIR441",
     "memset fills a PSUM tile whose elements are narrower than 4 bytes",
     "Leave it out: a transpose, or a matmul with accumulate=False, overwrites the tile",
-    [reported(AUTOTUNE, "trn2", "0.3")],
 )
 
 _ANY = Tile(dtypes=ANY_DTYPE)

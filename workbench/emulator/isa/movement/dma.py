@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.evidence import ISA_REFERENCE, KILN
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.emulator.machine.calls import enums
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.availability import has
@@ -24,7 +23,6 @@ from workbench.emulator.rules.operands import (
     expect_available,
     expect_in,
     expect_member,
-    isa_limit,
 )
 from workbench.emulator.rules.signature import ANY_DTYPE, Tile, takes
 
@@ -33,22 +31,24 @@ __all__ = ["dma_compute", "dma_copy", "dma_transpose"]
 _MAX_SOURCES = 16
 _END = Tile(DMA_REACH, ANY_DTYPE, placed=False)
 
-SUM_FORM = isa_limit(
+SUM_FORM = Rule(
+    "dma-compute-form",
+    "invalid-operand",
     f"dma_compute has over {_MAX_SOURCES} sources or a scale other than 1; or with an index, it "
-    "does other than add an SBUF tile and rows of HBM onto one of the two"
+    "does other than add an SBUF tile and rows of HBM onto one of the two",
 )
 DUPLICATE_INDEX = Rule(
     "duplicate-index",
+    "duplicate-index",
     "A scatter names one row twice",
     "Send batches without repeats, or use wb.reduce.segment_sum",
-    [documented(ISA_REFERENCE)],
     runs=True,
 )
 SKIPPED_ADDITION = Rule(
+    "skipping-scatter-add",
     "deadlock",
     "At LNC 2, a scatter-add skips rows through oob_mode.skip, which hangs some executions",
     "Give the tensor spare rows, and send each unused row to a spare one of its own",
-    [reported(KILN, "trn2", "0.6")],
 )
 
 

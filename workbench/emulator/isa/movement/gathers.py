@@ -6,16 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workbench.core.evidence import ISA_REFERENCE
 from workbench.core.platform.targets import QUADRANT, SHUFFLE_KEEPS
-from workbench.core.rules import Rule, documented
+from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.faults import OPERAND, UNDEFINED
 from workbench.emulator.machine.memory.tensor import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.numerics.operand_values import read_rows
-from workbench.emulator.rules.operands import SBUF, expect_int32, expect_shape, isa_limit
+from workbench.emulator.rules.operands import SBUF, expect_int32, expect_shape
 from workbench.emulator.rules.placement import (
     GPSIMD_GROUP,
     check_start,
@@ -31,15 +30,16 @@ _RUN_LENGTHS = (1, 2, 4, 8, 16, 32)
 _MOST_INDICES = 4096
 
 
-GATHER_COUNTS = isa_limit(
+GATHER_COUNTS = Rule(
+    "local-gather-counts",
+    "invalid-operand",
     f"local_gather has over {_MOST_INDICES:,} indices for a group, or a run of elements whose "
-    "length is not 1, 2, 4, 8, 16 or 32"
+    "length is not 1, 2, 4, 8, 16 or 32",
 )
 STRAY_INDEX = Rule(
+    "stray-gather-index",
     "out-of-bounds",
     "A gather or shuffle on chip names an element that its source does not have",
-    "",
-    [documented(ISA_REFERENCE)],
     runs=True,
 )
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.evidence import AUTOTUNE
-from workbench.core.rules import Rule, reported
+from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.faults import OPERAND, UNDEFINED
@@ -18,7 +17,7 @@ from workbench.emulator.machine.memory.tensor import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.numerics.operand_values import read_like
 from workbench.emulator.numerics.operators import COMPARISONS, find_operator
-from workbench.emulator.rules.operands import SBUF, expect_int32, isa_limit
+from workbench.emulator.rules.operands import SBUF, expect_int32
 from workbench.emulator.rules.signature import INT32, Number, Tile, takes
 
 __all__ = ["affine_select", "iota"]
@@ -28,12 +27,16 @@ Pattern = Sequence[Sequence[int]]
 _PATTERN_DIMENSIONS = 4
 
 
-PATTERN_DEPTH = isa_limit(f"The pattern has more than {_PATTERN_DIMENSIONS} dimensions")
+PATTERN_DEPTH = Rule(
+    "deep-iota-pattern",
+    "invalid-operand",
+    f"The pattern has more than {_PATTERN_DIMENSIONS} dimensions",
+)
 DEEP_DST = Rule(
+    "affine-select-deep-dst",
     "NCC_INLA001",
     "The dst of affine_select has four dimensions",
     "Pass a view with its free dimensions flattened, or loop over one of them",
-    [reported(AUTOTUNE, "trn2", "0.3")],
 )
 
 

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from workbench.core.evidence import ISA_REFERENCE, RELEASE_NOTES
 from workbench.core.platform.capabilities import Scope
-from workbench.core.rules import Rule, documented
+from workbench.core.rules import Rule
 from workbench.emulator.machine.cores.running import current_core, report
 
 LATER_CHIP = Rule(
+    "later-chip",
     "invalid-operand",
     "The kernel uses an instruction or a mode that came with a later chip",
     "Choose that target, or do without it",
-    [documented(ISA_REFERENCE)],
 )
 LATER_NKI = Rule(
+    "later-nki",
     "wont-compile",
     "The kernel uses a name or an argument that came with a later NKI version",
     "Use a newer NKI",
-    [documented(RELEASE_NOTES, nki="0.3+")],
 )
 
 

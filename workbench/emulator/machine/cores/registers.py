@@ -6,26 +6,25 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from workbench.core.evidence import MIGRATION_GUIDE, RELEASE_NOTES, TILEBENCH
 from workbench.core.platform.capabilities import uses_parser
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.emulator.machine.cores.device_loops import follow_while_statement
 from workbench.emulator.machine.cores.faults import NOT_EMULATED, UNWRITTEN_REGISTER
 from workbench.emulator.machine.cores.objects import NKIObject
 from workbench.emulator.machine.cores.running import current_core, report, stop
 
 REGISTER_IN_PYTHON = Rule(
+    "register-in-python",
     "wont-compile",
     "Python computes with a register, such as a device loop's index",
     "Give the loop a step and use its index as a scalar_offset, or store the register to a tile "
     "with nisa.register_store, on trn1 by way of HBM, and compute there",
-    [documented(MIGRATION_GUIDE, nki="0.3+"), reported(TILEBENCH, "trn2", "0.7")],
 )
 PARSER_ONLY = Rule(
+    "parser-only-loop",
     "wont-compile",
     "The kernel has nl.dynamic_range or `while register:`, without NKI_COMPILER_FRONTEND=custom",
     "Use nl.fori_loop or nl.while_loop",
-    [documented(RELEASE_NOTES, nki="0.7+")],
 )
 
 

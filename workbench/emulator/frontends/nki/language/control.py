@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.evidence import LANGUAGE_REFERENCE, MIGRATION_GUIDE, RELEASE_NOTES
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule, documented
+from workbench.core.rules import Rule
 from workbench.emulator.frontends.nki.lowering import expect_tensor, integers
 from workbench.emulator.frontends.nki.signatures import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
@@ -48,22 +47,21 @@ __all__ = [
 
 
 LOOP_IN_ORDERED_BLOCK = Rule(
+    "loop-in-ordered-block",
     "wont-compile",
     "A device loop is inside nl.no_reorder()",
     "Put the no_reorder block inside the loop's body",
-    [documented(MIGRATION_GUIDE, nki="0.3+")],
 )
 PROFILER_REGION = Rule(
+    "malformed-profiler-region",
     "wont-compile",
     "A profiler region is not opened and closed, or its label holds one of , @ # |",
-    "",
-    [documented(LANGUAGE_REFERENCE, nki="0.3+")],
 )
 PRINTING_A_VECTOR = Rule(
+    "device-print-of-vector",
     "wont-compile",
     "nl.device_print is given a tensor in HBM with one dimension",
     "Reshape it to two",
-    [documented(RELEASE_NOTES, nki="0.3")],
 )
 
 

@@ -8,9 +8,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from workbench.core.evidence import LANGUAGE_REFERENCE, LEGACY_ERRORS, RELEASE_NOTES, TILEBENCH
 from workbench.core.platform.targets import PARTITIONS, QUADRANT
-from workbench.core.rules import Rule, documented, reported
+from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import as_dtype
@@ -48,23 +47,19 @@ __all__ = [
 _SBUF = MemoryRegion.sbuf
 
 ADDRESS = Rule(
+    "misplaced-address",
     "invalid-operand",
     f"An address= is not on chip, not at a multiple of {QUADRANT} partitions, or in PSUM not at a "
     "bank",
-    "",
-    [documented(LANGUAGE_REFERENCE)],
 )
 FILLED_IN_HBM = Rule(
+    "filled-in-hbm",
     "wont-compile",
     "nl.zeros, nl.ones or nl.full makes a tensor in HBM",
     "Make it with nl.ndarray, fill a tile in SBUF, and store that with nisa.dma_copy",
-    [documented(LEGACY_ERRORS, nki="legacy"), reported(TILEBENCH, nki="0.7")],
 )
 CONSTANT_SEED = Rule(
-    "wont-compile",
-    "nl.random_seed is given a number",
-    "Pass a (1, 1) tile",
-    [documented(RELEASE_NOTES, nki="0.3+")],
+    "constant-seed", "wont-compile", "nl.random_seed is given a number", "Pass a (1, 1) tile"
 )
 
 

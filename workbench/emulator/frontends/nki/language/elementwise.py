@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from workbench.core.evidence import TILEBENCH
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule, reported
+from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.nki import composites
 from workbench.emulator.frontends.nki.lowering import (
@@ -44,10 +43,10 @@ _ACTIVATIONS = (
 _ONLY_OPERATORS = ("average", "bypass", "prelu")
 
 NUMBER_WITHOUT_DTYPE = Rule(
+    "where-without-dtype",
     "wont-compile",
     "nl.where has a number as x, and no dtype",
     "Pass a tile as x, as from nl.full",
-    [reported(TILEBENCH, "trn2", "0.7")],
 )
 
 

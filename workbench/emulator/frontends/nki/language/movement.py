@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from workbench.core.evidence import LANGUAGE_REFERENCE, RELEASE_NOTES, SAMPLE_ATTENTION, TILEBENCH
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule, documented, reported, works
+from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.nki.lowering import (
@@ -44,25 +43,19 @@ __all__ = [
 
 
 COPY_FROM_PSUM = Rule(
-    "wont-compile",
-    "nl.copy reads PSUM",
-    "Use nisa.tensor_copy",
-    [documented(RELEASE_NOTES, nki="0.3-0.5")],
+    "copy-from-psum", "wont-compile", "nl.copy reads PSUM", "Use nisa.tensor_copy"
 )
 UNTRANSPOSED = Rule(
+    "matmul-without-transpose-x",
     "wont-compile",
     "nl.matmul is called without transpose_x=True",
     "Pass x already transposed, with transpose_x=True",
-    [documented(RELEASE_NOTES, nki="0.3+"), works(LANGUAGE_REFERENCE, nki="0.3+")],
 )
 NARROW_MATMUL = Rule(
+    "narrow-matmul-result",
     "wont-compile",
     "nl.matmul multiplies narrow floats, and so gives its result in PSUM their dtype",
     "Use nisa.nc_matmul with a float32 tile in PSUM",
-    [
-        reported(SAMPLE_ATTENTION, "trn1", "0.6"),
-        reported(TILEBENCH, "trn2", "0.7"),
-    ],
 )
 
 
