@@ -6,12 +6,13 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast, overload
+from dataclasses import dataclass, field, replace
+from typing import Any, Final, NamedTuple, cast, overload
 
 import numpy as np
 
 from workbench.core.findings import Finding, Placed, Stack, short_place
+from workbench.core.platform.ops import OPS, Op
 from workbench.core.showable import Showable
 from workbench.core.values.dtypes import as_dtype
 
@@ -118,8 +119,62 @@ def whole(buffer: Buffer) -> Region:
     return new_region((buffer, buffer.dtype, itemsize, buffer.shape, strides, 0, "", None))
 
 
+def _recorded(key: str, otherwise: Any = None) -> Any:
+    return property(lambda instruction: instruction.attrs.get(key, otherwise))
+
+
+class _TypedOperands:
+    """What an instruction was told to do. Only these fields know the keys of `attrs`.
+
+    An instruction without such an operand, or from a file that lacks it, gives the default.
+    """
+
+    __slots__ = ()
+
+    operators: Final[tuple[str, ...]] = _recorded("ops", ())  # in the order that they apply
+    asked_engine: Final[str | None] = _recorded("engine")  # "unknown" leaves it to the compiler
+    table_function: Final[str | None] = _recorded("function")  # where other operators come with it
+    fills_zero: Final[bool] = _recorded("zero", False)
+    axes: Final[tuple[int, ...]] = _recorded("axis", ())  # that it reduces
+    reduce_cmd: Final[str | None] = _recorded("reduce_cmd")  # to its engine's running reduction
+    shuffle_mask: Final[tuple[int, ...]] = _recorded("shuffle_mask", ())
+
+    # An affine pattern: (step, count) pairs, the step between partitions, and an int or REGISTER.
+    pattern: Final[tuple[tuple[int, int], ...]] = _recorded("pattern", ())
+    channel_multiplier: Final[int] = _recorded("channel_multiplier", 0)
+    pattern_offset: Final[int | str | None] = _recorded("offset")
+
+    # A matmul.
+    accumulate: Final[bool | None] = _recorded("accumulate", False)  # None: the compiler decides
+    adds: Final[bool] = _recorded("adds", False)  # onto all of dst
+    adds_partly: Final[bool] = _recorded("adds_partly", False)  # and overwrites the rest
+    is_transpose: Final[bool] = _recorded("transpose", False)
+    onezero: Final[tuple[bool, ...]] = _recorded("onezero", ())  # each factor: only ones and zeros?
+    perf_mode: Final[str | None] = _recorded("perf_mode")
+    tile_size: Final[tuple[int, ...] | None] = _recorded("tile_size")
+    tile_position: Final[tuple[int, ...] | None] = _recorded("tile_position")
+
+    # A DMA.
+    dge_mode: Final[str] = _recorded("dge_mode", "unknown")
+    dma_engine: Final[str | None] = _recorded("dma_engine")
+    trigger: Final[str | None] = _recorded("trigger")  # the engine that starts it
+    oob_mode: Final[str | None] = _recorded("oob_mode")
+    skipped_rows: Final[Sequence[int]] = _recorded("skipped", ())  # whose index was out of bounds
+
+    # Between cores or ranks. Instructions with the same `meeting` wait for each other.
+    meeting: Final[int | None] = _recorded("sync")
+    barrier_buffer: Final[int] = _recorded("buffer", -1)  # its place in `Trace.buffers`
+    sending_core: Final[int | None] = _recorded("recv_from_rank")
+    group: Final[Sequence[int]] = _recorded("group", ())  # of ranks
+    pairs: Final[Sequence[Sequence[int]]] = _recorded("pairs", ())  # of ranks: from, to
+
+
+# These say with whom an instruction meets, or when and how it runs, and not what it computes.
+_INCIDENTAL = {"sync", "send_to_rank", "recv_from_rank", "pipe_id", "priority", "dge_mode"}
+
+
 @dataclass(slots=True, eq=False, repr=False)
-class Instruction(Placed):
+class Instruction(Placed, _TypedOperands):
     """One `nki.isa` or `nki.collectives` call."""
 
     op: str
@@ -137,10 +192,27 @@ class Instruction(Placed):
     loops: Iterations = ()
 
     @property
+    def traits(self) -> Op:
+        """What every instruction of this op does."""
+        return OPS[self.op]
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        return self.reads + self.writes
+
+    @property
+    def computation(self) -> str:
+        """Equal for two instructions that make the same values from the same tensors."""
+        return repr([self.op, *(item for item in self.attrs.items() if item[0] not in _INCIDENTAL)])
+
+    @property
     def label(self) -> str:
         """Such as `activation(exp)`."""
-        operators = ", ".join(self.attrs.get("ops", ()))
-        return f"{self.op}({operators})" if operators else self.op
+        return f"{self.op}({', '.join(self.operators)})" if self.operators else self.op
+
+    def on_engine(self, engine: str) -> Instruction:
+        """As if the kernel had asked for that engine."""
+        return replace(self, engine=engine, attrs={**self.attrs, "engine": engine})
 
     def __repr__(self) -> str:
         shape = f" {self.writes[0].dtype}{list(self.writes[0].shape)}" if self.writes else ""

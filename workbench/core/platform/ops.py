@@ -1,6 +1,6 @@
 """One descriptor for each instruction: its kind, its traits and its cost.
 
-Checks, timing and pictures ask `OPS[instruction.op]`, and do not spell out instructions' names.
+Checks, timing and pictures ask `instruction.traits`, and do not spell out instructions' names.
 """
 
 from __future__ import annotations
@@ -45,6 +45,8 @@ class Op:
     pairwise: bool = False  # one operator on two tiles, which may swap if the operator commutes
     draws: bool = False  # it uses or changes a random generator's state
     fills: bool = False  # with one constant
+    shuffles: bool = False  # whole partitions, by its `shuffle_mask`
+    tests_pattern: bool = False  # it takes its input only where its `pattern` passes a comparison
     may_discard_dst: bool = False  # it is also run for its reduction alone, into a broadcast dst
     # The operands that take `.indirect()` views, beside dst. The first anchors dst's index.
     indirect_operands: tuple[str, ...] = ()
@@ -151,13 +153,13 @@ OPS: dict[str, Op] = {
         "compute", _TWO_INPUTS, may_discard_dst=True, ported_inputs=2, flow="select"
     ),
     "range_select": Op("compute", _ONE, may_discard_dst=True, flow="select"),
-    "affine_select": Op("compute", None, _ONE, flow="select"),
+    "affine_select": Op("compute", None, _ONE, tests_pattern=True, flow="select"),
     "iota": Op("compute", None, _ONE),
     "max8": Op("compute", _ONE, flow="partition"),
     "nc_find_index8": Op("compute", _ONE, flow="partition"),
     "nc_match_replace8": Op("compute", _ONE, flow="partition"),
     "topk": Op("compute", None, Rate(4, DOCUMENTED, "nki.isa reference"), sorts_results=True),
-    "nc_stream_shuffle": Op("compute", _ONE, flow="column"),
+    "nc_stream_shuffle": Op("compute", _ONE, shuffles=True, flow="column"),
     "local_gather": Op("compute", None, _AS_ADD, gathers=True),
     "nc_n_gather": Op("compute", None, _AS_ADD, gathers=True, flow="partition"),
     "nonzero_with_count": Op("compute", None, _AS_ADD, flow="paired"),
