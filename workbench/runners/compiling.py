@@ -15,7 +15,7 @@ from workbench.core.findings import ERROR, Finding, Findings, KernelError
 from workbench.core.platform.environment import MAX_BYTES_VARIABLE, find_devices, max_bytes
 from workbench.core.platform.installed_sdk import COMPILER, require_sdk
 from workbench.core.platform.nki_versions import LEGACY
-from workbench.core.process.reach import kernel_name
+from workbench.core.process.user_code import kernel_name
 from workbench.core.showable import Showable
 from workbench.core.values.arrays import PerRank, Spec
 from workbench.core.values.dtypes import as_dtype

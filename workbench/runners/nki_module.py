@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from workbench.core.platform.nki_versions import NKI_VERSIONS
-from workbench.core.process.reach import package_of
+from workbench.core.process.user_code import package_of
 from workbench.emulator.frontends.import_help import LastFinder
 from workbench.emulator.frontends.table import APIS
 from workbench.runners import jit, legacy_launchers

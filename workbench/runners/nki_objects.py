@@ -9,7 +9,7 @@ from enum import Enum
 from types import ModuleType
 from typing import Any
 
-from workbench.core.process.reach import NKI_PACKAGES, home_of, is_library, package_of
+from workbench.core.process.user_code import NKI_PACKAGES, home_of, is_library, package_of
 from workbench.emulator.frontends.legacy.grid import parse_grid, with_grid
 from workbench.runners.jit import Kernel
 from workbench.runners.nki_module import emulated_modules

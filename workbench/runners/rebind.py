@@ -14,7 +14,13 @@ from types import CellType, FunctionType, GetSetDescriptorType, MemberDescriptor
 from typing import Any
 
 from workbench.core.platform.installed_sdk import imported_aws_nki
-from workbench.core.process.reach import closure_of, fields_of, globals_used, home_of, package_of
+from workbench.core.process.user_code import (
+    closure_of,
+    fields_of,
+    globals_used,
+    home_of,
+    package_of,
+)
 from workbench.emulator.frontends.legacy.grid import split_grid, with_grid
 from workbench.runners.jit import Kernel
 from workbench.runners.nki_module import emulated_modules

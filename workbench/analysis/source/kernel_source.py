@@ -11,7 +11,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from workbench.core.process.frames import warn_the_caller
-from workbench.core.process.reach import (
+from workbench.core.process.user_code import (
     attributes_used,
     home_of,
     is_library,

@@ -22,7 +22,7 @@ from workbench.core.platform.environment import TARGET_VARIABLE, variable
 from workbench.core.platform.nki_versions import ALL_VERSIONS
 from workbench.core.platform.targets import find_target
 from workbench.core.process.leftovers import ending_with_us, scratch_folder
-from workbench.core.process.reach import package_of
+from workbench.core.process.user_code import package_of
 from workbench.core.text import counted
 from workbench.runners.launch_log import Log
 from workbench.runners.nki_module import EXEC_VARIABLE, emulated_modules

@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
-from workbench.core.process.reach import package_of
+from workbench.core.process.user_code import package_of
 from workbench.runners import legacy_launchers
 from workbench.runners.jit import jit
 from workbench.runners.launch_log import log_supplied

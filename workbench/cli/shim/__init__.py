@@ -15,7 +15,7 @@ from pathlib import Path
 
 from workbench.cli.shim.stubs import stub_files
 from workbench.core.process.files import replacing, write_tree
-from workbench.core.process.reach import package_of
+from workbench.core.process.user_code import package_of
 from workbench.emulator.frontends.table import APIS
 from workbench.runners.nki_module import modules_of
 

@@ -13,7 +13,7 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from workbench.core.process.reach import package_of
+from workbench.core.process.user_code import package_of
 from workbench.emulator.machine.calls.call import NkiInstruction
 from workbench.emulator.machine.memory.tensor import Tensor
 

@@ -14,7 +14,7 @@ from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 
 from workbench.core.findings import Finding, KernelError, count_findings, short_place
 from workbench.core.process.interrupts import brief_interrupts
-from workbench.core.process.reach import package_of
+from workbench.core.process.user_code import package_of
 from workbench.display.cards.markup import card, paragraph
 from workbench.display.cards.run import findings_html, run_card
 from workbench.runners.nki_objects import jit_parts

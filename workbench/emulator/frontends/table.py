@@ -8,7 +8,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from workbench.core.platform.nki_versions import LEGACY, NKI_VERSIONS
-from workbench.core.process.reach import closure_of, codes_in, place_of, plain
+from workbench.core.process.user_code import closure_of, codes_in, place_of, plain
 from workbench.core.rules import Rule
 from workbench.emulator.frontends.legacy.front_end import LegacyFrontEnd
 from workbench.emulator.frontends.legacy.modules import build_modules

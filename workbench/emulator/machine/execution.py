@@ -11,8 +11,8 @@ from typing import Any
 from workbench.core.findings import KernelError
 from workbench.core.platform.environment import compiler_flags
 from workbench.core.process.frames import AUTHOR_OF, OUR_HOST
-from workbench.core.process.reach import kernel_name, place_of
 from workbench.core.process.temporary_settings import old_objects_unscanned
+from workbench.core.process.user_code import kernel_name, place_of
 from workbench.core.trace import Trace
 from workbench.core.values.arrays import PerRank
 from workbench.core.values.gradients import refuse_gradients

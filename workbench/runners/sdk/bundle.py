@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.process.reach import (
+from workbench.core.process.user_code import (
     attributes_used,
     closure_of,
     fields_of,

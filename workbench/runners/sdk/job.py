@@ -23,7 +23,7 @@ from workbench.core.platform.environment import (
 from workbench.core.platform.installed_sdk import Sdk, search_paths
 from workbench.core.platform.nki_versions import LEGACY
 from workbench.core.process.leftovers import if_killed
-from workbench.core.process.reach import kernel_name, place_of
+from workbench.core.process.user_code import kernel_name, place_of
 from workbench.emulator.frontends.legacy.grid import split_grid
 from workbench.runners.sdk import worker
 from workbench.runners.sdk.bundle import Bundle, naming

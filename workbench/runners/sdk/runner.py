@@ -18,7 +18,7 @@ from workbench.core.platform.installed_sdk import Sdk, find_sdk, require_sdk
 from workbench.core.platform.nki_versions import LEGACY
 from workbench.core.platform.targets import find_target
 from workbench.core.process.frames import warn_the_caller
-from workbench.core.process.reach import kernel_name
+from workbench.core.process.user_code import kernel_name
 from workbench.core.values.arrays import as_array, as_torch, is_torch
 from workbench.core.values.gradients import refuse_gradients
 from workbench.core.values.nested import arrays_in, copy_arrays, leaves, map_leaves

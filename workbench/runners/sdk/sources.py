@@ -10,7 +10,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from workbench.analysis.source.kernel_source import FunctionNode, Sources
-from workbench.core.process.reach import codes_in
+from workbench.core.process.user_code import codes_in
 
 
 @dataclass

@@ -24,7 +24,7 @@ from typing import Any
 
 import cloudpickle
 
-from workbench.core.process.reach import NKI_PACKAGES, package_of
+from workbench.core.process.user_code import NKI_PACKAGES, package_of
 from workbench.studies.sweep.study import Point, Result, Study, failure
 
 _MOST_IN_FLIGHT = 2048

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.process.reach import (
+from workbench.core.process.user_code import (
     bytecode_of,
     closure_of,
     codes_in,

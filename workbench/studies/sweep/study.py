@@ -15,7 +15,7 @@ import numpy as np
 from workbench.core.arguments import suggest
 from workbench.core.findings import ERROR, Finding, KernelError
 from workbench.core.platform.environment import compiler_flags
-from workbench.core.process.reach import kernel_name
+from workbench.core.process.user_code import kernel_name
 from workbench.core.release import __version__
 from workbench.core.values.arrays import Spec, is_tensor
 from workbench.core.values.comparing import check_tolerances
