@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import PARTITIONS, QUADRANT, SHUFFLE_KEEPS
 from workbench.core.trace import Buffer, Instruction, Region, Trace, whole
 from workbench.core.values.dtypes import as_dtype
@@ -56,13 +55,14 @@ def _in_rows(mask: Mask) -> Mask:
     return np.logical_or.reduce(_rows(mask), 1, keepdims=True)
 
 
-def _unmasked(dst: Mask, attrs: Mapping[str, Any]) -> Mask:
+def _passing(dst: Mask, select: Instruction) -> Mask:
     """Those of the elements that pass an affine test, which the trace holds whole."""
-    test = getattr(np, attrs["ops"][0], None) if "cmp_op" in attrs else None
-    if not isinstance(test, np.ufunc) or not isinstance(attrs["offset"], int):
+    test = getattr(np, select.operators[0], None)
+    if not isinstance(test, np.ufunc) or not isinstance(select.pattern_offset, int):
         return dst
-    steps = ((attrs["channel_multiplier"], len(dst)), *attrs["pattern"])
-    tested = sum(np.ix_(*(step * np.arange(n) for step, n in steps)), np.array(attrs["offset"]))
+    steps = ((select.channel_multiplier, len(dst)), *select.pattern)
+    offset = np.array(select.pattern_offset)
+    tested = sum(np.ix_(*(step * np.arange(n) for step, n in steps)), offset)
     return dst & (test(tested.astype(np.int32), 0) != 0).reshape(dst.shape)
 
 
@@ -79,7 +79,7 @@ def _onto(mask: Mask, shape: tuple[int, ...]) -> Mask:
 
 def _through_shuffle(instruction: Instruction, wanted: Sequence[Mask]) -> list[Mask]:
     """Its operands are runs of partitions, and each partition comes from one of its own 32."""
-    reads, writes, moves = instruction.reads, instruction.writes, instruction.attrs["shuffle_mask"]
+    reads, writes, moves = instruction.reads, instruction.writes, instruction.shuffle_mask
     rows = np.zeros((2 * PARTITIONS, reads[0].free_size), bool)
     base = reads[0].first_partition // QUADRANT - writes[0].first_partition // QUADRANT
     for run, mask in zip(writes, wanted, strict=True):
@@ -91,17 +91,15 @@ def _through_shuffle(instruction: Instruction, wanted: Sequence[Mask]) -> list[M
 
 def sources(instruction: Instruction, wanted: Sequence[Mask]) -> list[Mask]:
     """From a mask for each of its writes, one for each of its reads."""
-    op, attrs, reads = OPS[instruction.op], instruction.attrs, instruction.reads
+    op, reads = instruction.traits, instruction.reads
     if op.flow == "paired" and len(reads) == len(wanted):
         return [np.full(r.shape, mask.any()) for r, mask in zip(reads, wanted, strict=True)]
-    direct = (
-        not r.indirect and r.buffer.partitions <= PARTITIONS for r in reads + instruction.writes
-    )
-    if "shuffle_mask" in attrs and all(direct):
+    direct = (not r.indirect and r.buffer.partitions <= PARTITIONS for r in instruction.regions)
+    if op.shuffles and all(direct):
         return _through_shuffle(instruction, wanted)
     dst = wanted[0]
     flow = op.flow
-    if len(wanted) > 1 and "reduce_cmd" in attrs:
+    if len(wanted) > 1 and instruction.reduce_cmd:
         dst = dst | _onto(_in_rows(wanted[1]), dst.shape)
     elif any(mask.any() for mask in wanted[1:]):
         flow = ""
@@ -114,12 +112,12 @@ def sources(instruction: Instruction, wanted: Sequence[Mask]) -> list[Mask]:
         for at, used in enumerate((_rows(dst).any(1), _rows(dst).any(0))):
             if masks[at].size % used.size == 0:
                 masks[at].reshape(-1, used.size)[:] = used
-    if (op.transposes or attrs.get("transpose")) and dst.size == reads[0].size:
+    if (op.transposes or instruction.is_transpose) and dst.size == reads[0].size:
         shape = reads[0].shape if op.kind == "dma" else _rows(masks[0]).shape
         swapped = (shape[-1], *shape[1:-1], shape[0])
         masks[0] = dst.reshape(swapped).swapaxes(0, -1).reshape(reads[0].shape).copy()
     elif flow == "axes":
-        shape = tuple(1 if axis in attrs["axis"] else n for axis, n in enumerate(reads[0].shape))
+        shape = tuple(1 if axis in instruction.axes else n for axis, n in enumerate(reads[0].shape))
         masks[0] &= _onto(dst, shape)
     elif flow:
         if flow == "prefix":
@@ -128,19 +126,20 @@ def sources(instruction: Instruction, wanted: Sequence[Mask]) -> list[Mask]:
             dst = _in_rows(dst)
         elif flow == "column":
             dst = _in_rows(_rows(dst).T).T
-        elif flow == "select":
-            dst = _unmasked(dst, attrs)
+        elif op.tests_pattern:
+            dst = _passing(dst, instruction)
         masks[:operands] = [_onto(dst, region.shape) for region in reads[:operands]]
     return masks
 
 
 def keeps_dst(instruction: Instruction) -> bool:
-    attrs = instruction.attrs
-    partly = any(attrs.get(name) for name in ("adds", "adds_partly", "skipped"))
-    if "shuffle_mask" in attrs:  # its writes leave out the partitions that stay, unless all do
+    """Whether some of what dst held before stays in it, or is added to."""
+    op = instruction.traits
+    if op.shuffles:  # its writes leave out the partitions that stay, unless all do
         first = instruction.writes[0].first_partition % QUADRANT
-        partly = attrs["shuffle_mask"][first] == SHUFFLE_KEEPS
-    return partly or OPS[instruction.op].predicated
+        return instruction.shuffle_mask[first] == SHUFFLE_KEEPS
+    adds = instruction.adds or instruction.adds_partly
+    return adds or op.predicated or bool(instruction.skipped_rows)
 
 
 def is_unresolved(region: Region) -> bool:
@@ -195,22 +194,22 @@ class Wanted:
     def step(self, position: int, partners: Sequence[int] = ()) -> Link | None:
         """Take what the instruction wrote off the wanted elements, without adding its sources."""
         instruction = self._trace[position]
-        attrs, writes = instruction.attrs, instruction.writes
+        writes = instruction.writes
         engine = instruction.rank, instruction.core, instruction.engine
-        reduces = "reduce_cmd" in attrs and engine in self._registers
+        reduces = instruction.reduce_cmd and engine in self._registers
         if not reduces and not any(self._memory(w.buffer) in self._flags for w in writes):
             return None
         written = [self.mask(region, remove=True) for region in reversed(writes)][::-1]
         if not reduces and not any(mask.any() for mask in written):
             return None
         wanted, continues = written, False
-        if "reduce_cmd" in attrs:
+        if instruction.reduce_cmd:
             wanted, continues = self._through_registers(instruction, engine, written)
             if not continues and not any(mask.any() for mask in (*wanted, *written)):
                 return None
         found = []
         for at in partners or (position,):
-            if at != position or not OPS[instruction.op].swaps_cores or len(partners) < 2:
+            if at != position or not instruction.traits.swaps_cores or len(partners) < 2:
                 giver = self._trace[at]
                 masks = zip(giver.reads, sources(giver, wanted), strict=True)
                 found += [Source(at, number, *pair) for number, pair in enumerate(masks)]
@@ -224,9 +223,9 @@ class Wanted:
         self, instruction: Instruction, engine: Hashable, written: list[Mask]
     ) -> tuple[list[Mask], bool]:
         """What is wanted of dst and of its sum, and whether the sum began earlier."""
-        command, partitions = instruction.attrs["reduce_cmd"], len(written[0])
+        command, partitions = instruction.reduce_cmd, len(written[0])
         held = self._registers.pop(engine, np.zeros(max(PARTITIONS, partitions), bool))
-        running = OPS[instruction.op].flow == "prefix"
+        running = instruction.traits.flow == "prefix"
         for mask in written[not running :]:
             held[:partitions] |= _in_rows(mask)[:, 0]
         summed = held[:partitions, None] & (command not in ("idle", "reset"))
@@ -268,12 +267,12 @@ def backwards(trace: Trace, before: int | None = None) -> Iterator[tuple[int, li
 
     An exchange takes effect when its last member comes to it.
     """
-    meetings: defaultdict[int, list[int]] = defaultdict(list)
+    meetings: defaultdict[int | None, list[int]] = defaultdict(list)
     for position, instruction in enumerate(trace):
-        if "sync" in instruction.attrs:
-            meetings[instruction.attrs["sync"]].append(position)
+        if instruction.meeting is not None:
+            meetings[instruction.meeting].append(position)
     for position in reversed(range(len(trace) if before is None else before)):
-        members = meetings.get(trace[position].attrs.get("sync", -1), [])
+        members = meetings.get(trace[position].meeting, [])
         if not members:
             yield position, []
         elif position == members[-1]:
@@ -289,11 +288,11 @@ def needed_for(trace: Trace, region: Region, mask: Mask) -> set[int]:
         for source in link.sources if link else ():
             wanted.add(source.region, source.mask)
         # Registers, seeds and indices steer the run, whatever becomes of the data.
-        indirect = any(operand.indirect for operand in instruction.reads + instruction.writes)
+        indirect = any(operand.indirect for operand in instruction.regions)
         for read in instruction.reads:
             if not instruction.writes or (indirect and as_dtype(read.dtype).is_integer):
                 wanted.add(read)
-        has_state = "sync" in instruction.attrs or OPS[instruction.op].draws
+        has_state = instruction.meeting is not None or instruction.traits.draws
         if link or has_state or not instruction.writes:
             needed.add(position)
     return needed

@@ -151,7 +151,7 @@ def check_legacy_source(run: CheckedRun) -> Iterator[Finding]:
         return None
 
     for instruction in trace.instructions:
-        for region in instruction.reads + instruction.writes:
+        for region in instruction.regions:
             block = left_behind(region.buffer.stack, instruction.stack)
             if block and found.is_new(OUT_OF_SCOPE, instruction):
                 where = f"the {block.kind} of line {block.header}"

@@ -55,7 +55,7 @@ def multiply_in_limbs(a: np.ndarray, b: np.ndarray, limb_bits: int) -> Multiplic
     factors = iter(sorted(((i, j) for i in limbs for j in limbs), key=sum))
     steps, column = [], 0
     for position, instruction in enumerate(recording.trace):
-        operators = tuple(instruction.attrs.get("ops", ()))
+        operators = instruction.operators
         if operators in (("multiply",), ("add",)):
             pair = next(factors) if operators == ("multiply",) else None
             column = sum(pair) if pair else column

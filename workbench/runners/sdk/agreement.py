@@ -86,5 +86,5 @@ def _is_exact(instruction: Instruction) -> bool:
     if op.uses_table or op.divides or op.may_discard_dst:  # a function's table, or a reduction
         return False
     if op.flow in ("same", "select"):
-        return _APPROXIMATED.isdisjoint(instruction.attrs.get("ops", ()))
+        return _APPROXIMATED.isdisjoint(instruction.operators)
     return op.transposes or op.gathers or not (instruction.reads and instruction.writes)

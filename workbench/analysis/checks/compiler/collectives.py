@@ -51,7 +51,7 @@ def check_collectives(run: CheckedRun) -> Breaches:
         alone = run.finished and run.trace.lnc > 1 and (call.rank, 1 - call.core) not in cores
         if alone and found.is_new(ON_ONE_CORE, call):
             found.explain(f"only core {call.core} issues this {call.op}")
-        tensors = [r.buffer for r in call.reads + call.writes if r.buffer.space not in ON_CHIP]
+        tensors = [r.buffer for r in call.regions if r.buffer.space not in ON_CHIP]
         for tensor in tensors:
             if tensor.role != "local":
                 continue  # an argument has a finding at the call

@@ -50,4 +50,4 @@ def check_float8(run: CheckedRun) -> Iterator[Finding]:
 def _is_refused_for(instruction: Instruction, tensors: list[Buffer]) -> bool:
     """An instruction of trn3 has an error of its own, which says more."""
     refused = any(note.severity == ERROR for note in instruction.notes)
-    return refused and any(r.buffer in tensors for r in instruction.reads + instruction.writes)
+    return refused and any(r.buffer in tensors for r in instruction.regions)

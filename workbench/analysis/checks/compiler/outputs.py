@@ -10,7 +10,6 @@ from workbench.analysis.checks.checked_run import Breaches, CheckedRun
 from workbench.analysis.checks.compiler.collectives import collective_calls
 from workbench.analysis.checks.wording import describe
 from workbench.core.findings import Finding
-from workbench.core.platform.ops import OPS
 from workbench.core.rules import Rule
 
 NO_OUTPUT = Rule(
@@ -52,13 +51,13 @@ def check_outputs(run: CheckedRun) -> Iterator[Finding]:
 
 def _shared_scratch(run: CheckedRun) -> Breaches:
     found = Breaches(run)
-    exchanged = {r.buffer for call in run.once(collective_calls) for r in call.reads + call.writes}
+    exchanged = {r.buffer for call in run.once(collective_calls) for r in call.regions}
     seen = run.returned | exchanged
     for reader in run.trace:
         for tensor in (region.buffer for region in reader.reads if region.buffer not in seen):
             seen.add(tensor)
             # A transposing load is refused for itself; else the compiler refuses the tensor.
-            place = reader if OPS[reader.op].transposes else tensor
+            place = reader if reader.traits.transposes else tensor
             is_scratch = tensor.space == "shared_hbm" and tensor.role == "local"
             if is_scratch and found.is_new(SHARED_SCRATCH, place):
                 scratch = f"{describe(tensor, place.file)} is in shared_hbm, and is not returned"

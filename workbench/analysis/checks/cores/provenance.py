@@ -8,13 +8,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from workbench.analysis.checks.elements import ElementMaps, layout
-from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import Target
 from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region
 
 _COMMUTATIVE = {"add", "multiply", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor"}
-# These say with whom an instruction meets, or when and how it runs, and not what it computes.
-_INCIDENTAL = {"sync", "send_to_rank", "recv_from_rank", "pipe_id", "priority", "dge_mode"}
 
 
 def number_values(instructions: Iterable[Instruction], target: Target) -> dict[Instruction, int]:
@@ -27,30 +24,26 @@ def number_values(instructions: Iterable[Instruction], target: Target) -> dict[I
     states: dict[tuple[int, str, bool], int] = {}
     waiting: dict[int, tuple[Instruction, np.ndarray]] = {}
     for instruction in instructions:
-        op, attrs, reads = OPS[instruction.op], instruction.attrs, instruction.reads
-        if op.kind == "dma" and "sync" in attrs:  # a sendrecv, which ends when both have sent
+        op, reads, meeting = instruction.traits, instruction.reads, instruction.meeting
+        if op.kind == "dma" and meeting is not None:  # a sendrecv, which ends when both have sent
             sent = instruction, memory.labels(reads[0])
-            if other := waiting.pop(attrs["sync"], None):
+            if other := waiting.pop(meeting, None):
                 _exchange(memory, sent, other)
                 _exchange(memory, other, sent)
             else:
-                waiting[attrs["sync"]] = sent
+                waiting[meeting] = sent
             continue
         inputs = [memory.read(region) for region in reads]
-        if op.pairwise and _COMMUTATIVE.issuperset(attrs.get("ops", ())):
+        if op.pairwise and _COMMUTATIVE.issuperset(instruction.operators):
             inputs.sort()
-        if attrs.get("adds") or op.predicated:
+        if instruction.adds or op.predicated:
             inputs.append(memory.read(instruction.writes[0]))
         # An engine keeps a random generator and a running reduction between instructions.
-        command = attrs.get("reduce_cmd", "idle")
-        state = instruction.core, instruction.engine, op.draws
-        stateful = (
-            op.draws or command != "idle" or ("reduce_cmd" in attrs and instruction.writes[1:])
-        )
-        if stateful and command in ("idle", "reduce"):
+        command, state = instruction.reduce_cmd, (instruction.core, instruction.engine, op.draws)
+        stateful = op.draws or (command and (command != "idle" or instruction.writes[1:]))
+        if stateful and command in (None, "idle", "reduce"):
             inputs.append(states.get(state, 0))
-        operands = repr([item for item in attrs.items() if item[0] not in _INCIDENTAL])
-        number = numbers[instruction] = hash((instruction.op, operands, *inputs))
+        number = numbers[instruction] = hash((instruction.computation, *inputs))
         if stateful:
             states[state] = number
         if op.copies and _moves_labels(reads[0], instruction.writes[0]):
@@ -74,11 +67,11 @@ def _exchange(
     memory: _Memory, own: tuple[Instruction, np.ndarray], other: tuple[Instruction, np.ndarray]
 ) -> None:
     receiver = own[0]
-    sender, labels = own if receiver.attrs["recv_from_rank"] == receiver.core else other
+    sender, labels = own if receiver.sending_core == receiver.core else other
     src, dst = sender.reads[0], receiver.writes[0]
-    if not OPS[receiver.op].swaps_cores:  # it reduces the two, in either order
+    if not receiver.traits.swaps_cores:  # it reduces the two, in either order
         both = sorted((_number(receiver.reads[0], own[1]), _number(src, labels)))
-        memory.write(dst, hash((receiver.attrs["ops"], *both)))
+        memory.write(dst, hash((receiver.operators, *both)))
     elif _moves_labels(src, dst):
         memory.put(dst, labels)
     else:

@@ -15,7 +15,6 @@ from workbench.analysis.checks.cores.work import redundant_ranks
 from workbench.analysis.checks.elements import ElementMap, Masks, layout
 from workbench.analysis.checks.wording import describe, line_of, locate
 from workbench.analysis.dependence import is_unresolved
-from workbench.core.platform.ops import OPS
 from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, Instruction, Region
 
@@ -101,14 +100,14 @@ def check_races(run: CheckedRun) -> Breaches:
                 problem = f"{_explain(race)}, and no barrier orders them"
                 found.explain(problem, cure if race.access.writes else None)
         elif found.is_new(WRONG_BARRIER, instruction):
-            named = describe(run.trace.buffers[later.attrs["buffer"]], instruction.file)
+            named = describe(run.trace.buffers[later.barrier_buffer], instruction.file)
             place = line_of(later, instruction.file)
             found.explain(f"{_explain(race)}, and the barrier at {place} orders only {named}")
     return found
 
 
 def _meeting(barrier: Instruction | None) -> int:
-    return barrier.attrs["sync"] if barrier else -1
+    return -1 if barrier is None or barrier.meeting is None else barrier.meeting
 
 
 def _races(
@@ -139,15 +138,15 @@ def _phases(
     run: CheckedRun, instructions: Sequence[Instruction]
 ) -> dict[Buffer, dict[int, _Phase]]:
     """A barrier on an HBM tensor orders the accesses to that one. Any other meeting orders all."""
-    arrivals = Counter(i.attrs["sync"] for i in instructions if "sync" in i.attrs)
+    arrivals = Counter(instruction.meeting for instruction in instructions)
     phases: dict[Buffer, dict[int, _Phase]] = defaultdict(lambda: defaultdict(lambda: ([], [])))
     passed: list[Counter[Buffer | None]] = [Counter(), Counter()]
     last_barrier: list[Instruction | None] = [None, None]
     for instruction in instructions:
-        core, attrs = instruction.core, instruction.attrs
-        if "sync" in attrs and arrivals[attrs["sync"]] > 1:
-            is_barrier = OPS[instruction.op].kind == "barrier"
-            named = run.trace.buffers[attrs["buffer"]] if is_barrier else None
+        core, meeting = instruction.core, instruction.meeting
+        if meeting is not None and arrivals[meeting] > 1:
+            is_barrier = instruction.traits.kind == "barrier"
+            named = run.trace.buffers[instruction.barrier_buffer] if is_barrier else None
             named = named if named and named.space == "shared_hbm" else None
             passed[core][named] += 1
             last_barrier[core] = instruction if named else None

@@ -106,10 +106,11 @@ def _same_work(first: Sequence[Instruction], second: Sequence[Instruction]) -> b
         return False
     twins: dict[Buffer, Buffer] = {}
     for ours, theirs in zip(first, second, strict=True):
-        regions = ours.reads + ours.writes, theirs.reads + theirs.writes
-        if ours.op != theirs.op or ours.attrs != theirs.attrs or len(regions[0]) != len(regions[1]):
+        if ours.op != theirs.op or ours.attrs != theirs.attrs:
             return False
-        for mine, yours in zip(*regions, strict=True):
+        if len(ours.regions) != len(theirs.regions):
+            return False
+        for mine, yours in zip(ours.regions, theirs.regions, strict=True):
             if mine.buffer.space == "shared_hbm":
                 twins[mine.buffer] = mine.buffer
             if twins.setdefault(mine.buffer, yours.buffer) is not yours.buffer:

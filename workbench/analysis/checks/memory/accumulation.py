@@ -9,7 +9,6 @@ from workbench.analysis.checks.elements import ElementMap, ElementMaps, all_of, 
 from workbench.analysis.checks.wording import describe, line_of, locate
 from workbench.analysis.dependence import is_unresolved
 from workbench.core.platform.capabilities import PSUM_PRELOAD
-from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import Target
 from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, Instruction, Region
@@ -85,12 +84,12 @@ def check_accumulation(run: CheckedRun) -> Breaches:
                 lost = _discards(instruction, preload)
                 if lost and found.is_new(LOST_PRELOAD, instruction):
                     found.explain(*_explain_discard(instruction, preload, target))
-            if instruction.attrs.get("adds"):
+            if instruction.adds:
                 cells = writers.unless_all_matmul(region)
                 if cells is None:
                     continue
                 # Left to itself, the compiler overwrites what has not been written.
-                inferred = instruction.attrs.get("accumulate") is None
+                inferred = instruction.accumulate is None
                 undefined = cells == _OTHER_ENGINE if inferred else cells != _MATMUL
                 if undefined.any() and found.is_new(UNSTARTED_SUM, instruction):
                     found.explain(_explain(instruction, region, cells, undefined, target))
@@ -103,17 +102,12 @@ def check_accumulation(run: CheckedRun) -> Breaches:
 
 def _discards(matmul: Instruction, preload: Instruction) -> bool:
     """Whether a matmul that was not told to overwrite does so, where values were put for it."""
-    attrs = matmul.attrs
-    if attrs.get("accumulate", False) is not None or attrs.get("adds") or _zeroes(preload):
+    if matmul.accumulate is not None or matmul.adds or preload.fills_zero:
         return False
     ours, theirs = matmul.writes[0], preload.writes[0]
     (start, end), (low, high) = ours.span(), theirs.span()
     same_rows = ours.first_partition == theirs.first_partition and ours.itemsize == theirs.itemsize
     return same_rows and start < high and low < end
-
-
-def _zeroes(instruction: Instruction) -> bool:
-    return OPS[instruction.op].fills and instruction.attrs["value"] == 0
 
 
 def _explain_discard(matmul: Instruction, preload: Instruction, target: Target) -> tuple[str, str]:

@@ -161,7 +161,7 @@ def _instruction_overflows(
     widths = {t.buffer: width(t.buffer, target) for t in lives if t.buffer.address is None}
     for position in positions.tolist():
         instruction = program[position]
-        tiles = {r.buffer for r in instruction.reads + instruction.writes if r.buffer in widths}
+        tiles = {r.buffer for r in instruction.regions if r.buffer in widths}
         if sum(widths[tile] for tile in tiles) <= limit:
             continue
         need = _least_width(tiles, target)

@@ -10,7 +10,6 @@ import numpy as np
 from workbench.analysis.checks.checked_run import CheckedRun
 from workbench.analysis.dependence import Source, Wanted, backwards
 from workbench.core.findings import Stack
-from workbench.core.platform.ops import OPS
 from workbench.core.trace import Instruction, Region
 
 
@@ -67,6 +66,6 @@ def _steering(position: int, instruction: Instruction) -> Iterator[Source]:
     """Indices, and what goes into registers, can do harm even if the result is never used."""
     reads = instruction.reads
     indices = sum(bool(region.indirect) for region in reads + instruction.writes)
-    data = 1 if OPS[instruction.op].gathers else max(len(reads) - indices, 1)
+    data = 1 if instruction.traits.gathers else max(len(reads) - indices, 1)
     for operand in range(data if instruction.writes else 0, len(reads)):
         yield Source(position, operand, reads[operand], np.ones(reads[operand].shape, bool))

@@ -16,7 +16,6 @@ from workbench.analysis.checks.memory.written import Written
 from workbench.analysis.checks.wording import describe, locate
 from workbench.analysis.dependence import is_unresolved
 from workbench.core.findings import Finding
-from workbench.core.platform.ops import OPS
 from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, Instruction, Region
 
@@ -117,8 +116,8 @@ def _unwritten(
     instruction: Instruction, region: Region, written: Written
 ) -> tuple[Region, np.ndarray] | None:
     """A part of an operand that reaches the result, and its cells that hold no data."""
-    gathered = OPS[instruction.op].gathers and region is instruction.reads[0]
-    is_index = instruction.attrs.get("skipped") and region.size != instruction.writes[0].size
+    gathered = instruction.traits.gathers and region is instruction.reads[0]
+    is_index = instruction.skipped_rows and region.size != instruction.writes[0].size
     for part in (region,) if is_index else _moved(instruction, region):
         missing = written.missing(part)
         if missing is not None and (not gathered or missing.all()):
@@ -128,10 +127,10 @@ def _unwritten(
 
 def _moved(instruction: Instruction, region: Region) -> Sequence[Region]:
     """What is left of the direct side of a transfer once `oob_mode.skip` has dropped rows."""
-    skipped = instruction.attrs.get("skipped")
+    skipped = instruction.skipped_rows
     if not skipped or region.indirect:
         return (region,)
-    indirect = next(other for other in instruction.reads + instruction.writes if other.indirect)
+    indirect = next(other for other in instruction.regions if other.indirect)
     if indirect.shifts is None or not indirect.shifts.size:
         return ()
     rows = region.shape[0]

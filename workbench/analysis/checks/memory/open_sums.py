@@ -61,7 +61,7 @@ def check_open_sums(run: CheckedRun) -> Breaches:
         place = dst.buffer, layout(dst)
         bank = dst.buffer, dst.first_partition, dst.span()[0] * dst.itemsize // bank_bytes
         reader = readers.pop(place, None)
-        if not instruction.attrs.get("adds"):
+        if not instruction.adds:
             starters[bank] = instruction
             started.add(place)
             earlier = unread.get(dst.buffer, {}).get(bank)
@@ -75,7 +75,7 @@ def check_open_sums(run: CheckedRun) -> Breaches:
                 )
         elif place in started:
             unread.setdefault(dst.buffer, {})[bank] = instruction
-            inferred = instruction.attrs.get("accumulate") is None
+            inferred = instruction.accumulate is None
             if reader and inferred and found.is_new(REUSED_WITHOUT_RESTART, instruction):
                 read = f"{reader.op} at {line_of(reader, instruction.file)} has read"
                 found.explain(f"{instruction.op} adds onto the result that {read}")

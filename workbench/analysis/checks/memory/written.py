@@ -9,7 +9,6 @@ import numpy as np
 from workbench.analysis.checks.checked_run import CheckedRun
 from workbench.analysis.checks.elements import ElementMaps, all_of, covers_buffer, joined, layout
 from workbench.analysis.dependence import is_unresolved
-from workbench.core.platform.ops import OPS
 from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region
 
 _NEVER = np.iinfo(np.int32).max
@@ -36,7 +35,7 @@ class Written:
 
     def leaves_gaps(self, instruction: Instruction, region: Region) -> bool:
         """One predicated copy is taken to leave gaps, and a second to fill them."""
-        if not OPS[instruction.op].predicated:
+        if not instruction.traits.predicated:
             return False
         places = self.predicated.setdefault(region.buffer, set())
         is_first = layout(region) not in places

@@ -11,7 +11,6 @@ from workbench.analysis.timing.advice.trials import Remedy, Trials
 from workbench.analysis.timing.costs.instructions import table_loads
 from workbench.analysis.timing.costs.tasks import DISPLAY_NAMES, LANES
 from workbench.core.platform import capabilities
-from workbench.core.platform.ops import OPS
 from workbench.core.trace import Instruction
 
 _ELEMENTWISE = ("vector", "scalar", "gpsimd")
@@ -38,12 +37,11 @@ def even_cores(trials: Trials) -> Iterator[Remedy]:
 
 def _runs_on_either(instruction: Instruction) -> bool:
     """On Vector or Scalar, with the same values."""
-    operands = instruction.reads + instruction.writes
-    if "engine" not in instruction.attrs or OPS[instruction.op].pairwise:
+    if instruction.asked_engine is None or instruction.traits.pairwise:
         return False
-    if any("int" in region.dtype or region.indirect for region in operands):
+    if any("int" in region.dtype or region.indirect for region in instruction.regions):
         return False
-    return OPS[instruction.op].copies or instruction.attrs.get("ops") in _BOTH_ENGINES_APPLY
+    return instruction.traits.copies or instruction.operators in _BOTH_ENGINES_APPLY
 
 
 def other_engine(trials: Trials) -> Iterator[Remedy]:
@@ -68,10 +66,7 @@ def other_engine(trials: Trials) -> Iterator[Remedy]:
         if new == "scalar" and not capabilities.BIT_EXACT_SCALAR_COPY.on(trials.target):
             how = "use nisa.activation with nl.copy"
         for which, chosen in (("this line", own), ("every second call of this line", own[::2])):
-            moved = {
-                p: replace(trace[p], engine=new, attrs={**trace[p].attrs, "engine": new})
-                for p in chosen
-            }
+            moved = {position: trace[position].on_engine(new) for position in chosen}
             message = f"{why} Run {which} on {DISPLAY_NAMES[new]}: {how}."
             code = "shared-port" if shared else "busy-engine"
             yield Remedy(code, message, place, trials.rebuilt(moved))
@@ -80,7 +75,7 @@ def other_engine(trials: Trials) -> Iterator[Remedy]:
 def fewer_tables(trials: Trials) -> Iterator[Remedy]:
     trace, target = trials.trace, trials.target
     loads = list(table_loads(trace))
-    needed = len({(trace[p].rank, trace[p].core, trace[p].attrs["ops"]) for p in loads})
+    needed = len({(trace[p].rank, trace[p].core, trace[p].operators) for p in loads})
     if needed < len(loads) and trials.matter(loads):
         cheaper = target.activation_table_ns * needed / len(loads)
         message = (

@@ -14,7 +14,6 @@ from workbench.analysis.timing.passes.program import with_buffers
 from workbench.analysis.timing.schedule.graph import ORDER
 from workbench.analysis.timing.views.occupancy import occupancy
 from workbench.core import text
-from workbench.core.platform.ops import OPS
 from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region
 
 
@@ -23,7 +22,7 @@ def fewer_reloads(trials: Trials) -> Iterator[Remedy]:
     written = {region.buffer for instruction in trace for region in instruction.writes}
     loads: dict[str, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
     for position, i in enumerate(trace):
-        if OPS[i.op].kind == "dma" and i.reads and i.writes[0].buffer.space == "sbuf":
+        if i.traits.kind == "dma" and i.reads and i.writes[0].buffer.space == "sbuf":
             source = i.reads[0]
             if not (source.buffer.space in ON_CHIP or source.indirect or source.buffer in written):
                 piece = i.rank, i.core, source.buffer, source.shape, source.strides, source.offset
@@ -65,7 +64,7 @@ def no_spills(trials: Trials) -> Iterator[Remedy]:
 def _starts_afresh(instruction: Instruction, tile: Region) -> bool:
     """Whether the instruction overwrites a whole tile that the kernel did not place."""
     buffer = tile.buffer
-    keeps_some = keeps_dst(instruction) or instruction.attrs.get("oob_mode") == "skip"
+    keeps_some = keeps_dst(instruction) or instruction.oob_mode == "skip"
     whole = buffer.space in ON_CHIP and tile.nbytes == buffer.nbytes and not tile.indirect
     read = any(region.buffer is buffer for region in instruction.reads)
     return whole and not (keeps_some or read or buffer.address)

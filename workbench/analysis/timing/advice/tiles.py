@@ -12,7 +12,6 @@ import numpy as np
 
 from workbench.analysis.timing.advice.trials import Remedy, Trials
 from workbench.core import text
-from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import PARTITIONS, Target
 from workbench.core.trace import ON_CHIP, Instruction, Region, row_major_strides
 
@@ -20,20 +19,16 @@ _MOST_OF_A_LOOP = 0.7  # of its instructions; the rest may be those of an outer 
 
 
 def _is_dma(instruction: Instruction) -> bool:
-    return OPS[instruction.op].kind == "dma"
-
-
-def _regions(instruction: Instruction) -> tuple[Region, ...]:
-    return instruction.reads + instruction.writes
+    return instruction.traits.kind == "dma"
 
 
 def _tiles(instruction: Instruction) -> list[Region]:
-    return [region for region in _regions(instruction) if region.buffer.space in ON_CHIP]
+    return [region for region in instruction.regions if region.buffer.space in ON_CHIP]
 
 
 def _can_grow(instruction: Instruction) -> bool:
-    plain = "sync" not in instruction.attrs and not any(r.indirect for r in _regions(instruction))
-    return plain and OPS[instruction.op].kind != "register" and bool(_tiles(instruction))
+    plain = instruction.meeting is None and not any(r.indirect for r in instruction.regions)
+    return plain and instruction.traits.kind != "register" and bool(_tiles(instruction))
 
 
 def _room_to_widen(instruction: Instruction, target: Target) -> int:
@@ -51,7 +46,7 @@ def _room_to_heighten(instruction: Instruction, target: Target) -> int:
 
 def _wider(first: Instruction, second: Instruction, times: int) -> Instruction:
     """One instruction for so many like `first`, with `second` as the next of them."""
-    widest = max(region.free_size for region in _regions(first))
+    widest = max(region.free_size for region in first.regions)
 
     def widen(region: Region, beside: Region) -> Region:
         (*outer, last), (*steps, step) = region.shape, region.strides
@@ -71,7 +66,7 @@ def _wider(first: Instruction, second: Instruction, times: int) -> Instruction:
         return region._replace(shape=shape, strides=strides)
 
     reads = tuple(map(widen, first.reads, second.reads))
-    if OPS[first.op].kind == "matmul":  # the stationary tile stays as it is
+    if first.traits.kind == "matmul":  # the stationary tile stays as it is
         reads = first.reads[:1] + reads[1:]
     return replace(first, reads=reads, writes=tuple(map(widen, first.writes, second.writes)))
 
@@ -170,7 +165,7 @@ def contiguous_dmas(trials: Trials) -> Iterator[Remedy]:
     for group in (*trials.repeats, *([position] for position in singles)):
         if _is_dma(first := trials.trace[group[0]]):
             reads, writes = (tuple(map(_dense, side)) for side in (first.reads, first.writes))
-            if [r.strides for r in reads + writes] != [r.strides for r in _regions(first)]:
+            if [r.strides for r in reads + writes] != [r.strides for r in first.regions]:
                 changes.append((group, replace(first, reads=reads, writes=writes), 1))
     positions = [position for group, _, _ in changes for position in group]
     if trials.matter(positions):

@@ -15,7 +15,7 @@ from workbench.analysis.timing.costs.tasks import (
     Task,
 )
 from workbench.core.platform.capabilities import PSUM_PRELOAD
-from workbench.core.platform.ops import OPS, Rate
+from workbench.core.platform.ops import Rate
 from workbench.core.platform.targets import PARTITIONS, Target
 from workbench.core.trace import Buffer, Instruction, Region
 
@@ -29,7 +29,7 @@ def no_cost(instruction: Instruction) -> ValueError:
 
 
 def tensor_task(instruction: Instruction, target: Target) -> Task:
-    op = OPS[instruction.op]
+    op = instruction.traits
     if op.kind != "matmul" and not op.transposes:
         raise no_cost(instruction)
     stationary, result = instruction.reads[0], instruction.writes[0]
@@ -50,18 +50,18 @@ def matmul_passes(instruction: Instruction, target: Target) -> float:
     """float32 goes through the array in pieces. An operand of ones and zeros has fewer."""
     if instruction.reads[0].dtype != "float32":
         return 1
-    if OPS[instruction.op].transposes or instruction.attrs.get("transpose"):
+    if instruction.traits.transposes or instruction.is_transpose:
         return target.float32_transpose_passes
-    halved = target.trusts_fast_paths and any(instruction.attrs.get("onezero", ()))
+    halved = target.trusts_fast_paths and any(instruction.onezero)
     return target.float32_matmul_passes / (2 if halved else 1)
 
 
 def vector_task(instruction: Instruction, target: Target) -> Task:
     tiles, elements = _streamed(instruction)
-    op = OPS[instruction.op]
+    op = instruction.traits
     rate = target.reciprocal_cycles if op.divides else _cycles(instruction, op.rate)
     cycles = elements * rate / _vector_speedup(instruction, tiles, target)
-    spaces = {region.buffer.space for region in instruction.reads + instruction.writes}
+    spaces = {region.buffer.space for region in instruction.regions}
     resources = VECTOR
     if target.vector_blocks_gpsimd and "sbuf" in spaces:
         resources |= SBUF_PORT
@@ -75,7 +75,7 @@ def vector_task(instruction: Instruction, target: Target) -> Task:
 
 def scalar_task(instruction: Instruction, target: Target) -> Task:
     tiles, elements = _streamed(instruction)
-    op = OPS[instruction.op]
+    op = instruction.traits
     cycles = elements * _cycles(instruction, op.rate)
     if op.ported_inputs == 1 and all(tile.dtype in FLOATS_OF_16_BITS for tile in tiles):
         cycles /= target.scalar_16_bit_speedup
@@ -91,7 +91,7 @@ def scalar_task(instruction: Instruction, target: Target) -> Task:
 
 
 def gpsimd_task(instruction: Instruction, target: Target) -> Task:
-    op = OPS[instruction.op]
+    op = instruction.traits
     elements = instruction.writes[0].free_size if op.gathers else _streamed(instruction)[1]
     cycles = target.gpsimd_start_cycles + elements * _cycles(instruction, op.gpsimd_rate)
     if op.sorts_results:
@@ -116,8 +116,8 @@ def psum_restore_task(tile: Buffer, share: float, target: Target) -> Task:
 
 def matmul_flops(instruction: Instruction) -> int:
     """Multiplications and additions of a matmul. A transpose does no useful ones."""
-    op = OPS[instruction.op]
-    if op.kind != "matmul" or instruction.attrs.get("transpose"):
+    op = instruction.traits
+    if op.kind != "matmul" or instruction.is_transpose:
         return 0
     stationary, result = instruction.reads[0], instruction.writes[0]
     return 2 * stationary.size * op.values_per_element * result.free_size
@@ -134,7 +134,7 @@ def _streamed(instruction: Instruction) -> tuple[list[Region], int]:
 
     An operand with one value per partition is loaded once, beforehand.
     """
-    regions = instruction.reads + instruction.writes
+    regions = instruction.regions
     sizes = [region.free_size for region in regions]
     elements = max(sizes, default=0)
     return [
@@ -155,7 +155,7 @@ def _is_widely_strided(tile: Region, target: Target) -> bool:
 
 def _vector_speedup(instruction: Instruction, tiles: list[Region], target: Target) -> float:
     """How many times faster than its listed rate: by a second port, and by packing 16-bit pairs."""
-    op = OPS[instruction.op]
+    op = instruction.traits
     in_sbuf = all(tile.buffer.space == "sbuf" for tile in tiles)
     narrow = all(tile.dtype in FLOATS_OF_16_BITS for tile in tiles)
     contiguous = narrow and all(_inner_stride(tile) == 1 for tile in tiles)
@@ -164,13 +164,13 @@ def _vector_speedup(instruction: Instruction, tiles: list[Region], target: Targe
     if op.ported_inputs == 1:
         return (ports if in_sbuf else 1) * (target.vector_16_bit_speedup if contiguous else 1)
     if op.fills:
-        return 2 if narrow and instruction.attrs.get("zero") else 1
+        return 2 if narrow and instruction.fills_zero else 1
     if op.ported_inputs and any(r.buffer.space == "psum" for r in instruction.reads):
         return 2  # PSUM has a port of its own
     packs = (
         contiguous
         and all(tile.dtype == "bfloat16" for tile in tiles)
-        and tuple(instruction.attrs.get("ops", ())) in op.packs_bfloat16
+        and instruction.operators in op.packs_bfloat16
     )
     if not op.ported_inputs:
         return 2 if packs and instruction.writes[0].dtype == "bfloat16" else 1

@@ -13,7 +13,6 @@ from workbench.analysis.timing.costs.tasks import (
     SYNC_DGE,
     Task,
 )
-from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import PARTITIONS, Target
 from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region
 
@@ -32,11 +31,11 @@ class Transfer(NamedTuple):
 
 def dma_tasks(instruction: Instruction, target: Target) -> tuple[Task, Task]:
     transfer = describe(instruction, target)
-    if instruction.attrs.get("dma_engine") == "gpsimd_dma":
+    if instruction.dma_engine == "gpsimd_dma":
         move_ns = instruction.writes[0].nbytes / target.gpsimd_dma_bytes_per_ns
         trigger = Task("dma issue", GPSIMD, target.static_dma_ns)
         return trigger, Task("dma", GPSIMD_DMA, move_ns, _completion_ns(target))
-    passes = len(sources(instruction)) if OPS[instruction.op].combines else 1
+    passes = len(sources(instruction)) if instruction.traits.combines else 1
     if passes == 2 and accumulates(instruction):
         passes = 1
     move_ns = _move_ns(transfer, target) * passes / _throughput_share(instruction, target)
@@ -54,16 +53,16 @@ def sbuf_spill_task(tile: Buffer, share: float, target: Target) -> Task:
 
 def sources(instruction: Instruction) -> tuple[Region, ...]:
     """What a DMA moves, without the tiles that hold its indices."""
-    if not OPS[instruction.op].combines:
+    if not instruction.traits.combines:
         return instruction.reads[:1]
-    if any(region.indirect for region in instruction.reads + instruction.writes):
+    if any(region.indirect for region in instruction.regions):
         return instruction.reads[:2]
     return instruction.reads
 
 
 def accumulates(instruction: Instruction) -> bool:
     result = instruction.writes[0]
-    return OPS[instruction.op].combines and any(
+    return instruction.traits.combines and any(
         source.buffer is result.buffer and source.offset == result.offset
         for source in sources(instruction)
     )
@@ -83,7 +82,7 @@ def describe(instruction: Instruction, target: Target) -> Transfer:
     sides = (*sources(instruction), instruction.writes[0])
     elements = max(sides[-1].size, 1)
     # A transpose reads whole rows; the crossbar, not the descriptors, spreads them out.
-    runs = [_run(side) for side in (sides[:1] if OPS[instruction.op].transposes else sides)]
+    runs = [_run(side) for side in (sides[:1] if instruction.traits.transposes else sides)]
     run = max(min(runs), 1)
     descriptors = -(-elements // run)
     descriptor_bytes = run * max(side.itemsize for side in sides)
@@ -132,20 +131,19 @@ def _move_ns(transfer: Transfer, target: Target) -> float:
 
 
 def _throughput_share(instruction: Instruction, target: Target) -> float:
-    if OPS[instruction.op].transposes:
+    if instruction.traits.transposes:
         within_sbuf = instruction.reads[0].buffer.space in ON_CHIP
         return target.dma_sbuf_transpose_share if within_sbuf else target.dma_transpose_share
     return target.dma_accumulate_share if accumulates(instruction) else 1.0
 
 
 def _issue(instruction: Instruction, transfer: Transfer, target: Target) -> Task:
-    mode = instruction.attrs.get("dge_mode")
-    if target.static_dmas and mode in (None, "unknown"):
-        mode = "none"
-    if mode == "none" and not transfer.indices:
+    mode = instruction.dge_mode
+    static = mode == "none" or (mode == "unknown" and target.static_dmas)
+    if static and not transfer.indices:
         return Task("dma issue", SYNC, target.static_dma_ns)
     if mode == "hwdge" and not transfer.indices:
-        by_scalar = instruction.attrs.get("trigger") == "scalar"
+        by_scalar = instruction.trigger == "scalar"
         return Task("dma issue", SCALAR_DGE if by_scalar else SYNC_DGE, target.hwdge_ns)
     # AWS's profiles of kernels that leave the choice to the compiler show GpSimd at this work.
     descriptors_ns = transfer.descriptors * target.swdge_descriptor_ns

@@ -60,13 +60,13 @@ def _form(instruction: Instruction) -> Hashable:
 def tasks_alone(instruction: Instruction, target: Target, lnc: int) -> tuple[Task, ...]:
     if instruction.op not in OPS:
         raise compute.no_cost(instruction)
-    if OPS[instruction.op].kind == "dma":
+    if instruction.traits.kind == "dma":
         return dma_tasks(instruction, target)  # a DMA's latency includes its signal
     return (replace(_only_task(instruction, target, lnc), signal_ns=target.semaphore_ns),)
 
 
 def _only_task(instruction: Instruction, target: Target, lnc: int) -> Task:
-    kind = OPS[instruction.op].kind
+    kind = instruction.traits.kind
     if kind == "collective":
         from workbench.analysis.timing.fabric import collective_ns
 
@@ -85,10 +85,9 @@ def _only_task(instruction: Instruction, target: Target, lnc: int) -> Task:
 def table_loads(trace: Trace) -> Iterator[int]:
     """The activations before which the Scalar engine must load another function's table."""
     loaded: dict[tuple[int, int], str] = {}
-    activations = {name for name, op in OPS.items() if op.uses_table}
     for position, instruction in enumerate(trace):
-        if instruction.engine == "scalar" and instruction.op in activations:
-            function = instruction.attrs.get("function") or instruction.attrs["ops"][0]
+        if instruction.engine == "scalar" and instruction.traits.uses_table:
+            function = instruction.table_function or instruction.operators[0]
             core = instruction.rank, instruction.core
             if function not in _IN_EVERY_TABLE and loaded.get(core) != function:
                 loaded[core] = function
@@ -97,12 +96,8 @@ def table_loads(trace: Trace) -> Iterator[int]:
 
 def _matmuls_side_by_side(trace: Trace) -> list[tuple[int, int]]:
     """Each tiled matmul, with how many places in the array its size uses. Those run in parallel."""
-    tiled = [
-        (position, instruction.attrs)
-        for position, instruction in enumerate(trace.instructions)
-        if instruction.engine == "tensor" and instruction.attrs.get("tile_size")
-    ]
+    tiled = [(p, i) for p, i in enumerate(trace) if i.engine == "tensor" and i.tile_size]
     places = defaultdict(set)
-    for _, attrs in tiled:
-        places[attrs["tile_size"]].add(attrs.get("tile_position"))
-    return [(position, len(places[attrs["tile_size"]])) for position, attrs in tiled]
+    for _, matmul in tiled:
+        places[matmul.tile_size].add(matmul.tile_position)
+    return [(position, len(places[matmul.tile_size])) for position, matmul in tiled]

@@ -11,7 +11,6 @@ from workbench.analysis.timing.fabric.algorithms import Blank
 from workbench.analysis.timing.fabric.network import Network, Process
 from workbench.analysis.timing.fabric.parts import DEFAULT_SLOTS, Tier
 from workbench.analysis.timing.fabric.topology import Topology, Torus, preset
-from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import INSTANCES, Target, find_target
 from workbench.core.trace import Instruction
 
@@ -27,8 +26,8 @@ Pairs = tuple[tuple[int, int], ...]
 
 def collective_ns(instruction: Instruction, target: Target | str, lnc: int) -> float:
     """The time from when the group's last rank is ready until all have their results."""
-    group = tuple(instruction.attrs["group"])
-    traffic = OPS[instruction.op].traffic
+    group = tuple(instruction.group)
+    traffic = instruction.traits.traffic
     most = _MOST_RANKS_BY_TRAFFIC.get(traffic, _MOST_RANKS)
     if len(group) > most or max(group) >= _MOST_RANKS:
         raise ValueError(
@@ -39,7 +38,7 @@ def collective_ns(instruction: Instruction, target: Target | str, lnc: int) -> f
     nbytes = sum(region.nbytes for region in regions)
     if regions[0].buffer.space != "shared_hbm":
         nbytes *= lnc  # each core of a rank sends its own tensor, over the same links
-    pairs = tuple((source, to) for source, to in instruction.attrs.get("pairs", ()))
+    pairs = tuple((source, to) for source, to in instruction.pairs)
     return _simulate(traffic, group, pairs, nbytes, find_target(target), lnc)
 
 

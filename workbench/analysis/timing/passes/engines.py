@@ -41,12 +41,11 @@ def may_move(instruction: Instruction) -> bool:
     """Whether the kernel left the engine open, and Scalar could do it as well as Vector."""
     if instruction.op not in _EITHER_ENGINE:
         return False
-    attrs = instruction.attrs
-    if instruction.engine != "vector" or attrs.get("engine") != "unknown":
+    if instruction.engine != "vector" or instruction.asked_engine != "unknown":
         return False
     regions = instruction.reads + instruction.writes
     floats = all("float" in region.dtype and not region.indirect for region in regions)
-    return floats and attrs.get("ops", ()) in _AFFINE
+    return floats and instruction.operators in _AFFINE
 
 
 def _rough_cycles(instruction: Instruction, target: Target) -> float:

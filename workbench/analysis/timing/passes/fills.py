@@ -40,7 +40,7 @@ def fold_zeroing(program: Program, target: Target) -> Program:
         position
         for position, (fill, following) in enumerate(pairwise(program.trace))
         if position in fills
-        and fill.attrs.get("zero")
+        and fill.fills_zero
         and OPS[following.op].kind == "matmul"
         and following.writes[0].buffer is fill.writes[0].buffer
     }

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
 from workbench.analysis.timing.costs.instructions import tasks_of
 from workbench.analysis.timing.passes import compiled
 from workbench.analysis.timing.schedule.allocation import Allocator, Stay
 from workbench.analysis.timing.schedule.graph import DATA, ISSUE, JOIN, MEETING, ORDER, Graph, Wait
 from workbench.analysis.timing.schedule.hazards import Place, find_places
-from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import Target
 from workbench.core.trace import Trace
 
@@ -21,7 +18,7 @@ def build_graph(trace: Trace, target: Target) -> tuple[Graph, list[Stay]]:
     program, origins = compiled(trace, target)
     graph = Graph(first_nodes=[-1] * len(trace), last_nodes=[-1] * len(trace))
     allocator = Allocator(target, graph)
-    meetings: dict[Hashable, int] = {}
+    meetings: dict[int, int] = {}
     costs = tasks_of(program, target)
     rows = zip(
         program.instructions, origins, costs, *find_places(program, target, graph), strict=True
@@ -31,14 +28,14 @@ def build_graph(trace: Trace, target: Target) -> tuple[Graph, list[Stay]]:
         for earlier in instruction.after:
             if earlier < origin:  # one on a later instruction could close a cycle
                 waits.append((graph.last_nodes[earlier], DATA))
-        if "sync" in instruction.attrs:
-            waits = _meet(graph, meetings, instruction.attrs["sync"], position, waits)
+        if (meeting := instruction.meeting) is not None:
+            waits = _meet(graph, meetings, meeting, position, waits)
         node = graph.first_nodes[origin] = graph.add(tasks[0], position, waits)
         if len(tasks) > 1:
             node = graph.add(tasks[1], position, [(node, ISSUE)])
         graph.last_nodes[origin] = node
         # Only an unchanged input has no place.
-        _record(read, written, allocator, position, node, not read and OPS[instruction.op].copies)
+        _record(read, written, allocator, position, node, not read and instruction.traits.copies)
     if program is not trace:
         graph.positions = [origins[position] for position in graph.positions]
         for dropped in sorted(set(range(len(trace))).difference(origins)):
@@ -86,13 +83,13 @@ def _memory_waits(
 
 
 def _meet(
-    graph: Graph, meetings: dict[Hashable, int], sync: Hashable, position: int, waits: list[Wait]
+    graph: Graph, meetings: dict[int, int], meeting: int, position: int, waits: list[Wait]
 ) -> list[Wait]:
-    """Instructions with one `sync` start when all of them are ready."""
-    if sync not in meetings:
-        meetings[sync] = graph.add(JOIN, position, [])
-    graph.waits[meetings[sync]] += waits
-    return [(meetings[sync], MEETING)]
+    """Instructions with one `meeting` start when all of them are ready."""
+    if meeting not in meetings:
+        meetings[meeting] = graph.add(JOIN, position, [])
+    graph.waits[meetings[meeting]] += waits
+    return [(meetings[meeting], MEETING)]
 
 
 def _record(

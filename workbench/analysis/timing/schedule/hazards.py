@@ -14,7 +14,6 @@ from workbench.analysis.timing.schedule.overlaps import (
     byte_axes,
     neighbours,
 )
-from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import Target
 from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region, Trace
 
@@ -127,8 +126,8 @@ def _slot(tile: Buffer) -> Hashable:
 
 def _also_written(instruction: Instruction, trace: Trace) -> tuple[Region, ...]:
     """A barrier counts as writing its tensor: the other core's data arrives with it."""
-    if OPS[instruction.op].kind == "barrier":
-        buffer = trace.buffers[instruction.attrs["buffer"]]
+    if instruction.traits.kind == "barrier":
+        buffer = trace.buffers[instruction.barrier_buffer]
         return (Region(buffer, "uint8", 1, (buffer.nbytes,), (1,), 0),)
     return ()
 

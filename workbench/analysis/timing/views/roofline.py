@@ -9,7 +9,6 @@ from typing import NamedTuple
 from workbench.analysis.timing.costs.compute import FLOATS_OF_16_BITS, matmul_flops, matmul_passes
 from workbench.analysis.timing.schedule.schedules import Schedule
 from workbench.core import text
-from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import PARTITIONS, Target
 from workbench.core.showable import Showable
 from workbench.core.trace import Instruction
@@ -56,7 +55,7 @@ def roofline(schedule: Schedule, hbm_bytes: int) -> Roofline:
     matmuls = [i for i in schedule.trace if i.engine == "tensor"]
     others = [i for i in schedule.trace if i.engine in ("vector", "scalar", "gpsimd") and i.writes]
     flops = sum(map(matmul_flops, matmuls))
-    elements = sum(max(region.size for region in i.reads + i.writes) for i in others)
+    elements = sum(max(region.size for region in i.regions) for i in others)
     works = []
     for kind, amount, peak in (
         ("matmul FLOPs", flops, flops and flops / sum(_least_ns(i, target) for i in matmuls)),
@@ -70,8 +69,8 @@ def roofline(schedule: Schedule, hbm_bytes: int) -> Roofline:
 
 def _least_ns(matmul: Instruction, target: Target) -> float:
     """Its time if it filled the array: a multiply and an add per cell, cycle and packed row."""
-    packed = OPS[matmul.op].values_per_element
-    packed *= 2 if matmul.attrs.get("perf_mode") == "double_row" else 1
+    packed = matmul.traits.values_per_element
+    packed *= 2 if matmul.perf_mode == "double_row" else 1
     flops_per_ns = 2 * PARTITIONS**2 * packed * target.tensor_ghz / matmul_passes(matmul, target)
     return matmul_flops(matmul) / flops_per_ns
 
