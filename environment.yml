@@ -15,9 +15,11 @@ dependencies:
   - markupsafe>=2.1
   - matplotlib-base>=3.8
   - ml_dtypes>=0.5
+  - msgspec>=0.19
   - nbconvert>=7.16
   - nbformat>=5.9
   - numpy>=2.0
+  - packaging>=23.0
   - pandas>=2.2
   - papermill>=2.6
   - pyarrow>=15.0

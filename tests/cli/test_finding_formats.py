@@ -73,9 +73,11 @@ def test_sarif_goes_to_a_file_and_accepted_findings_pass_strict(workbench_exec, 
 def test_lnc_places_its_findings_in_scripts_and_notebooks(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("a.py").write_text(LAUNCHES)
-    cells = [{"cell_type": "code", "source": "%env NEURON_CC_FLAGS=--lnc=two"}]
-    cells += [{"cell_type": "code", "source": "my_kernel[3](x)"}]
-    Path("b.ipynb").write_text(json.dumps({"cells": cells}), "utf-8-sig")
+    cells = [{"cell_type": "code", "metadata": {}, "source": "%env NEURON_CC_FLAGS=--lnc=two"}]
+    cells += [{"cell_type": "code", "metadata": {}, "source": "my_kernel[3](x)"}]
+    Path("b.ipynb").write_text(
+        json.dumps({"nbformat": 4, "metadata": {}, "cells": cells}), "utf-8-sig"
+    )
     assert main(["lnc", "--target", "trn2", "--format", "sarif", "."]) == 1
     results = sarif_results(capsys.readouterr().out)
     assert [(r["ruleId"], *place(*r["locations"]), bool(r["suppressions"])) for r in results] == [

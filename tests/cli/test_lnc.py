@@ -34,8 +34,12 @@ def lnc(tmp_path, monkeypatch, capsys):
 
 
 def notebook(*cells):
-    code = [{"cell_type": "code", "source": cell.splitlines(keepends=True)} for cell in cells]
-    return json.dumps({"cells": [{"cell_type": "markdown", "source": "k[1](x)"}, *code]})
+    code = [
+        {"cell_type": "code", "metadata": {}, "source": cell.splitlines(keepends=True)}
+        for cell in cells
+    ]
+    cells = [{"cell_type": "markdown", "metadata": {}, "source": "k[1](x)"}, *code]
+    return json.dumps({"nbformat": 4, "metadata": {}, "cells": cells})
 
 
 def test_the_exit_status_follows_the_verdict(lnc, monkeypatch):

@@ -75,8 +75,10 @@ def test_a_current_kernel_has_nothing_to_port(tmp_path, capsys):
 
 def test_a_notebooks_cells_share_their_imports(tmp_path, capsys):
     sources = ["%matplotlib inline\nimport neuronxcc.nki.language as nl", "def (", "\nnl.arange(4)"]
-    cells = [{"cell_type": "code", "source": source} for source in sources]
-    (notebook := tmp_path / "old.ipynb").write_text(json.dumps({"cells": cells}))
+    cells = [{"cell_type": "code", "metadata": {}, "source": source} for source in sources]
+    (notebook := tmp_path / "old.ipynb").write_text(
+        json.dumps({"nbformat": 4, "metadata": {}, "cells": cells})
+    )
     status, printed = port(capsys, notebook)
     assert status == 2 and "1 cell could not be read" in printed.out
     assert "old.ipynb cell 3:2: nl.arange" in printed.out and "cell 2" in printed.err

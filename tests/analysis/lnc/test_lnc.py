@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 import workbench as wb
-from workbench.analysis.lnc.compiler_flags import with_lnc
+from workbench.core.platform.environment import with_lnc
 
 VARIABLE, FLAGS = "NEURON_LOGICAL_NC_CONFIG", "NEURON_CC_FLAGS"
 

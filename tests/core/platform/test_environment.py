@@ -34,9 +34,10 @@ def test_a_bad_target_names_its_origin(monkeypatch):
     ("flags", "disabled"),
     [("", False), ("--disable-dge", True), ("--disable-dge -O1", True), ("--disable-dgex", False)],
 )
-def test_a_flag_without_a_value(monkeypatch, flags, disabled):
-    monkeypatch.setenv("NEURON_CC_FLAGS", flags)
-    assert (environment.compiler_flag("--disable-dge") == "") is disabled
+def test_a_flag_without_a_value(flags, disabled):
+    assert (
+        environment.split_flags(flags, "--disable-dge")[0] == [("--disable-dge", "")]
+    ) is disabled
 
 
 def test_every_variable_is_on_the_manuals_page():

@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from workbench.analysis.lnc.compiler_flags import split_flags, with_lnc
 from workbench.core.arguments import integer, one_of
 from workbench.core.findings import Finding, Findings
 from workbench.core.platform.capabilities import LNC_VARIABLE_SETS_KERNEL
 from workbench.core.platform.environment import FLAGS_VARIABLE as FLAGS
+from workbench.core.platform.environment import LNC_FLAGS, split_flags, variable, with_lnc
 from workbench.core.platform.environment import LNC_VARIABLE as VARIABLE
-from workbench.core.platform.environment import variable
 from workbench.core.platform.installed_sdk import default_nki_version
 from workbench.core.platform.nki_versions import ALL_VERSIONS
 from workbench.core.platform.targets import Target, find_target
@@ -182,7 +181,7 @@ class _Settings:
         self.flags = variable(FLAGS, env) or ""
         self.flags_problem = ""
         try:
-            self.options = split_flags(self.flags)[0]
+            self.options = split_flags(self.flags, *LNC_FLAGS)[0]
         except ValueError as error:
             self.options, self.flags_problem = [], str(error)
 

@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 import ast
-import functools
 import linecache
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from workbench.core.process.frames import warn_the_caller
-from workbench.core.process.user_code import (
-    attributes_used,
-    home_of,
-    is_library,
-    methods_of,
-    plain,
-    values_named,
-)
+from workbench.core.process.user_code import functions_used, methods_of, plain
 from workbench.core.trace import Trace
 
 FunctionNode = ast.FunctionDef | ast.Lambda
@@ -133,9 +125,12 @@ def kernel_definitions(
 ) -> list[Definition]:
     """The kernel, what it names or was passed, then whatever else issued an instruction."""
     sources = Sources(trace.sources)
+    functions: dict[CodeType, FunctionType] = {}
+    for function in functions_used([kernel, *passed]):
+        functions.setdefault(function.__code__, function)  # closures share their definition
     found = [
         Definition(function.__code__.co_filename, node, function is plain(kernel), function)
-        for function in _reachable([kernel, *passed])
+        for function in functions.values()
         if isinstance(node := sources.of_function(function), ast.FunctionDef)
     ]
     # A helper that was looked up in a table is named nowhere, but its instructions show it.
@@ -144,24 +139,3 @@ def kernel_definitions(
         if not known and isinstance(node := sources.around(file, line), ast.FunctionDef):
             found.append(Definition(file, node, False))
     return found
-
-
-def _reachable(pending: list[Any]) -> Iterator[FunctionType]:
-    """The user's functions by their names, and methods by the attribute names in use."""
-    library = functools.cache(is_library)
-    seen: set[CodeType] = set()
-    classes: dict[type, None] = {}
-    attributes = {"__init__", "__post_init__"}
-    while pending:
-        count = len(seen), len(classes)
-        for value in map(plain, pending):  # which grows as it is walked
-            if not isinstance(value, FunctionType):
-                bases = (value if isinstance(value, type) else type(value)).__mro__
-                classes.update((base, None) for base in bases if not library(home_of(base)))
-            elif not library(home_of(value)) and value.__code__ not in seen:
-                seen.add(value.__code__)
-                yield value
-                attributes |= attributes_used(value)
-                pending += [*values_named(value), *filter(callable, value.__defaults__ or ())]
-        members = (m for owner in classes for name, m in vars(owner).items() if name in attributes)
-        pending = list(members) if count != (len(seen), len(classes)) else []

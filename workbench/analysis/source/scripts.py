@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import ast
 import importlib.util
-import json
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 # Cell magics whose body is not Python. Any other's is tried as Python.
 _OTHER_LANGUAGES = {"bash", "sh", "script", "html", "js", "javascript", "latex", "markdown", "svg"}
@@ -51,18 +50,17 @@ def _read_source(path: Path) -> str:
 
 def _code_cells(path: Path, text: str) -> list[tuple[int, str]]:
     """Each code cell with its number, which counts cells of all kinds from 1."""
+    import nbformat  # late, as it takes long to import
+
     try:
-        notebook: Any = json.loads(text)
-        cells = notebook["cells"] if "cells" in notebook else notebook["worksheets"][0]["cells"]
-        return [
-            (number, "".join(cell.get("source") or cell.get("input") or ""))
-            for number, cell in enumerate(cells, 1)
-            if cell["cell_type"] == "code"
-        ]
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path} is not a notebook: its JSON is broken ({error})") from None
-    except (LookupError, TypeError, AttributeError):
-        raise ValueError(f"{path} is not a notebook: it has no list of cells") from None
+        # Not `nbformat.reads`, which logs every departure from the schema.
+        cells = enumerate(nbformat.convert(nbformat.reader.reads(text), 4).cells, 1)
+        return [(number, cell.source) for number, cell in cells if cell.cell_type == "code"]
+    except nbformat.reader.NotJSONError as error:
+        problem = f"its JSON is broken ({error.__cause__})"
+    except (nbformat.ValidationError, ValueError, TypeError, AttributeError) as error:
+        problem = f"it has no list of cells that Jupyter can read ({error})"
+    raise ValueError(f"{path} is not a notebook: {problem}")
 
 
 def _parse(place: str, code: str) -> Piece:

@@ -41,7 +41,7 @@ def stub_files(modules: Mapping[str, types.ModuleType], tensor_type: type) -> di
     for name, body in bodies.items():
         own = vars(modules[name])
         classes = [
-            f"from {package}._classes import {label}" + f" as {label}" * (own.get(label) is kind)
+            f"from {package}._classes import {label}" + (f" as {label}" if label in own else "")
             for kind, label in writer.classes.items()
             if own.get(label, kind) is kind
         ]
@@ -151,7 +151,7 @@ class _StubWriter:
             return _PLAIN.get(kind, "Any")
         if kind not in self.classes:
             taken = kind.__name__ in self.classes.values()
-            self.classes[kind] = kind.__name__ + f"_{len(self.classes)}" * taken
+            self.classes[kind] = f"{kind.__name__}_{len(self.classes)}" if taken else kind.__name__
         return self.classes[kind]
 
 

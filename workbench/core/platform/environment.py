@@ -5,6 +5,8 @@ Where a function takes `env`, that stands in for `os.environ`.
 
 from __future__ import annotations
 
+import argparse
+import functools
 import glob
 import os
 import shlex
@@ -18,6 +20,7 @@ from workbench.core.platform.targets import GIB, Target, find_target
 TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
 LNC_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
 FLAGS_VARIABLE = "NEURON_CC_FLAGS"
+LNC_FLAGS = ("--lnc", "-lnc", "--logical-nc-config", "--logical_nc_config")
 MAX_INSTRUCTIONS_VARIABLE = "WORKBENCH_MAX_INSTRUCTIONS"
 MAX_BYTES_VARIABLE = "WORKBENCH_MAX_BYTES"
 MAX_PYTHON_SECONDS_VARIABLE = "WORKBENCH_MAX_PYTHON_SECONDS"
@@ -68,7 +71,7 @@ def max_python_seconds() -> int:
     return _limit(MAX_PYTHON_SECONDS_VARIABLE, 10)
 
 
-def flag_words(flags: str) -> list[str]:
+def _flag_words(flags: str) -> list[str]:
     """A value of NEURON_CC_FLAGS as a shell splits it. Raises ValueError at an unclosed quote."""
     text = flags.replace("\\\r\n", " ").replace("\\\n", " ").strip()
     try:
@@ -79,18 +82,32 @@ def flag_words(flags: str) -> list[str]:
         raise ValueError(f"{FLAGS_VARIABLE} is {flags!r}, which has {str(error).lower()}") from None
 
 
-def compiler_flag(name: str) -> str | None:
-    """The last value of a flag such as `--target`: empty if it has none, None if it is absent."""
-    words, value = compiler_flags(), None
-    for word, following in zip(words, [*words[1:], "-"], strict=False):
-        flag, equals, joined = word.partition("=")
-        if flag == name:
-            value = joined if equals or following.startswith("-") else following
-    return value
+class Flag(NamedTuple):
+    name: str
+    value: str  # empty if it has none
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.value}" if self.value else self.name
+
+
+def split_flags(flags: str, *names: str) -> tuple[list[Flag], list[str]]:
+    """Each flag that has one of these names, in order, and all other words."""
+    parser = argparse.ArgumentParser(FLAGS_VARIABLE, add_help=False, allow_abbrev=False)
+    for name in names:
+        flag = functools.partial(Flag, name)
+        parser.add_argument(name, dest="all", action="append", nargs="?", type=flag, const=flag(""))
+    found, others = parser.parse_known_args([word for word in _flag_words(flags) if word != "="])
+    return found.all or [], others
+
+
+def with_lnc(flags: str, lnc: int | None) -> str:
+    """`flags` with one LNC flag in place of any that it had, or with none for None."""
+    others = split_flags(flags, *LNC_FLAGS)[1]
+    return shlex.join(others if lnc is None else [*others, f"--lnc={lnc}"])
 
 
 def compiler_flags() -> tuple[str, ...]:
-    return tuple(flag_words(variable(FLAGS_VARIABLE) or ""))
+    return tuple(_flag_words(variable(FLAGS_VARIABLE) or ""))
 
 
 class Devices(NamedTuple):
@@ -110,10 +127,15 @@ def find_devices() -> Devices:
     return Devices(chips, None)
 
 
+def _target_flag() -> str | None:
+    flags = variable(FLAGS_VARIABLE)
+    return dict(split_flags(flags, "--target")[0]).get("--target") if flags else None
+
+
 def default_target_with_origin() -> tuple[Target, str]:
     if name := variable(TARGET_VARIABLE):
         origin = TARGET_VARIABLE
-    elif name := compiler_flag("--target"):
+    elif name := _target_flag():
         origin = f"--target in {FLAGS_VARIABLE}"
     elif name := find_devices().target:
         origin = "the chip present"

@@ -6,7 +6,6 @@ import functools
 import glob
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +13,8 @@ import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
 
 from workbench.core.arguments import one_of
 from workbench.core.platform.environment import Environment, find_devices, variable
@@ -28,8 +29,8 @@ TOOLS_FOLDER = "/opt/aws/neuron/bin"
 LIBRARY_FOLDER = "/opt/aws/neuron/lib"
 COMPILER = "neuronx-cc"
 
-_FIRST_WITH_NRTPY = [0, 7]  # earlier versions of nki conflict with that package
-_LAST_LEGACY_COMPILER = [2, 24]  # of Neuron SDK 2.29
+_FIRST_WITH_NRTPY = (0, 7)  # earlier versions of nki conflict with that package
+_LAST_LEGACY_COMPILER = (2, 24)  # of Neuron SDK 2.29
 
 _PLACEHOLDER = "`nki` is PyPI's placeholder, not AWS's package, and raises as it is imported"
 _ABSENT = "AWS's `nki` is not installed"
@@ -76,13 +77,13 @@ class Sdk:
 
     @property
     def needs_nrtpy(self) -> bool:
-        return _numbers(self.version) >= _FIRST_WITH_NRTPY
+        return _release(self.version) >= _FIRST_WITH_NRTPY
 
     def problem_with(self, nki_version: str | None) -> str:
         """Why it cannot run kernels of the legacy API, or else of `nki`. Empty if it can."""
         if nki_version != LEGACY:
             return self.problem
-        release = _numbers(self.compiler_version)[:2]
+        release = _release(self.compiler_version)[:2]
         if not release or self.compiler_version.endswith("+emulator"):
             return f"AWS's {COMPILER}, which holds `neuronxcc.nki`, is not installed"
         if release > _LAST_LEGACY_COMPILER:
@@ -186,11 +187,11 @@ def _own_environment_has_the_compiler() -> bool:
     return bool(_installed_versions(Path(sysconfig.get_path("purelib")))[2])
 
 
-def _installed_versions(packages: Path) -> list[list[int]]:
+def _installed_versions(packages: Path) -> list[tuple[int, ...]]:
     """Of nki, nrtpy and the compiler. Each is empty if that package is absent."""
     return [
-        max((_numbers(info.name) for info in packages.glob(f"{name}-*.dist-info")), default=[])
-        for name in ("nki", "nrtpy", "neuronx_cc")
+        max((_release(info.stem.partition("-")[2]) for info in packages.glob(folder)), default=())
+        for folder in ("nki-*.dist-info", "nrtpy-*.dist-info", "neuronx_cc-*.dist-info")
     ]
 
 
@@ -225,10 +226,14 @@ def _problem(version: str, error: str) -> str:
         return _ABSENT
     if error:
         return f"`import nki` fails ({error})"
-    if [] < _numbers(version) < _numbers(NKI_VERSIONS[0]):
+    if () < _release(version) < _release(NKI_VERSIONS[0]):
         return f"NKI {version} is older than {NKI_VERSIONS[0]} (Neuron SDK 2.29)"
     return ""
 
 
-def _numbers(text: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", text)]
+def _release(version: str) -> tuple[int, ...]:
+    """Its release's numbers. There are none if the version is missing or unknown."""
+    try:
+        return Version(version).release
+    except InvalidVersion:
+        return ()

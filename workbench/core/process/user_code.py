@@ -1,4 +1,7 @@
-"""What a function reaches, by its bytecode, and which of that is the user's own code."""
+"""Which code is the user's own, and what each function of it uses, by its bytecode.
+
+Whatever checks, ships, copies or fingerprints a kernel learns here what belongs to it.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,13 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 NKI_PACKAGES = ("nki", "neuronxcc")
-_ALWAYS_LIBRARIES = sys.stdlib_module_names | {*NKI_PACKAGES, "numpy", "ml_dtypes", "torch", "jax"}
+ALWAYS_LIBRARIES = sys.stdlib_module_names | {*NKI_PACKAGES, "numpy", "ml_dtypes", "torch", "jax"}
 _OWN_KERNELS = (
     "workbench.kernels",
     "workbench.studies.validation",
@@ -42,7 +45,7 @@ def is_library(module: str) -> bool:
     package = package_of(module)
     if package == "workbench":
         return not module.startswith(_OWN_KERNELS)
-    if package in _ALWAYS_LIBRARIES:
+    if package in ALWAYS_LIBRARIES:
         return True
     folders = PurePath(getattr(sys.modules.get(package), "__file__", None) or "").parts
     if package == "__main__" or not {"site-packages", "dist-packages"}.intersection(folders):
@@ -89,18 +92,27 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
             yield from codes_in(constant)
 
 
-def bytecode_of(function: FunctionType) -> list[dis.Instruction]:
-    steps = (step for code in codes_in(function.__code__) for step in dis.get_instructions(code))
-    return [step for step in steps if step.opname != "EXTENDED_ARG"]
+@functools.lru_cache(maxsize=512)  # every launch asks, and disassembly is slow
+def _steps(code: CodeType) -> list[tuple[str, Any]]:
+    steps = (step for part in codes_in(code) for step in dis.get_instructions(part))
+    return [(step.opname, step.argval) for step in steps if step.opname != "EXTENDED_ARG"]
 
 
 def globals_used(function: FunctionType) -> dict[str, Any]:
-    names = (step.argval for step in bytecode_of(function) if step.opname in _LOADS_GLOBAL)
+    names = (name for op, name in _steps(function.__code__) if op in _LOADS_GLOBAL)
     return {name: function.__globals__[name] for name in names if name in function.__globals__}
 
 
 def attributes_used(function: FunctionType) -> set[str]:
-    return {step.argval for step in bytecode_of(function) if step.opname in _LOADS_ATTRIBUTE}
+    return {name for op, name in _steps(function.__code__) if op in _LOADS_ATTRIBUTE}
+
+
+def imports_of(function: FunctionType) -> Iterator[tuple[str, Any, int]]:
+    """The module, the names and the level of each import statement in its body."""
+    steps = _steps(function.__code__)
+    for (_, level), (_, names), (op, module) in zip(steps, steps[1:], steps[2:], strict=False):
+        if op == "IMPORT_NAME":
+            yield module, names, level
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:
@@ -112,17 +124,48 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
 
 
 def values_named(function: FunctionType) -> Iterator[Any]:
-    """The value of each global and enclosing name that it uses, and of each `module.name`."""
+    """The value of each global and enclosing name that it uses, and of each `module.name`.
+
+    NKI's modules stand for their members, some of which both of its APIs share.
+    """
     enclosing, value = closure_of(function), None
-    for step in bytecode_of(function):
-        if step.opname in _LOADS_ATTRIBUTE and isinstance(value, ModuleType):
-            value = vars(value).get(step.argval)
-        elif step.opname in _LOADS_GLOBAL:
-            value = function.__globals__.get(step.argval)
+    for op, name in _steps(function.__code__):
+        if op in _LOADS_ATTRIBUTE and isinstance(value, ModuleType):
+            in_nki, value = package_of(value.__name__) in NKI_PACKAGES, vars(value).get(name)
+            if in_nki and not isinstance(value, ModuleType):
+                value = None
+        elif op in _LOADS_GLOBAL:
+            value = function.__globals__.get(name)
         else:
-            value = enclosing.get(step.argval) if step.opname == "LOAD_DEREF" else None
+            value = enclosing.get(name) if op == "LOAD_DEREF" else None
         if value is not None:
             yield value
+
+
+def functions_used(
+    roots: Iterable[Any], skips: Callable[[str], bool] = is_library
+) -> Iterator[FunctionType]:
+    """Nearest first: functions by their names, and methods by the attribute names in use.
+
+    The walk does not enter a module whose name `skips` accepts.
+    """
+    pending, skips = list(roots), functools.cache(skips)
+    seen: set[FunctionType] = set()
+    classes: dict[type, None] = {}
+    attributes = {"__init__", "__post_init__", "__call__"}
+    while pending:
+        count = len(seen), len(classes)
+        for value in map(plain, pending):  # which grows as it is walked
+            if not isinstance(value, FunctionType):
+                bases = (value if isinstance(value, type) else type(value)).__mro__
+                classes.update((base, None) for base in bases if not skips(home_of(base)))
+            elif not skips(home_of(value)) and value not in seen:
+                seen.add(value)
+                yield value
+                attributes |= attributes_used(value)
+                pending += [*values_named(value), *filter(callable, value.__defaults__ or ())]
+        members = (m for owner in classes for name, m in vars(owner).items() if name in attributes)
+        pending = list(members) if count != (len(seen), len(classes)) else []
 
 
 def fields_of(instance: Any) -> dict[str, Any]:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from workbench.core.platform.nki_versions import LEGACY, NKI_VERSIONS
-from workbench.core.process.user_code import closure_of, codes_in, place_of, plain
+from workbench.core.process.user_code import (
+    ALWAYS_LIBRARIES,
+    functions_used,
+    imports_of,
+    package_of,
+    place_of,
+    values_named,
+)
 from workbench.core.rules import Rule
 from workbench.emulator.frontends.legacy.front_end import LegacyFrontEnd
 from workbench.emulator.frontends.legacy.modules import build_modules
@@ -65,30 +71,13 @@ def version_of(function: Callable[..., Any], nki_version: str | None = None) -> 
 
 def api_of(function: Callable[..., Any]) -> Api | None:
     """The API of the nearest function that names one: the kernel itself, or else a helper."""
-    waiting, seen = deque([function]), set()
-    while waiting:
-        current = plain(waiting.popleft())
-        if type(current) is not FunctionType:
-            current = getattr(type(current), "__call__", None)  # noqa: B004
-        if type(current) is not FunctionType or current in seen:
-            continue
-        seen.add(current)
-        names = {name for code in codes_in(current.__code__) for name in code.co_names}
-        values = list(_values_of(current, names))
-        modules = {name for name in names if "." in name} | set(map(_module_of, values))
+    for current in functions_used([function], lambda home: package_of(home) in ALWAYS_LIBRARIES):
+        modules = set(map(_module_of, values_named(current)))
+        modules.update(module for module, _, _ in imports_of(current))
         for api in APIS:
             if any(map(api.owns, modules)):
                 return api
-        waiting += filter(callable, values)
     return None
-
-
-def _values_of(function: FunctionType, names: set[str]) -> Iterator[Any]:
-    values = [function.__globals__[name] for name in sorted(names & function.__globals__.keys())]
-    for value in (*values, *closure_of(function).values()):
-        yield value
-        if isinstance(value, ModuleType) and not value.__name__.startswith(("nki", "neuronxcc")):
-            yield from (vars(value)[name] for name in sorted(names & vars(value).keys()))
 
 
 def _module_of(value: Any) -> str:

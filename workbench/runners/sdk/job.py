@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from workbench.analysis.lnc.compiler_flags import with_lnc
 from workbench.core.findings import KernelError
 from workbench.core.platform.environment import (
     FLAGS_VARIABLE,
     LNC_VARIABLE,
     TARGET_VARIABLE,
     variable,
+    with_lnc,
 )
 from workbench.core.platform.installed_sdk import Sdk, search_paths
 from workbench.core.platform.nki_versions import LEGACY

@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 
 from workbench.core.process.user_code import (
-    bytecode_of,
     closure_of,
     codes_in,
     fields_of,
     globals_used,
     home_of,
+    imports_of,
     package_of,
     plain,
 )
@@ -148,8 +148,6 @@ def _allowances(function: FunctionType) -> list[str]:
 
 def _imported(function: FunctionType) -> Iterator[ModuleType]:
     """The modules of the import statements in its body."""
-    steps = bytecode_of(function)
-    for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
-        if step.opname == "IMPORT_NAME":
-            with contextlib.suppress(Exception):  # a point that gets that far reports it
-                yield __import__(step.argval, function.__globals__, {}, names.argval, level.argval)
+    for module, names, level in imports_of(function):
+        with contextlib.suppress(Exception):  # a point that gets that far reports it
+            yield __import__(module, function.__globals__, {}, names, level)

@@ -84,7 +84,7 @@ class Sweep(Showable):
         first = [f"ruled out first: {point}: {why}" for point, why in ruled_out(self)[:1]]
         tied = [point for point, _ in ties(self)]
         if tied:
-            more = f"; and {len(tied) - _TIES_IN_TEXT:,} more" * (len(tied) > _TIES_IN_TEXT)
+            more = f"; and {len(tied) - _TIES_IN_TEXT:,} more" if tied[_TIES_IN_TEXT:] else ""
             best.append(f"too close for the model to tell: {'; '.join(tied[:_TIES_IN_TEXT])}{more}")
         return "\n".join([f"sweep of {self.kernel}, {counts(self.table)}", *best, *first])
 
