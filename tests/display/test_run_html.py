@@ -3,7 +3,6 @@ import html
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +11,8 @@ import workbench as wb
 from tests.analysis.timing.small import streamed
 from tests.small_kernels import count_up, double, ramp
 from workbench.core.findings import Findings
+from workbench.core.showable import Card, Facts, Listing, Table, Unprinted, badge, to_html
 from workbench.core.text import duration
-from workbench.display.cards import registered
-from workbench.display.cards.listing import listing
 from workbench.display.cards.markup import tint
 from workbench.runners.run import Measurement
 
@@ -54,7 +52,7 @@ def test_a_timeline_s_card_has_its_range_floor_gains_and_idle_engines():
     text = words(timeline._repr_html_())
     assert f"likely range {timeline.range_ns}" in text
     assert f"floor {duration(timeline.floor_ns)}" in text
-    assert f"saves {duration(timeline.advice[0].gain_ns)}" in text
+    assert f"Saves {duration(timeline.advice[0].gain_ns)}" in text
     assert words(timeline.idle._repr_html_()) in text
     assert "needs data from DMA" in words(timeline.idle._repr_html_())
 
@@ -87,7 +85,7 @@ def test_long_lists_are_cut_with_errors_first():
     [(1, "> 1 a 2 b 3 c"), (3, "2 b > 3 c 4 d"), (4, "2 b 3 c > 4 d"), (0, ""), (5, "")],
 )
 def test_a_listing_stays_within_the_file(line, expected):
-    assert words(listing("a\nb\f\nc\nd\n", line, "info", around=1)) == expected
+    assert words(to_html(Card("", Listing("a\nb\f\nc\nd\n", line, "info", around=1)))) == expected
 
 
 def test_cards_and_help_load_no_heavy_library():
@@ -111,8 +109,22 @@ def test_a_torch_output_of_any_dtype_converts_to_an_array():
     assert np.asarray(run).dtype.name == "bfloat16"
 
 
-def test_importing_the_workbench_registers_every_card():
-    cards = Path(wb.__file__).parent / "display/cards"
-    registering = [file.stem for file in cards.glob("*.py") if ".register" in file.read_text()]
-    assert "timeline" in registering
-    assert set(registering) <= set(vars(registered))
+def test_one_description_gives_the_text_and_the_html():
+    card = Card(
+        "<title>",
+        Facts({"a": (badge("one", "good"), Unprinted(" more")), "b": None}),
+        Table(["name", "n"], [["x", 10], ["y", 2]], right=[1]),
+        Listing("first\nsecond\n", 2),
+        Card("folded", "inside"),
+        note="note",
+    )
+    assert str(card) == "<title> note\na: one\nname   n\nx     10\ny      2"
+    assert (
+        words(to_html(card)) == "<title> note a one more name n x 10 y 2 > 2 second folded inside"
+    )
+
+
+def test_printing_a_timeline_works_out_none_of_its_folded_views():
+    timeline = wb.run(double, ramp()).timeline
+    assert "modelled" in repr(timeline) and "idle" not in vars(timeline)
+    assert "idle" in timeline._repr_html_() and "idle" in vars(timeline)

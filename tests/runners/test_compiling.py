@@ -7,7 +7,6 @@ import pytest
 
 import workbench as wb
 from tests.standins.kernels import X, increment_in_place, scale
-from workbench.display.cards import compiling as _cards  # noqa: F401
 
 
 @pytest.fixture

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Showable
 from workbench.core.text import counted
 
 ERROR = "error"
@@ -80,9 +80,31 @@ class Finding(Placed, Showable):
         place = f"{short_place(self.file, self.line)}: " if self.file else ""
         return place + self.summary
 
+    def _card(self) -> Card:
+        return Findings([self])._card()
+
 
 class Findings(list[Finding], Showable):
     """A list of findings that shows as a card in a notebook."""
+
+    def _card(self) -> Card:
+        return Card(count_findings(self), FindingList(self), tone=tone_of(self))
+
+
+@dataclass(frozen=True)
+class FindingList:
+    """Findings as a part of a card. Without `sources`, their files are read when it is drawn."""
+
+    findings: Sequence[Finding]
+    sources: Mapping[str, str] | None = None
+
+    def __str__(self) -> str:
+        return "\n".join(map(repr, self.findings))
+
+
+def tone_of(findings: Sequence[Finding]) -> str:
+    severities = {finding.severity for finding in findings if not finding.accepted}
+    return "error" if ERROR in severities else "warning" if severities else "good"
 
 
 def fold(findings: Iterable[Finding]) -> Findings:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, NamedTuple, cast, overload
@@ -13,12 +14,13 @@ import numpy as np
 
 from workbench.core.findings import Finding, Placed, Stack, short_place
 from workbench.core.platform.ops import OPS, Op
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Facts, Showable, Table, quiet
 from workbench.core.values.dtypes import as_dtype
 
 ON_CHIP = ("sbuf", "psum")
 
 _LONGEST_CALL = 12  # in lines
+_MOST_SHOWN = 40  # instructions
 
 # What stands in an instruction's `attrs` for an operand that is not a constant.
 TENSOR = "<tensor>"
@@ -271,8 +273,33 @@ class Trace(Sequence[Instruction], Showable):
     def __getitem__(self, position: int | slice) -> Instruction | list[Instruction]:
         return self.instructions[position]
 
+    def _by_engine(self) -> str:
+        engines = Counter(instruction.engine for instruction in self).most_common()
+        return ", ".join(f"{count:,} {engine}" for engine, count in engines) or "none"
+
     def __repr__(self) -> str:
         return f"Trace of {self.kernel} on {self.target}: {len(self):,} instructions"
+
+    def _card(self) -> Card:
+        rows = [
+            (
+                position,
+                instruction.engine,
+                instruction.op,
+                ", ".join(f"{r.dtype}{list(r.shape)}" for r in instruction.writes),
+                quiet(short_place(instruction.file, instruction.line)),
+                self.source_line(instruction.file, instruction.line),
+            )
+            for position, instruction in enumerate(self[:_MOST_SHOWN])
+        ]
+        header = ("", "engine", "instruction", "writes", "at", "source")
+        which = "instructions" if len(rows) == len(self) else f"first {len(rows)} of {len(self):,}"
+        return Card(
+            f"Trace of {self.kernel}",
+            Facts({"instructions": self._by_engine(), "buffers": f"{len(self.buffers):,}"}),
+            Card(which, Table(header, rows, right=[0], code=(2, 3, 5))) if rows else None,
+            note=f"on {self.target}, LNC {self.lnc}",
+        )
 
     def source_line(self, file: str, line: int) -> str:
         """The line's text, with the rest of a call that goes on over further lines."""

@@ -13,8 +13,9 @@ from workbench.analysis.timing.fabric import algorithms
 from workbench.analysis.timing.fabric.network import Network
 from workbench.analysis.timing.fabric.parts import DEFAULT_SLOTS, TIERS, Tier
 from workbench.analysis.timing.fabric.topology import Hop, Topology, Torus, preset
+from workbench.core import text
 from workbench.core.arguments import integer, one_of
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Facts, Showable
 from workbench.core.values.arrays import Spec
 from workbench.core.values.dtypes import as_dtype
 from workbench.operations.inputs import is_float, read_operand
@@ -48,6 +49,17 @@ class AllReduce(Showable):
             f"{self.algorithm} all-reduce of {self.payload_bytes:,} bytes on {self.topology}, "
             f"slots in {self.buffer}: {self.total_ns:,.1f} ns modelled, {self.messages:,} messages"
         )
+
+    def _card(self) -> Card:
+        summary = {
+            "time": f"{text.duration(self.total_ns)} modelled",
+            "payload": f"{text.size(self.payload_bytes)} a rank, {len(self.outputs):,} ranks",
+            "slots in": str(self.buffer),
+            "messages": f"{self.messages:,}",
+            "all waits for links": f"{text.duration(self.queued_ns)} modelled",
+            "all waits for credits": f"{text.duration(self.stalled_ns)} modelled",
+        }
+        return Card(f"{self.algorithm} all-reduce", Facts(summary), note=repr(self.topology))
 
 
 def all_reduce(

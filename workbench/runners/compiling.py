@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from workbench.core import text
-from workbench.core.findings import ERROR, Finding, Findings, KernelError
+from workbench.core.findings import ERROR, Finding, FindingList, Findings, KernelError
 from workbench.core.platform.environment import MAX_BYTES_VARIABLE, find_devices, max_bytes
 from workbench.core.platform.installed_sdk import COMPILER, require_sdk
 from workbench.core.platform.nki_versions import LEGACY
 from workbench.core.process.user_code import kernel_name
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Facts, Showable
 from workbench.core.values.arrays import PerRank, Spec
 from workbench.core.values.dtypes import as_dtype
 from workbench.core.values.nested import leaves, map_leaves
@@ -59,17 +59,16 @@ class CompileReport(Showable):
         outcome = "compiles" if self.ok else "does not compile"
         return f"{outcome} for {self.target}, LNC {self.lnc}"
 
-    def facts(self) -> dict[str, str]:
-        facts = {}
-        if self.estimate_ns is not None:
-            facts["compiler's estimate"] = text.duration(self.estimate_ns)
-        if self.opcodes:
-            facts["opcodes"] = ", ".join(f"{n:,} {name}" for name, n in self.opcodes.items())
-        return facts
-
-    def __repr__(self) -> str:
-        facts = (f"{name}: {value}" for name, value in self.facts().items())
-        return "\n".join([f"{self.kernel} {self.verdict}", *facts, *map(repr, self.findings)])
+    def _card(self) -> Card:
+        estimate = None if self.estimate_ns is None else text.duration(self.estimate_ns)
+        opcodes = ", ".join(f"{count:,} {name}" for name, count in self.opcodes.items())
+        return Card(
+            self.kernel,
+            Facts({"compiler's estimate": estimate, "opcodes": opcodes or None}),
+            FindingList(self.findings),
+            note=self.verdict,
+            tone="good" if self.ok else "error",
+        )
 
 
 def compile(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,8 +10,8 @@ import numpy as np
 
 from workbench.analysis.profiles.profile import Profile
 from workbench.analysis.timing import Timeline, schedule
-from workbench.core.findings import Finding, Findings
-from workbench.core.showable import Showable
+from workbench.core.findings import Finding, FindingList, Findings, count_findings, tone_of
+from workbench.core.showable import Card, Facts, Showable, Unprinted, badge, code, quiet
 from workbench.core.text import duration
 from workbench.core.trace import Trace
 from workbench.core.values.arrays import as_array
@@ -70,28 +69,30 @@ class Run(Showable):
             map_leaves(lambda leaf, _: as_array(leaf), self.output), dtype=dtype, copy=copy
         )
 
-    def __repr__(self) -> str:
-        lines = [
-            f"{self.kernel} on {self.runner} ({self.target}, LNC {self.lnc})",
-            f"output: {describe(self.output)}",
-        ]
-        if self.trace is not None:
-            lines.append(f"instructions: {count_by_engine(self.trace)}")
-        if self.timeline is not None and self.trace:
-            total, bottleneck = duration(self.timeline.total_ns), self.timeline.bottleneck
-            lines.append(f"latency: {total} modelled, bottleneck {bottleneck}")
-        if self.measured is not None:
-            lines.append(repr(self.measured))
-        if self.findings:
-            lines.extend(map(repr, self.findings))
-        else:
-            lines.append("not checked" if self.trace is None else "no findings")
-        return "\n".join(lines)
+    def _card(self) -> Card:
+        trace, checked = self.trace, self.trace is not None or bool(self.findings)
+        tone = tone_of(self.findings) if checked else ""
+        checks = badge(count_findings(self.findings) if checked else "not checked", tone)
+        summary = {
+            "output": code(describe(self.output)),
+            "instructions": None if trace is None else trace._by_engine(),
+            "latency": _latency(self.timeline) if trace and self.timeline is not None else None,
+            Unprinted("on the device"): self.measured,
+            Unprinted("checks"): Unprinted(checks) if self.findings else checks,
+        }
+        version = Unprinted(f", NKI {self.nki_version}")
+        return Card(
+            self.kernel,
+            Facts(summary),
+            FindingList(self.findings, None if trace is None else trace.sources),
+            note=(f"on {self.runner} ({self.target}, LNC {self.lnc}", version, ")"),
+            tone=tone,
+        )
 
 
-def count_by_engine(trace: Trace) -> str:
-    engines = Counter(instruction.engine for instruction in trace).most_common()
-    return ", ".join(f"{count:,} {engine}" for engine, count in engines) or "none"
+def _latency(timeline: Timeline) -> object:
+    likely = Unprinted(lambda: quiet(f" (likely {' to '.join(map(duration, timeline.range_ns))})"))
+    return f"{duration(timeline.total_ns)} modelled", likely, f", bottleneck {timeline.bottleneck}"
 
 
 def describe(output: Any) -> str:

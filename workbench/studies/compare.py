@@ -9,13 +9,13 @@ from typing import Any
 
 from workbench.core import text
 from workbench.core.findings import Finding, KernelError
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Showable, Table, badge
 from workbench.core.values.comparing import Difference, check_tolerances, first_difference
 from workbench.core.values.nested import arrays_in, copy_arrays
 from workbench.runners.dispatch import is_operation, run, runner_named, settings_for, usable_runners
 from workbench.runners.run import Run
 
-COLUMNS = ("runner", "result", "kernel time", "whole call")
+_TONES = {"equal": "good", "close": "good", "differs": "warning", "failed": "error"}
 
 
 @dataclass(eq=False, repr=False)
@@ -35,13 +35,17 @@ class Comparison(Showable):
         """Whether every runner succeeded, with values that are equal or within tolerance."""
         return not self.differences and not self.failures
 
-    def rows(self) -> list[tuple[str, str, str, str]]:
-        return [
-            (runner, self._outcome(runner), self._latency(runner), f"{text.duration(ns)} measured")
-            for runner, ns in self.wall_ns.items()
-        ]
+    def _card(self) -> Card:
+        rows = []
+        for runner, ns in self.wall_ns.items():
+            outcome = self._outcome(runner)
+            times = self._latency(runner), f"{text.duration(ns)} measured"
+            rows.append((runner, badge(outcome, _TONES.get(outcome, "")), *times))
+        table = Table(("runner", "result", "kernel time", "whole call"), rows)
+        tone = "good" if self.agree else "warning"
+        return Card(self.kernel, table, *self._remarks(), note=f"on {self.target}", tone=tone)
 
-    def remarks(self) -> list[str]:
+    def _remarks(self) -> list[str]:
         remarks = [f"{runner}: {difference}" for runner, difference in self.differences.items()]
         remarks += [f"{runner}: {findings[0]}" for runner, findings in self.failures.items()]
         # Each runner's run has the emulator's findings, so one list serves for all.
@@ -68,10 +72,6 @@ class Comparison(Showable):
         if done and runner == "emulator" and done.timeline is not None:
             return f"{text.duration(done.timeline.total_ns)} modelled"
         return "-"
-
-    def __repr__(self) -> str:
-        table = text.table(COLUMNS, self.rows())
-        return "\n".join([f"{self.kernel} on {self.target}", table, *self.remarks()])
 
 
 def compare(

@@ -222,7 +222,7 @@ def test_idle_and_busy_add_up_and_the_floor_is_below_the_total(options):
 
 def test_the_table_of_idle_times_sums_the_rows_that_it_leaves_out():
     rows = tuple(Idle("vector", 1000.0, "needs data", "k.py", line, "") for line in range(7))
-    assert Idleness(rows).cells()[1][-1] == ["Vector", "3 us", "and 3 more", "", ""]
+    assert repr(Idleness(rows)).split()[-6:] == ["Vector", "3", "us", "and", "3", "more"]
 
 
 def test_the_floor_is_of_the_work_and_not_of_its_order():
@@ -241,8 +241,8 @@ def test_a_wrong_name_gets_a_hint():
 
 def test_a_kernel_without_instructions_has_no_speedup_to_state():
     empty, full = wb.estimate(lambda: None), streamed(512, 512)
-    assert empty.compare(full).title() == "The first issues no instruction"
-    assert full.compare(empty).title() == "The second issues no instruction"
+    assert empty.compare(full)._title() == "The first issues no instruction"
+    assert full.compare(empty)._title() == "The second issues no instruction"
 
 
 def test_a_failed_estimate_restores_the_collector():

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from workbench.core.arguments import integer, one_of
-from workbench.core.findings import Finding, Findings
+from workbench.core.findings import FindingList, Findings
 from workbench.core.platform.capabilities import LNC_VARIABLE_SETS_KERNEL
 from workbench.core.platform.environment import FLAGS_VARIABLE as FLAGS
 from workbench.core.platform.environment import LNC_FLAGS, split_flags, variable, with_lnc
@@ -19,7 +19,7 @@ from workbench.core.platform.installed_sdk import default_nki_version
 from workbench.core.platform.nki_versions import ALL_VERSIONS
 from workbench.core.platform.targets import Target, find_target
 from workbench.core.rules import Rule
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Showable, Table, Unprinted, badge, code, quiet
 
 __all__ = ["LncReport", "check_lnc"]
 
@@ -97,28 +97,26 @@ class LncReport(Showable):
     def __bool__(self) -> bool:
         return self.ok
 
-    def _rows(self) -> list[tuple[str, str, str]]:
-        """Who has a degree, the degree, and where it comes from."""
-        rows = [(launch.call + launch.where, degree) for launch, degree in self.kernels]
-        rows += [("compiler", self.compiler), ("runtime", self.runtime)]
-        return [
-            (who, "?" if value is None else str(value), origin) for who, (value, origin) in rows
+    def _card(self) -> Card:
+        degrees = [(launch.call + launch.where, degree) for launch, degree in self.kernels]
+        degrees += [("compiler", self.compiler), ("runtime", self.runtime)]
+        rows = [
+            ("", who, "?" if value is None else value, f"from {origin}")
+            for who, (value, origin) in degrees
         ]
-
-    def _faults(self) -> list[Finding]:
-        """The findings without the fix, which each of them repeats."""
-        advice = f". {_advice(self.fix)}"
-        return [replace(f, message=f.message.removesuffix(advice)) for f in self.findings]
-
-    def __repr__(self) -> str:
-        rows = self._rows()
-        width = max(len(who) for who, _, _ in rows)
+        advice = f". {_advice(self.fix)}"  # which each finding repeats
+        faults = [replace(f, message=f.message.removesuffix(advice)) for f in self.findings]
         verdict = "ok" if self.ok else ", ".join(dict.fromkeys(f.code for f in self.findings))
-        lines = [f"LNC on {self.target} with NKI {self.nki_version}: {verdict}"]
-        lines += [f"  {who:<{width}}  {value}  from {origin}" for who, value, origin in rows]
-        lines += map(repr, self._faults())
-        lines += [f"fix: {change}" for change in self.fix]
-        return "\n".join(lines + [f"note: {note}" for note in self.notes])
+        return Card(
+            "The LNC degrees agree" if self.ok else "This LNC configuration will not compile",
+            Table(("", "", Unprinted("LNC"), ""), rows, right=[2], code=[1]),
+            FindingList(faults),
+            *((badge("fix", "good", printed="fix:"), " ", code(change)) for change in self.fix),
+            *(quiet("note: ", note) for note in self.notes),
+            note=f"{self.target}, NKI {self.nki_version}",
+            tone="good" if self.ok else "error",
+            headline=f"LNC on {self.target} with NKI {self.nki_version}: {verdict}",
+        )
 
 
 def check_lnc(

@@ -14,11 +14,9 @@ from typing import NamedTuple
 from workbench.analysis.timing.timeline import timeline_of
 from workbench.core import text
 from workbench.core.findings import Line, short_place
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Showable, Table
 
 SHOWN_LINES = 10
-
-Table = tuple[list[str], list[list[str]]]
 
 
 class MeasuredInstruction(NamedTuple):
@@ -110,20 +108,23 @@ class Profile(Showable):
         total = TimePair("total", "", 0, self.total_ns, timeline.total_ns)
         return MeasuredAndModelled(total, tuple(engines), tuple(lines), self.notes)
 
-    def tables(self) -> list[Table]:
+    def _card(self) -> Card:
         totals = {"total": self.total_ns, **self.busy_ns}
         engines = [[name, _spell(ns)] for name, ns in totals.items()]
         lines = [
             [row.label, _spell(row.busy_ns), ", ".join(row.by_engine), row.source[:60]]
             for row in self.by_line
         ]
-        return [
-            (["engine", "measured"], engines),
-            (["line", "measured", "engines", "source"], text.first_rows(lines, SHOWN_LINES)),
-        ]
-
-    def __repr__(self) -> str:
-        return _as_text(self.tables(), self.notes)
+        header = ["line", "measured", "engines", "source"]
+        return Card(
+            "Profile",
+            Table(["engine", "measured"], engines, right=[1]),
+            Table(header, text.first_rows(lines, SHOWN_LINES), right=[1]) if lines else None,
+            *self.notes,
+            note=f"measured on {self.instance_type or 'a device'}",
+            tone="warning" if self.notes else "",
+            headline="",
+        )
 
 
 class TimePair(NamedTuple):
@@ -148,20 +149,20 @@ class MeasuredAndModelled(Showable):
     lines: tuple[TimePair, ...]  # the costliest on the device first
     notes: tuple[str, ...]
 
-    def tables(self) -> list[Table]:
+    def _card(self) -> Card:
         header = ["measured", "modelled", "modelled / measured"]
-        return [
-            (["engine", *header], [pair.cells() for pair in (self.total, *self.engines)]),
-            (["line", *header], text.first_rows([p.cells() for p in self.lines], SHOWN_LINES)),
-        ]
-
-    def __repr__(self) -> str:
-        return _as_text(self.tables(), self.notes)
+        engines = [pair.cells() for pair in (self.total, *self.engines)]
+        lines = text.first_rows([pair.cells() for pair in self.lines], SHOWN_LINES)
+        return Card(
+            "Measured and modelled",
+            Table(["engine", *header], engines, right=(1, 2, 3)),
+            Table(["line", *header], lines, right=(1, 2, 3)) if lines else None,
+            *self.notes,
+            note="busy time",
+            tone="warning" if self.notes else "",
+            headline="",
+        )
 
 
 def _spell(ns: float | None) -> str:
     return "-" if ns is None else text.duration(ns)
-
-
-def _as_text(tables: list[Table], notes: tuple[str, ...]) -> str:
-    return "\n\n".join([*(text.table(header, rows) for header, rows in tables if rows), *notes])

@@ -31,7 +31,7 @@ from workbench.core.findings import Finding, Findings
 from workbench.core.platform.targets import Target
 from workbench.core.process.files import replacing, users_path
 from workbench.core.process.interrupts import brief_interrupts
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Facts, Listing, Meter, Showable, Table, Unprinted, badge
 from workbench.core.trace import Trace
 
 _ALWAYS_LISTED = ("tensor", "vector", "scalar", "gpsimd", "dma")
@@ -214,22 +214,43 @@ class Timeline(Showable):
         changes = "".join(f", if {change}" for change in self._what_ifs)
         return f"{trace.kernel} on {trace.target}, LNC {trace.lnc}{ranks}{changes}"
 
-    def __repr__(self) -> str:
-        rows = [
-            [DISPLAY_NAMES[engine], text.duration(ns), f"{self.utilisation[engine]:.0%}"]
-            for engine, ns in self.busy_ns.items()
-        ]
+    def _card(self) -> Card:
+        total = f"{text.duration(self.total_ns)} modelled"
+        floor = "{}: the model has no faster order of this work"
         read, written = map(text.size, self._hbm_traffic)
-        return "\n".join(
-            [
-                f"{self._title()}: {text.duration(self.total_ns)} modelled",
-                f"range: {self.range_ns}",
-                f"bottleneck: {DISPLAY_NAMES.get(self.bottleneck, self.bottleneck)}",
-                text.table(["engine", "busy", "utilisation"], rows, right=(1, 2)),
-                f"HBM: {read} read, {written} written",
-                *(f"advice: {advice!r}" for advice in self.advice),
-            ]
+        summary = {
+            (Unprinted("likely "), "range"): str(self.range_ns),
+            "floor": Unprinted(lambda: floor.format(text.duration(self.floor_ns))),
+            "bottleneck": DISPLAY_NAMES.get(self.bottleneck, self.bottleneck),
+        }
+        rows = [
+            [DISPLAY_NAMES[engine], text.duration(self.busy_ns[engine]), f"{use:.0%}", Meter(use)]
+            for engine, use in self.utilisation.items()
+        ]
+        return Card(
+            total,
+            Facts(summary),
+            Table(["engine", "busy", "utilisation", ""], rows, right=(1, 2)),
+            Facts({"HBM": f"{read} read, {written} written"}),
+            *map(self._advice_lines, self.advice),
+            Unprinted(self._folded_views),
+            note=self._title(),
+            tone="info",
+            headline=f"{self._title()}: {total}",
         )
+
+    def _advice_lines(self, advice: Advice) -> list[object]:
+        gain = badge(f"saves {advice.gain_ns / self.total_ns:.0%}", "good", printed="advice:")
+        source = self.trace.sources.get(advice.file, "")
+        return [(gain, f" {advice!r}"), Listing(source, advice.line)]
+
+    def _folded_views(self) -> list[Card]:
+        views: list[Showable] = [self.idle, self.critical_path, self.by_line]
+        if any(len(instruction.stack) > 1 for instruction in self.trace):
+            views += [self.by_function, self.by_caller]
+        if any(instruction.stage for instruction in self.trace):
+            views.append(self.by_stage)
+        return [view._card() for view in views]
 
 
 @brief_interrupts()

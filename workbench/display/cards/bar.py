@@ -11,9 +11,10 @@ from workbench.analysis.timing import Timeline
 from workbench.analysis.timing.costs.tasks import DISPLAY_NAMES
 from workbench.analysis.timing.views.waits import link
 from workbench.core.findings import short_place
+from workbench.core.showable import Card, Facts, code, quiet
 from workbench.core.text import duration
 from workbench.core.trace import Trace
-from workbench.display.cards.markup import card, code, facts, join, quiet
+from workbench.display.cards.markup import html
 
 
 def modelled_bar(timeline: Timeline, node: int) -> Markup:
@@ -26,10 +27,10 @@ def modelled_bar(timeline: Timeline, node: int) -> Markup:
     rows = {
         "source": _source(trace, task.instruction.file, task.instruction.line),
         "modelled": _times(task.start_ns, task.end_ns),
-        "why not sooner": join(waited),
+        "why not sooner": tuple(waited),
     }
     title = f"instruction {task.position}: {task.instruction.label}"
-    return card(title, facts(rows), note=DISPLAY_NAMES[task.lane], tone="info")
+    return html(Card(title, Facts(rows), note=DISPLAY_NAMES[task.lane], tone="info"))
 
 
 def measured_bar(instruction: MeasuredInstruction, lead_in_ns: float, trace: Trace) -> Markup:
@@ -41,11 +42,11 @@ def measured_bar(instruction: MeasuredInstruction, lead_in_ns: float, trace: Tra
         "measured": _times(lead_in_ns + instruction.start_ns, lead_in_ns + instruction.end_ns),
     }
     lane = DISPLAY_NAMES.get(instruction.engine, instruction.engine)
-    return card(instruction.opcode, facts(rows), note=lane)
+    return html(Card(instruction.opcode, Facts(rows), note=lane))
 
 
-def _source(trace: Trace, file: str, line: int) -> Markup:
-    return join([quiet(f"{short_place(file, line)} "), code(trace.source_line(file, line))])
+def _source(trace: Trace, file: str, line: int) -> object:
+    return quiet(f"{short_place(file, line)} "), code(trace.source_line(file, line))
 
 
 def _times(start_ns: float, end_ns: float) -> str:

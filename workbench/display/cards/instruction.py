@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from markupsafe import Markup
 
-from workbench.core.findings import Finding, short_place
+from workbench.core.findings import Finding, FindingList, short_place, tone_of
+from workbench.core.showable import Card, Listing, Table, badge, code, quiet
 from workbench.core.trace import Trace
-from workbench.display.cards.listing import callers, listing
-from workbench.display.cards.markup import badge, card, code, join, paragraph, quiet, table
-from workbench.display.cards.run import findings_html, tone_of
+from workbench.display.cards.findings import callers
 from workbench.display.plots.tiles import Cursor, Tile
 
 _VALUES_SHOWN = 4
@@ -33,27 +31,27 @@ def step_card(
     cursor: Cursor,
     findings: Sequence[Finding],
     failure: Finding | None,
-) -> Markup:
+) -> Card:
     """`failure` is what stopped the kernel, if this is the last instruction that it issued."""
     instruction = trace[position]
     where = [
         f"{instruction.engine} engine",
         f"rank {instruction.rank}" if trace.ranks > 1 else None,
         f"core {instruction.core}" if trace.lnc > 1 else None,
-        instruction.stage or None,
+        instruction.stage,
         short_place(instruction.file, instruction.line),
     ]
     source = trace.sources.get(instruction.file, "")
     rows = [_operand(tile, cursor) for tile in tiles]
-    return card(
+    return Card(
         instruction.label,
-        listing(source, instruction.line, "info", around=3),
+        Listing(source, instruction.line, "info", around=3),
         callers(instruction.stack, lambda file: trace.sources.get(file, "")),
-        table(("", "tile", "range", "from", "values"), rows) if rows else None,
-        findings_html([replace(finding, stack=()) for finding in findings], {}),  # shown above
-        failure and paragraph(badge("the kernel went no further", "error")),
-        failure and findings_html([failure], trace.sources),
-        note=join(where, ", "),
+        Table(("", "tile", "range", "from", "values"), rows) if rows else None,
+        FindingList([replace(finding, stack=()) for finding in findings], {}),  # shown above
+        failure and badge("the kernel went no further", "error"),
+        failure and FindingList([failure], trace.sources),
+        note=", ".join(filter(None, where)),
         tone="error" if failure else tone_of(findings) if findings else "info",
     )
 

@@ -1,4 +1,4 @@
-"""The parts of every HTML card. A plain string is always text; only `Markup` is markup.
+"""Draws the parts of a card as HTML. A plain string is always text; only `Markup` is markup.
 
 Colours are inherited or translucent, so that they suit a light or a dark page. Styles are inline,
 as JupyterLab drops style sheets from the outputs of a notebook that has not been trusted yet.
@@ -6,9 +6,13 @@ as JupyterLab drops style sheets from the outputs of a notebook that has not bee
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import textwrap
+from collections.abc import Iterable, Sequence
+from functools import singledispatch
 
 from markupsafe import Markup
+
+from workbench.core.showable import Card, Facts, Listing, Meter, Span, Table, Unprinted, code, quiet
 
 # Okabe and Ito's colours. A tone always comes with words, so it never carries the meaning alone.
 _TONES = {
@@ -18,7 +22,8 @@ _TONES = {
     "error": (213, 94, 0),
     "info": (86, 180, 233),
 }
-MONOSPACE = "font-family:monospace;font-size:12px"
+_MONOSPACE = "font-family:monospace;font-size:12px"
+_LONGEST_UNBROKEN_CELL = 32
 
 
 def tint(tone: str = "", opacity: float = 0.25) -> str:
@@ -27,55 +32,34 @@ def tint(tone: str = "", opacity: float = 0.25) -> str:
     return f"rgba({red},{green},{blue},{opacity})"
 
 
-def join(parts: Iterable[object], separator: str = "") -> Markup:
-    return Markup.escape(separator).join(part for part in parts if part is not None)  # type: ignore[misc]
+@singledispatch
+def html(part: object) -> Markup:
+    return Markup() if part is None else Markup.escape(part)
 
 
 def element(tag: str, style: str, *parts: object) -> Markup:
     opening = Markup('<{} style="{}">').format(tag, style) if style else Markup("<{}>").format(tag)
-    return opening + join(parts) + Markup("</{}>").format(tag)
+    return opening + html(parts) + Markup("</{}>").format(tag)
 
 
-def card(title: object, *parts: object, note: object = "", tone: str = "") -> Markup:
-    """A box with a bold title, a quieter note beside it, and `parts` below."""
-    heading = element("div", "margin-bottom:4px", element("b", "", title), " ", quiet(note))
-    frame = (
-        f"border:1px solid {tint('', 0.4)};border-left:4px solid {tint(tone, 0.9)};"
-        "border-radius:4px;padding:8px 12px;margin:4px 0;max-width:900px;font-size:13px;"
-        "line-height:1.5;overflow:auto"
-    )
-    # The classes keep MathJax from reading a name with two dollar signs as a formula.
-    template = Markup('<div class="tex2jax_ignore mathjax_ignore" style="{}">{}{}</div>')
-    return template.format(frame, heading, join(parts))
+def stacked(parts: Iterable[object]) -> Markup:
+    """One below another. A card among them stays folded until the reader asks for it."""
 
+    def block(part: object) -> Markup:
+        if isinstance(part, Unprinted):
+            return stacked([_revealed(part)])
+        if isinstance(part, Card):
+            summary = element("summary", "cursor:pointer", part.title)
+            return element("details", "margin:4px 0", summary, stacked(part.parts))
+        shown = html(part)
+        return shown and element("div", "margin:4px 0", shown)
 
-def paragraph(*parts: object) -> Markup:
-    return element("div", "margin:4px 0", *parts)
-
-
-def quiet(*parts: object) -> Markup:
-    return element("span", "opacity:0.75", *parts)
-
-
-def code(text: object) -> Markup:
-    return element("span", f"{MONOSPACE};white-space:pre-wrap", text)
+    return Markup().join(map(block, parts))
 
 
 def pre(*parts: object) -> Markup:
-    style = f"{MONOSPACE};white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.5;margin:4px 0"
+    style = f"{_MONOSPACE};white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.5;margin:4px 0"
     return element("div", style, *parts)
-
-
-def badge(text: object, tone: str = "") -> Markup:
-    style = f"background-color:{tint(tone, 0.3)};border-radius:3px;padding:1px 6px;white-space:pre"
-    return element("span", style, text)
-
-
-def bar(fraction: float, tone: str = "info") -> Markup:
-    """A small meter, filled to `fraction`."""
-    width = round(100 * min(max(fraction, 0.0), 1.0))
-    filled = element("div", f"width:{width}px;height:8px;background-color:{tint(tone, 0.9)}")
-    return element("div", f"display:inline-block;width:100px;background-color:{tint()}", filled)
 
 
 def image(png_in_base64: str, description: str) -> Markup:
@@ -83,31 +67,95 @@ def image(png_in_base64: str, description: str) -> Markup:
     return template.format(png_in_base64, description)
 
 
-def details(summary: object, *parts: object) -> Markup:
-    """Parts that stay folded away until the reader asks for them."""
-    return element("details", "margin:4px 0", element("summary", "cursor:pointer", summary), *parts)
+def _revealed(unprinted: Unprinted) -> object:
+    return unprinted.part() if callable(unprinted.part) else unprinted.part
 
 
-def table(
-    header: Sequence[object], rows: Iterable[Sequence[object]], right: Collection[int] = ()
-) -> Markup:
-    """`header` may be empty. `right` holds the positions of the columns of numbers."""
+html.register(Unprinted, lambda unprinted: html(_revealed(unprinted)))
+html.register(tuple, lambda parts: Markup().join(map(html, parts)))
+html.register(list, stacked)
 
-    def row(tag: str, cells: Sequence[object]) -> Markup:
+
+@html.register
+def _card(card: Card) -> Markup:
+    heading = element("div", "", element("b", "", card.title), " ", quiet(card.note))
+    frame = (
+        f"border:1px solid {tint('', 0.4)};border-left:4px solid {tint(card.tone, 0.9)};"
+        "border-radius:4px;padding:8px 12px;margin:4px 0;max-width:900px;font-size:13px;"
+        "line-height:1.5;overflow:auto"
+    )
+    # The classes keep MathJax from reading a name with two dollar signs as a formula.
+    template = Markup('<div class="tex2jax_ignore mathjax_ignore" style="{}">{}{}</div>')
+    return template.format(frame, heading, stacked(card.parts))
+
+
+@html.register
+def _span(span: Span) -> Markup:
+    ground = f"background-color:{tint(span.tone, 0.3)}"
+    styles = {
+        "quiet": "opacity:0.75",
+        "code": f"{_MONOSPACE};white-space:pre-wrap",
+        "badge": f"{ground};border-radius:3px;padding:1px 6px;white-space:pre",
+    }
+    return element("span", styles[span.style], span.words)
+
+
+@html.register
+def _meter(meter: Meter) -> Markup:
+    width = round(100 * min(max(meter.fraction, 0.0), 1.0))
+    filled = element("div", f"width:{width}px;height:8px;background-color:{tint('info', 0.9)}")
+    return element("div", f"display:inline-block;width:100px;background-color:{tint()}", filled)
+
+
+@html.register
+def _table(table: Table) -> Markup:
+    def cell(tag: str, column: int, part: object) -> Markup:
         style = "padding:1px 14px 1px 0;vertical-align:top;max-width:none;text-align:"
-        aligned = (
-            element(tag, style + ("right" if position in right else "left"), cell)
-            for position, cell in enumerate(cells)
-        )
-        return element("tr", "background-color:transparent", *aligned)
+        style += "right" if column in table.right else "left"
+        if isinstance(part, str) and len(part) < _LONGEST_UNBROKEN_CELL:
+            style += ";white-space:nowrap"
+        return element(tag, style, code(part) if tag == "td" and column in table.code else part)
 
-    head = element("thead", "", row("th", header)) if header else None
-    body = element("tbody", "", *(row("td", cells) for cells in rows))
-    style = "border-collapse:collapse;table-layout:auto;margin:4px 0;font-size:13px;color:inherit"
+    def row(tag: str, parts: Sequence[object]) -> Markup:
+        cells = (cell(tag, column, part) for column, part in enumerate(parts))
+        return element("tr", "background-color:transparent", *cells)
+
+    head = element("thead", "", row("th", table.header)) if table.header else None
+    body = element("tbody", "", *(row("td", parts) for parts in table.rows))
+    style = "border-collapse:collapse;table-layout:auto;margin:0;font-size:13px;color:inherit"
     return element("table", style, head, body)
 
 
-def facts(values: Mapping[str, object]) -> Markup:
-    """Labelled values, one a line. Those that are None are left out."""
-    given = ((name, value) for name, value in values.items() if value is not None)
-    return table((), ((element("span", "white-space:pre", quiet(n)), value) for n, value in given))
+@html.register
+def _facts(facts: Facts) -> Markup:
+    rows = [
+        (element("span", "white-space:pre", quiet(label)), (value,))
+        for label, value in facts.values.items()
+        if value is not None
+    ]
+    return html(Table((), rows))
+
+
+@html.register
+def _listing(listing: Listing) -> Markup:
+    """Half of the other lines are on each side, where the file has them."""
+    line, around, marking = listing.line, listing.around, tint(listing.tone)
+    # Python counts only newlines; `splitlines` would also break at a form feed.
+    lines = listing.source.removesuffix("\n").split("\n") if listing.source else []
+    if not 0 < line <= len(lines):
+        return Markup()
+    start = max(1, min(line - around, len(lines) - 2 * around))
+    shown = textwrap.dedent("\n".join(lines[start - 1 : start + 2 * around])).split("\n")
+    digits = len(str(start + len(shown) - 1))
+    hanging = f"padding:0 6px 0 {digits + 9}ch;text-indent:-{digits + 8}ch"  # for a wrapped line
+    return pre(
+        *(
+            element(
+                "div",
+                f"{hanging};background-color:{marking if number == line else 'transparent'}",
+                quiet(f"{'>' if number == line else ' '} {number:>{digits}}  "),
+                text,
+            )
+            for number, text in enumerate(shown, start)
+        )
+    )

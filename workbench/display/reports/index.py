@@ -9,7 +9,8 @@ from urllib.parse import quote
 from markupsafe import Markup
 
 from workbench.core.process.files import replacing
-from workbench.display.cards.markup import badge, card, code, facts, table
+from workbench.core.showable import Card, Facts, Table, badge, code
+from workbench.display.cards.markup import html
 from workbench.display.reports.pages import Page
 
 _DOCUMENT = Markup(
@@ -21,16 +22,16 @@ _DOCUMENT = Markup(
 
 def write_index(pages: Sequence[Page], parameters: Mapping[str, str], folder: Path) -> Path:
     passed = sum(page.seconds is not None and not page.failure for page in pages)
-    body = card(
+    body = Card(
         "NKI workbench report",
-        facts({name: code(value) for name, value in parameters.items()}),
-        table(("notebook", "result", "wall time", ""), map(_row, pages), right=[2]),
+        Facts({name: code(value) for name, value in parameters.items()}),
+        Table(("notebook", "result", "wall time", ""), [*map(_row, pages)], right=[2]),
         note=f"{passed} of {len(pages)} notebooks ran to their end",
         tone="good" if passed == len(pages) else "error",
     )
     path = folder / "index.html"
     with replacing(path) as file:
-        file.write(_DOCUMENT.format(body).encode())
+        file.write(_DOCUMENT.format(html(body)).encode())
     return path
 
 

@@ -10,7 +10,8 @@ import ipywidgets
 from markupsafe import Markup
 
 from workbench.core.process.interrupts import brief_interrupts
-from workbench.display.cards.markup import badge, image, join, paragraph, pre
+from workbench.core.showable import badge
+from workbench.display.cards.markup import html, image, pre
 from workbench.display.plots.style import Picture
 from workbench.display.widgets.stills import Bundle, with_still
 
@@ -74,7 +75,7 @@ class Explorer(ipywidgets.VBox):
         parts = result if isinstance(result, tuple) else (result,)
         pictures = [part for part in parts if isinstance(part, Picture)]
         pngs = [picture._repr_png_() for picture in pictures]
-        self.text.value = join(_html(part) for part in parts if not isinstance(part, Picture))
+        self.text.value = Markup().join(_html(p) for p in parts if not isinstance(p, Picture))
         self._place(pictures, pngs)
 
         plain = (part if isinstance(part, str) else repr(part) for part in parts)
@@ -113,7 +114,7 @@ class _Notice(str):
     """Why there is no picture."""
 
     def _repr_html_(self) -> str:
-        return paragraph(badge("no picture", "warning"), " ", str(self))
+        return html([(badge("no picture", "warning"), " ", str(self))])
 
 
 def _html(result: Any) -> Markup:

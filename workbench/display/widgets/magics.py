@@ -12,16 +12,15 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 
-from workbench.core.findings import Finding, KernelError, count_findings, short_place
+from workbench.core.findings import Finding, FindingList, KernelError, count_findings, short_place
 from workbench.core.process.interrupts import brief_interrupts
 from workbench.core.process.user_code import package_of
-from workbench.display.cards.markup import card, paragraph
-from workbench.display.cards.run import findings_html, run_card
+from workbench.core.showable import Card, Listing, Showable, Unprinted, as_text, badge, code, quiet
 from workbench.runners.nki_objects import jit_parts
 from workbench.runners.run import Run
 from workbench.studies.correctness import Verdict
 from workbench.studies.diagnosis.diagnose import diagnose_if_quick
-from workbench.studies.diagnosis.result import Diagnosis
+from workbench.studies.diagnosis.result import Diagnosis, explanation
 from workbench.studies.reference_run import try_kernel
 
 _USUAL_IMPORTS = {"np": "numpy", "nki": "nki", "nl": "nki.language", "nisa": "nki.isa"}
@@ -32,7 +31,7 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 @dataclass(frozen=True, repr=False)
-class Outcome:
+class Outcome(Showable):
     """What a `%%kernel` cell shows, and leaves in `_`. `run` is None if the kernel stopped."""
 
     kernel: str
@@ -51,17 +50,41 @@ class Outcome:
 
     def __repr__(self) -> str:
         if self.run is None:
-            return "\n".join([f"{self.kernel} stopped", *map(repr, self.findings), *self.notes])
+            return str(self._card())
         why = self.diagnosis
         cause = why and f"cause: {why.cause}, at {short_place(why.file, why.line)}"
-        return "\n".join(str(part) for part in (self.verdict, cause, self.run) if part is not None)
+        return as_text([self.verdict, cause, self.run])
 
-    def _repr_html_(self) -> str:
+    def _card(self) -> Card:
         if self.run is None:
-            note = f"stopped, with {count_findings(self.findings)}"
-            parts = findings_html(self.findings), *map(paragraph, self.notes)
-            return str(card(self.kernel, *parts, note=note, tone="error"))
-        return str(run_card(self.run, self.verdict, self.diagnosis))
+            note = "stopped", Unprinted(f", with {count_findings(self.findings)}")
+            parts = FindingList(self.findings), *self.notes
+            return Card(self.kernel, *parts, note=note, tone="error")
+        card, why = self.run._card(), self.diagnosis
+        summary, findings = card.parts
+        # Where nothing wrote the value, a finding says so better.
+        if why and (why.chain or all(found.line != why.line for found in self.findings)):
+            findings = explanation(why)
+        tone = "error" if self.correct is False else card.tone
+        return Card(card.title, self._result(), summary, findings, note=card.note, tone=tone)
+
+    def _result(self) -> list[object]:
+        """How the output compares with the reference, if there was one."""
+        verdict, trace = self.verdict, self.run and self.run.trace
+        if verdict is None:
+            return []
+        label = badge("right", "good") if verdict.correct else badge("wrong", "error")
+        said = label, " ", verdict.message
+        if self.diagnosis or not trace or verdict.stored_by is None:
+            return [said]
+        store = trace[verdict.stored_by]
+        place = short_place(store.file, store.line)
+        return [
+            said,
+            f"Instruction {verdict.stored_by} stored the first wrong value, at {place}",
+            Listing(trace.sources.get(store.file, ""), store.line),
+            quiet("To find the cause, pass the same arguments to ", code("wb.diagnose"), "."),
+        ]
 
 
 @magics_class

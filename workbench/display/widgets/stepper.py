@@ -13,8 +13,9 @@ import numpy as np
 from workbench.core.arguments import integer, one_of
 from workbench.core.findings import Finding
 from workbench.core.process.interrupts import brief_interrupts
+from workbench.core.showable import Card
 from workbench.display.cards.instruction import step_card, step_title
-from workbench.display.cards.markup import card
+from workbench.display.cards.markup import html
 from workbench.display.plots.tiles import Cursor, Tile, draw_tiles, tile_name
 from workbench.display.widgets.explorer import FULL_WIDTH, LABEL_IN_FULL, WRAPPING, Explorer, button
 from workbench.display.widgets.stills import Bundle
@@ -197,7 +198,7 @@ class Stepper(Explorer):
 
     def _jump(self, place: tuple[int, int, int] | None, otherwise: str) -> None:
         if place is None:
-            self.note.value = card(otherwise)
+            self.note.value = html(Card(otherwise))
             return
         self._jumping = True
         try:
@@ -239,7 +240,7 @@ class Stepper(Explorer):
         self._offer_writers(tiles, cursor)
         findings = self._findings.get(position, [])
         failure = self._recording.failure if position == len(self.trace) - 1 else None
-        self.card.value = step_card(self.trace, position, tiles, cursor, findings, failure)
+        self.card.value = html(step_card(self.trace, position, tiles, cursor, findings, failure))
         self._drawn = None if self._unwatched else position
         if self._unwatched or not pictures:
             return ()

@@ -13,15 +13,16 @@ import numpy as np
 from matplotlib.patches import Rectangle
 
 from workbench.analysis.timing.views.waits import cause_of
+from workbench.core.showable import Card, quiet
 from workbench.display.cards.bar import measured_bar, modelled_bar
-from workbench.display.cards.markup import card, quiet
+from workbench.display.cards.markup import html
 from workbench.display.plots.lanes import BAR_HEIGHT, Lanes
 from workbench.display.plots.style import Picture
 from workbench.display.plots.timeline import draw_timeline, draw_timelines
 from workbench.display.widgets.explorer import FULL_WIDTH, WRAPPING, button, picture_widget
 from workbench.display.widgets.stills import Bundle, with_still
 
-_HINT = card(
+_HINT = Card(
     "Point at a bar to see its instruction, its source line and what it waited for",
     quiet("Drag to pan. Double-click to zoom, or click and turn the wheel. The corner resizes."),
 )
@@ -79,7 +80,7 @@ class LiveTimeline(ipywidgets.VBox):
         layout: Any = picture.get_layout_engine()
         picture.set_layout_engine("none")  # the still has placed everything, and it is slow
         self.canvas = _canvas_for(picture)
-        self.readout = ipywidgets.HTML(_HINT, layout={**FULL_WIDTH, "min_height": "122px"})
+        self.readout = ipywidgets.HTML(html(_HINT), layout={**FULL_WIDTH, "min_height": "122px"})
         zooms = {"Zoom in": _BUTTON_STEP, "Zoom out": 1 / _BUTTON_STEP, "Whole run": 1e-12}
         self.buttons = {label: button(label, partial(self.zoom, by)) for label, by in zooms.items()}
         self._still = picture_widget(png)

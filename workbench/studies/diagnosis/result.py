@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from workbench.core.findings import Finding, short_place
-from workbench.core.showable import Showable
-from workbench.core.text import first_rows, table
+from workbench.core.findings import FindingList, short_place
+from workbench.core.showable import Card, Listing, Showable, Table, Unprinted, badge, quiet
+from workbench.core.text import first_rows
 from workbench.core.trace import Instruction
 from workbench.runners.run import Run
 from workbench.studies.diagnosis.chain import ChainLine
 from workbench.studies.diagnosis.ranking import Suspect
 
 Cause = Literal["non-finite", "rounding", "logic"]
-Table = tuple[tuple[str, ...], list[list[str]]]
 
 _MOST_ROWS = 24
 
@@ -35,17 +34,18 @@ class Diagnosis(Showable):
     ranking: Sequence[Suspect] = ()  # if the cause is rounding
     lines: Sequence[ChainLine] = ()
 
-    def __repr__(self) -> str:
-        if self.cause is None:
-            return f"{self.run.kernel} is right: {self.comparison}"
-        head = f"{self.run.kernel} is wrong: {self.comparison}"
-        cause = f"{short_place(self.file, self.line)}: [{self.cause}] {self.message}"
-        header, rows = evidence(self)
-        parts = [table(header, rows)] if rows else []
-        return "\n".join([head, cause, *parts, *map(repr, other_findings(self))])
+    def _card(self) -> Card:
+        kernel = self.run.kernel
+        verdict, tone = ("right", "good") if self.cause is None else ("wrong", "error")
+        return Card(
+            Unprinted(f"Diagnosis of {kernel}"),
+            (badge(verdict, tone, printed=f"{kernel} is {verdict}:"), " ", self.comparison),
+            explanation(self) if self.cause else FindingList(self.run.findings),
+            tone=tone,
+        )
 
 
-def evidence(diagnosis: Diagnosis) -> Table:
+def _evidence(diagnosis: Diagnosis) -> Table:
     """The ranking of lines if there is one, and otherwise the chain. The source comes last."""
     trace = diagnosis.run.trace
     assert trace is not None
@@ -60,7 +60,8 @@ def evidence(diagnosis: Diagnosis) -> Table:
             for file, line, dtype, error in diagnosis.ranking
             if error
         ]
-        return ("line", "dtype", "adds, in tolerances", "source"), first_rows(ranked, _MOST_ROWS)
+        header = "line", "dtype", "adds, in tolerances", "source"
+        return Table(header, first_rows(ranked, _MOST_ROWS), code=[3])
     chain = [
         (
             short_place(instruction.file, instruction.line),
@@ -71,9 +72,20 @@ def evidence(diagnosis: Diagnosis) -> Table:
         )
         for instruction, repeats, index, value, operands in diagnosis.lines
     ]
-    return ("line", "instruction", "wrote", "from", "source"), first_rows(chain, _MOST_ROWS)
+    columns = "line", "instruction", "wrote", "from", "source"
+    return Table(columns, first_rows(chain, _MOST_ROWS), code=[4])
 
 
-def other_findings(diagnosis: Diagnosis) -> list[Finding]:
-    findings = diagnosis.run.findings
-    return [finding for finding in findings if finding.message != diagnosis.message]
+def explanation(diagnosis: Diagnosis) -> list[object]:
+    """The cause at its line, the evidence for it, and then the run's other findings."""
+    trace, file, line = diagnosis.run.trace, diagnosis.file, diagnosis.line
+    assert trace is not None
+    cause = badge(diagnosis.cause, "error", printed=f"[{diagnosis.cause}]")
+    evidence = _evidence(diagnosis)
+    others = [found for found in diagnosis.run.findings if found.message != diagnosis.message]
+    return [
+        (quiet(short_place(file, line), ": "), cause, " ", diagnosis.message),
+        Listing(trace.sources.get(file, ""), line, "error"),
+        evidence if evidence.rows else None,
+        FindingList(others, trace.sources),
+    ]

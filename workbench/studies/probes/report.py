@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar, get_type_hints
 
-from workbench.core import text
 from workbench.core.arguments import one_of, suggest
 from workbench.core.process.files import UnreadableFile, check_header, replacing, users_path
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Showable, Table, badge
 
 FORMAT, VERSION = "nki-workbench probes", 1
 AGREES, DIFFERS, FAILED, NOT_RUN = "agrees", "differs", "failed", "not run"
+_TONES = {AGREES: "good", DIFFERS: "warning", FAILED: "error"}
 
 Named = TypeVar("Named", bound=Any)
 
@@ -72,18 +72,19 @@ class ProbeReport(Showable):
         where = "the device" if self.runner == "hardware" else "AWS's simulator, not a device"
         return f"On {where}: " + ", ".join(f"{v} {count}" for v, count in counts.items()) + "."
 
-    @property
-    def title(self) -> str:
-        return f"Probes on {self.target} with NKI {self.sdk_version or self.nki_version}"
-
-    def table(self) -> tuple[list[str], list[list[str]]]:
+    def _card(self) -> Card:
         header = ["probe", "assumption", "emulator", "verdict", self.runner]
-        rows = [[r.name, r.assumption, r.emulator, r.verdict, r.observed] for r in self]
+        rows = []
+        for result in self:
+            verdict = badge(result.verdict, _TONES.get(result.verdict, ""))
+            rows.append([result.name, result.assumption, result.emulator, verdict, result.observed])
         columns = 3 if self.runner == "emulator" else 5
-        return header[:columns], [row[:columns] for row in rows]
-
-    def __repr__(self) -> str:
-        return "\n".join([self.title, self.summary, text.table(*self.table())])
+        return Card(
+            f"Probes on {self.target} with NKI {self.sdk_version or self.nki_version}",
+            self.summary,
+            Table(header[:columns], [row[:columns] for row in rows], code=(0, 2, 4)),
+            tone="warning" if self.disagreements else "",
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as JSON, atomically."""

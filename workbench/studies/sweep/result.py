@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.analysis.checks.checked_run import NOT_CHECKED
 from workbench.core.arguments import one_of
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Showable, Table, Unprinted, badge
 from workbench.core.text import counted, duration, first_rows
 from workbench.studies.sweep.study import COLUMNS, DATA_DIGEST, Point, Result, label
 
 if TYPE_CHECKING:
     import pandas as pd
 
-MOST_ROWS = 20
+_MOST_ROWS = 20
 _TIES_IN_TEXT = 3
 _NUMBERS = ("modelled_us", "modelled_low_us", "modelled_high_us", "measured_us", "max_error")
 _TYPES = {"correct": "boolean", "errors": int, **dict.fromkeys(_NUMBERS, float)}
@@ -78,15 +78,36 @@ class Sweep(Showable):
         modelled = time_column(table) == "modelled_us"
         return close & can_be_best(table) & limits.isna() & modelled
 
-    def __repr__(self) -> str:
-        shown = first_rows(winners(self), MOST_ROWS)
-        best = [f"best: {point}: {time}" if time else point for point, time, _ in shown]
-        first = [f"ruled out first: {point}: {why}" for point, why in ruled_out(self)[:1]]
-        tied = [point for point, _ in ties(self)]
+    def _card(self) -> Card:
+        best, tied, reasons = _winners(self), _tied(self), _ruled_out(self)
+        parts: list[object] = []
+        if best:
+            shown = first_rows(best, _MOST_ROWS)
+            lines = (f"best: {point}: {time}" if time else point for point, time, _ in shown)
+            parts.append(Unprinted(_points(best, "best", "time", "bottleneck"), "\n".join(lines)))
+        else:
+            parts.append(badge("no point is both correct and timed", "warning", printed=""))
         if tied:
-            more = f"; and {len(tied) - _TIES_IN_TEXT:,} more" if tied[_TIES_IN_TEXT:] else ""
-            best.append(f"too close for the model to tell: {'; '.join(tied[:_TIES_IN_TEXT])}{more}")
-        return "\n".join([f"sweep of {self.kernel}, {counts(self.table)}", *best, *first])
+            title = f"{len(tied):,} too close to the best for the model to tell"
+            first = "; ".join(point for point, _ in first_rows(tied, _TIES_IN_TEXT))
+            folded = Card(title, _points(tied, "point", "time"))
+            parts.append(Unprinted(folded, f"too close for the model to tell: {first}"))
+        if reasons:
+            table = _points(reasons, "ruled out", "why")
+            listed = Card(f"{len(reasons):,} ruled out", table) if best else table
+            parts.append(Unprinted(listed, f"ruled out first: {': '.join(reasons[0])}"))
+        counts = _counts(self.table)
+        return Card(
+            f"Sweep of {self.kernel}",
+            *parts,
+            note=counts,
+            tone="good" if best and not reasons else "warning",
+            headline=f"sweep of {self.kernel}, {counts}",
+        )
+
+
+def _points(rows: Sequence[Sequence[str]], *header: str) -> Table:
+    return Table(header, first_rows(rows, _MOST_ROWS), code=[0])
 
 
 def time_column(table: pd.DataFrame) -> str:
@@ -112,7 +133,7 @@ def _time(table: pd.DataFrame, row: int, column: str) -> str:
     return f"{said} ({duration(low * 1e3)} to {duration(high * 1e3)})" if has_range else said
 
 
-def winners(result: Sweep) -> list[tuple[str, str, str]]:
+def _winners(result: Sweep) -> list[tuple[str, str, str]]:
     """Each best point, its time and its bottleneck, as text."""
     table, time = result.table, time_column(result.table)
     rows = result.best_by().index
@@ -121,19 +142,19 @@ def winners(result: Sweep) -> list[tuple[str, str, str]]:
     ]
 
 
-def ties(result: Sweep) -> list[tuple[str, str]]:
+def _tied(result: Sweep) -> list[tuple[str, str]]:
     rows = result.table[result.table["ties_best"]].sort_values("modelled_us", kind="stable").index
     return [(_spell(result, row), _time(result.table, row, "modelled_us")) for row in rows]
 
 
-def ruled_out(result: Sweep) -> list[tuple[str, str]]:
+def _ruled_out(result: Sweep) -> list[tuple[str, str]]:
     reasons = result.table.loc[~can_be_best(result.table), ["error", "mismatch", "findings"]]
     return [
         (_spell(result, row), next(filter(None, why), "")) for row, *why in reasons.itertuples()
     ]
 
 
-def counts(table: pd.DataFrame) -> str:
+def _counts(table: pd.DataFrame) -> str:
     correct, failed = table["correct"], table["error"] != ""
     found = {
         "right": correct.sum(),

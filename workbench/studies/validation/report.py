@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from workbench.core import text
-from workbench.core.showable import Showable
 
 MEDIAN_ERROR_BOUND = 0.2
 FACTOR_BOUND = 2.0
@@ -35,7 +34,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Report(Showable):
+class Report:
     """The summary figures cover the whole kernels, not the single instructions."""
 
     kernels: tuple[Row, ...]

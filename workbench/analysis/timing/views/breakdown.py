@@ -15,7 +15,7 @@ from workbench.analysis.timing.schedule.schedules import Schedule
 from workbench.core import text
 from workbench.core.arguments import suggest
 from workbench.core.findings import short_place
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Showable, Table, quiet
 from workbench.core.trace import Instruction
 
 SHOWN_ROWS = 20
@@ -55,7 +55,7 @@ class Breakdown(Showable):
             return rows[key]
         return self.rows[key]
 
-    def cells(self, limit: int = SHOWN_ROWS) -> tuple[list[str], list[list[str]]]:
+    def _card(self) -> Card:
         header = [self.kind, "count", "busy (modelled)", "critical path", "engines", "source"]
         rows = [
             [
@@ -66,14 +66,12 @@ class Breakdown(Showable):
                 ", ".join(DISPLAY_NAMES[lane] for lane in row.by_lane),
                 row.source[:60],
             ]
-            for row in self.rows[:limit]
+            for row in self.rows[:SHOWN_ROWS]
         ]
         columns = 6 if self.kind in ("line", "caller") else 5
-        return header[:columns], [row[:columns] for row in rows]
-
-    def __repr__(self) -> str:
-        rest = f"\nand {len(self) - SHOWN_ROWS:,} more" if len(self) > SHOWN_ROWS else ""
-        return text.table(*self.cells(), right=(1, 2, 3)) + rest
+        table = Table(header[:columns], [row[:columns] for row in rows], right=(1, 2, 3), code=[5])
+        rest = quiet(f"and {len(self) - SHOWN_ROWS:,} more") if len(self) > SHOWN_ROWS else None
+        return Card(f"Cost by {self.kind}", table, rest, headline="")
 
 
 def place_of(instruction: Instruction) -> str:

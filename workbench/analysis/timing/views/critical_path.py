@@ -13,7 +13,7 @@ from workbench.analysis.timing.schedule.schedules import Schedule
 from workbench.analysis.timing.views.breakdown import place_of
 from workbench.analysis.timing.views.waits import Link, cause_of, link
 from workbench.core import text
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Showable, Table
 
 SHOWN_ROWS = 12
 
@@ -32,7 +32,7 @@ class CriticalPath(Sequence[Link], Showable):
     def __getitem__(self, position: Any) -> Any:
         return self._links[position]
 
-    def cells(self) -> tuple[list[str], list[list[str]]]:
+    def _card(self) -> Card:
         """Links with one line, lane and reason fold into a row. The costliest rows, in order."""
         groups: dict[tuple[str, str, str, str], list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
         for task in self._links:
@@ -48,17 +48,13 @@ class CriticalPath(Sequence[Link], Showable):
         ]
         if rest := [sums for key, sums in groups.items() if key not in shown]:
             rows.append(["other lines", "", "", *self._sums(*np.sum(rest, axis=0)), ""])
-        return ["line", "instruction", "lane", "count", "waiting", "running", "share", "why"], rows
+        header = ["line", "instruction", "lane", "count", "waiting", "running", "share", "why"]
+        title = f"Critical path: {len(self):,} steps, {text.duration(self.total_ns)} modelled"
+        return Card(title, Table(header, rows, right=(3, 4, 5, 6)))
 
     def _sums(self, count: float, wait_ns: float, run_ns: float) -> list[str]:
         share = f"{(wait_ns + run_ns) / self.total_ns:.0%}"
         return [f"{count:,.0f}", text.duration(wait_ns), text.duration(run_ns), share]
-
-    def title(self) -> str:
-        return f"Critical path: {len(self):,} steps, {text.duration(self.total_ns)} modelled"
-
-    def __repr__(self) -> str:
-        return f"{self.title()}\n{text.table(*self.cells(), right=(3, 4, 5, 6))}"
 
 
 def critical_path(schedule: Schedule) -> CriticalPath:

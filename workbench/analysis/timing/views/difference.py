@@ -8,7 +8,7 @@ from typing import Protocol
 from workbench.analysis.timing.costs.tasks import DISPLAY_NAMES, ENGINES
 from workbench.analysis.timing.views.breakdown import Breakdown
 from workbench.core import text
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Showable, Table
 from workbench.core.trace import Trace
 
 
@@ -40,7 +40,7 @@ class Difference(Showable):
             return float("inf") if self.before.total_ns else 1.0
         return self.before.total_ns / self.after.total_ns
 
-    def title(self) -> str:
+    def _title(self) -> str:
         if self.speedup == 1:
             return "The two take the same time (modelled)"
         if not self.before.total_ns or not self.after.total_ns:
@@ -49,7 +49,7 @@ class Difference(Showable):
             return f"The second is {self.speedup:.4g} times as fast (modelled)"
         return f"The second takes {1 / self.speedup:.4g} times as long (modelled)"
 
-    def cells(self) -> tuple[list[str], list[list[str]]]:
+    def _card(self) -> Card:
         both = self.before, self.after
         rows = [
             ["kernel", *(t.trace.kernel for t in both)],
@@ -66,7 +66,5 @@ class Difference(Showable):
             stages = [{cost.label: cost.busy_ns for cost in t.by_stage} for t in both]
             for stage in stages[0] | stages[1]:
                 rows.append([f"stage {stage}", *(text.duration(s.get(stage, 0)) for s in stages)])
-        return ["", "first", "second"], rows
-
-    def __repr__(self) -> str:
-        return f"{self.title()}\n{text.table(*self.cells(), right=(1, 2))}"
+        header = ["", "first", "second"]
+        return Card(self._title(), Table(header, rows, right=(1, 2)))

@@ -15,7 +15,7 @@ from workbench.analysis.timing.views.waits import link
 from workbench.core import text
 from workbench.core.arguments import one_of
 from workbench.core.findings import short_place
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Showable, Table
 
 SHOWN_ROWS = 4  # for each engine
 
@@ -44,7 +44,7 @@ class Idleness(Showable):
         one_of("engine", engine, ENGINES)
         return [row for row in self.rows if row.engine == engine]
 
-    def cells(self) -> tuple[list[str], list[list[str]]]:
+    def _card(self) -> Card:
         rows = []
         for engine in ENGINES:
             name, own = DISPLAY_NAMES[engine], self[engine]
@@ -54,10 +54,10 @@ class Idleness(Showable):
             if rest := own[SHOWN_ROWS:]:
                 rest_ns = sum(row.idle_ns for row in rest)
                 rows.append([name, text.duration(rest_ns), f"and {len(rest):,} more", "", ""])
-        return ["engine", "idle (modelled)", "why", "waits for", "source"], rows
-
-    def __repr__(self) -> str:
-        return text.table(*self.cells(), right=(1,))
+        header = ["engine", "idle (modelled)", "why", "waits for", "source"]
+        return Card(
+            "Why each engine is idle", Table(header, rows, right=[1], code=[4]), headline=""
+        )
 
 
 def idleness(schedule: Schedule) -> Idleness:

@@ -12,7 +12,7 @@ from workbench.analysis import lifetimes
 from workbench.analysis.timing.schedule.schedules import Schedule
 from workbench.core import text
 from workbench.core.arguments import one_of
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Showable, Table
 from workbench.core.trace import ON_CHIP
 
 
@@ -43,7 +43,7 @@ class Occupancy(Showable):
         one_of("space", space, ON_CHIP)
         return max(usage.peak_bytes for usage in self.memories if usage.space == space)
 
-    def cells(self) -> tuple[list[str], list[list[str]]]:
+    def _card(self) -> Card:
         several_ranks = self.memories[-1].rank > 0
         rows = []
         for usage in self.memories:
@@ -51,10 +51,8 @@ class Occupancy(Showable):
             rank = f"rank {usage.rank} " if several_ranks else ""
             sizes = map(text.size, (usage.peak_bytes, mean, usage.capacity_bytes))
             rows.append([f"{rank}core {usage.core} {usage.space.upper()}", *sizes])
-        return ["each partition of", "peak (modelled)", "mean", "capacity"], rows
-
-    def __repr__(self) -> str:
-        return text.table(*self.cells(), right=(1, 2, 3))
+        header = ["each partition of", "peak (modelled)", "mean", "capacity"]
+        return Card("SBUF and PSUM in use", Table(header, rows, right=(1, 2, 3)), headline="")
 
 
 def occupancy(schedule: Schedule) -> Occupancy:

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from workbench.analysis.timing.costs.compute import FLOATS_OF_16_BITS, matmul_flops, matmul_passes
 from workbench.analysis.timing.schedule.schedules import Schedule
-from workbench.core import text
 from workbench.core.platform.targets import PARTITIONS, Target
-from workbench.core.showable import Showable
+from workbench.core.showable import Card, Showable, Table
 from workbench.core.trace import Instruction
 
 
@@ -32,7 +31,7 @@ class Roofline(Showable):
     def limit(self, work: Work) -> float:
         return min(work.peak_rate, work.per_byte * self.bytes_per_ns)
 
-    def cells(self) -> tuple[list[str], list[list[str]]]:
+    def _card(self) -> Card:
         rows = [
             [
                 work.kind,
@@ -44,10 +43,8 @@ class Roofline(Showable):
             ]
             for work in self.works
         ]
-        return ["work", "per HBM byte", "per ns (modelled)", "limit", "reached", "set by"], rows
-
-    def __repr__(self) -> str:
-        return text.table(*self.cells(), right=(1, 2, 3, 4))
+        header = ["work", "per HBM byte", "per ns (modelled)", "limit", "reached", "set by"]
+        return Card("Roofline", Table(header, rows, right=(1, 2, 3, 4)), headline="")
 
 
 def roofline(schedule: Schedule, hbm_bytes: int) -> Roofline:
