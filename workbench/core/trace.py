@@ -26,6 +26,9 @@ _MOST_SHOWN = 40  # instructions
 TENSOR = "<tensor>"
 REGISTER = "<register>"
 
+# The name of the tile of `y` in a legacy kernel's `y = op(...)` and then `t[...] = y`.
+ASSIGNED_RESULT = "the assigned result"
+
 # Each device loop around something, outermost first: its place in `Trace.loops`, and the iteration.
 Iterations = tuple[tuple[int, int], ...]
 

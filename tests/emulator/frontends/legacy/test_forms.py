@@ -244,20 +244,6 @@ def test_each_block_is_a_tile_of_its_own_made_at_first_use():
     assert names == [f"halves{at}" for at in ([7, 0], [7, 1], [8, 0], [8, 1], [9, 0])]
 
 
-def test_memory_follows_the_live_blocks(monkeypatch, capsys):
-    def kernel(x, again):
-        print("traced")
-        blocks = nl.ndarray((200, nl.par_dim(32), 16), x.dtype)
-        blocks[0] = nl.load(x)
-        for i in nl.sequential_range(1, 200):
-            blocks[i] = blocks[i - 1] + blocks[0]
-        return stored(blocks[199])
-
-    monkeypatch.setenv("WORKBENCH_MAX_BYTES", str(64 * X.nbytes))
-    assert_near(clean_output(wb.run(kernel, X, X)), 200 * X)
-    assert capsys.readouterr().out == "traced\n"
-
-
 @pytest.mark.parametrize("start", [None, 5.0])
 def test_loop_reduce_combines_into_what_it_is_assigned_to(start):
     def reduce(x):

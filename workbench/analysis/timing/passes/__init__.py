@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from workbench.analysis.timing.passes.assignments import write_in_place
 from workbench.analysis.timing.passes.broadcasts import broadcast_on_tensor
 from workbench.analysis.timing.passes.engines import pick_engines
 from workbench.analysis.timing.passes.fills import fold_zeroing, sink_fills
@@ -13,7 +14,7 @@ from workbench.core.trace import Trace
 
 # Today's compiler is built to keep the author's choices. The legacy one rewrote more.
 _PASSES = (sink_fills, fold_zeroing)
-_LEGACY_PASSES = (broadcast_on_tensor, reuse_results, *_PASSES, pick_engines)
+_LEGACY_PASSES = (write_in_place, broadcast_on_tensor, reuse_results, *_PASSES, pick_engines)
 
 
 def compiled(trace: Trace, target: Target) -> Program:

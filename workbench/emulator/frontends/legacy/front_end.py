@@ -17,7 +17,6 @@ from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import points_on, sizes_of, split_grid
 from workbench.emulator.frontends.legacy.points import run_points
 from workbench.emulator.frontends.legacy.program import Launch, flushed_program
-from workbench.emulator.frontends.legacy.rehearsal import BlockKeeper
 from workbench.emulator.frontends.legacy.tensor import Tensor
 from workbench.emulator.frontends.legacy.tensors.memory import Memory
 from workbench.emulator.frontends.legacy.tensors.promotion import numpy_dtype
@@ -38,7 +37,7 @@ class LegacyFrontEnd(FrontEnd):
         core, (plain, grid) = current_core(), split_grid(function)
         if (points := math.prod(sizes_of(grid))) > core.machine.max_steps:
             core.machine.stop_at_limit(f"the launch grid has {points:,} points")
-        launch = Launch(core, grid, Tensor, BlockKeeper(core, function, args, kwargs).add)
+        launch = Launch(core, grid, Tensor)
         own_args, own_kwargs = map_leaves(partial(_to_kernel, launch), (list(args), dict(kwargs)))
 
         def body() -> Any:
@@ -49,7 +48,7 @@ class LegacyFrontEnd(FrontEnd):
         try:
             result = run_points(launch, points_on(grid, core.index, core.options.lnc), body)
         finally:
-            launch.close()
+            launch.shared_hbm.clear()  # those tensors refer to the launch, and would outlive it
         trace = core.machine.trace
         if launch.placements:
             for (rule, stack), problem in launch.if_placing.items():

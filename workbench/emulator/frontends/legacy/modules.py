@@ -17,6 +17,7 @@ from workbench.emulator.frontends.legacy.language import (
     control,
     creation,
     elementwise,
+    loop_reduction,
     movement,
     reductions,
     types,
@@ -63,7 +64,9 @@ def build_modules() -> dict[str, ModuleType]:
     """Each module by its full name, parents before children."""
     isa = (arithmetic, constants, matmul, isa_movement, isa_reductions, selection)
     below = {
-        ".language": _public(control, creation, elementwise, movement, reductions, types),
+        ".language": _public(
+            control, creation, elementwise, loop_reduction, movement, reductions, types
+        ),
         ".language.constants": _public(types),
         ".isa": _public(*isa),
         ".isa.constants": _public(constants),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -17,6 +18,8 @@ STATE_KEY = "legacy_launch"
 
 
 class Held(Protocol):
+    def take(self, dst: Any, value: Any, adds: bool = False, is_ours: bool = False) -> bool: ...
+
     def issue(self, program: Program) -> None: ...
 
 
@@ -36,7 +39,6 @@ class Launch:
     core: Core
     grid: Grid
     tensor_type: Any
-    keep_block: Callable[[Any, int], None]  # hears of each new block, by its memory and its number
     program: Program = field(init=False)  # the point that is running
     clock: Iterator[int] = field(default_factory=itertools.count)
     shared_hbm: list[Any] = field(default_factory=list)  # in the order of their creation
@@ -45,11 +47,6 @@ class Launch:
     placements: dict[tuple[int, Stack], Any] = field(default_factory=dict)
     # Faults only in a kernel that places its tensors, which may show later.
     if_placing: dict[tuple[Rule, Stack], str] = field(default_factory=dict)
-
-    def close(self) -> None:
-        """It is part of a cycle, so it lets go of what is large."""
-        self.shared_hbm.clear()
-        self.keep_block = lambda memory, number: None
 
 
 @dataclass(eq=False, slots=True)
@@ -62,6 +59,7 @@ class Program:
     reducing: Any = None  # the memory that the running instruction accumulates into
     writing: Any = None  # the view that an operation of several instructions is writing
     before_writing: dict[Any, Any] = field(default_factory=dict)  # copies of its blocks
+    loop_totals: dict[Stack, Any] = field(default_factory=dict)  # by the call of `nl.loop_reduce`
     shared_hbm_count: int = 0
     placed: int = 0  # the tensors placed so far, counting those in a loop only once
     ignores_placement: bool = False
@@ -75,6 +73,14 @@ class Program:
                 held.issue(self)
             finally:
                 core.pinned_stack = self.reducing = None
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For an operation that is issued in the middle of another."""
+        outer = self.reducing, self.writing, self.before_writing
+        self.reducing, self.writing, self.before_writing = None, None, {}
+        yield
+        self.reducing, self.writing, self.before_writing = outer
 
     def tick(self) -> int:
         self.flush()

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -14,18 +12,17 @@ from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.language import elementwise, movement
 from workbench.emulator.frontends.legacy.language.creation import parse_shape
 from workbench.emulator.frontends.legacy.language.elementwise import combine
-from workbench.emulator.frontends.legacy.language.reductions import LoopReduction
-from workbench.emulator.frontends.legacy.program import flushed_program
+from workbench.emulator.frontends.legacy.program import current_program, flushed_program
 from workbench.emulator.frontends.legacy.tensors import copies
 from workbench.emulator.frontends.legacy.tensors.indices import Index, Mask
 from workbench.emulator.frontends.legacy.tensors.operands import operator_of, tile_of
 from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype, numpy_dtype
-from workbench.emulator.frontends.legacy.tensors.results import direct_held
 from workbench.emulator.frontends.legacy.tensors.subscripts import ShiftedTile, subscript
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import is_number
 from workbench.emulator.machine.calls.enums import INPUT_HBM, MemoryRegion
-from workbench.emulator.machine.cores.running import stop
+from workbench.emulator.machine.cores import faults
+from workbench.emulator.machine.cores.running import report, stop
 from workbench.emulator.machine.memory import layout
 from workbench.emulator.numerics.operators import name_of
 
@@ -44,11 +41,9 @@ def _operators(name: str) -> tuple[Callable[..., Any], ...]:
     """The operator with the tensor on the left, on the right, and updated in place."""
 
     def in_place(self: Tensor, other: Any) -> Tensor:
-        frame = sys._getframe(1)
-        if not (
-            name == "add" and isinstance(other, View) and direct_held(self, other, frame, True)
-        ):
-            self._assign(combine(name, self, other, across_partitions=False), None)
+        held = current_program().held
+        if not (name == "add" and held and held.take(self, other, adds=True)):
+            self._assign(combine(name, self, other, across_partitions=False), is_ours=True)
         return self
 
     return _operator(name), _operator(name, reverse=True), in_place
@@ -92,8 +87,8 @@ class Tensor(View):
         stop(rules.BRANCH_ON_TENSOR, f"this tests the truth of {self._describe()}")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        """A copy of the present values, for a debugger. The device has nothing like it."""
         flushed_program()
+        report(faults.VALUES_IN_PYTHON, f"this makes a NumPy array of {self._describe()}")
         return np.array(self._as_tile()._read(), dtype).reshape(self.shape)
 
     def __getitem__(self, key: Any) -> Self:
@@ -107,15 +102,13 @@ class Tensor(View):
     def __setitem__(self, key: Any, value: Any) -> None:
         dst = subscript(self, key)
         if not dst._is_same_view(value):  # as after `t[i] += x`, which has done the work
-            dst._assign(value, sys._getframe(1))
+            dst._assign(value)
 
-    def _assign(self, value: Any, frame: FrameType | None) -> None:
+    def _assign(self, value: Any, is_ours: bool = False) -> None:
         if is_number(value):
             flushed_program()
             copies.fill(self, value)
-        elif isinstance(value, LoopReduction):
-            value.add_to(self._as_tile())
-        elif not (isinstance(value, View) and direct_held(self, value, frame)):
+        elif not ((held := current_program().held) and held.take(self, value, is_ours=is_ours)):
             tile = tile_of(value, "the value")
             flushed_program()
             copies.copy(self._as_tile(), tile)

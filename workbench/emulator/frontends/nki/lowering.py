@@ -55,6 +55,7 @@ def new_tile(
     space: str = "sbuf",
     name: str = "",
     address: tuple[int, int] | None = None,
+    contents: np.ndarray | None = None,
 ) -> Tile:
     if len(shape) < 2:
         if math.prod(shape) > 1:
@@ -67,7 +68,8 @@ def new_tile(
             f"a tile of shape {shape} takes {shape[0]} partitions, but {space} has {PARTITIONS}",
         )
     dtype = as_dtype(dtype)
-    return tensor_over(allocate(current_core(), shape, dtype, space, name, address), dtype)
+    storage = allocate(current_core(), shape, dtype, space, name, address, contents=contents)
+    return tensor_over(storage, dtype)
 
 
 def like(x: Tensor, dtype: Any = None) -> Tile:

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from workbench.core.platform import capabilities
+from workbench.core.platform.nki_versions import LEGACY
 from workbench.core.rules import Rule
+from workbench.core.values import dtypes
 from workbench.emulator.machine.calls import enums
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.availability import has
@@ -166,9 +168,12 @@ def dma_compute(
         return
     if skip:
         _record_skipped(call, dst, *srcs)
+    terms = [call.read(src).reshape(dst.shape) for src in srcs]
     if dst._region.indirect == "vector":
+        if call.core.machine.trace.nki_version == LEGACY:
+            terms[0] = _with_earlier_rows(call, dst, terms[0], terms[1])
         _check_scatter_add(call, dst)
-    _store_sum(call, dst, [call.read(src).reshape(dst.shape) for src in srcs], scales)
+    _store_sum(call, dst, terms, scales)
 
 
 def _skips(call: Call, oob_mode: Any, *tensors: Tensor) -> bool:
@@ -209,11 +214,29 @@ def _check_scatter(call: Call, dst: Tensor, values: np.ndarray) -> None:
 
 def _check_scatter_add(call: Call, dst: Tensor) -> None:
     resolved = call.resolved(dst)
-    if repeat := resolved.repeats():
+    if call.core.machine.trace.nki_version != LEGACY and (repeat := resolved.repeats()):
         _report_repeat(call, repeat, "Only one of their additions lands")
     if call.core.options.lnc > 1 and not resolved.kept.all():
         skipped = f"{np.count_nonzero(~resolved.kept)} of its {resolved.kept.size} rows"
         call.broke(SKIPPED_ADDITION, f"dst skips {skipped}. At LNC 2 that hangs some executions")
+
+
+def _with_earlier_rows(call: Call, dst: Tensor, rows: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """What each row's addition finds. The legacy compiler makes those to one row wait in turn."""
+    resolved, rows = call.resolved(dst), rows.copy()
+    latest: dict[int, int] = {}  # by index
+    waits = start = 0
+    for row in np.flatnonzero(resolved.kept).tolist():
+        index = int(resolved.indices[row])
+        if (earlier := latest.get(index)) is not None:
+            total = _sum(call, dst, [rows[earlier], terms[earlier]])
+            rows[row] = casts.convert(call, total, dtypes.float32, dst.dtype)
+            if earlier >= start:
+                waits, start = waits + 1, row
+        latest[index] = row
+    if waits:
+        call.annotate(waits=waits)
+    return rows
 
 
 def _report_repeat(call: Call, repeat: tuple[int, np.ndarray], consequence: str) -> None:
@@ -268,6 +291,10 @@ def _check_read_modify_write(
 def _store_sum(call: Call, dst: Tensor, terms: list[np.ndarray], scales: Any) -> None:
     if scales is not None and any(scale != 1 for scale in scales):
         terms = [casts.to_float32(t) * np.float32(s) for t, s in zip(terms, scales, strict=True)]
+    casts.store(call, dst, _sum(call, dst, terms))
+
+
+def _sum(call: Call, dst: Tensor, terms: list[np.ndarray]) -> np.ndarray:
     total = casts.to_float32(terms[0])
     for term in terms[1:]:
         total = total + casts.to_float32(term)
@@ -279,4 +306,4 @@ def _store_sum(call: Call, dst: Tensor, terms: list[np.ndarray], scales: Any) ->
             casts.report_lost_bits(
                 call, exact[lost][0], int(total[lost][0]), int(lost.sum()), advice
             )
-    casts.store(call, dst, total)
+    return total

@@ -73,7 +73,7 @@ def nc_matmul(
     return hold(
         Operation(
             emit, shape, left._dtype if keeps_dtype else dtypes.float32, boxes, converts=False,
-            reaches=("psum",), place=place,
+            reaches=("psum",), place=place, repeats_from=(left, right),
             on_tensor_engine="transpose" if is_transpose else "matmul",
         )
     )  # fmt: skip
@@ -133,6 +133,7 @@ def nc_transpose(
         emit, shape, data._dtype, None, mask, data.shape, place=place, converts=False,
         reaches=("sbuf", "psum") if on_vector else ("psum",),
         on_tensor_engine="" if on_vector else "transpose",
+        repeats_from=() if on_vector else (data,),
     )  # fmt: skip
     if dtype is None or machine_dtype(dtype) is data._dtype:
         return result

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from workbench.emulator.frontends.legacy import rules
@@ -49,6 +48,8 @@ def copying(
         reaches=reaches,
         skips=skips,
     )
+    if skips:
+        operation.repeats_from = (src, src._gather.index) if src._gather else (src,)
     operation.rounds &= operation.dtype is not src._dtype
     return hold(operation)
 
@@ -121,34 +122,7 @@ def dma_copy(
         program.reducing = dst._memory
         total = dst._update(box)
         program.reducing = None
-        for rows, terms in _without_repeats(total, tile):
-            nisa.dma_compute(rows, [rows, terms], operator_of(dst_rmw_op), oob_mode=oob_mode)
-
-
-def _without_repeats(total: Tile, terms: Tile) -> list[tuple[Tile, Tile]]:
-    """The compiler makes additions to one row wait for each other, so that all of them land."""
-    gather = total._indirection
-    if gather is None or gather.kind != "vector" or not gather.index._has_values():  # type: ignore[union-attr]
-        return [(total, terms)]
-    index: Any = gather.index
-    starts = [0]
-    seen: set[int] = set()
-    for row, value in enumerate(index._elements().reshape(-1).tolist()):
-        if value in seen:
-            starts.append(row)
-            seen.clear()
-        seen.add(value)
-    runs = [slice(*edges) for edges in zip(starts, [*starts[1:], total.shape[0]], strict=True)]
-    return [
-        (
-            total._restride(
-                (run.stop - run.start, *total.shape[1:]), total.strides,
-                indirection=replace(gather, index=index[run]),
-            ),
-            terms[run],
-        )
-        for run in runs
-    ]  # fmt: skip
+        nisa.dma_compute(total, [total, tile], operator_of(dst_rmw_op), oob_mode=oob_mode)
 
 
 def dma_transpose(

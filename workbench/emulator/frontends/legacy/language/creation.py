@@ -120,7 +120,7 @@ def _in_hbm(shape: Shape, dtype: Any, space: str, name: str, initial: Any) -> Me
     memory = _shared(make, shape) if space == "shared_hbm" else _holding(make())
     if initial is not None:
         report(rules.FILLED_HBM, f"this tensor starts as {initial}")
-        if not memory.blocks[0].tile._storage.written:  # type: ignore[union-attr]
+        if not memory.blocks[0].tile._storage.written:
             flushed_program()
             copies.fill(View._over(memory), initial)
     return memory

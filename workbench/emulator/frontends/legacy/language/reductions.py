@@ -1,27 +1,22 @@
-"""Reductions over a tile's free dimensions, over a loop, and over the points of a launch grid."""
+"""Reductions over a tile's free dimensions, and over the points of a launch grid."""
 
 from __future__ import annotations
 
 import builtins
 import math
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.bytecode import assigned_name
 from workbench.emulator.frontends.legacy.isa.movement import tensor_copy
 from workbench.emulator.frontends.legacy.isa.reductions import free_axes, tensor_reduce
-from workbench.emulator.frontends.legacy.language.creation import ndarray
 from workbench.emulator.frontends.legacy.language.elementwise import by_recipe, combine
 from workbench.emulator.frontends.legacy.points import reduce_over_points
 from workbench.emulator.frontends.legacy.program import flushed_program
-from workbench.emulator.frontends.legacy.tensors import copies
-from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of, spelt_out
+from workbench.emulator.frontends.legacy.tensors.boxes import boxes_of, spelt_out
 from workbench.emulator.frontends.legacy.tensors.indices import Mask
 from workbench.emulator.frontends.legacy.tensors.memory import Memory
 from workbench.emulator.frontends.legacy.tensors.operands import alike, operator_of, tile_of
@@ -33,7 +28,6 @@ from workbench.emulator.machine.memory.tensor import Tensor as Tile
 __all__ = [
     "all",
     "all_reduce",
-    "loop_reduce",
     "max",
     "mean",
     "min",
@@ -45,7 +39,6 @@ __all__ = [
 ]
 
 _FLOAT32 = dtypes.float32
-_UNDECLARED = "the result of loop_reduce"
 
 
 def _reduction(name: str, operator: Any) -> Callable[..., View]:
@@ -149,43 +142,6 @@ def rms_norm(
         return current.rms_norm(tile, weights, axes, n, epsilon, _FLOAT32)
 
     return by_recipe(recipe, x, compute_dtype if dtype is None else dtype, mask, axes, w)
-
-
-@dataclass(frozen=True)
-class LoopReduction:
-    """One iteration's term. It is combined with whatever it is assigned to."""
-
-    term: View
-    operator: Any
-    boxes: Sequence[Box]
-
-    def add_to(self, dst: View) -> None:
-        """A destination that nothing else has written starts from its first term."""
-        program = flushed_program()
-        program.reducing = dst._memory
-        if self.boxes and dst._starts_reduction(self.boxes[0]):
-            copies.copy(dst, self.term, self.boxes)
-        else:
-            copies.accumulate(dst, self.operator, self.term, self.boxes)
-        program.reducing = None
-
-
-def loop_reduce(
-    x: Any, op: Any, loop_indices: Any, *, dtype: Any = None, mask: Any = None, **hints: Any
-) -> Any:
-    """Reduce over loops: `total[...] = nl.loop_reduce(x, np.add, [i])`, or `total = ...`."""
-    x = tile_of(x, "x")
-    reduction = LoopReduction(x, operator_of(op), boxes_of(mask, x.shape))
-    frame = sys._getframe(2)  # past the check of its keywords
-    if (name := assigned_name(frame)) is None:
-        return reduction
-    total = frame.f_locals.get(name)
-    is_first = not np.any(loop_indices)
-    left_over = isinstance(total, View) and total._memory.name == _UNDECLARED and is_first
-    if left_over or not isinstance(total, View) or total is x:
-        total = ndarray(x.shape, x._dtype if dtype is None else dtype, name=_UNDECLARED)
-    reduction.add_to(total._as_tile())
-    return total
 
 
 def all_reduce(

@@ -38,7 +38,7 @@ class Geometry:
     """Strides and the offset count elements of the whole tensor, through all of its blocks."""
 
     __slots__ = (
-        "__weakref__", "_dtype", "_gather", "_mask", "_memory", "_offset", "_overhangs",
+        "_dtype", "_gather", "_mask", "_memory", "_offset", "_overhangs",
         "_partition_axis", "_strides", "shape",
     )  # fmt: skip
 

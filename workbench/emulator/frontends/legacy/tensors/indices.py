@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import ast
 import functools
+import linecache
 import math
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.bytecode import is_at_and_or
-from workbench.emulator.machine.cores.running import report, stop
+from workbench.emulator.machine.cores.running import report, stop, user_stack
 
 Shape = tuple[int, ...]
 ALL = slice(None)
@@ -264,7 +264,25 @@ class Mask:
         stop(rules.ASSIGNED_INDEX, "a mask is a formula, and has no elements to assign")
 
     def __bool__(self) -> bool:
-        if not is_at_and_or(sys._getframe(1)):
+        file, line = user_stack()[0]
+        if line not in _lines_that_join("".join(linecache.getlines(file))):
             stop(rules.BRANCH_ON_INDEX, "this condition compares index tensors")
         report(rules.MASKS_JOINED_BY_AND, "`and` and `or` keep one mask and drop the other")
         return True
+
+
+@functools.lru_cache(maxsize=16)
+def _lines_that_join(source: str) -> set[int]:
+    """The lines with an `and` or an `or` that is not in a condition."""
+    try:
+        waiting: list[ast.AST] = [ast.parse(source)]
+    except SyntaxError:  # the file has changed since it was imported
+        return set()
+    lines: set[int] = set()
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, ast.BoolOp):
+            lines.update(range(node.lineno, (node.end_lineno or 0) + 1))
+        conditions = [getattr(node, "test", None), *getattr(node, "ifs", ())]
+        waiting += [child for child in ast.iter_child_nodes(node) if child not in conditions]
+    return lines

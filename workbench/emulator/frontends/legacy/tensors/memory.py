@@ -11,7 +11,6 @@ import numpy as np
 from workbench.core.findings import Stack
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.program import Launch
 from workbench.emulator.frontends.legacy.tensors.indices import Shape
 from workbench.emulator.frontends.nki.lowering import fill, new_tile
@@ -28,9 +27,9 @@ class Block:
 
     __slots__ = ("awaits_initial", "loop_reduced", "preloaded", "tile", "written_at")
 
-    def __init__(self, tile: Tile, awaits_initial: bool = False) -> None:
+    def __init__(self, tile: Tile) -> None:
         self.tile = tile
-        self.awaits_initial = awaits_initial
+        self.awaits_initial = False
         self.written_at: dict[Any, int] = {}  # by view, within parallel loops
         self.preloaded = False  # whether it holds values that are neither products nor zeros
         self.loop_reduced: set[Any] | None = None  # the views that `nl.loop_reduce` has started
@@ -44,6 +43,9 @@ class Memory:
     place: Place | None = None
     initial: Any = None
     lazy = False  # whether zeros in PSUM are left to the first matmul, even where it misses them
+    writes = 0  # how often it has been handed to an instruction that writes
+    # Of a result that has no tile yet, since it went elsewhere: gives it its values after all.
+    restore: Callable[[Memory], None] | None = None
 
     def __init__(
         self, launch: Launch, tile_shape: Shape, dtype: DType, space: str, stack: Stack
@@ -51,7 +53,7 @@ class Memory:
         self.launch, self.space, self.stack = launch, space, stack
         self.tile_shape, self.tile_size = tile_shape, math.prod(tile_shape)
         self.dtype = self.stored_dtype = dtype
-        self.blocks: dict[int, Block | None] = {}  # None once a block's last use is past
+        self.blocks: dict[int, Block] = {}
 
     @classmethod
     def holding(cls, launch: Launch, tensor: Tile) -> Memory:
@@ -66,25 +68,28 @@ class Memory:
             self.stored_dtype = dtypes.float32
         return self.stored_dtype is dtypes.float32
 
-    def new_block(self, number: int) -> Block:
-        if number in self.blocks:
-            rules.not_emulated(
-                "this block was freed, since a rehearsal of the kernel used it for the last time "
-                "earlier on. The kernel's Python must do the same each time that it is called"
-            )
+    def new_block(self, number: int, use: int, is_whole: bool) -> Block:
+        if restore := self.restore:
+            self.restore = None
+            with self.launch.program.aside():
+                restore(self)
+            if number in self.blocks:
+                return self.blocks[number]
         index: tuple[int, ...] = ()
         name = self.name
         if self.block_shape and (name or self.place):
             index = tuple(map(int, np.unravel_index(number, self.block_shape)))
             name = name and f"{name}{list(index)}"
+        zeros = None
+        if self.lazy and self.initial == 0 and use == PRODUCT and not (is_whole or self.place):
+            zeros = np.broadcast_to(np.zeros((), self.stored_dtype.storage), self.tile_shape)
         core = self.launch.core
         pinned, core.pinned_stack = core.pinned_stack, self.stack
         address = self.place(index) if self.place else None
-        tile = new_tile(self.tile_shape, self.stored_dtype, self.space, name, address)
+        tile = new_tile(self.tile_shape, self.stored_dtype, self.space, name, address, zeros)
         core.pinned_stack = pinned
-        block = self.blocks[number] = Block(tile, self.initial is not None)
-        if self.block_shape:
-            self.launch.keep_block(self, number)
+        block = self.blocks[number] = Block(tile)
+        block.awaits_initial = self.initial is not None and zeros is None
         return block
 
     def initialize(self, block: Block, use: int, is_whole: bool) -> None:
@@ -92,9 +97,6 @@ class Memory:
         starts_sum = use == PRODUCT and self.initial == 0
         if block.tile._storage.written:
             block.awaits_initial = False
-        elif starts_sum and self.lazy and not is_whole:
-            if block.tile._has_values():
-                block.tile._elements()[...] = 0
         elif not (is_whole and (use == WRITE or starts_sum)):
             core = self.launch.core
             pinned, core.pinned_stack = core.pinned_stack, self.stack

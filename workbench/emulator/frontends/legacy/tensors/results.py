@@ -1,31 +1,30 @@
 """Where a call's result goes.
 
 `t[...] = op(...)` and `t += matmul(...)` are one instruction each, yet Python makes the call before
-it shows the destination. So a call is held back until the next one. By then its result has been
-assigned or not, and something still refers to it or nothing does.
+it shows the destination. So a call is held back until the next one, by when its result has been
+assigned or not. A result from an earlier line has a name, and gets a tile of its own as well. The
+destination's values are the same either way.
 """
 
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 from workbench.core.findings import Stack
 from workbench.core.platform import capabilities
-from workbench.core.trace import ON_CHIP
+from workbench.core.trace import ASSIGNED_RESULT, ON_CHIP
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
-from workbench.emulator.frontends.legacy.bytecode import single_uses
+from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.program import Program, current_program, flushed_program
 from workbench.emulator.frontends.legacy.tensors import copies
 from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of
 from workbench.emulator.frontends.legacy.tensors.indices import Shape
 from workbench.emulator.frontends.legacy.tensors.memory import PRODUCT, Memory
-from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype
+from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype, promote
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import op
 from workbench.emulator.machine.cores.running import current_core, user_stack
@@ -46,6 +45,8 @@ class Operation:
     place: Callable[[Any], Box] | None = None  # a box's part of the result, if not the same box
     accumulators: tuple[Any, ...] = ()  # writing over one of these operands is a reduction
     on_tensor_engine: str = ""  # "matmul", whose `emit` also takes `accumulate`, or "transpose"
+    # The operands of one that no copy can stand in for. It is repeated if its result is read.
+    repeats_from: tuple[View, ...] = ()
 
     @classmethod
     def asked(
@@ -97,42 +98,98 @@ class Operation:
 
 
 @dataclass(slots=True)
-class _Held:
+class HeldCall:
     operation: Operation
     stack: Stack
-    result: weakref.ref[View]
-    memory: weakref.ref[Memory]  # views of the result keep this alive too
+    result: Any
     dst: View | None = None
     adds: bool = False
     dst_stack: Stack = ()
-    spent: bool = False  # whether the result has a name that is never read again
+    is_named: bool = False  # whether the kernel is likely to read the result again
+    # Each memory that the result can be had from again, and its count of writes at the time.
+    sources: Sequence[tuple[Memory, int]] = ()
+
+    def take(self, dst: View, value: View, adds: bool = False, is_ours: bool = False) -> bool:
+        """Send the result to `dst`, if it is `value`. One that `is_ours` has no other use."""
+        if value is not self.result:
+            return False
+        if self.dst is not None:
+            self.is_named = True
+            return False
+        self.dst, self.adds, self.dst_stack = dst._as_tile(), adds, user_stack()
+        copies.check_shapes(self.dst, value)
+        self.is_named = not is_ours and self.dst_stack != self.stack[-len(self.dst_stack) :]
+        return True
 
     def issue(self, program: Program) -> None:
-        operation, dst, memory, core = self.operation, self.dst, self.memory(), program.launch.core
-        core.pinned_stack = self.stack
-        if dst is not None and (memory is None or self.spent) and self._issue_into(program, dst):
-            return
-        result = View._over(memory or _new_memory(program, operation, self.stack))
-        operation.write(result)
-        if dst is not None:
-            core.pinned_stack = self.dst_stack
-            parts = [part for _, part in operation.parts()]
-            if self.adds:
-                copies.accumulate(dst, op.add, result, parts)
+        operation, dst, result = self.operation, self.dst, self.result
+        self.result = None  # it may come to refer to this call, and a cycle would be freed late
+        program.launch.core.pinned_stack = self.stack
+        if dst is None:
+            operation.write(result)
+        elif (shaped := self._as_destination(dst)) is None:
+            operation.write(result)
+            self._copy(program, result, dst)
+        else:
+            if self.adds or any(map(dst._is_same_view, operation.accumulators)):
+                program.reducing = dst._memory
+            if self.is_named and not operation.repeats_from:
+                self._copy(program, self._write_unrounded(program, result, dst), dst)
             else:
-                copies.copy(dst, result, parts)
+                self._write_directly(result, shaped)
 
-    def _issue_into(self, program: Program, dst: View) -> bool:
+    def _as_destination(self, dst: View) -> View | None:
+        """The view that the operation itself could write, if there is one."""
         operation = self.operation
         if (self.adds and operation.on_tensor_engine != "matmul") or not operation.can_write(dst):
-            return False
+            return None
         shaped = dst._fitted(operation.shape)
-        if shaped is None and any(operation.boxes):
-            return False
-        if self.adds or any(map(dst._is_same_view, operation.accumulators)):
-            program.reducing = dst._memory
-        operation.write(dst if shaped is None else shaped, self.adds)
-        return True
+        return dst if shaped is None and not any(operation.boxes) else shaped
+
+    def _copy(self, program: Program, src: View, dst: View) -> None:
+        program.launch.core.pinned_stack = self.dst_stack
+        parts = [part for _, part in self.operation.parts()]
+        if self.adds:
+            copies.accumulate(dst, op.add, src, parts)
+        else:
+            copies.copy(dst, src, parts)
+
+    def _write_unrounded(self, program: Program, result: View, dst: View) -> View:
+        """Compute into a tile from which both the result and `dst` are rounded only once."""
+        own, tile = result._dtype, result
+        wide = promote(own, dst._dtype)
+        if own is not dst._dtype and not wide.is_integer:
+            wide = own if own.is_integer and own.itemsize == 4 else dtypes.float32
+        if wide is not own:
+            memory = Memory(program.launch, result.shape, wide, result._memory.space, self.stack)
+            tile = View._over(memory)
+            parts = [part for _, part in self.operation.parts()]
+            result._memory.restore = lambda named: copies.copy(View._over(named), tile, parts)
+        tile._memory.name = ASSIGNED_RESULT
+        self.operation.write(tile)
+        return tile
+
+    def _write_directly(self, result: View, dst: View) -> None:
+        operation = self.operation
+        self.sources = [(view._memory, view._memory.writes) for view in operation.repeats_from]
+        operation.write(dst, self.adds)
+        self.sources = self.sources or ((dst._memory, dst._memory.writes),)
+        self.dst, result._memory.restore = dst, self._restore
+
+    def _restore(self, memory: Memory) -> None:
+        """The kernel reads a result that went straight to its destination."""
+        operation, dst, result = self.operation, self.dst, View._over(memory)
+        assert dst is not None
+        is_kept = all(source.writes == then and not source.place for source, then in self.sources)
+        if is_kept and operation.repeats_from:
+            operation.write(result)
+        elif is_kept and promote(dst._dtype, memory.dtype) is dst._dtype:
+            copies.copy(result, dst, [part for _, part in operation.parts()])
+        else:
+            rules.not_emulated(
+                f"this reads the result of line {self.stack[0][1]}, which went straight into "
+                "another tensor and cannot be had again. Assign it to a tile of its own first"
+            )
 
 
 def _new_memory(program: Program, operation: Operation, stack: Stack) -> Memory:
@@ -148,7 +205,7 @@ def hold(operation: Operation) -> View:
     stack = user_stack()
     memory = _new_memory(program, operation, stack)
     result: View = program.launch.tensor_type._over(memory)
-    program.held = _Held(operation, stack, weakref.ref(result), weakref.ref(memory))
+    program.held = HeldCall(operation, stack, result)
     return result
 
 
@@ -170,23 +227,7 @@ def compute(
 def defaulting_to(dtype: DType, result: View) -> View:
     """The result of the call just held, with another natural dtype."""
     held = current_program().held
-    assert isinstance(held, _Held)
+    assert isinstance(held, HeldCall)
     memory = result._memory
     held.operation.dtype = result._dtype = memory.dtype = memory.stored_dtype = dtype
     return result
-
-
-def direct_held(dst: View, value: View, frame: FrameType | None, adds: bool = False) -> bool:
-    """If `value` is the held call's result, send it to `dst`. `frame` is making the assignment."""
-    held = current_program().held
-    if not isinstance(held, _Held) or held.dst is not None or held.result() is not value:
-        return False
-    held.dst, held.adds = dst._as_tile(), adds
-    copies.check_shapes(held.dst, value)
-    held.dst_stack = user_stack()
-    if frame is None:  # the value is the emulator's own, made for this assignment
-        held.spent = True
-    elif names := single_uses(frame.f_code).get(frame.f_lineno):
-        made_here = held.stack[1:] == held.dst_stack[1:]
-        held.spent = made_here and any(frame.f_locals.get(name) is value for name in names)
-    return True

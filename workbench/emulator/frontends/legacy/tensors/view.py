@@ -63,11 +63,14 @@ class View(Geometry):
             if max(strides) >= size and _spans_blocks(shape, strides, size):
                 rules.not_emulated("only a copy can take an operand that spans blocks")
         program = memory.launch.program
-        block = memory.blocks.get(number) or memory.new_block(number)
-        if block.awaits_initial:
-            memory.initialize(
-                block, use, math.prod(shape) == self._block_size() and not self._gather
-            )
+        block = memory.blocks.get(number)
+        if block is None or block.awaits_initial:
+            is_whole = math.prod(shape) == self._block_size() and not self._gather
+            block = block or memory.new_block(number, use, is_whole)
+            if block.awaits_initial:
+                memory.initialize(block, use, is_whole)
+        if use != READ:
+            memory.writes += 1
         if program.loops and program.reducing is not memory and self._gather is None:
             _follow_dependencies(program, block, (offset, shape, strides), use)
         base, writing = block.tile, program.writing
