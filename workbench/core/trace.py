@@ -165,6 +165,7 @@ class _TypedOperands:
     trigger: Final[str | None] = _recorded("trigger")  # the engine that starts it
     oob_mode: Final[str | None] = _recorded("oob_mode")
     skipped_rows: Final[Sequence[int]] = _recorded("skipped", ())  # whose index was out of bounds
+    waits: Final[int] = _recorded("waits", 0)  # for its own addition to a row that it names again
 
     # Between cores or ranks. Instructions with the same `meeting` wait for each other.
     meeting: Final[int | None] = _recorded("sync")

@@ -44,7 +44,7 @@ def test_any_spelling_of_an_assignment_rounds_once(lines, wide):
 
     operands = np.full((4, 4), 256, nl.bfloat16), np.ones((4, 4), nl.bfloat16)
     try:
-        total, named = computed(assign, *operands)
+        total, named = run_on_tiles(assign, *operands).output
     except wb.KernelError as error:
         assert wide is nl.float16 and "\n" not in lines and "y" in lines
         assert error.findings[0].code == "not-emulated"

@@ -40,7 +40,8 @@ def dma_tasks(instruction: Instruction, target: Target) -> tuple[Task, Task]:
         passes = 1
     move_ns = _move_ns(transfer, target) * passes / _throughput_share(instruction, target)
     engines = ((1 << transfer.engines) - 1) * (FIRST_DMA_ENGINE << transfer.first_engine)
-    move = Task("dma", engines, move_ns, _completion_ns(target))
+    waits_ns = instruction.waits * target.dma_latency_ns
+    move = Task("dma", engines, move_ns, _completion_ns(target) + waits_ns)
     return _issue(instruction, transfer, target), move
 
 

@@ -6,7 +6,6 @@ from collections import defaultdict
 from dataclasses import replace
 
 from workbench.analysis.timing.passes.program import Program
-from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import Target
 from workbench.core.trace import ASSIGNED_RESULT, Buffer
 
@@ -27,7 +26,7 @@ def write_in_place(program: Program, target: Target) -> Program:
     places = list(range(len(instructions)))
     for buffer, positions in readers.items():
         copies = [instructions[position] for position in positions]
-        if not all(OPS[copy.op].copies and copy.stack == copies[0].stack for copy in copies):
+        if not all(copy.traits.copies and copy.stack == copies[0].stack for copy in copies):
             continue
         instead = {copy.reads[0][:6]: copy.writes[0] for copy in copies}
         written = {r[:6] for p in writers[buffer] for r in instructions[p].writes if r[0] is buffer}
