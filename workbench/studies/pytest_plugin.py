@@ -17,7 +17,13 @@ import pytest
 
 from workbench.analysis.timing import schedule
 from workbench.core.findings import Finding, fold
-from workbench.core.process.files import UnreadableFile, check_header, replacing, users_path
+from workbench.core.process.files import (
+    check_header,
+    from_record,
+    naming_damage,
+    replacing,
+    users_path,
+)
 from workbench.core.process.leftovers import scratch_folder
 from workbench.core.release import __version__
 from workbench.core.text import duration
@@ -61,17 +67,10 @@ class Baseline:
 
     @classmethod
     def read(cls, path: Path) -> Baseline:
-        try:
-            record = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise UnreadableFile(f"{path} is damaged: {error}") from None
-        check_header(record, FORMAT, VERSION, path)
-        try:
-            tests = record["tests"].items()
-            stored = {test: {k: float(ns) for k, ns in times.items()} for test, times in tests}
-            return cls(stored, record["workbench"])
-        except (LookupError, AttributeError, TypeError, ValueError):
-            raise UnreadableFile(f"{path} is damaged: it lacks times by test and kernel") from None
+        content = path.read_bytes()
+        with naming_damage(path, "a baseline"):
+            check_header(record := json.loads(content), FORMAT, VERSION, path)
+            return from_record(cls, record)
 
     def write(self, path: Path) -> None:
         record = {"format": FORMAT, "version": VERSION, "workbench": self.workbench}

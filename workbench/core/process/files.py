@@ -1,15 +1,29 @@
-"""What every stored format shares: atomic writing, and a header with a version."""
+"""What every stored format shares: atomic writing, a header with a version, and checked records."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping
+from inspect import signature
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeVar, get_type_hints
+from zipfile import BadZipFile
+
+import msgspec
 
 from workbench.core.process.leftovers import scratch_folder
+
+T = TypeVar("T")
+
+# What decoders raise when the bytes are not what was written.
+_DAMAGE = (
+    BadZipFile, zlib.error, EOFError, OSError, RuntimeError,
+    ValueError, TypeError, LookupError, ArithmeticError, AttributeError,
+)  # fmt: skip
 
 
 class UnreadableFile(ValueError):
@@ -27,6 +41,32 @@ def check_header(header: object, kind: str, newest: int, path: str | os.PathLike
             f"{path} was written by a newer workbench: its format is version {version}, and this "
             f"one reads up to version {newest}. Upgrade nki-workbench to open it"
         )
+
+
+@contextlib.contextmanager
+def naming_damage(path: str | os.PathLike[str], kind: str) -> Iterator[None]:
+    """Around the decoding of a file that has been opened."""
+    try:
+        yield
+    except UnreadableFile:
+        raise
+    except _DAMAGE as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise UnreadableFile(f"{path} is damaged, or is not {kind} ({cause})") from None
+
+
+def from_record(kind: type[T], record: object, **built: Any) -> T:
+    """An instance whose fields are the record's, apart from `built`. Each must be of its type."""
+    checked = msgspec.convert(record, _schema(kind, *built))  # type: ignore[arg-type]
+    return kind(**msgspec.structs.asdict(checked), **built)
+
+
+@functools.cache
+def _schema(kind: type, *apart: str) -> type[msgspec.Struct]:
+    """It has no defaults, as a field that a file lacks is damage."""
+    hints = get_type_hints(kind)
+    fields = [(name, hints[name]) for name in signature(kind).parameters if name not in apart]
+    return msgspec.defstruct(kind.__name__, fields)
 
 
 def users_path(path: str | os.PathLike[str]) -> Path:

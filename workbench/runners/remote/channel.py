@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from workbench.runners.remote.waiting import wait_for
@@ -76,31 +77,25 @@ class Channel:
         return outputs
 
     def _send(self, what: str, script: str, seconds: int) -> str:
-        def accepted() -> str | None:
-            try:
-                return self._ssm.send_command(
-                    InstanceIds=[self._instance],
-                    DocumentName="AWS-RunShellScript",
-                    Comment=f"workbench remote: {what}",
-                    TimeoutSeconds=int(max(AGENT_SECONDS, 30)),
-                    Parameters={"commands": [script], "executionTimeout": [str(seconds)]},
-                )["Command"]["CommandId"]
-            except self._ssm.exceptions.InvalidInstanceId:
-                return None  # "Online" can be left over from before a restart
-
-        return wait_for(accepted, AGENT_SECONDS, f"SSM takes no command for {self._instance}")
+        send = partial(
+            self._ssm.send_command,
+            InstanceIds=[self._instance],
+            DocumentName="AWS-RunShellScript",
+            Comment=f"workbench remote: {what}",
+            TimeoutSeconds=int(max(AGENT_SECONDS, 30)),
+            Parameters={"commands": [script], "executionTimeout": [str(seconds)]},
+        )
+        failure = f"SSM takes no command for {self._instance}"
+        # "Online" can be left over from before a restart.
+        return wait_for(send, AGENT_SECONDS, failure, "InvalidInstanceId")["Command"]["CommandId"]
 
     def _output(self, what: str, command: str, seconds: int) -> str:
         def ended() -> dict[str, Any] | None:
-            try:
-                reply = self._ssm.get_command_invocation(
-                    CommandId=command, InstanceId=self._instance
-                )
-            except self._ssm.exceptions.InvocationDoesNotExist:
-                return None  # SSM is only eventually consistent
+            reply = self._ssm.get_command_invocation(CommandId=command, InstanceId=self._instance)
             return None if reply["Status"] in _UNFINISHED else reply
 
-        reply = wait_for(ended, seconds + AGENT_SECONDS, f"SSM has no result of {what}")
+        failure = f"SSM has no result of {what}"
+        reply = wait_for(ended, seconds + AGENT_SECONDS, failure, "InvocationDoesNotExist")
         if reply["Status"] != "Success":
             said = reply.get("StandardErrorContent", "").strip()
             ending = reply.get("StatusDetails") or reply["Status"]

@@ -6,6 +6,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
@@ -14,7 +15,7 @@ from workbench.core.arguments import suggest
 from workbench.runners.remote.waiting import say, wait_for
 
 STATE_SECONDS = 900.0
-LAG_SECONDS = 60.0  # for EC2's answers to reflect a request
+_PATIENCE = {"Delay": 3, "MaxAttempts": int(STATE_SECONDS / 3)}
 
 _ALIVE = ["pending", "running", "stopping", "stopped"]
 _ENDING_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
@@ -54,14 +55,14 @@ def running(ec2: Any, instance: str, keep_running: bool) -> Iterator[None]:
     started = False
     with _signals_handled_by(signal.default_int_handler):
         try:
-            if _wait_while(ec2, instance, "stopping") == "stopped":
+            described = ec2.describe_instances(InstanceIds=[instance])["Reservations"][0]
+            if described["Instances"][0]["State"]["Name"] in ("stopping", "stopped"):
+                _wait_until(ec2, instance, "stopped")
                 say(f"starting {instance}")
                 started = True  # before the request, which may succeed although it is interrupted
                 change = ec2.start_instances(InstanceIds=[instance])["StartingInstances"][0]
                 started = change["PreviousState"]["Name"] == "stopped"
-                _wait_while(ec2, instance, "stopped", LAG_SECONDS)
-            if (state := _wait_while(ec2, instance, "pending")) != "running":
-                raise OSError(f"{instance} did not start: it is {state}")
+            _wait_until(ec2, instance, "running")
             yield
         finally:
             if started and keep_running:
@@ -70,30 +71,19 @@ def running(ec2: Any, instance: str, keep_running: bool) -> Iterator[None]:
                 _stop(ec2, instance)
 
 
-def _wait_while(ec2: Any, instance: str, passing: str, seconds: float = STATE_SECONDS) -> str:
-    def settled() -> str | None:
-        reservations = ec2.describe_instances(InstanceIds=[instance])["Reservations"]
-        state = reservations[0]["Instances"][0]["State"]["Name"]
-        return None if state == passing else state
-
-    return wait_for(settled, seconds, f"{instance} is still {passing}")
+def _wait_until(ec2: Any, instance: str, state: str) -> None:
+    ec2.get_waiter(f"instance_{state}").wait(InstanceIds=[instance], WaiterConfig=_PATIENCE)
 
 
 def _stop(ec2: Any, instance: str) -> None:
-    def accepted() -> bool:
-        try:
-            return bool(ec2.stop_instances(InstanceIds=[instance]))
-        except ClientError as error:
-            if error.response["Error"]["Code"] != "IncorrectInstanceState":
-                raise
-            return False  # an instance cannot be stopped while it is starting
-
+    stop = partial(ec2.stop_instances, InstanceIds=[instance])
     # A second Ctrl-C must not leave the instance running, and neither must a closed terminal.
     with _signals_handled_by(signal.SIG_IGN):
         with contextlib.suppress(OSError):
             say(f"stopping {instance}")
         try:
-            wait_for(accepted, STATE_SECONDS, "EC2 still refuses")
+            # An instance cannot be stopped while it is starting.
+            wait_for(stop, STATE_SECONDS, "EC2 still refuses", "IncorrectInstanceState")
         except (BotoCoreError, ClientError, TimeoutError) as error:
             raise OSError(
                 f"{instance} could not be stopped and is STILL BILLED ({error}). Run: aws ec2 "

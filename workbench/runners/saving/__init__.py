@@ -5,24 +5,23 @@ from __future__ import annotations
 import json
 import os
 import zipfile
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 from workbench.core.platform.environment import MAX_BYTES_VARIABLE, max_bytes
-from workbench.core.process.files import UnreadableFile, check_header, replacing, users_path
+from workbench.core.process.files import (
+    UnreadableFile,
+    check_header,
+    naming_damage,
+    replacing,
+    users_path,
+)
 from workbench.runners.run import Run
 from workbench.runners.saving.records import run_from_record, run_record
 
 _FORMAT = "nki-workbench run"
 _VERSION = 3
 _HEADER, _RUN = "header.json", "run.json"
-
-# What zipfile, json and the reading of records raise when the bytes are not what was written.
-_DAMAGE = (
-    zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError,
-    ValueError, TypeError, LookupError, ArithmeticError, AttributeError,
-)  # fmt: skip
 
 
 def save(run: Run, path: str | os.PathLike[str]) -> None:
@@ -46,19 +45,14 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> Run:
     """Open a saved run. Nothing in the file is executed, and the kernel is not needed."""
-    with users_path(path).open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                read = _bounded_reader(archive, path)
-                check_header(json.loads(read(_HEADER)), _FORMAT, _VERSION, path)
-                return run_from_record(json.loads(read(_RUN)), read)
-        except UnreadableFile:
-            raise
-        except _DAMAGE as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise UnreadableFile(
-                f"{path} is damaged, or is not a saved run or sweep ({cause})"
-            ) from None
+    with (
+        users_path(path).open("rb") as file,
+        naming_damage(path, "a saved run or sweep"),
+        zipfile.ZipFile(file) as archive,
+    ):
+        read = _bounded_reader(archive, path)
+        check_header(json.loads(read(_HEADER)), _FORMAT, _VERSION, path)
+        return run_from_record(json.loads(read(_RUN)), read)
 
 
 def _bounded_reader(

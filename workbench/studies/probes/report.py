@@ -7,10 +7,16 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypeVar
 
 from workbench.core.arguments import one_of, suggest
-from workbench.core.process.files import UnreadableFile, check_header, replacing, users_path
+from workbench.core.process.files import (
+    check_header,
+    from_record,
+    naming_damage,
+    replacing,
+    users_path,
+)
 from workbench.core.showable import Card, Showable, Table, badge
 
 FORMAT, VERSION = "nki-workbench probes", 1
@@ -102,23 +108,8 @@ def select(probes: Sequence[Named], names: Iterable[object]) -> list[Named]:
 
 def load_report(path: str | os.PathLike[str]) -> ProbeReport:
     """Open a report that `save` wrote."""
-    try:
-        record = json.loads(users_path(path).read_bytes())
-    except (ValueError, RecursionError):
-        record = None
-    check_header(record, FORMAT, VERSION, path)
-    try:
-        results = tuple(_build(ProbeResult, result) for result in record["results"])
-        return _build(ProbeReport, record, results=results)
-    except (KeyError, TypeError) as error:
-        raise UnreadableFile(f"{path} is damaged: {error!r}") from None
-
-
-def _build(kind: type, record: dict[str, Any], **known: Any) -> Any:
-    types = {name: hint for name, hint in get_type_hints(kind).items() if name not in known}
-    for name, hint in types.items():
-        # Tools that rewrite JSON drop the ".0" of a whole number.
-        whole_for_float = type(record[name]) is int and isinstance(0.0, hint)
-        if not (isinstance(record[name], hint) or whole_for_float):
-            raise TypeError(f"{name} is {record[name]!r}")
-    return kind(**{name: record[name] for name in types}, **known)
+    content = users_path(path).read_bytes()
+    with naming_damage(path, "a report of probes"):
+        check_header(record := json.loads(content), FORMAT, VERSION, path)
+        results = tuple(from_record(ProbeResult, result) for result in record["results"])
+        return from_record(ProbeReport, record, results=results)

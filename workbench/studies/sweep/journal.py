@@ -8,9 +8,17 @@ import platform
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
-from workbench.core.process.files import UnreadableFile, check_header, replacing, users_path
+import msgspec
+
+from workbench.core.process.files import (
+    UnreadableFile,
+    check_header,
+    naming_damage,
+    replacing,
+    users_path,
+)
 from workbench.core.release import __version__
 from workbench.studies.sweep.result import Sweep
 from workbench.studies.sweep.study import NOTHING_KNOWN, Point, Result, label
@@ -43,10 +51,8 @@ def _read(path: Path) -> _Contents:
             match _parse(line):
                 case {"study": study} if study != studies[0]:
                     pass  # from a sweep that began on this name at the same moment
-                case {"key": str(key), "point": dict(point), "result": dict(result)} if _is_whole(
-                    point, result
-                ):
-                    rows[key] = point, {**NOTHING_KNOWN, **result}
+                case {"key": _} as record if row := _row(record):
+                    rows[row.key] = row.point, NOTHING_KNOWN | row.result
                 case {"also": str(study)}:
                     studies.append(study)
                 case None if not line.endswith(b"\n") and not file.peek(1):
@@ -57,20 +63,25 @@ def _read(path: Path) -> _Contents:
     return _Contents(header, studies, rows, end, last.endswith(b"\n"))
 
 
-def _is_whole(point: Point, result: Result) -> bool:
-    plain = all(
-        isinstance(v, int | float | str | None) for v in (*point.values(), *result.values())
-    )
-    return plain and result.keys() >= _COLUMNS_OF_VERSION_1
+class _Row(msgspec.Struct):
+    key: str
+    point: dict[str, bool | int | float | str | None]
+    result: dict[str, bool | int | float | str | None]
+
+
+def _row(record: object) -> _Row | None:
+    try:
+        row = msgspec.convert(record, _Row)
+    except msgspec.ValidationError:
+        return None
+    return row if row.result.keys() >= _COLUMNS_OF_VERSION_1 else None
 
 
 def load_sweep(path: str | os.PathLike[str]) -> Sweep:
     header, _, rows, *_ = _read(users_path(path))
     points, results = ([row[side] for row in rows.values()] for side in (0, 1))
-    try:
+    with naming_damage(path, "a sweep's file"):
         return Sweep(header["kernel"], points, results, header.get("problem", ["target"]))
-    except (KeyError, TypeError, ValueError) as error:
-        raise UnreadableFile(f"{path} is damaged ({type(error).__name__}: {error})") from None
 
 
 class Journal:
@@ -80,7 +91,6 @@ class Journal:
         self, path: str | os.PathLike[str], kernel: str, study: str, problem: list[str]
     ) -> None:
         self._path = users_path(path)
-        self._file: BinaryIO | None = None
         if not (self._path.is_file() and self._path.stat().st_size):
             about = {"kernel": kernel, "study": study, "problem": problem, **_releases()}
             with replacing(path) as file:
@@ -94,7 +104,13 @@ class Journal:
         self.finished = {
             key: result for key, (_, result) in self._contents.rows.items() if not result["error"]
         }
-        self._open()
+        # Held until `close`, so that a later file of the same name gets none of these points.
+        self._file = self._path.open("ab", buffering=0)
+        if self._path.stat().st_size > self._contents.end:
+            self._contents = _read(self._path)  # another process may have added to it since
+            self._file.truncate(self._contents.end)
+        if not self._contents.ends_its_line:
+            self._file.write(b"\n")
 
     def _differences(self) -> Iterator[str]:
         header = self._contents.header
@@ -106,22 +122,12 @@ class Journal:
         else:
             yield "the kernel, inputs, reference, measure or settings have changed since"
 
-    def _open(self) -> None:
-        """Held until `close`, so that a later file of the same name gets none of these points."""
-        self._file = self._path.open("ab", buffering=0)
-        if self._path.stat().st_size > self._contents.end:
-            self._contents = _read(self._path)  # another process may have added to it since
-            self._file.truncate(self._contents.end)
-        if not self._contents.ends_its_line:
-            self._file.write(b"\n")
-
     def add(self, key: str, point: Point, result: Result) -> None:
         readable = {name: label(value) for name, value in point.items()}
         self._append(key=key, point=readable, result=result)
 
     def close(self, study: str) -> None:
         """`study` is its fingerprint now, which a memo that `inputs` fills will have changed."""
-        assert self._file is not None
         with self._file:
             if study not in self._contents.studies:
                 self._append(also=study)
@@ -131,7 +137,6 @@ class Journal:
             warnings.warn(message, stacklevel=2)
 
     def _append(self, **record: Any) -> None:
-        assert self._file is not None
         line = _line(study=self._contents.studies[0], **record)
         if self._file.write(line) < len(line):
             raise OSError(f"cannot add to {self._path}: its disk is full")
