@@ -178,6 +178,11 @@ def test_a_record_that_makes_no_sense_is_damage(path, change):
         wb.load(rewritten(path, "run.json", change))
 
 
+def test_damage_names_its_field(path):
+    with pytest.raises(ValueError, match=r"Expected `int`, got `str` - at `\$.lnc`"):
+        wb.load(rewritten(path, "run.json", lambda run: run.update(lnc="two")))
+
+
 def test_a_file_past_the_memory_limit_is_refused(path, monkeypatch):
     monkeypatch.setenv("WORKBENCH_MAX_BYTES", "1000")
     with pytest.raises(ValueError, match="raise WORKBENCH_MAX_BYTES"):

@@ -70,12 +70,10 @@ def functions_around(text: str, lines: Collection[int]) -> str:
     """The innermost function around each of `lines`, unindented, with all other lines blank."""
     source = text.split("\n")
     kept = {line: source[line - 1].strip() for line in lines if 0 < line <= len(source)}
-    nodes = [
-        node for node in ast.walk(Sources({"": text}).tree("")) if isinstance(node, FunctionNode)
-    ]
-    around = ([n for n in nodes if _first_line(n) <= line <= (n.end_lineno or 0)] for line in lines)
-    innermost = {id(found[-1]) for found in around if found}
-    for node in (node for node in reversed(nodes) if id(node) in innermost):
+    sources = Sources({"": text})
+    innermost = {node for line in lines if (node := sources.around("", line))}
+    # An outer function comes last, so that its text replaces that of one inside it.
+    for node in sorted(innermost, key=lambda node: (node.lineno, node.col_offset), reverse=True):
         if isinstance(node, ast.Lambda):
             own = f"({ast.get_source_segment(text, node)})".split("\n")
         else:
@@ -98,7 +96,7 @@ def called_name(node: ast.AST) -> str:
 
 
 def _spans(node: FunctionNode, line: int) -> bool:
-    return node.lineno <= line <= (node.end_lineno or node.lineno)
+    return _first_line(node) <= line <= (node.end_lineno or node.lineno)
 
 
 def _defines(node: ast.AST, code: CodeType) -> bool:

@@ -6,11 +6,12 @@ Where a function takes `env`, that stands in for `os.environ`.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import glob
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ LNC_FLAGS = ("--lnc", "-lnc", "--logical-nc-config", "--logical_nc_config")
 MAX_INSTRUCTIONS_VARIABLE = "WORKBENCH_MAX_INSTRUCTIONS"
 MAX_BYTES_VARIABLE = "WORKBENCH_MAX_BYTES"
 MAX_PYTHON_SECONDS_VARIABLE = "WORKBENCH_MAX_PYTHON_SECONDS"
+TIMEOUT_VARIABLE = "WORKBENCH_TIMEOUT"
 
 DEVICE_FILES = "/dev/neuron[0-9]*"
 DEVICE_FOLDER = "/sys/devices/virtual/neuron_device"
@@ -47,15 +49,12 @@ def switch(name: str, default: bool = False) -> bool:
     return default if value is None else value.lower() in _ON
 
 
-def _limit(name: str, default: int) -> int:
+def _limit(name: str, default: int, kind: Callable[[float], Any] = int) -> Any:
     text = variable(name)
-    try:
-        limit = int(float(text)) if text else default
-    except (ValueError, OverflowError):
-        limit = 0
-    if limit < 1:
-        raise ValueError(f"{name} must be a positive number, not {text!r}")
-    return limit
+    with contextlib.suppress(ValueError, OverflowError):
+        if (limit := kind(float(text or default))) > 0:
+            return limit
+    raise ValueError(f"{name} must be a positive number, not {text!r}")
 
 
 def max_bytes() -> int:
@@ -69,6 +68,11 @@ def max_instructions() -> int:
 
 def max_python_seconds() -> int:
     return _limit(MAX_PYTHON_SECONDS_VARIABLE, 10)
+
+
+def timeout_seconds() -> float:
+    """For all of the SDK's programs in one run."""
+    return _limit(TIMEOUT_VARIABLE, 1800, float)
 
 
 def _flag_words(flags: str) -> list[str]:

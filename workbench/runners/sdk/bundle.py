@@ -120,8 +120,12 @@ class Bundle(Encoder):
             return number
 
         functions = [value] if isinstance(value, FunctionType) else methods_of(value)
-        used = _used_by(functions)
-        scope = {**_scope_of(value, functions), **used}
+        used: dict[str, Any] = {}
+        for function in functions:
+            used |= globals_used(function) | closure_of(function)
+        used.pop("__class__", None)
+        home = getattr(sys.modules.get(value.__module__), "__dict__", {})
+        scope = (functions[0].__globals__ if functions else home) | used
         if isinstance(value, FunctionType):
             excerpt = self._excerpts.of_function(value, self._suffix)
         else:
@@ -157,16 +161,3 @@ def naming(what: str) -> Iterator[None]:
         yield
     except TypeError as error:
         raise TypeError(f"{what}: {error}") from None
-
-
-def _used_by(functions: list[FunctionType]) -> dict[str, Any]:
-    used = {}
-    for function in functions:
-        used.update(globals_used(function) | closure_of(function))
-    return {name: value for name, value in used.items() if name != "__class__"}
-
-
-def _scope_of(value: FunctionType | type, functions: list[FunctionType]) -> dict[str, Any]:
-    if functions:
-        return functions[0].__globals__
-    return getattr(sys.modules.get(value.__module__), "__dict__", {})

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from workbench.core.findings import ERROR, Finding
-from workbench.core.platform.environment import find_devices
+from workbench.core.platform.environment import TIMEOUT_VARIABLE, find_devices
 from workbench.core.platform.installed_sdk import Sdk
-from workbench.runners.sdk.process import TIMEOUT_VARIABLE, Supervisor
+from workbench.runners.sdk.process import Supervisor
 
 # Faults of the machine, which say nothing about the kernel.
 SET_UP_FAULTS = ("device-busy", "missing-tool", "no-device", "no-runtime", "sdk-crash", "timeout")

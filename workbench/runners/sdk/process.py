@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import signal
 import subprocess
@@ -13,11 +12,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from workbench.core.platform.environment import variable
+from workbench.core.platform.environment import timeout_seconds
 from workbench.runners.sdk.worker import STAGE
 
-TIMEOUT_VARIABLE = "WORKBENCH_TIMEOUT"
-DEFAULT_TIMEOUT_SECONDS = 1800.0
 QUIET_SECONDS = 3.0  # progress is shown only after this long
 
 _POLL_SECONDS = 0.25
@@ -84,14 +81,3 @@ class Supervisor:
             ending = "" if status else "\r"
             print(f"\r{status:<{len(self._shown)}}", end=ending, file=sys.stderr, flush=True)
             self._shown = status
-
-
-def timeout_seconds() -> float:
-    text = variable(TIMEOUT_VARIABLE)
-    try:
-        seconds = DEFAULT_TIMEOUT_SECONDS if text is None else float(text)
-    except ValueError:
-        seconds = math.nan
-    if not seconds > 0:
-        raise ValueError(f"{TIMEOUT_VARIABLE} must be a positive number of seconds, not {text!r}")
-    return seconds

@@ -13,7 +13,7 @@ import numpy as np
 
 from workbench.analysis.lnc.degrees import check_lnc
 from workbench.core.findings import ERROR, WARNING, Finding, KernelError
-from workbench.core.platform.environment import find_devices, switch
+from workbench.core.platform.environment import find_devices, switch, timeout_seconds
 from workbench.core.platform.installed_sdk import Sdk, find_sdk, require_sdk
 from workbench.core.platform.nki_versions import LEGACY
 from workbench.core.platform.targets import find_target
@@ -31,7 +31,6 @@ from workbench.runners.sdk import profiler
 from workbench.runners.sdk.agreement import differences
 from workbench.runners.sdk.failures import explained_by
 from workbench.runners.sdk.job import SdkJob, sdk_job, worker_environment
-from workbench.runners.sdk.process import timeout_seconds
 from workbench.runners.sdk.worker import Decoder
 from workbench.runners.settings import Settings
 
