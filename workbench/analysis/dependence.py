@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.core.platform.targets import PARTITIONS, QUADRANT, SHUFFLE_KEEPS
-from workbench.core.trace import Buffer, Instruction, Region, Trace, whole
+from workbench.analysis.lifetimes import lifetimes
+from workbench.core.elements import ElementMaps
+from workbench.core.platform.targets import PARTITIONS, QUADRANT, SHUFFLE_KEEPS, find_target
+from workbench.core.trace import Instruction, Region, Trace, whole
 from workbench.core.values.dtypes import as_dtype
 
 Mask = np.ndarray  # of bool, in the shape of a region
@@ -105,8 +107,7 @@ def sources(instruction: Instruction, wanted: Sequence[Mask]) -> list[Mask]:
         flow = ""
     # The tiles of run-time indices come last, and any element may hang on any index.
     masks = [np.ones(region.shape, bool) for region in reads]
-    indexed = [r for r in (*reads, *instruction.writes) if r.indirect]
-    operands = max(len(reads) - len(indexed), 1)
+    operands = instruction.data_count
 
     if op.kind == "matmul" and op.values_per_element == 1:
         for at, used in enumerate((_rows(dst).any(1), _rows(dst).any(0))):
@@ -142,54 +143,67 @@ def keeps_dst(instruction: Instruction) -> bool:
     return adds or op.predicated or bool(instruction.skipped_rows)
 
 
-def is_unresolved(region: Region) -> bool:
-    """In a run without values, a run-time index could lead anywhere in the buffer."""
-    return bool(region.indirect) and region.shifts is None
-
-
 class Wanted:
-    """The elements whose makers are still to be found, as a flag for each byte of memory."""
+    """The elements whose makers are still to be found."""
 
     def __init__(self, trace: Trace, seeds: Iterable[tuple[Region, Mask | bool]] = ()) -> None:
         self._trace = trace
-        self._flags: dict[Hashable, np.ndarray] = {}
+        self._flags = ElementMaps(find_target(trace.target))
         self._registers: dict[Hashable, Mask] = {}
-        placed = (b.address[1] + b.row_bytes for b in trace.buffers if b.address)
-        self._pitch = max(placed, default=0)
         for region, mask in seeds:
             self.add(region, mask)
 
     def add(self, region: Region, mask: Mask | bool = True) -> None:
-        if region.size and np.any(mask):
-            buffer, key = region.buffer, self._memory(region.buffer)
-            if is_unresolved(region):
-                region, mask = whole(buffer), True
-            if key not in self._flags:
-                size = buffer.nbytes if key is buffer else PARTITIONS * self._pitch
-                self._flags[key] = np.zeros(size, np.uint8)
-            for flags, rows, _ in self._views(region):
-                chosen = np.broadcast_to(mask, region.shape)[rows]
-                np.copyto(flags, np.iinfo(flags.dtype).max, where=chosen)
+        if not region.size or not np.any(mask):
+            return
+        flags = self._flags[region.buffer]
+        if region.is_unresolved:
+            flags.set(whole(region.buffer), True)
+        elif np.all(mask):
+            flags.set(region, True)
+        else:
+            flags.mark(region, np.broadcast_to(mask, region.shape))
 
     def mask(self, region: Region, remove: bool = False) -> Mask:
-        if is_unresolved(region):
-            return np.full(region.shape, self.mask(whole(region.buffer)).any())
-        mask = np.zeros(region.shape, bool)
-        views = list(self._views(region))
-        for flags, rows, _ in views:
-            mask[rows] |= flags != 0
-        for flags, _, exact in views:
-            if remove and exact:
-                flags[...] = 0
+        if region.buffer not in self._flags:
+            return np.zeros(region.shape, bool)
+        flags = self._flags[region.buffer]
+        if region.is_unresolved:
+            return np.full(region.shape, flags.get(whole(region.buffer)).any())
+        mask = flags.marked(region)
+        # Other indirect regions stand for more elements than the instruction wrote.
+        if remove and (region.indirect in ("", "scalar") or region.shifts_each_row):
+            flags.set(region, False)
         return mask
 
     def walk(self, before: int | None = None) -> Iterator[Link]:
         """Each maker, latest first. Clear a source's mask to leave those elements unfollowed."""
-        for position, partners in backwards(self._trace, before):
+        for position, partners in self.backwards(before):
             if link := self.step(position, partners):
                 yield link
                 for source in link.sources:
                     self.add(source.region, source.mask)
+
+    def backwards(self, before: int | None = None) -> Iterator[tuple[int, list[int]]]:
+        """Positions from last to first, each with those of its exchange between cores, if any.
+
+        An exchange takes effect when its last member comes to it. A tensor of the kernel's own is
+        forgotten once its first use is passed, so only live ones take memory.
+        """
+        instructions = self._trace.instructions
+        meetings: defaultdict[int | None, list[int]] = defaultdict(list)
+        for position, instruction in enumerate(instructions):
+            if instruction.meeting is not None:
+                meetings[instruction.meeting].append(position)
+        lives = [t for t in lifetimes(instructions[:before], hbm=True) if t.buffer.role == "local"]
+        for position in reversed(range(len(instructions) if before is None else before)):
+            members = meetings.get(instructions[position].meeting, [])
+            if not members:
+                yield position, []
+            elif position == members[-1]:
+                yield from ((member, members) for member in members)
+            while lives and lives[-1].first == position:
+                self._flags.release(lives.pop().buffer)
 
     def step(self, position: int, partners: Sequence[int] = ()) -> Link | None:
         """Take what the instruction wrote off the wanted elements, without adding its sources."""
@@ -197,7 +211,7 @@ class Wanted:
         writes = instruction.writes
         engine = instruction.rank, instruction.core, instruction.engine
         reduces = instruction.reduce_cmd and engine in self._registers
-        if not reduces and not any(self._memory(w.buffer) in self._flags for w in writes):
+        if not reduces and not any(w.buffer in self._flags for w in writes):
             return None
         written = [self.mask(region, remove=True) for region in reversed(writes)][::-1]
         if not reduces and not any(mask.any() for mask in written):
@@ -225,64 +239,22 @@ class Wanted:
         """What is wanted of dst and of its sum, and whether the sum began earlier."""
         command, partitions = instruction.reduce_cmd, len(written[0])
         held = self._registers.pop(engine, np.zeros(max(PARTITIONS, partitions), bool))
-        running = instruction.traits.flow == "prefix"
-        for mask in written[not running :]:
+        # A scan's dst shows the running value. Else only a second result reads the registers.
+        read_out = written if instruction.traits.flow == "prefix" else written[1:]
+        for mask in read_out:
             held[:partitions] |= _in_rows(mask)[:, 0]
         summed = held[:partitions, None] & (command not in ("idle", "reset"))
         continues = command in ("idle", "reduce") and bool(held.any())
         if continues:
             self._registers[engine] = held
-        takes_part = summed.any() or any(mask.any() for mask in written[not running :])
+        takes_part = summed.any() or any(mask.any() for mask in read_out)
         return [written[0], summed], continues and takes_part
-
-    def _memory(self, buffer: Buffer) -> Hashable:
-        """Tiles at chosen addresses share one memory, as they may overlap."""
-        address = buffer.address
-        fits = address and min(address) >= 0 and address[0] + buffer.partitions <= PARTITIONS
-        return (buffer.rank, buffer.core, buffer.space) if fits else buffer
-
-    def _views(self, region: Region) -> Iterator[tuple[np.ndarray, slice, bool]]:
-        """The flags of some rows of the region, and whether they are exactly those."""
-        buffer, size, key = region.buffer, region.itemsize, self._memory(region.buffer)
-        flags, shifts = self._flags.get(key), region.shifts
-        if flags is None or not region.size:
-            return
-        top, left = (0, 0) if key is buffer else buffer.address or (0, 0)
-        pitch = buffer.row_bytes if key is buffer else self._pitch
-        strides = [stride * size for stride in region.strides]
-        if key is not buffer:
-            strides[0] = strides[0] // buffer.row_bytes * pitch
-        starts = [region.offset] if shifts is None else (region.offset + shifts).tolist()
-        by_row = region.indirect == "vector" and len(starts) == region.shape[0]
-        exact = by_row or region.indirect in ("", "scalar")
-        for row, start in enumerate(starts):
-            partition, byte = divmod(start * size, buffer.row_bytes)
-            first = (top + partition) * pitch + left + byte
-            rows = slice(row, row + 1) if by_row else slice(None)
-            yield np.ndarray(region.shape, f"u{size}", flags, first, strides)[rows], rows, exact
-
-
-def backwards(trace: Trace, before: int | None = None) -> Iterator[tuple[int, list[int]]]:
-    """Positions from last to first, each with those of its exchange between cores, if any.
-
-    An exchange takes effect when its last member comes to it.
-    """
-    meetings: defaultdict[int | None, list[int]] = defaultdict(list)
-    for position, instruction in enumerate(trace):
-        if instruction.meeting is not None:
-            meetings[instruction.meeting].append(position)
-    for position in reversed(range(len(trace) if before is None else before)):
-        members = meetings.get(trace[position].meeting, [])
-        if not members:
-            yield position, []
-        elif position == members[-1]:
-            yield from ((member, members) for member in members)
 
 
 def needed_for(trace: Trace, region: Region, mask: Mask) -> set[int]:
     """The instructions that must compute for those elements to come out as in a whole run."""
     wanted, needed = Wanted(trace, [(region, mask)]), set()
-    for position, partners in backwards(trace):
+    for position, partners in wanted.backwards():
         instruction = trace[position]
         link = wanted.step(position, partners)
         for source in link.sources if link else ():

@@ -37,10 +37,9 @@ def lifetimes(instructions: Iterable[Instruction], hbm: bool = False) -> list[Li
 
 
 def by_memory(lives: Iterable[Lifetime]) -> dict[tuple[int, int, str], list[Lifetime]]:
-    """Group by (rank, core, space): each core has its own SBUF and PSUM."""
     groups = defaultdict(list)
     for life in lives:
-        groups[life.buffer.rank, life.buffer.core, life.buffer.space].append(life)
+        groups[life.buffer.memory].append(life)
     return dict(groups)
 
 
@@ -83,7 +82,7 @@ def occupancy(
 
 def _addressed_bytes(buffers: list[Buffer], events: list[int]) -> np.ndarray:
     """The area under addressed tiles after each event. Events count all ends, then all starts."""
-    edges = sorted({b.address[1] + end for b in buffers if b.address for end in (0, b.row_bytes)})
+    edges = sorted({edge for buffer in buffers if buffer.address for edge in buffer.columns})
     column = {edge: number for number, edge in enumerate(edges)}
     widths = np.diff(edges) / QUADRANTS
     tiles_over = np.zeros((QUADRANTS, len(widths)), np.int64)
@@ -92,9 +91,9 @@ def _addressed_bytes(buffers: list[Buffer], events: list[int]) -> np.ndarray:
         begins, number = divmod(event, len(buffers))
         buffer = buffers[number]
         if buffer.address:
-            partition, byte = buffer.address
+            partition, (start, end) = buffer.address[0], buffer.columns
             rows = slice(partition // QUADRANT, -(-(partition + buffer.partitions) // QUADRANT))
-            columns = slice(column[byte], column[byte + buffer.row_bytes])
+            columns = slice(column[start], column[end])
             cells = tiles_over[rows, columns]
             before = (cells > 0).sum(axis=0)
             cells += 1 if begins else -1

@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, NamedTuple, cast, overload
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from workbench.core.findings import Finding, Placed, Stack, short_place
 from workbench.core.platform.ops import OPS, Op
+from workbench.core.platform.targets import PARTITIONS, Target
 from workbench.core.showable import Card, Facts, Showable, Table, quiet
 from workbench.core.values.dtypes import as_dtype
 
@@ -55,6 +56,29 @@ class Buffer(Placed):
     def nbytes(self) -> int:
         return self.partitions * self.row_bytes
 
+    @property
+    def memory(self) -> tuple[int, int, str]:
+        """Each core of each rank has its own SBUF and PSUM."""
+        return self.rank, self.core, self.space
+
+    @property
+    def columns(self) -> tuple[int, int]:
+        """Its first byte in a partition, and one past its last. Without an address, from 0."""
+        start = self.address[1] if self.address else 0
+        return start, start + self.row_bytes
+
+    def shared_pitch(self, target: Target) -> int | None:
+        """The bytes in a partition of its memory, if it lies there at an address.
+
+        Such tiles may overlap. Any other, or one that does not fit, has bytes of its own.
+        """
+        if self.address is None or self.space not in ON_CHIP:
+            return None
+        pitch = target.sbuf_partition_bytes if self.space == "sbuf" else target.psum_partition_bytes
+        top, left = self.address
+        fits = 0 <= top <= PARTITIONS - self.partitions and 0 <= left <= pitch - self.row_bytes
+        return pitch if fits else None
+
 
 class Region(NamedTuple):
     """The elements that an instruction touches: a strided pattern over the flattened buffer.
@@ -90,19 +114,75 @@ class Region(NamedTuple):
         """Counted from the buffer's own first partition."""
         return self.offset * self.itemsize // (self.buffer.row_bytes or 1)
 
+    @property
+    def is_unresolved(self) -> bool:
+        """In a run without values, a run-time index could lead anywhere in the buffer."""
+        return bool(self.indirect) and self.shifts is None
+
+    @property
+    def shifts_each_row(self) -> bool:
+        """Whether row i is at `shifts[i]`. Skipped rows have no shift, which breaks the pairing."""
+        if self.indirect != "vector" or self.shifts is None:
+            return False
+        return len(self.shifts) == self.shape[0]
+
+    @property
+    def covers_buffer(self) -> bool:
+        if self.offset or self.indirect:
+            return False
+        return _dense_size(self.shape, self.strides) * self.itemsize == self.buffer.nbytes
+
+    @property
+    def layout(self) -> Hashable:
+        """All but its buffer, in a form that can be compared."""
+        shifts = None if self.shifts is None else self.shifts.tobytes()
+        return str(self.dtype), self.shape, self.strides, self.offset, shifts
+
+    def in_bytes(
+        self, pitch: int, address: tuple[int, int] | None = None, shifts: Any = 0
+    ) -> tuple[Any, list[int]]:
+        """Which bytes it touches: the first element's, and the stride of each axis.
+
+        The memory's partitions lie `pitch` bytes apart, and the buffer starts at `address` in it.
+        With an array of `shifts`, there is a first byte for each.
+        """
+        buffer, _, itemsize, _, steps, offset, _, _ = self
+        start, strides = (offset + shifts) * itemsize, [step * itemsize for step in steps]
+        if buffer.space in ON_CHIP and (address or pitch != buffer.row_bytes):
+            top, left = address or (0, 0)
+            partition, byte = divmod(start, buffer.row_bytes or 1)
+            start = (top + partition) * pitch + left + byte
+            strides[0] = strides[0] // (buffer.row_bytes or 1) * pitch
+        return start, strides
+
     def span(self) -> tuple[int, int]:
         """The pattern's first element and one past its last: within a partition, if on chip."""
-        on_chip = self.buffer.space in ON_CHIP
-        low = (
-            self.offset % (self.buffer.row_bytes // self.itemsize or 1) if on_chip else self.offset
-        )
+        low, shape, strides = self.offset, self.shape, self.strides
+        if self.buffer.space in ON_CHIP:
+            low %= self.buffer.row_bytes // self.itemsize or 1
+            shape, strides = shape[1:], strides[1:]
         high = low
-        for count, stride in zip(self.shape[on_chip:], self.strides[on_chip:], strict=True):
+        for count, stride in zip(shape, strides, strict=True):
             if stride < 0:
                 low += (count - 1) * stride
             else:
                 high += (count - 1) * stride
         return low, high + 1
+
+    def spans_meet(self, other: Region) -> bool:
+        (start, end), (low, high) = self.span(), other.span()
+        return start < high and low < end
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_size(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The number of elements if the pattern has no gap and no repeat, else -1."""
+    size = 1
+    for stride, count in sorted(zip(strides, shape, strict=True)):
+        if count != 1 and stride != size:
+            return -1
+        size *= count
+    return size
 
 
 # From a tuple of all its fields, three times as fast as `Region(...)`. Every view makes one.
@@ -205,6 +285,11 @@ class Instruction(Placed, _TypedOperands):
     @property
     def regions(self) -> tuple[Region, ...]:
         return self.reads + self.writes
+
+    @property
+    def data_count(self) -> int:
+        """How many of `reads` come before the tiles of run-time indices."""
+        return max(len(self.reads) - sum(bool(region.indirect) for region in self.regions), 1)
 
     @property
     def computation(self) -> str:

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from workbench.analysis.checks import check
+from workbench.core.elements import ElementMaps
+from workbench.core.platform.targets import find_target
 from workbench.core.trace import Buffer, Instruction, Region, Trace
 
 DTYPES = {1: "uint8", 2: "uint16", 4: "uint32"}
@@ -58,6 +60,32 @@ def bytes_of(region):
             partition, byte = divmod(int(element) * region.itemsize, buffer.row_bytes)
             touched |= {(memory, top + partition, left + byte + b) for b in range(region.itemsize)}
     return touched
+
+
+def element_of(region, index):
+    shifts = region.shifts[index[0] :][:1] if region.indirect == "vector" else region.shifts
+    offset = region.offset + sum(map(int.__mul__, index, region.strides))
+    return region._replace(shape=(1,), strides=(0,), offset=offset, shifts=shifts)
+
+
+@pytest.mark.parametrize("space", ["sbuf", "shared_hbm"])
+def test_marks_are_found_through_any_other_view(space):
+    outcomes = set()
+    for seed in range(30):
+        rng, masks = random.Random(seed), np.random.default_rng(seed)
+        buffers = [random_buffer(rng, number, space) for number in range(2)]
+        maps, marked = ElementMaps(find_target("trn2")), set()
+        for _ in range(6):
+            region = random_region(rng, rng.choice(buffers))
+            touched = {i: bytes_of(element_of(region, i)) for i in np.ndindex(region.shape)}
+            found = maps[region.buffer].marked(region)
+            assert all(found[i] == bool(own & marked) for i, own in touched.items()), seed
+            outcomes.update(found.flat)
+            rows = rng.choice((1, region.shape[0]))
+            mask = np.broadcast_to(masks.random((rows, *region.shape[1:])) < 0.3, region.shape)
+            maps[region.buffer].mark(region, mask)
+            marked.update(*(own for i, own in touched.items() if mask[i]))
+    assert outcomes == {True, False}
 
 
 def instruction(engine, reads, writes, attrs, line, core=0, op="dma_copy"):

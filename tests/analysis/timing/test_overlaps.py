@@ -15,7 +15,7 @@ def test_overlaps_agree_with_listing_every_byte(seed, count):
         shape = tuple(rng.integers(1, 5, 3).tolist())
         strides = tuple(rng.choice([0, 1, -1, 2, 3, 8, 32, -32, 64], 3).tolist())
         itemsize, offset = int(rng.choice([1, 2, 4])), int(rng.integers(1200, 1600))
-        shift, axes = byte_axes(shape, strides, itemsize)
+        shift, axes = byte_axes(shape, tuple(s * itemsize for s in strides), itemsize)
         patterns.append(Pattern(offset + shift, axes))
         firsts = offset + np.array(list(np.ndindex(shape))) @ strides * itemsize
         touched.append(set(np.add.outer(firsts, range(itemsize)).ravel().tolist()))

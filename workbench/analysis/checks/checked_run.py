@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from workbench.analysis.dependence import is_unresolved
+import numpy as np
+
+from workbench.analysis.checks.wording import describe
 from workbench.analysis.lifetimes import Lifetime, lifetimes
 from workbench.core.findings import Finding, Stack
 from workbench.core.platform.targets import Target, find_target
@@ -34,6 +36,12 @@ class CheckedRun:
     passed: Sequence[Any]  # the functions and objects among the arguments: part of the kernel
     finished: bool  # False if the run stopped part-way
     _results: dict[Any, Any] = field(default_factory=dict)
+    _masks: dict[bytes, bytes] = field(default_factory=dict)
+
+    def kept(self, mask: np.ndarray) -> np.ndarray:
+        """One copy of each mask, since a loop makes the same one again and again."""
+        data = mask.tobytes()
+        return np.frombuffer(self._masks.setdefault(data, data), bool).reshape(mask.shape)
 
     def once(self, analysis: Callable[[CheckedRun], T]) -> T:
         """The result of an analysis that several checks share."""
@@ -75,8 +83,8 @@ class CheckedRun:
     @cached_property
     def unknown_accesses(self) -> list[tuple[Instruction, Region]]:
         """Those at a run-time index, which shapes alone do not tell."""
-        accesses = ((i, r) for i in self.trace.instructions for r in i.reads + i.writes)
-        return [(instruction, region) for instruction, region in accesses if is_unresolved(region)]
+        indirect = ((i, r) for i in self.trace for r in i.reads + i.writes if r.indirect)
+        return [(instruction, region) for instruction, region in indirect if region.is_unresolved]
 
     @cached_property
     def is_sketch(self) -> bool:
@@ -100,6 +108,12 @@ class Breaches:
 
     def explain(self, problem: str, cure: str | None = None) -> None:
         self._words.append((problem, cure))
+
+    def lacks_indices(self, faults: str, instruction: Instruction, buffer: Buffer) -> None:
+        """Say that `faults`, such as "gaps in", were not looked for in the buffer."""
+        if self.is_new(NOT_CHECKED, instruction):
+            tensor = describe(buffer, instruction.file)
+            self.explain(f"{faults} {tensor} were not checked, as an estimate has no indices")
 
     def __iter__(self) -> Iterator[Finding]:
         for ((rule, stack), count), words in zip(self._counts.items(), self._words, strict=True):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from workbench.analysis.checks.elements import ElementMaps, layout
+from workbench.core.elements import ElementMaps
 from workbench.core.platform.targets import Target
 from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region
 
@@ -79,7 +79,7 @@ def _exchange(
 
 
 def _number(region: Region, labels: np.ndarray) -> int:
-    place = layout(region) if region.indirect else (region.first_partition, region.shape[0])
+    place = region.layout if region.indirect else (region.first_partition, region.shape[0])
     return hash((str(region.dtype), place, labels.tobytes()))
 
 
@@ -100,14 +100,14 @@ class _Memory:
     def read(self, region: Region) -> int:
         buffer = region.buffer
         if _is_shared(buffer):  # the cores share a constant only if its values are the same
-            return hash((buffer.id, layout(region)))
+            return hash((buffer.id, region.layout))
         return _number(region, self.labels(region))
 
     def write(self, region: Region, number: int) -> None:
         if _is_shared(region.buffer):
             return
         if region.indirect or region.buffer.space not in ON_CHIP:
-            self._maps[region.buffer].set(region, hash((number, layout(region))))
+            self._maps[region.buffer].set(region, hash((number, region.layout)))
         else:
             base = hash((number, region.first_partition)) >> 1
             self.put(region, base + np.arange(math.prod(region.shape[1:]))[None])

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.analysis.checks.checked_run import NOT_CHECKED, Breaches, CheckedRun
+from workbench.analysis.checks.checked_run import Breaches, CheckedRun
 from workbench.analysis.checks.cores.provenance import number_values
 from workbench.analysis.checks.cores.work import redundant_ranks
-from workbench.analysis.checks.elements import ElementMap, Masks, layout
 from workbench.analysis.checks.wording import describe, line_of, locate
-from workbench.analysis.dependence import is_unresolved
+from workbench.core.elements import ElementMap
 from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, Instruction, Region
 
@@ -72,14 +71,14 @@ def _undecided(run: CheckedRun) -> Iterator[_Access]:
         for phase in filter(_is_contested, phases):
             for ours, theirs in (phase, phase[::-1]):
                 they_write = any(access.writes for access in theirs)
-                unknown = (a for a in ours if is_unresolved(a.region))
+                unknown = (a for a in ours if a.region.is_unresolved)
                 yield from (access for access in unknown if access.writes or they_write)
 
 
 def find_races(run: CheckedRun) -> list[_Race]:
-    masks, redundant = Masks(), set(run.once(redundant_ranks))
+    redundant = set(run.once(redundant_ranks))
     return [
-        race._replace(contested=masks.keep(race.contested))
+        race._replace(contested=run.kept(race.contested))
         for rank, instructions in run.once(_by_rank).items()
         for race in _races(run, instructions, only_arguments=rank in redundant)
     ]
@@ -88,9 +87,7 @@ def find_races(run: CheckedRun) -> list[_Race]:
 def check_races(run: CheckedRun) -> Breaches:
     found = Breaches(run)
     for instruction, region, *_ in _undecided(run):
-        if found.is_new(NOT_CHECKED, instruction):
-            tensor = describe(region.buffer, instruction.file)
-            found.explain(f"races on {tensor} were not checked, as an estimate has no indices")
+        found.lacks_indices("races on", instruction, region.buffer)
     for race in run.once(find_races):
         instruction = race.access.instruction
         earlier, later = sorted((race.access.barrier, race.other.barrier), key=_meeting)
@@ -138,12 +135,13 @@ def _phases(
     run: CheckedRun, instructions: Sequence[Instruction]
 ) -> dict[Buffer, dict[int, _Phase]]:
     """A barrier on an HBM tensor orders the accesses to that one. Any other meeting orders all."""
-    arrivals = Counter(instruction.meeting for instruction in instructions)
+    meetings = [instruction.meeting for instruction in instructions]
+    arrivals = Counter(meetings)
     phases: dict[Buffer, dict[int, _Phase]] = defaultdict(lambda: defaultdict(lambda: ([], [])))
-    passed: list[Counter[Buffer | None]] = [Counter(), Counter()]
+    passed: list[dict[Buffer | None, int]] = [defaultdict(int), defaultdict(int)]
     last_barrier: list[Instruction | None] = [None, None]
-    for instruction in instructions:
-        core, meeting = instruction.core, instruction.meeting
+    for instruction, meeting in zip(instructions, meetings, strict=True):
+        core = instruction.core
         if meeting is not None and arrivals[meeting] > 1:
             is_barrier = instruction.traits.kind == "barrier"
             named = run.trace.buffers[instruction.barrier_buffer] if is_barrier else None
@@ -181,7 +179,7 @@ def _conflicts(
     """Overlaps that matter: those where we have not put the same value there ourselves."""
     writes = [access for access in (*theirs, *ours) if access.writes]
     numbers = {id(access): number for number, access in enumerate(writes, 1)}
-    stored = np.array([0, *(hash((values().get(w.instruction), layout(w.region))) for w in writes)])
+    stored = np.array([0, *(hash((values().get(w.instruction), w.region.layout)) for w in writes)])
     their_last, our_last = writers
 
     def conflict(access: _Access) -> Iterator[_Race]:

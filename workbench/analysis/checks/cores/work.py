@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun
-from workbench.analysis.checks.elements import layout
 from workbench.analysis.lnc.degrees import UNSUPPORTED_DEGREE, unsupported_degree
 from workbench.core.findings import Finding
 from workbench.core.rules import Rule
@@ -116,6 +115,6 @@ def _same_work(first: Sequence[Instruction], second: Sequence[Instruction]) -> b
             if twins.setdefault(mine.buffer, yours.buffer) is not yours.buffer:
                 return False
             # From shapes alone, an offset from a register may differ unseen.
-            if layout(mine) != layout(yours) or (mine.indirect == "scalar" and mine.shifts is None):
+            if mine.layout != yours.layout or (mine.indirect == "scalar" and mine.is_unresolved):
                 return False
     return True

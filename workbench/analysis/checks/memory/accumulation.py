@@ -5,13 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun
-from workbench.analysis.checks.elements import ElementMap, ElementMaps, all_of, covers_buffer
 from workbench.analysis.checks.wording import describe, line_of, locate
-from workbench.analysis.dependence import is_unresolved
+from workbench.core.elements import ElementMap, ElementMaps
 from workbench.core.platform.capabilities import PSUM_PRELOAD
 from workbench.core.platform.targets import Target
 from workbench.core.rules import Rule
-from workbench.core.trace import Buffer, Instruction, Region
+from workbench.core.trace import Buffer, Instruction, Region, whole
 
 UNSTARTED_SUM = Rule(
     "unstarted-psum-sum",
@@ -41,9 +40,9 @@ class _LastWriters:
         self._whole: dict[Buffer, tuple[Region, int]] = {}
 
     def record(self, region: Region, writer: int) -> None:
-        if is_unresolved(region):
-            region, writer = all_of(region.buffer), _MATMUL
-        if region.buffer.address is None and covers_buffer(region):
+        if region.is_unresolved:
+            region, writer = whole(region.buffer), _MATMUL
+        if region.buffer.address is None and region.covers_buffer:
             self._whole[region.buffer] = region, writer
         else:
             self._map(region.buffer).set(region, writer)
@@ -105,9 +104,8 @@ def _discards(matmul: Instruction, preload: Instruction) -> bool:
     if matmul.accumulate is not None or matmul.adds or preload.fills_zero:
         return False
     ours, theirs = matmul.writes[0], preload.writes[0]
-    (start, end), (low, high) = ours.span(), theirs.span()
     same_rows = ours.first_partition == theirs.first_partition and ours.itemsize == theirs.itemsize
-    return same_rows and start < high and low < end
+    return same_rows and ours.spans_meet(theirs)
 
 
 def _explain_discard(matmul: Instruction, preload: Instruction, target: Target) -> tuple[str, str]:

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun
-from workbench.analysis.checks.elements import covers_buffer
 from workbench.analysis.checks.wording import describe, line_of
 from workbench.analysis.dependence import keeps_dst
 from workbench.analysis.lifetimes import Lifetime, capacity, footprint, lifetimes, occupancy, width
@@ -197,7 +196,7 @@ def _split_at_overwrites(
         for region in instruction.writes:
             if life := current.get(region.buffer):
                 renewed = (
-                    life.last < position and not keeps_dst(instruction) and covers_buffer(region)
+                    life.last < position and not keeps_dst(instruction) and region.covers_buffer
                 )
                 if renewed:
                     ended.append(life)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from workbench.analysis.checks.checked_run import NOT_CHECKED, Breaches, CheckedRun
+from workbench.analysis.checks.checked_run import Breaches, CheckedRun
 from workbench.analysis.checks.cores.races import find_races
-from workbench.analysis.checks.elements import Masks
-from workbench.analysis.checks.memory.consequences import BadRead, that_matter
+from workbench.analysis.checks.memory.harmful_reads import BadRead, that_matter
 from workbench.analysis.checks.memory.written import Written
 from workbench.analysis.checks.wording import describe, locate
-from workbench.analysis.dependence import is_unresolved
 from workbench.core.findings import Finding
 from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, Instruction, Region
@@ -54,24 +53,26 @@ class _Survey(NamedTuple):
 
 
 def _survey(run: CheckedRun) -> _Survey:
-    written, masks = Written(run), Masks()
+    written = Written(run)
     survey, whole = _Survey(written, [], set(), []), written.whole
-    endings = sorted((t for t in run.lives if t.buffer not in run.returned), key=lambda t: -t.last)
+    endings = sorted(run.lives, key=operator.attrgetter("last"), reverse=True)
     for position, instruction in enumerate(run.trace.instructions):
         for operand, region in enumerate(instruction.reads):
             if region.buffer not in whole and (fault := _unwritten(instruction, region, written)):
-                survey.reads.append(BadRead(position, operand, fault[0], masks.keep(fault[1])))
+                survey.reads.append(BadRead(position, operand, fault[0], run.kept(fault[1])))
                 if written.are_stale(*fault):
                     survey.stale.add((position, operand))
         for region in instruction.writes:
-            needs_map = region.buffer not in whole or region.buffer.address
-            if is_unresolved(region) and written.has_gaps(region.buffer):
+            if region.buffer in whole and not region.buffer.address:
+                continue
+            if region.indirect and region.is_unresolved and written.has_gaps(region.buffer):
                 survey.unknown.append((instruction, region.buffer))
-            if needs_map and not written.leaves_gaps(instruction, region):
+            if not written.leaves_gaps(instruction, region):
                 for part in _moved(instruction, region):
                     written.add(part)
         while endings and endings[-1].last <= position:
-            written.release(endings.pop().buffer)
+            if (buffer := endings.pop().buffer) not in run.returned:
+                written.release(buffer)
     return survey
 
 
@@ -79,9 +80,7 @@ def check_initialization(run: CheckedRun) -> Breaches:
     trace, found = run.trace, Breaches(run)
     written, reads, stale, unknown = run.once(_survey)
     for instruction, buffer in unknown:
-        if found.is_new(NOT_CHECKED, instruction):
-            tensor = describe(buffer, instruction.file)
-            found.explain(f"gaps in {tensor} were not checked, as an estimate has no indices")
+        found.lacks_indices("gaps in", instruction, buffer)
     if reads:  # a read whose outcome is a matter of timing has the race as its real fault
         racing = {(r.access.instruction, r.access.region.buffer) for r in run.once(find_races)}
         reads = [read for read in reads if (trace[read.position], read.part.buffer) not in racing]

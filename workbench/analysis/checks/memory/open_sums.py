@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun
-from workbench.analysis.checks.elements import layout
 from workbench.analysis.checks.wording import describe, line_of
 from workbench.core.rules import Rule
-from workbench.core.trace import Buffer, Instruction, Region
+from workbench.core.trace import Buffer, Instruction
 
 READ_TOO_SOON = Rule(
     "psum-read-too-soon",
@@ -53,19 +52,19 @@ def check_open_sums(run: CheckedRun) -> Breaches:
     for instruction in run.trace:
         for region in instruction.reads:
             if region.buffer.space == "psum":
-                readers[region.buffer, layout(region)] = instruction
+                readers[region.buffer, region.layout] = instruction
                 unread.pop(region.buffer, None)
         if instruction.engine != "tensor" or not instruction.writes:
             continue
         dst = instruction.writes[0]
-        place = dst.buffer, layout(dst)
+        place = dst.buffer, dst.layout
         bank = dst.buffer, dst.first_partition, dst.span()[0] * dst.itemsize // bank_bytes
         reader = readers.pop(place, None)
         if not instruction.adds:
             starters[bank] = instruction
             started.add(place)
             earlier = unread.get(dst.buffer, {}).get(bank)
-            beside = earlier and _apart(earlier.writes[0], dst)
+            beside = earlier and not dst.spans_meet(earlier.writes[0])
             if earlier and beside and found.is_new(SUMS_SIDE_BY_SIDE, instruction):
                 here = instruction.file
                 found.explain(
@@ -85,7 +84,7 @@ def check_open_sums(run: CheckedRun) -> Breaches:
                 )
                 found.explain(f"{reader.op} reads {describe(dst.buffer, reader.file)}, but {later}")
             other = starters[bank]
-            if _apart(other.writes[0], dst) and found.is_new(INTERLEAVED_SUMS, instruction):
+            if not dst.spans_meet(other.writes[0]) and found.is_new(INTERLEAVED_SUMS, instruction):
                 here = instruction.file
                 found.explain(
                     f"{instruction.op} goes on with a sum in {describe(dst.buffer, here)} after "
@@ -93,8 +92,3 @@ def check_open_sums(run: CheckedRun) -> Breaches:
                     "On a device, all but the last such sum have come out wrong"
                 )
     return found
-
-
-def _apart(one: Region, other: Region) -> bool:
-    (start, end), (low, high) = one.span(), other.span()
-    return end <= low or high <= start

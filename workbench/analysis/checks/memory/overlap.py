@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workbench.analysis.checks.checked_run import NOT_CHECKED, Breaches, CheckedRun
-from workbench.analysis.checks.elements import ElementMaps, Masks
-from workbench.analysis.checks.memory.consequences import BadRead, that_matter
+from workbench.analysis.checks.checked_run import Breaches, CheckedRun
+from workbench.analysis.checks.memory.harmful_reads import BadRead, that_matter
 from workbench.analysis.checks.wording import describe, line_of, locate
 from workbench.analysis.lifetimes import Lifetime, by_memory
+from workbench.core.elements import ElementMaps
 from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP, Buffer, Instruction
 
@@ -36,12 +36,11 @@ def check_overlap(run: CheckedRun) -> Breaches:
         for tile, life in lives.items()
         if any(r.buffer is tile for r in trace[life.first].reads)
     }
-    last_write, masks = ElementMaps(run.target, np.int32), Masks()
+    last_write = ElementMaps(run.target, np.int32)
     writes: list[tuple[Instruction, Buffer]] = []
     for instruction, region in run.unknown_accesses:
-        if region.buffer in lives and found.is_new(NOT_CHECKED, instruction):
-            what = describe(region.buffer, instruction.file)
-            found.explain(f"overlaps of {what} were not checked, as an estimate has no indices")
+        if region.buffer in lives:
+            found.lacks_indices("overlaps of", instruction, region.buffer)
     first_write: dict[Buffer, int] = {}  # a tile that is never written is a window onto others
     reads, culprits = [], {}
     for position, instruction in enumerate(trace):
@@ -52,7 +51,7 @@ def check_overlap(run: CheckedRun) -> Breaches:
             for number in np.unique(numbers[numbers > first_write[tile]]).tolist():
                 rival = writes[number - 1][1]
                 if rival is not tile and (rival in with_own_data or _straddle(tile, rival)):
-                    reads.append(BadRead(position, operand, region, masks.keep(numbers == number)))
+                    reads.append(BadRead(position, operand, region, run.kept(numbers == number)))
                     culprits[position, operand] = writes[number - 1]
                     break
         for region in instruction.writes:
@@ -66,13 +65,8 @@ def check_overlap(run: CheckedRun) -> Breaches:
     return found
 
 
-def _bytes(tile: Buffer) -> tuple[int, int]:
-    start = tile.address[1] if tile.address else 0
-    return start, start + tile.row_bytes
-
-
 def _straddle(one: Buffer, other: Buffer) -> bool:
-    (start, end), (low, high) = sorted((_bytes(one), _bytes(other)))
+    (start, end), (low, high) = sorted((one.columns, other.columns))
     return start < low < end < high
 
 
@@ -80,7 +74,7 @@ def _colliding(lives: Sequence[Lifetime]) -> dict[Buffer, Lifetime]:
     """The tiles that share columns with another while both are live."""
     colliding = {}
     for group in by_memory(lives).values():
-        starts, ends = np.array([_bytes(life.buffer) for life in group]).T
+        starts, ends = np.array([life.buffer.columns for life in group]).T
         firsts = np.array([life.first for life in group])
         collides = np.zeros(len(group), bool)
         for number, life in enumerate(group):
@@ -94,7 +88,7 @@ def _colliding(lives: Sequence[Lifetime]) -> dict[Buffer, Lifetime]:
 
 def _explain(reader: Instruction, read: BadRead, write: Instruction, rival: Buffer) -> str:
     tile, here = read.part.buffer, reader.file
-    (start, end), (rival_start, rival_end) = _bytes(tile), _bytes(rival)
+    (start, end), (rival_start, rival_end) = tile.columns, rival.columns
     return (
         f"{reader.op} reads {describe(tile, here)}, at bytes {start:,} to {end:,}, after "
         f"{write.op} at {line_of(write, here)} wrote over it ({locate(read.part, read.cells)}) "

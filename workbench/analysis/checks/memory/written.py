@@ -7,9 +7,8 @@ from collections.abc import Hashable
 import numpy as np
 
 from workbench.analysis.checks.checked_run import CheckedRun
-from workbench.analysis.checks.elements import ElementMaps, all_of, covers_buffer, joined, layout
-from workbench.analysis.dependence import is_unresolved
-from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region
+from workbench.core.elements import ElementMaps
+from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region, whole
 
 _NEVER = np.iinfo(np.int32).max
 
@@ -38,24 +37,27 @@ class Written:
         if not instruction.traits.predicated:
             return False
         places = self.predicated.setdefault(region.buffer, set())
-        is_first = layout(region) not in places
-        places.add(layout(region))
+        is_first = region.layout not in places
+        places.add(region.layout)
         return is_first
 
     def add(self, region: Region) -> None:
-        buffer = region.buffer
-        if is_unresolved(region):
-            region = all_of(buffer)
-        if buffer.space not in ON_CHIP and not region.indirect and not buffer.address:
-            earlier = self._stores.get(buffer)
-            both = earlier and joined(earlier, region)
-            if not both:
-                self._map_stores(buffer)
-            self._stores[buffer] = both or region
-            if covers_buffer(self._stores[buffer]):
-                self._map_stores(buffer)
-        else:
+        if region.indirect:
+            self._map(whole(region.buffer) if region.is_unresolved else region)
+        elif region.buffer.space in ON_CHIP or region.buffer.address:
             self._map(region)
+        else:
+            self._join_stores(region)
+
+    def _join_stores(self, region: Region) -> None:
+        buffer = region.buffer
+        earlier = self._stores.get(buffer)
+        both = earlier and _joined(earlier, region)
+        if not both:
+            self._map_stores(buffer)
+        self._stores[buffer] = both or region
+        if self._stores[buffer].covers_buffer:
+            self._map_stores(buffer)
 
     def _map_stores(self, buffer: Buffer) -> None:
         if stores := self._stores.pop(buffer, None):
@@ -65,7 +67,7 @@ class Written:
         buffer = region.buffer
         if buffer.address:
             self._expiries[buffer].set(region, self._spans[buffer][1])
-        if covers_buffer(region):
+        if region.covers_buffer:
             self.whole.add(buffer)
             return
         if not buffer.address:
@@ -74,7 +76,7 @@ class Written:
         self._to_go[buffer] = self._to_go.get(buffer, buffer.nbytes) - region.nbytes
         if self._to_go[buffer] <= 0:
             del self._to_go[buffer]
-            if self.missing(all_of(buffer)) is None:
+            if self.missing(whole(buffer)) is None:
                 self.whole.add(buffer)
 
     def missing(self, region: Region) -> np.ndarray | None:
@@ -87,12 +89,22 @@ class Written:
         return None if cells.all() else ~cells
 
     def has_gaps(self, buffer: Buffer) -> bool:
-        return buffer not in self.whole and self.missing(all_of(buffer)) is not None
+        return buffer not in self.whole and self.missing(whole(buffer)) is not None
 
     def are_stale(self, region: Region, missing: np.ndarray) -> bool:
         tile = region.buffer
         return bool(tile.address and self._expiries[tile].get(region)[missing].any())
 
     def release(self, buffer: Buffer) -> None:
-        self._flags.release(buffer)
-        self._expiries.release(buffer)
+        (self._expiries if buffer.address else self._flags).release(buffer)
+
+
+def _joined(first: Region, second: Region) -> Region | None:
+    """One region for two in HBM, if the second goes on from the first along an axis."""
+    alike = (first.itemsize, first.strides) == (second.itemsize, second.strides)
+    for axis in range(len(first.shape)) if alike else ():
+        count = first.shape[axis]
+        shape = (*first.shape[:axis], second.shape[axis], *first.shape[axis + 1 :])
+        if shape == second.shape and second.offset == first.offset + count * first.strides[axis]:
+            return first._replace(shape=(*shape[:axis], count + shape[axis], *shape[axis + 1 :]))
+    return None

@@ -29,7 +29,7 @@ _NOTHING = 1e-9  # of a tile: what rounding leaves when all its parts are back
 Stay = tuple[Buffer, list[int]]
 
 
-class Tile:
+class TrackedTile:
     """An SBUF or PSUM buffer, as the allocator follows it through the program."""
 
     __slots__ = (
@@ -86,8 +86,8 @@ class _Memory:
         self.headroom = 0.0  # while it overflows
         self.why = why
         self.free: deque[tuple[float, Sequence[int]]] = deque([(size, ())])  # and its last users
-        self.touched: dict[Tile, None] = {}  # tiles whose next use is not in the heap yet
-        self.by_next_use: list[tuple[int, int, Tile]] = []  # past uses sink to the bottom
+        self.touched: dict[TrackedTile, None] = {}  # tiles whose next use is not in the heap yet
+        self.by_next_use: list[tuple[int, int, TrackedTile]] = []  # past uses sink to the bottom
 
     def take(self, size: float) -> list[int]:
         self.room -= size
@@ -100,7 +100,7 @@ class _Memory:
             users += last_users
         return users
 
-    def needed_latest(self, position: int) -> Tile | None:
+    def needed_latest(self, position: int) -> TrackedTile | None:
         """The tile to spill, unless all are operands of the instruction at `position`."""
         for tile in self.touched:
             if tile.size:
@@ -119,7 +119,7 @@ class Allocator:
         self._sites: dict[Hashable, _Site] = {}
         self._memories: dict[tuple[int, int, str], _Memory] = {}
 
-    def admit(self, tile: Tile, position: int) -> None:
+    def admit(self, tile: TrackedTile, position: int) -> None:
         """Make room for a new tile, for the instruction at `position`."""
         b = tile.buffer
         key = b.core, b.rank, b.space, b.stack, b.partitions, b.row_bytes, b.address
@@ -129,7 +129,9 @@ class Allocator:
         for user in site.take():
             tile.arrival.append((user, SBUF_SPACE))
 
-    def bring_back(self, tile: Tile, region: Region, position: int, reads: bool) -> list[Wait]:
+    def bring_back(
+        self, tile: TrackedTile, region: Region, position: int, reads: bool
+    ) -> list[Wait]:
         """Make room for the part of a spilled tile that is touched. Returns what to wait for."""
         buffer, part = tile.buffer, region[1:7]
         if tile.nodes is None:
@@ -148,7 +150,7 @@ class Allocator:
             tile.parts[part] = tile.arrival
         return tile.parts[part]
 
-    def used(self, tile: Tile, position: int, node: int) -> None:
+    def used(self, tile: TrackedTile, position: int, node: int) -> None:
         if tile.nodes is None:  # two operands of its last instruction
             return
         tile.nodes.append(node)
@@ -161,7 +163,7 @@ class Allocator:
     def _new_site(self, buffer: Buffer) -> _Site:
         target, in_sbuf = self._target, buffer.space == "sbuf"
         memory = self._memories.setdefault(
-            (buffer.rank, buffer.core, buffer.space),
+            buffer.memory,
             _Memory(capacity(buffer.space, target), SBUF_SPACE if in_sbuf else PSUM_SPACE),
         )
         if buffer.address:  # it waits for whatever it overlaps instead
@@ -169,7 +171,7 @@ class Allocator:
         fewest = target.rotating_buffers if in_sbuf else math.inf
         return _Site(memory, footprint(buffer, target), fewest)
 
-    def _grow(self, tile: Tile, size: float, position: int) -> list[Wait]:
+    def _grow(self, tile: TrackedTile, size: float, position: int) -> list[Wait]:
         memory = tile.memory
         if memory.room < size or memory.headroom:
             size = self._make_room(memory, size, position)
@@ -187,7 +189,7 @@ class Allocator:
             memory.headroom = 0.0
         return min(size, memory.room)  # if one instruction's tiles do not fit, a check reports it
 
-    def _spill(self, tile: Tile, position: int) -> None:
+    def _spill(self, tile: TrackedTile, position: int) -> None:
         assert tile.nodes is not None
         tile.spilled = True
         if tile.changed:
@@ -207,7 +209,7 @@ class Allocator:
         self._graph.spills[node] = round(share * buffer.nbytes) if in_sbuf else 0
         return node
 
-    def _release(self, tile: Tile, nodes: list[int], position: int) -> None:
+    def _release(self, tile: TrackedTile, nodes: list[int], position: int) -> None:
         tile.nodes = None
         last_users = self._graph.few(nodes, position)
         if site := tile.site:

@@ -54,7 +54,7 @@ def _memory_waits(
                 waits += allocator.bring_back(tile, place.region, position, reads=True)
             elif tile.nodes is None:
                 allocator.admit(tile, position)
-        if place.others or place.crowd:
+        if place.others or place.logs:
             writers = place.writers(position)
             if len(writers) > _MANY_WRITERS:
                 writers = list(graph.few(writers, position))
@@ -73,7 +73,7 @@ def _memory_waits(
                 if tile.nodes is None:
                     allocator.admit(tile, position)
                 waits += tile.arrival
-        if place.others or place.crowd or place.readers:
+        if place.others or place.logs or place.readers:
             for user in place.users(position):
                 if user != last:
                     waits.append((user, ORDER))
@@ -101,16 +101,16 @@ def _record(
     from_input: bool,
 ) -> None:
     for place in read:
-        if place.crowd:
-            place.crowd.reads.append(place.box, node)
+        if place.logs:
+            place.logs.reads.append(place.box, node)
         else:
             place.readers.append(node)
         if place.tile:
             allocator.used(place.tile, position, node)
     for place in written:
         place.writer = node
-        if place.crowd:
-            place.crowd.writes.append(place.box, node)
+        if place.logs:
+            place.logs.writes.append(place.box, node)
         elif place.readers:
             place.readers = []
         if tile := place.tile:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from workbench.analysis.timing.schedule.allocation import Tile
-from workbench.analysis.timing.schedule.crowds import Crowd
+from workbench.analysis.timing.schedule.access_logs import AccessLogs
+from workbench.analysis.timing.schedule.allocation import TrackedTile
 from workbench.analysis.timing.schedule.graph import Graph
 from workbench.analysis.timing.schedule.overlaps import (
     Box,
@@ -15,33 +15,37 @@ from workbench.analysis.timing.schedule.overlaps import (
     neighbours,
 )
 from workbench.core.platform.targets import Target
-from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region, Trace
+from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region, Trace, whole
 
-# A memory is crowded if an access would have to look at more places than this, on average.
-_CROWDED = 64
+# If an access would have to look at more places than this, on average, its memory is logged.
+_MOST_LOOKS = 64
 
 
 class Place:
     """One access pattern on one core, with its last writer and the readers since."""
 
-    __slots__ = ("box", "crowd", "joined", "others", "readers", "region", "tile", "uses", "writer")
+    __slots__ = ("box", "joined", "logs", "others", "readers", "region", "tile", "uses", "writer")
 
-    box: Box  # in a crowd
+    box: Box  # around it, where its memory is logged
 
-    def __init__(self, region: Region, tile: Tile | None) -> None:
+    def __init__(self, region: Region, tile: TrackedTile | None) -> None:
         self.region = region
         self.tile = tile
-        self.crowd: Crowd | None = None
-        self.others: Sequence[Place] = ()  # that it overlaps, outside a crowd
+        self.logs: AccessLogs | None = None
+        self.others: Sequence[Place] = ()  # that it overlaps, unless its memory is logged
         self.uses = 0
         self.writer = -1
         self.joined = -1  # a node that stands for all earlier writers of its many parts
         self.readers: list[int] = []
 
     def writers(self, position: int) -> list[int]:
-        """Whose data a read sees. Writers older than its own are ordered before that one."""
-        if self.crowd:
-            return self.crowd.writers(self.box, self.writer, position)
+        """The nodes that a read must wait for.
+
+        This place's last writer waited for all earlier writers of overlapping places, so only
+        later ones are listed beside it.
+        """
+        if self.logs:
+            return self.logs.writers(self.box, self.writer, position)
         newest = self.writer if self.writer > self.joined else self.joined
         found = [newest] if newest >= 0 else []
         for other in self.others:
@@ -51,8 +55,8 @@ class Place:
 
     def users(self, position: int) -> list[int]:
         """Who must be done before a write."""
-        if self.crowd:
-            return self.crowd.users(self.box, self.writer, position)
+        if self.logs:
+            return self.logs.users(self.box, self.writer, position)
         found = self.writers(position) + self.readers
         for other in self.others:
             for reader in reversed(other.readers):
@@ -74,7 +78,7 @@ def find_places(
         instruction.writes or _also_written(instruction, trace) for instruction in instructions
     ]
     changed = {region.buffer for regions in writes for region in regions}
-    tiles: dict[Buffer, Tile] = {}
+    tiles: dict[Buffer, TrackedTile] = {}
     slots: dict[Hashable, Buffer] = {}
     memories: dict[Hashable, dict[Hashable, Place]] = {}
     # Most operands are a view that was used before. The trace keeps each alive, and so its id.
@@ -90,7 +94,7 @@ def find_places(
                 region, memory = region._replace(buffer=buffer), (buffer.rank, buffer.space, core)
             tile = tiles.get(buffer)
             if tile is None:
-                tile = tiles[buffer] = Tile(buffer)
+                tile = tiles[buffer] = TrackedTile(buffer)
         fresh = Place(region, tile)
         if memory not in memories:
             memories[memory] = {region[:7]: fresh}
@@ -121,14 +125,13 @@ def find_places(
 
 
 def _slot(tile: Buffer) -> Hashable:
-    return tile.rank, tile.core, tile.space, tile.address, tile.partitions, tile.row_bytes
+    return tile.memory, tile.address, tile.partitions, tile.row_bytes
 
 
 def _also_written(instruction: Instruction, trace: Trace) -> tuple[Region, ...]:
     """A barrier counts as writing its tensor: the other core's data arrives with it."""
     if instruction.traits.kind == "barrier":
-        buffer = trace.buffers[instruction.barrier_buffer]
-        return (Region(buffer, "uint8", 1, (buffer.nbytes,), (1,), 0),)
+        return (whole(trace.buffers[instruction.barrier_buffer]),)
     return ()
 
 
@@ -138,12 +141,12 @@ def _link(memories: list[list[Place]], target: Target, graph: Graph) -> None:
     for places in memories:
         layout = tuple([_pattern(place.region, target) for place in places])
         if layout not in solved:
-            solved[layout] = neighbours(layout, _CROWDED * len(layout))
+            solved[layout] = neighbours(layout, _MOST_LOOKS * len(layout))
         found = solved[layout]
-        if found is None or (len(places) > _CROWDED and _too_many_looks(places, found)):
-            crowd = Crowd(graph)
+        if found is None or (len(places) > _MOST_LOOKS and _too_many_looks(places, found)):
+            logs = AccessLogs(graph)
             for place, box in zip(places, boxes_around(layout), strict=True):
-                place.crowd, place.box = crowd, box
+                place.logs, place.box = logs, box
             continue
         for place, others in zip(places, found, strict=True):
             if others:
@@ -152,20 +155,14 @@ def _link(memories: list[list[Place]], target: Target, graph: Graph) -> None:
 
 def _too_many_looks(places: list[Place], found: list[list[int]]) -> bool:
     looks = sum(place.uses * len(others) for place, others in zip(places, found, strict=True))
-    return looks > _CROWDED * sum(place.uses for place in places)
+    return looks > _MOST_LOOKS * sum(place.uses for place in places)
 
 
 def _pattern(region: Region, target: Target) -> Pattern:
     buffer = region.buffer
-    shape, strides, itemsize = region.shape, region.strides, region.itemsize
-    offset = region.offset * itemsize
     if region.indirect:  # where the indices point is not known from shapes alone
-        shape, strides = (buffer.partitions, buffer.row_bytes), (buffer.row_bytes, 1)
-        itemsize, offset = 1, 0
-    if buffer.address and buffer.space in ON_CHIP:
-        pitch, row_bytes = target.sbuf_partition_bytes, buffer.row_bytes or 1
-        partition, byte = divmod(offset, row_bytes)
-        offset = (buffer.address[0] + partition) * pitch + buffer.address[1] + byte
-        strides = (strides[0] * pitch // row_bytes, *strides[1:])
-    shift, axes = byte_axes(shape, strides, itemsize)
-    return Pattern(offset + shift, axes)
+        region = whole(buffer)
+    pitch = target.sbuf_partition_bytes if buffer.address else buffer.row_bytes
+    start, strides = region.in_bytes(pitch, buffer.address)
+    shift, axes = byte_axes(region.shape, tuple(strides), region.itemsize)
+    return Pattern(start + shift, axes)

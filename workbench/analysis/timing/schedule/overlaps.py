@@ -42,9 +42,9 @@ class Box(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def byte_axes(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, Axes]:
-    """The shift to a view's lowest byte, and its axes, merged where they adjoin."""
-    shift = sum((n - 1) * s for n, s in zip(shape, strides, strict=True) if s < 0) * itemsize
-    steps = sorted((abs(s) * itemsize, n) for n, s in zip(shape, strides, strict=True))
+    """From strides in bytes: the shift to the lowest byte, and the axes, merged if they adjoin."""
+    shift = sum((n - 1) * s for n, s in zip(shape, strides, strict=True) if s < 0)
+    steps = sorted((abs(s), n) for n, s in zip(shape, strides, strict=True))
     axes = [(itemsize, 1)]
     for stride, count in steps:
         inner_count, inner_stride = axes[-1]

@@ -60,7 +60,7 @@ def occupancy(schedule: Schedule) -> Occupancy:
     starts, ends = schedule.starts.tolist(), schedule.ends.tolist()
     stays = defaultdict(list)
     for buffer, nodes in schedule.stays:
-        stays[buffer.rank, buffer.core, buffer.space].append((buffer, nodes))
+        stays[buffer.memory].append((buffer, nodes))
     memories = []
     for rank, core in np.ndindex(trace.ranks, trace.lnc):
         for space in ON_CHIP:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from workbench.analysis.checks.checked_run import CheckedRun
-from workbench.analysis.dependence import Source, Wanted, backwards
+from workbench.analysis.dependence import Source, Wanted
 from workbench.core.findings import Stack
-from workbench.core.trace import Instruction, Region
+from workbench.core.trace import Buffer, Instruction, Region
 
 
 class BadRead(NamedTuple):
@@ -29,7 +29,7 @@ def that_matter(run: CheckedRun, reads: Sequence[BadRead]) -> list[BadRead]:
     # One read that matters speaks for all those of its line, so the walk can often end early.
     undecided = {trace[read.position].stack for read in reads}
     examples: dict[Stack, BadRead] = {}
-    for source in _sources_that_matter(run, reads[0].position):
+    for source in _sources_that_matter(run, reads):
         read, stack = by_place.get((source.position, source.operand)), trace[source.position].stack
         if read and stack in undecided and _meets(read, source):
             examples[stack] = read
@@ -45,27 +45,50 @@ def _meets(read: BadRead, source: Source) -> bool:
     return bool((read.cells.any(axis=-1) & source.mask).any())
 
 
-def _sources_that_matter(run: CheckedRun, earliest: int) -> Iterator[Source]:
-    wanted = Wanted(run.trace)
+def _sources_that_matter(run: CheckedRun, reads: Sequence[BadRead]) -> Iterator[Source]:
+    wanted, reached = Wanted(run.trace), _within_reach(run, reads)
+
+    def follow(region: Region, mask: np.ndarray | bool = True) -> None:
+        if _storage(region.buffer) in reached:
+            wanted.add(region, mask)
+
     for region in run.trace.outputs:
-        wanted.add(region)
-    for position, partners in backwards(run.trace):
-        if position < earliest and not partners:
+        follow(region)
+    for position, partners in wanted.backwards():
+        if position < reads[0].position and not partners:
             return
         instruction = run.trace[position]
         for region in instruction.writes:
             if region.buffer.role == "input":  # the caller sees it
-                wanted.add(region)
+                follow(region)
         link = wanted.step(position, partners)
         for source in (*(link.sources if link else ()), *_steering(position, instruction)):
             yield source
-            wanted.add(source.region, source.mask)
+            follow(source.region, source.mask)
+
+
+def _within_reach(run: CheckedRun, reads: Sequence[BadRead]) -> set[Hashable]:
+    """Every storage that the bad data may get into. The elements of the rest need no following."""
+    positions = {read.position for read in reads}
+    reached: set[Hashable] = set()
+    for position, instruction in enumerate(run.trace):
+        registers = []
+        if instruction.reduce_cmd and (instruction.reduce_cmd != "idle" or instruction.writes[1:]):
+            registers.append(instruction.engine)
+        given = [*registers, *(_storage(region.buffer) for region in instruction.reads)]
+        from_another_core = instruction.meeting is not None
+        if position in positions or from_another_core or not reached.isdisjoint(given):
+            reached.update(registers, (_storage(region.buffer) for region in instruction.writes))
+    return reached
+
+
+def _storage(buffer: Buffer) -> Hashable:
+    return buffer.memory if buffer.address else buffer
 
 
 def _steering(position: int, instruction: Instruction) -> Iterator[Source]:
     """Indices, and what goes into registers, can do harm even if the result is never used."""
     reads = instruction.reads
-    indices = sum(bool(region.indirect) for region in reads + instruction.writes)
-    data = 1 if instruction.traits.gathers else max(len(reads) - indices, 1)
+    data = 1 if instruction.traits.gathers else instruction.data_count
     for operand in range(data if instruction.writes else 0, len(reads)):
         yield Source(position, operand, reads[operand], np.ones(reads[operand].shape, bool))

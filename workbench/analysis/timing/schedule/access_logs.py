@@ -18,8 +18,10 @@ class _Block:
     __slots__ = ("around", "newest", "node", "parts", "shared")
 
     def __init__(self, around: Box, shared: Box, node: int, parts: list[_Block]) -> None:
-        self.around = around
-        self.shared = shared  # what meets this, even if it is inside out, meets every part
+        self.around = around  # the smallest box that holds all its parts
+        # The parts' innermost edges, which cross where the parts have no common byte. Either way,
+        # a box that passes `meets` against these edges meets every part.
+        self.shared = shared
         self.node = node  # -1 until a block of several is waited for
         self.newest: int = parts[-1].newest if parts else node
         self.parts = parts
@@ -67,7 +69,7 @@ class _Log:
         return block.node
 
 
-class Crowd:
+class AccessLogs:
     """The reads and the writes of one such memory."""
 
     def __init__(self, graph: Graph) -> None:

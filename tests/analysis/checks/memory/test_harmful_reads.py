@@ -1,8 +1,11 @@
 """An unwritten value is a finding only if it can reach an output, an index or a branch."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
+import workbench as wb
 from tests.analysis.checks.support import X, emulate, filled, findings, load, only, store
 
 import nki.isa as nisa
@@ -46,7 +49,27 @@ def in_place(x, rows):
     return store(filled((1, 1)))
 
 
-@pytest.mark.parametrize("kernel", [as_integers, transposed, contracted, overwritten, in_place])
+def through_registers(x, rows):
+    """The bad rows reach the output only by the Scalar engine's running sum."""
+    total, ones = nl.ndarray((128, 1), nl.float32, nl.sbuf), filled((128, 8))
+    start, go_on = nisa.reduce_cmd.reset_reduce, nisa.reduce_cmd.reduce
+    nisa.activation(filled((128, 8)), nl.copy, padded(x), reduce_op=nl.add, reduce_cmd=start)
+    nisa.activation(
+        filled((128, 8)), nl.copy, ones, reduce_op=nl.add, reduce_res=total, reduce_cmd=go_on
+    )
+    return store(total[:rows])
+
+
+def through_an_alias(x, rows):
+    tile, alias = (nl.ndarray((128, 8), nl.float32, nl.sbuf, address=(0, 0)) for _ in range(2))
+    nisa.tensor_copy(tile, padded(x))
+    return store(alias[:rows])
+
+
+KERNELS = as_integers, transposed, contracted, overwritten, in_place
+
+
+@pytest.mark.parametrize("kernel", [*KERNELS, through_registers, through_an_alias])
 def test_padding_matters_only_if_it_is_stored(kernel):
     assert findings(kernel, X.copy(), 64) == []
     only(findings(kernel, X.copy(), 65), "uninitialized-read", "warning")
@@ -83,3 +106,29 @@ def test_a_nan_that_the_kernel_s_own_data_holds_is_still_noted():
         return store(nl.copy(load(x), dtype=nl.int32))  # fault
 
     only(findings(kernel, X * np.nan), "unverified-semantics")
+
+
+def stream(x, unwritten_read):
+    """A long chain of fresh tiles, after one read of a tile that nothing wrote."""
+    out = nl.ndarray(x.shape, x.dtype, nl.shared_hbm)
+    bias = nl.add(nl.ndarray((128, 1), x.dtype, nl.sbuf), 1.0)
+    tile = nl.load(x)
+    for _ in range(300):
+        previous, tile = tile, nl.ndarray(x.shape, x.dtype, nl.sbuf)
+        nisa.tensor_scalar(tile, previous, nl.add, bias if unwritten_read == "used" else 1.0)
+    nisa.dma_copy(out[1:], tile[1:])  # not every partition, so each takes flags of its own
+    nisa.dma_copy(out[:1], x[:1])
+    return out
+
+
+@pytest.mark.parametrize(("read", "codes"), [("dead", []), ("used", ["uninitialized-read"])])
+def test_following_a_read_takes_no_memory_for_tiles_that_are_finished(read, codes):
+    shape = 128, 2048
+    timeline = wb.estimate(stream, wb.Spec(shape, "float32"), read, target="trn2")
+    tracemalloc.start()
+    try:
+        found, (_, peak) = timeline.findings, tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert [finding.code for finding in found] == codes
+    assert peak < 20 * np.prod(shape)  # a flag for each element of 20 tiles, of the 300
