@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from workbench.core.arguments import suggest
 from workbench.emulator.frontends.legacy import compiler
-from workbench.emulator.frontends.legacy.isa import arithmetic, constants, matmul, selection
+from workbench.emulator.frontends.legacy.isa import arithmetic, constants, matmul, selection, table
 from workbench.emulator.frontends.legacy.isa import movement as isa_movement
 from workbench.emulator.frontends.legacy.isa import reductions as isa_reductions
 from workbench.emulator.frontends.legacy.keywords import with_keywords_checked
@@ -62,7 +62,7 @@ def _public(*files: ModuleType) -> dict[str, Any]:
 
 def build_modules() -> dict[str, ModuleType]:
     """Each module by its full name, parents before children."""
-    isa = (arithmetic, constants, matmul, isa_movement, isa_reductions, selection)
+    isa = (arithmetic, constants, matmul, isa_movement, isa_reductions, selection, table)
     below = {
         ".language": _public(
             control, creation, elementwise, loop_reduction, movement, reductions, types

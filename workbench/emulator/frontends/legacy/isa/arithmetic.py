@@ -9,9 +9,10 @@ from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.program import current_program
-from workbench.emulator.frontends.legacy.tensors.boxes import Box, free_axes_of
+from workbench.emulator.frontends.legacy.tensors.boxes import Box
 from workbench.emulator.frontends.legacy.tensors.indices import Shape
 from workbench.emulator.frontends.legacy.tensors.operands import (
+    ACCUMULATING,
     alike,
     as_bits,
     column_of,
@@ -39,21 +40,9 @@ from workbench.emulator.machine.cores.running import current_core, report
 from workbench.emulator.machine.memory.tensor import Tensor as Tile
 from workbench.emulator.numerics.operators import OPERATORS, name_of
 
-__all__ = [
-    "activation",
-    "activation_reduce",
-    "dropout",
-    "reciprocal",
-    "scalar_tensor_tensor",
-    "tensor_scalar",
-    "tensor_scalar_reduce",
-    "tensor_tensor",
-    "tensor_tensor_scan",
-]
+__all__ = ["activation", "activation_reduce", "dropout", "tensor_scalar", "tensor_tensor"]
 
 ANY_ENGINE = enums.engine.unknown
-
-_ACCUMULATING = ("add", "subtract", "multiply", "maximum", "minimum")
 
 
 def is_bitvec(op: Any) -> bool:
@@ -153,7 +142,7 @@ def tensor_tensor(
         return _on_bits(emit, left.shape, _bits_dtype(op, left, right), dtype, mask, reaches)
     return compute(
         emit, left.shape, dtype_of(left, right), dtype, mask, reaches=reaches,
-        accumulators=given if name_of(op) in _ACCUMULATING else (),
+        accumulators=given if name_of(op) in ACCUMULATING else (),
     )  # fmt: skip
 
 
@@ -211,101 +200,11 @@ def tensor_scalar(
 
     if bitvec:
         return _on_bits(emit, data.shape, data._dtype, dtype, mask, reaches)
-    reduces = op1 is None and name_of(op0) in _ACCUMULATING
+    reduces = op1 is None and name_of(op0) in ACCUMULATING
     return compute(
         emit, data.shape, data._dtype, dtype, mask, reaches=reaches,
         accumulators=(data, first) if reduces else (),
     )  # fmt: skip
-
-
-def tensor_scalar_reduce(
-    *,
-    data: Any,
-    op0: Any,
-    operand0: Any,
-    reduce_op: Any,
-    reduce_res: Any,
-    reverse0: bool = False,
-    dtype: Any = None,
-    mask: Any = None,
-    **hints: Any,
-) -> View:
-    """`data <op0> operand0`, with each partition's results reduced into `reduce_res`."""
-    data = tile_of(data, "data")
-    operand = column_of(operand0, "operand0", data)
-    total = column_of(reduce_res, "reduce_res", data)
-
-    def emit(dst: Tile, box: Box) -> None:
-        nisa.tensor_scalar_reduce(
-            dst, data._read(box), operator_of(op0), read_column(operand, box),
-            operator_of(reduce_op), write_column(total, box), reverse0,
-        )  # fmt: skip
-
-    return compute(emit, data.shape, data._dtype, dtype, mask, along=free_axes_of(data.shape))
-
-
-def scalar_tensor_tensor(
-    *,
-    data: Any,
-    op0: Any,
-    operand0: Any,
-    op1: Any,
-    operand1: Any,
-    reverse0: bool = False,
-    reverse1: bool = False,
-    dtype: Any = None,
-    mask: Any = None,
-    **hints: Any,
-) -> View:
-    """`(data <op0> operand0) <op1> operand1`, where `operand1` is a whole tile."""
-    addend = tile_of(operand1, "operand1")
-    data, other = alike(tile_of(data, "data"), addend)
-    column = column_of(operand0, "operand0", data)
-
-    def emit(dst: Tile, box: Box) -> None:
-        left, right = read_pair(data, other, box)
-        nisa.scalar_tensor_tensor(
-            dst, left, operator_of(op0), read_column(column, box), operator_of(op1), right,
-            reverse0, reverse1,
-        )  # fmt: skip
-
-    accumulators = (addend,) if name_of(op1) in _ACCUMULATING else ()
-    return compute(emit, data.shape, dtype_of(data, other), dtype, mask, accumulators=accumulators)
-
-
-def tensor_tensor_scan(
-    data0: Any,
-    data1: Any,
-    initial: Any,
-    op0: Any,
-    op1: Any,
-    reverse0: bool = False,
-    reverse1: bool = False,
-    *,
-    dtype: Any = None,
-    mask: Any = None,
-    **hints: Any,
-) -> View:
-    """`result[i] = (data0[i] <op0> result[i - 1]) <op1> data1[i]`, from `initial`."""
-    left, right = alike(tile_of(data0, "data0"), tile_of(data1, "data1"))
-    start = column_of(initial, "initial", left)
-
-    def emit(dst: Tile, box: Box) -> None:
-        nisa.tensor_tensor_scan(
-            dst, *read_pair(left, right, box), read_column(start, box, as_float32=False),
-            operator_of(op0), operator_of(op1), reverse0, reverse1,
-        )  # fmt: skip
-
-    along = free_axes_of(left.shape)
-    return compute(emit, left.shape, dtype_of(left, right), dtype, mask, along=along)
-
-
-def reciprocal(data: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:
-    """`1 / data` on the Vector engine."""
-    data = tile_of(data, "data")
-    return compute(
-        lambda dst, box: nisa.reciprocal(dst, data._read(box)), data.shape, data._dtype, dtype, mask
-    )
 
 
 def dropout(data: Any, prob: Any, *, mask: Any = None, dtype: Any = None, **hints: Any) -> View:

@@ -3,41 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-from workbench.core.values import dtypes
-from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.isa.arithmetic import is_bitvec
-from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of, free_axes_of
+from workbench.emulator.frontends.legacy.tensors.boxes import Box, free_axes_of
 from workbench.emulator.frontends.legacy.tensors.indices import INTEGERS
 from workbench.emulator.frontends.legacy.tensors.operands import (
+    expect_rows_from_their_start,
     operator_of,
-    rows_of,
     tile_of,
     whole_rows,
 )
 from workbench.emulator.frontends.legacy.tensors.results import compute
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import in_sbuf, nisa
-from workbench.emulator.machine.cores.running import report
 from workbench.emulator.machine.memory.tensor import Tensor as Tile
 from workbench.emulator.rules.placement import GPSIMD_GROUP
 
-__all__ = [
-    "bn_aggr",
-    "bn_stats",
-    "local_gather",
-    "max8",
-    "nc_find_index8",
-    "nc_match_replace8",
-    "sequence_bounds",
-    "tensor_partition_reduce",
-    "tensor_reduce",
-]
-
-_SLOTS = 8
+__all__ = ["local_gather", "sequence_bounds", "tensor_partition_reduce", "tensor_reduce"]
 
 
 def free_axes(data: View, axis: Any) -> list[int]:
@@ -47,28 +31,6 @@ def free_axes(data: View, axis: Any) -> list[int]:
         advice = "Across partitions use nisa.tensor_partition_reduce"
         rules.invalid(f"axis must name free dimensions of {data.shape}, not {axis!r}. {advice}")
     return sorted({int(a) % rank for a in given})
-
-
-def _per_partition(
-    emit: Callable[[Tile, Box], Any],
-    data: View,
-    width: int,
-    dtype: Any,
-    mask: Any,
-    natural: DType | None = None,
-    **traits: Any,
-) -> View:
-    return compute(
-        emit, (data.shape[0], width), natural or data._dtype, dtype, mask, data.shape,
-        free_axes_of(data.shape), place=lambda box: rows_of(box, width), **traits,
-    )  # fmt: skip
-
-
-def _expect_rows_from_their_start(mask: Any, data: View) -> None:
-    """An instruction counts places from the first element that it is given."""
-    for box in boxes_of(mask, data.shape, free_axes_of(data.shape)):
-        if box and (box[1].start or tuple(map(len, box[2:])) != data.shape[2:]):
-            rules.not_emulated("this mask leaves out the start of a row whose places are counted")
 
 
 def tensor_reduce(
@@ -128,66 +90,6 @@ def tensor_partition_reduce(
     )  # fmt: skip
 
 
-def bn_stats(data: Any, *, mask: Any = None, dtype: Any = None, **hints: Any) -> View:
-    """The count, mean and sum of squared deviations of the even elements, then of the odd."""
-    data = tile_of(data, "data")
-    if any(
-        box and tuple(map(len, box[1:])) != data.shape[1:] for box in boxes_of(mask, data.shape)
-    ):
-        report(rules.MASKED_STATISTICS, "this mask is along a free axis")
-    return _per_partition(
-        lambda dst, box: nisa.bn_stats(dst, data._read(box)), data, 6, dtype, mask
-    )
-
-
-def bn_aggr(data: Any, *, mask: Any = None, dtype: Any = None, **hints: Any) -> View:
-    """The mean and variance of everything that the `bn_stats` results in `data` describe."""
-    data = tile_of(data, "data")
-    return _per_partition(lambda dst, box: nisa.bn_aggr(dst, data._read(box)), data, 2, dtype, mask)
-
-
-def max8(*, src: Any, mask: Any = None, dtype: Any = None, **hints: Any) -> View:
-    """The 8 largest values of each partition, in descending order."""
-    src = tile_of(src, "src")
-    return _per_partition(lambda dst, box: nisa.max8(dst, src._read(box)), src, _SLOTS, dtype, mask)
-
-
-def nc_find_index8(
-    *, data: Any, vals: Any, mask: Any = None, dtype: Any = None, **hints: Any
-) -> View:
-    """The place of each of 8 values in its partition of `data`."""
-    data, vals = tile_of(data, "data"), tile_of(vals, "vals")
-    _expect_rows_from_their_start(mask, data)
-
-    def emit(dst: Tile, box: Box) -> None:
-        nisa.nc_find_index8(dst, data._read(box), vals._read(whole_rows(vals, box)))
-
-    return _per_partition(emit, data, _SLOTS, dtype, mask, dtypes.uint32, converts=False)
-
-
-def nc_match_replace8(
-    *,
-    data: Any,
-    vals: Any,
-    imm: float,
-    dst_idx: Any = None,
-    mask: Any = None,
-    dtype: Any = None,
-    **hints: Any,
-) -> View:
-    """`data` with `imm` for the first match of each of 8 values, whose places go in `dst_idx`."""
-    data, vals = tile_of(data, "data"), tile_of(vals, "vals")
-    places = None if dst_idx is None else tile_of(dst_idx, "dst_idx")
-    if places is not None:
-        _expect_rows_from_their_start(mask, data)
-
-    def emit(dst: Tile, box: Box) -> None:
-        found = None if places is None else places._write(whole_rows(places, box))
-        nisa.nc_match_replace8(dst, data._read(box), vals._read(whole_rows(vals, box)), imm, found)
-
-    return compute(emit, data.shape, data._dtype, dtype, mask, along=free_axes_of(data.shape))
-
-
 def local_gather(
     src_buffer: Any,
     index: Any,
@@ -198,7 +100,7 @@ def local_gather(
 ) -> View:
     """Gather runs of elements. Each 16 partitions share one list, read down `index`'s columns."""
     data, index = tile_of(src_buffer, "src_buffer"), tile_of(index, "index")
-    _expect_rows_from_their_start(mask, data)
+    expect_rows_from_their_start(mask, data)
     columns = math.prod(index.shape[1:])
     count = columns * GPSIMD_GROUP if num_valid_indices is None else num_valid_indices
     free = (columns, GPSIMD_GROUP) if count == columns * GPSIMD_GROUP else (count,)

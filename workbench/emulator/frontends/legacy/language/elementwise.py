@@ -13,6 +13,7 @@ from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.isa import arithmetic
 from workbench.emulator.frontends.legacy.isa.movement import tensor_copy
 from workbench.emulator.frontends.legacy.isa.selection import memset
+from workbench.emulator.frontends.legacy.isa.table import reciprocal_of
 from workbench.emulator.frontends.legacy.tensors.boxes import Box
 from workbench.emulator.frontends.legacy.tensors.operands import (
     alike,
@@ -23,7 +24,7 @@ from workbench.emulator.frontends.legacy.tensors.operands import (
 )
 from workbench.emulator.frontends.legacy.tensors.results import compute, defaulting_to
 from workbench.emulator.frontends.legacy.tensors.view import View
-from workbench.emulator.frontends.nki import lowering
+from workbench.emulator.frontends.nki import composites, lowering
 from workbench.emulator.frontends.nki.lowering import (
     in_dtype,
     is_number,
@@ -59,7 +60,7 @@ def combine(
     if name == "divide":
         natural = dtypes.float32 if natural.is_integer else natural
         if not is_number(y):
-            name, y = "multiply", arithmetic.reciprocal(y, dtype=dtypes.float32, mask=mask)
+            name, y = "multiply", reciprocal_of(y, dtypes.float32, mask)
     operator = np.floor_divide if name == "floor_divide" else getattr(op, name)
     is_bitvec = arithmetic.is_bitvec(operator)
     if is_number(x) and is_number(y):
@@ -128,7 +129,7 @@ def by_recipe(
 def _composite(name: str) -> Callable[..., View]:
     def function(x: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:
         """Elementwise, in several instructions."""
-        recipe, x = getattr(op, name), tile_of(x, "x")
+        recipe, x = getattr(composites, name), tile_of(x, "x")
         if name in _ROUNDINGS and x._dtype.is_integer:
             return tensor_copy(x, dtype=dtype, mask=mask)
         return by_recipe(lambda tile: recipe(tile, dtypes.float32), x, dtype, mask)
@@ -141,7 +142,7 @@ def negative(x: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> Vi
 
 
 def reciprocal(x: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:
-    return arithmetic.reciprocal(x, dtype=dtype, mask=mask)
+    return reciprocal_of(x, dtype, mask)
 
 
 def logical_not(x: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:

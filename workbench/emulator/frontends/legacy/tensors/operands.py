@@ -35,6 +35,8 @@ from workbench.emulator.machine.memory.tensor import Tensor as Tile
 
 # NumPy's other names for an operator.
 _OPERATORS = {"amax": np.maximum, "amin": np.minimum, "prod": np.multiply, "remainder": op.mod}
+# Applied to its own destination, each is a reduction, which a parallel loop may do.
+ACCUMULATING = ("add", "subtract", "multiply", "maximum", "minimum")
 
 
 def operator_of(function: Any) -> Any:
@@ -142,6 +144,13 @@ def rows_of(box: Box, width: int = 1) -> Box:
 def whole_rows(tile: View, box: Box) -> Box:
     """The same partitions of another tile, with all of its free dimensions."""
     return box and (box[0], *map(range, tile.shape[1:]))
+
+
+def expect_rows_from_their_start(mask: Any, data: View) -> None:
+    """An instruction counts places from the first element that it is given."""
+    for box in boxes_of(mask, data.shape, free_axes_of(data.shape)):
+        if box and (box[1].start or tuple(map(len, box[2:])) != data.shape[2:]):
+            rules.not_emulated("this mask leaves out the start of a row whose places are counted")
 
 
 def read_column(operand: Any, box: Box, as_float32: bool = True) -> Any:
