@@ -13,7 +13,7 @@ from typing import Any
 
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import split_grid, with_grid
-from workbench.emulator.frontends.legacy.program import current_program, flushed_program
+from workbench.emulator.frontends.legacy.kernel_state import current_program, flushed_program
 from workbench.emulator.frontends.nki.lowering import op
 from workbench.emulator.machine.calls.enums import MemoryRegion
 from workbench.emulator.machine.cores.running import current_core

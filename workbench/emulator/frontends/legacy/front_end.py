@@ -15,8 +15,8 @@ from workbench.core.values.dtypes import DType
 from workbench.core.values.nested import leaves, map_leaves
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import points_on, sizes_of, split_grid
-from workbench.emulator.frontends.legacy.points import run_points
-from workbench.emulator.frontends.legacy.program import Launch, flushed_program
+from workbench.emulator.frontends.legacy.grid_runner import run_points
+from workbench.emulator.frontends.legacy.kernel_state import CoreLaunch, flushed_program
 from workbench.emulator.frontends.legacy.tensor import Tensor
 from workbench.emulator.frontends.legacy.tensors.memory import Memory
 from workbench.emulator.frontends.legacy.tensors.promotion import numpy_dtype
@@ -37,7 +37,7 @@ class LegacyFrontEnd(FrontEnd):
         core, (plain, grid) = current_core(), split_grid(function)
         if (points := math.prod(sizes_of(grid))) > core.machine.max_steps:
             core.machine.stop_at_limit(f"the launch grid has {points:,} points")
-        launch = Launch(core, grid, Tensor)
+        launch = CoreLaunch(core, grid, Tensor)
         own_args, own_kwargs = map_leaves(partial(_to_kernel, launch), (list(args), dict(kwargs)))
 
         def body() -> Any:
@@ -59,7 +59,7 @@ class LegacyFrontEnd(FrontEnd):
         return result
 
 
-def _to_kernel(launch: Launch, value: Any, name: str) -> Any:
+def _to_kernel(launch: CoreLaunch, value: Any, name: str) -> Any:
     if isinstance(value, Tile):
         return Tensor._over(Memory.holding(launch, value))
     return numpy_dtype(value) if isinstance(value, DType) else value

@@ -9,10 +9,10 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from workbench.emulator.frontends.legacy import rules
+from workbench.emulator.frontends.legacy.kernel_state import current_program, flushed_program
 from workbench.emulator.frontends.legacy.language import elementwise, movement
 from workbench.emulator.frontends.legacy.language.creation import parse_shape
 from workbench.emulator.frontends.legacy.language.elementwise import combine
-from workbench.emulator.frontends.legacy.program import current_program, flushed_program
 from workbench.emulator.frontends.legacy.tensors import copies
 from workbench.emulator.frontends.legacy.tensors.indices import Index, Mask
 from workbench.emulator.frontends.legacy.tensors.operands import operator_of, tile_of

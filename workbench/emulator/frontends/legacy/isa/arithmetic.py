@@ -8,7 +8,7 @@ from workbench.core.platform import capabilities
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.program import current_program
+from workbench.emulator.frontends.legacy.kernel_state import current_program
 from workbench.emulator.frontends.legacy.tensors.boxes import Box
 from workbench.emulator.frontends.legacy.tensors.indices import Shape
 from workbench.emulator.frontends.legacy.tensors.operands import (

@@ -9,7 +9,7 @@ from workbench.core.platform import capabilities
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.isa.arithmetic import ANY_ENGINE
-from workbench.emulator.frontends.legacy.program import current_program
+from workbench.emulator.frontends.legacy.kernel_state import current_program
 from workbench.emulator.frontends.legacy.tensors.boxes import WHOLE, Box, boxes_of, spelt_out
 from workbench.emulator.frontends.legacy.tensors.indices import Mask
 from workbench.emulator.frontends.legacy.tensors.operands import tile_of

@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.isa.arithmetic import ANY_ENGINE, reach_of
-from workbench.emulator.frontends.legacy.program import flushed_program
+from workbench.emulator.frontends.legacy.kernel_state import flushed_program
 from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of, sliced
 from workbench.emulator.frontends.legacy.tensors.copies import in_turn, paired, parts_of
 from workbench.emulator.frontends.legacy.tensors.operands import operator_of, tile_of

@@ -9,7 +9,7 @@ import numpy as np
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.isa.arithmetic import ANY_ENGINE, reach_of
 from workbench.emulator.frontends.legacy.isa.constants import fp32
-from workbench.emulator.frontends.legacy.program import flushed_program
+from workbench.emulator.frontends.legacy.kernel_state import flushed_program
 from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of
 from workbench.emulator.frontends.legacy.tensors.copies import in_turn
 from workbench.emulator.frontends.legacy.tensors.indices import INTEGERS, Index, Mask

@@ -11,8 +11,8 @@ import numpy as np
 
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import nc, sizes_of, spmd_dim
-from workbench.emulator.frontends.legacy.points import ProgramId
-from workbench.emulator.frontends.legacy.program import (
+from workbench.emulator.frontends.legacy.grid_runner import ProgramId
+from workbench.emulator.frontends.legacy.kernel_state import (
     ParallelLoop,
     current_program,
     flushed_program,

@@ -13,8 +13,8 @@ from workbench.core.trace import ON_CHIP
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.compiler import Placement
+from workbench.emulator.frontends.legacy.kernel_state import current_program, flushed_program
 from workbench.emulator.frontends.legacy.language.types import static_cast
-from workbench.emulator.frontends.legacy.program import current_program, flushed_program
 from workbench.emulator.frontends.legacy.tensors import copies
 from workbench.emulator.frontends.legacy.tensors.boxes import boxes_of
 from workbench.emulator.frontends.legacy.tensors.indices import Shape

@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.core.findings import Stack
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.program import Program, flushed_program
+from workbench.emulator.frontends.legacy.kernel_state import Program, flushed_program
 from workbench.emulator.frontends.legacy.tensors import copies
 from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of
 from workbench.emulator.frontends.legacy.tensors.memory import Memory

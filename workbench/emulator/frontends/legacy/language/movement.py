@@ -11,8 +11,8 @@ from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.isa import movement
 from workbench.emulator.frontends.legacy.isa.matmul import nc_matmul, nc_transpose
 from workbench.emulator.frontends.legacy.isa.selection import memset
+from workbench.emulator.frontends.legacy.kernel_state import flushed_program
 from workbench.emulator.frontends.legacy.language.creation import parse_shape
-from workbench.emulator.frontends.legacy.program import flushed_program
 from workbench.emulator.frontends.legacy.tensors import copies
 from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of
 from workbench.emulator.frontends.legacy.tensors.indices import Index, Mask

@@ -11,11 +11,11 @@ import numpy as np
 
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.legacy import rules
+from workbench.emulator.frontends.legacy.grid_runner import reduce_over_points
 from workbench.emulator.frontends.legacy.isa.movement import tensor_copy
 from workbench.emulator.frontends.legacy.isa.reductions import free_axes, tensor_reduce
+from workbench.emulator.frontends.legacy.kernel_state import flushed_program
 from workbench.emulator.frontends.legacy.language.elementwise import by_recipe, combine
-from workbench.emulator.frontends.legacy.points import reduce_over_points
-from workbench.emulator.frontends.legacy.program import flushed_program
 from workbench.emulator.frontends.legacy.tensors.boxes import boxes_of, spelt_out
 from workbench.emulator.frontends.legacy.tensors.indices import Mask
 from workbench.emulator.frontends.legacy.tensors.memory import Memory

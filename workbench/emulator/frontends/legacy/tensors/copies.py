@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.program import current_program
+from workbench.emulator.frontends.legacy.kernel_state import current_program
 from workbench.emulator.frontends.legacy.tensors.boxes import WHOLE, Box, sliced
 from workbench.emulator.frontends.legacy.tensors.indices import Mask, Shape
 from workbench.emulator.frontends.legacy.tensors.memory import WRITE

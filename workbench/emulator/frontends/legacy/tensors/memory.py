@@ -11,7 +11,7 @@ import numpy as np
 from workbench.core.findings import Stack
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
-from workbench.emulator.frontends.legacy.program import Launch
+from workbench.emulator.frontends.legacy.kernel_state import CoreLaunch
 from workbench.emulator.frontends.legacy.tensors.indices import Shape
 from workbench.emulator.frontends.nki.lowering import fill, new_tile
 from workbench.emulator.machine.memory.tensor import Tensor as Tile
@@ -48,7 +48,7 @@ class Memory:
     restore: Callable[[Memory], None] | None = None
 
     def __init__(
-        self, launch: Launch, tile_shape: Shape, dtype: DType, space: str, stack: Stack
+        self, launch: CoreLaunch, tile_shape: Shape, dtype: DType, space: str, stack: Stack
     ) -> None:
         self.launch, self.space, self.stack = launch, space, stack
         self.tile_shape, self.tile_size = tile_shape, math.prod(tile_shape)
@@ -56,7 +56,7 @@ class Memory:
         self.blocks: dict[int, Block] = {}
 
     @classmethod
-    def holding(cls, launch: Launch, tensor: Tile) -> Memory:
+    def holding(cls, launch: CoreLaunch, tensor: Tile) -> Memory:
         buffer = tensor._region.buffer
         memory = cls(launch, tensor.shape, tensor.dtype, buffer.space, buffer.stack)
         memory.blocks[0], memory.name = Block(tensor), buffer.name

@@ -19,7 +19,11 @@ from workbench.core.trace import ASSIGNED_RESULT, ON_CHIP
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.program import Program, current_program, flushed_program
+from workbench.emulator.frontends.legacy.kernel_state import (
+    Program,
+    current_program,
+    flushed_program,
+)
 from workbench.emulator.frontends.legacy.tensors import copies
 from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of
 from workbench.emulator.frontends.legacy.tensors.indices import Shape

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.program import Program
+from workbench.emulator.frontends.legacy.kernel_state import Program
 from workbench.emulator.frontends.legacy.tensors.boxes import Box, spelt_out
 from workbench.emulator.frontends.legacy.tensors.geometry import Gather, Geometry
 from workbench.emulator.frontends.legacy.tensors.indices import Shape

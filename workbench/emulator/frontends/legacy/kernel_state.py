@@ -25,7 +25,7 @@ class Held(Protocol):
 
 @dataclass(slots=True, eq=False)
 class ParallelLoop:
-    """An `affine_range` or a launch grid. Times are ticks of `Launch.clock`."""
+    """An `affine_range` or a launch grid. Times are ticks of `CoreLaunch.clock`."""
 
     what: str
     started: int
@@ -33,7 +33,7 @@ class ParallelLoop:
 
 
 @dataclass(eq=False)
-class Launch:
+class CoreLaunch:
     """What the points that run on one core share."""
 
     core: Core
@@ -51,7 +51,7 @@ class Launch:
 
 @dataclass(eq=False, slots=True)
 class Program:
-    launch: Launch
+    launch: CoreLaunch
     point: tuple[int, ...]
     loops: list[ParallelLoop]
     now: int
@@ -99,7 +99,7 @@ class Program:
 
 
 def current_program() -> Program:
-    launch: Launch | None = current_core().state.get(STATE_KEY)
+    launch: CoreLaunch | None = current_core().state.get(STATE_KEY)
     if launch is None:
         problem = "this call is of neuronxcc.nki, the legacy API, in a kernel written for nki"
         rules.invalid(f"{problem}. Use one API in a kernel: see `workbench port`")

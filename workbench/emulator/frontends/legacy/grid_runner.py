@@ -12,7 +12,12 @@ from greenlet import getcurrent, greenlet
 from workbench.core.findings import Stack
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import cores_of, sizes_of
-from workbench.emulator.frontends.legacy.program import STATE_KEY, Launch, ParallelLoop, Program
+from workbench.emulator.frontends.legacy.kernel_state import (
+    STATE_KEY,
+    CoreLaunch,
+    ParallelLoop,
+    Program,
+)
 from workbench.emulator.frontends.nki.lowering import converted, like, nisa
 from workbench.emulator.machine.cores.running import user_stack
 from workbench.emulator.machine.memory.tensor import Tensor as Tile
@@ -33,7 +38,9 @@ class _Share(NamedTuple):
     stack: Stack
 
 
-def run_points(launch: Launch, points: Iterable[tuple[int, ...]], body: Callable[[], Any]) -> Any:
+def run_points(
+    launch: CoreLaunch, points: Iterable[tuple[int, ...]], body: Callable[[], Any]
+) -> Any:
     """Returns the first point's result."""
     core, results = launch.core, {}
     waiting: dict[Program, tuple[greenlet, _Share]] = {}
@@ -79,7 +86,9 @@ def reduce_over_points(program: Program, tile: Tile, operator: Any, named: Any) 
     return total
 
 
-def _reduce(launch: Launch, shares: dict[tuple[int, ...], _Share]) -> dict[tuple[int, ...], Tile]:
+def _reduce(
+    launch: CoreLaunch, shares: dict[tuple[int, ...], _Share]
+) -> dict[tuple[int, ...], Tile]:
     """Each point's total: summed on this core, then exchanged if `nl.nc` lies along the axes."""
     core = launch.core
     groups: dict[Any, list[tuple[int, ...]]] = defaultdict(list)
