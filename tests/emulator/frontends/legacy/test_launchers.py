@@ -200,9 +200,9 @@ def python(code, folder):
 
 def test_only_nki_is_provided_of_the_compilers_package(tmp_path):
     code = """
-assert importlib.util.find_spec("neuronxcc") is None
-with pytest.raises(ImportError, match="provides only neuronxcc.nki"):
-    import neuronxcc
+import neuronxcc
+with pytest.raises(AttributeError, match="provides only neuronxcc.nki"):
+    neuronxcc.__version__
 assert importlib.import_module("neuronxcc.nki.isa").iota
 from neuronxcc.nki import language, compiler
 with pytest.raises(ImportError, match="part of AWS's compiler"):
