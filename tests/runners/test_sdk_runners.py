@@ -172,6 +172,8 @@ def test_an_exception_in_the_sdk_points_at_the_users_line(machine):
     ],
 )
 def test_a_hang_shows_progress_and_ends_at_the_timeout(machine, capsys, runner, fault, stage):
+    machine.monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    machine.monkeypatch.setattr("workbench.runners.sdk.process.QUIET_SECONDS", 0)
     machine.fault(fault)
     with machine.time_running_out():
         finding = failure_of(scale, X, runner=runner)

@@ -153,9 +153,11 @@ def test_measure_adds_columns_for_many_seeds():
     assert result.table["mean"].tolist() == expected
 
 
-def test_the_progress_bar_counts_points(capsys):
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_the_progress_bar_counts_points_but_not_into_a_log(capsys, monkeypatch, is_terminal):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
     wb.sweep(double, {"tile": [4, 8]}, ramp())
-    assert "0/2" in capsys.readouterr().err
+    assert ("0/2" in capsys.readouterr().err) == is_terminal
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -30,7 +29,6 @@ class Supervisor:
         self._title = title
         self._environment = environment
         self._start = time.monotonic()
-        self._shown = ""
 
     @property
     def stage(self) -> str:
@@ -64,20 +62,17 @@ class Supervisor:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-                self._show("")
 
     def _wait(self, process: subprocess.Popen[bytes]) -> int:
-        while True:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                return process.wait(_POLL_SECONDS)
-            elapsed = time.monotonic() - self._start
-            if elapsed > self.seconds:
-                raise TimeoutError
-            if elapsed > QUIET_SECONDS:
-                self._show(f"{self._title}: {self.stage}, {elapsed:.0f} s so far")
+        from tqdm.auto import tqdm  # late, to keep `import workbench` quick
 
-    def _show(self, status: str) -> None:
-        if status != self._shown:
-            ending = "" if status else "\r"
-            print(f"\r{status:<{len(self._shown)}}", end=ending, file=sys.stderr, flush=True)
-            self._shown = status
+        with tqdm(bar_format="{desc}", delay=QUIET_SECONDS, disable=None, leave=False) as line:
+            while True:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    return process.wait(_POLL_SECONDS)
+                elapsed = time.monotonic() - self._start
+                if elapsed > self.seconds:
+                    raise TimeoutError
+                status = f"{self._title}: {self.stage}, {elapsed:.0f} s so far"
+                line.set_description_str(status, refresh=False)
+                line.update()

@@ -52,7 +52,8 @@ def sweep(
         results: Results = {}
         with _journal(study, points, file) as (stored, keep):
             tasks = dict(enumerate(zip(points, stored, strict=True)))
-            bar = tqdm(total=len(points), unit="point", leave=False, disable=not progress)
+            hidden = None if progress else True  # None hides it only from a redirected log
+            bar = tqdm(total=len(points), unit="point", leave=False, disable=hidden)
             try:
                 with bar, closing(evaluate_all(study, tasks, pool)) as evaluated:
                     for number, result in evaluated:
