@@ -105,6 +105,11 @@ def test_each_notebook_gets_only_its_own_parameters_with_their_types(tmp_path):
     ]
 
 
+def test_a_parameter_whose_default_holds_an_equals_sign_can_be_set(tmp_path):
+    notebook(tmp_path / "a.ipynb", parameters='flags = "--lnc=2"')
+    assert share_out({"flags": "--lnc=1"}, [tmp_path / "a.ipynb"]) == [{"flags": "--lnc=1"}]
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_the_running_cell_and_starts_no_other_notebook(tmp_path, number):
     waits = "import os, time; open('pid.new', 'w').write(str(os.getpid()))"

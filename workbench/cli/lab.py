@@ -35,7 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.copy_only:
         return 0
     command = [sys.executable, "-m", "jupyterlab", str(folder / notebooks[0].name)]
-    command += ["--no-browser"] * arguments.no_browser + arguments.jupyter
+    if arguments.no_browser:
+        command.append("--no-browser")
+    command += arguments.jupyter
     # JupyterLab serves the folder that it starts in, and takes over this process and its signals.
     os.chdir(folder)
     os.execv(sys.executable, command)

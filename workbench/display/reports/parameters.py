@@ -39,7 +39,10 @@ def share_out(given: Mapping[str, str], notebooks: Sequence[Path]) -> list[dict[
 
 
 def _declared(path: Path) -> dict[str, Any]:
-    """What the cell tagged `parameters` assigns. A default that is not a literal is None."""
+    """What the cell tagged `parameters` assigns. A default that is not a literal is None.
+
+    `papermill.inspect_notebook` drops any line with two equals signs, such as `flags = "--lnc=2"`.
+    """
     try:
         cells = read_notebook(path).cells
         tagged = [cell for cell in cells if "parameters" in cell.metadata.get("tags", ())]
