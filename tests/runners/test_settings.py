@@ -8,7 +8,7 @@ import pytest
 import workbench as wb
 from tests.standins.kernels import X, apply, scale
 from tests.standins.machine import HERE, make_environment
-from workbench.operations.launching import Launch, run_operation
+from workbench.operations.launching import KernelCall, run_operation
 from workbench.runners import dispatch
 from workbench.runners.dispatch import choose_settings
 
@@ -83,7 +83,7 @@ def test_trnrands_variable_selects_the_simulator_if_it_imports(machine, monkeypa
 
 def double(runner="auto", **options):
     def plan():
-        return Launch(scale, (X,), {}, lambda output: output)
+        return KernelCall(scale, (X,), lambda output: output)
 
     return run_operation(
         "double", choose_settings(runner, **options), plan, lambda: X * 2, 'method="plain"'
@@ -163,7 +163,7 @@ def test_under_auto_a_wrong_output_falls_back_and_names_a_safer_method(machine, 
 
 def test_a_built_in_that_fails_on_the_emulator_never_falls_back(laptop):
     def plan():
-        return Launch(scale, (X, "no number"), {}, lambda out: out)
+        return KernelCall(scale, (X, "no number"), lambda out: out)
 
     with pytest.raises(wb.KernelError):
         run_operation("broken", choose_settings(), plan, lambda: X)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from workbench.core.findings import WARNING, Finding, KernelError
@@ -17,17 +17,16 @@ from workbench.runners.sdk.agreement import DEVICE_DIFFERS
 from workbench.runners.settings import Settings
 
 
-class Launch(NamedTuple):
+class KernelCall(NamedTuple):
     kernel: Any
     args: Sequence[Any]
-    kwargs: Mapping[str, Any]
     finish: Callable[[Any], Any]  # from the kernel's output to the operation's
 
 
 def run_operation(
     name: str,
     settings: Settings,
-    plan: Callable[[], Launch],
+    plan: Callable[[], KernelCall],
     reference: Callable[[], Any],
     conservative: str = "",
 ) -> Run:
@@ -37,10 +36,10 @@ def run_operation(
     with brief_interrupts():
         if settings.runner == "reference":
             return _bare(name, reference(), "reference", settings)
-        kernel, args, kwargs, finish = plan()
+        kernel, args, finish = plan()
         guarded = settings.automatic and RUNNERS[settings.runner].uses_sdk
         try:
-            run = launch(kernel, args, kwargs, settings)
+            run = launch(kernel, args, {}, settings)
             if guarded and (wrong := [f for f in run.findings if f.code == DEVICE_DIFFERS]):
                 raise KernelError(wrong)
         except KernelError as error:

@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.core.arguments import one_of
 from workbench.core.platform.environment import switch, variable
@@ -27,8 +27,9 @@ from workbench.runners.settings import Settings, emulator_settings
 if TYPE_CHECKING:
     from workbench.analysis.timing import Timeline
 
-F = TypeVar("F", bound=Callable[..., Run])
 Function = Callable[..., Any]
+
+_OPERATIONS: dict[Function, Callable[..., Run]] = {}  # the body of each built-in
 
 
 class Runner(NamedTuple):
@@ -57,14 +58,12 @@ def runner_named(what: str, name: object) -> str:
 
 
 def choose_settings(
-    runner: str | Settings = "auto",
+    runner: str = "auto",
     target: str | Target | None = None,
     lnc: int | None = None,
     nki_version: str | None = None,
 ) -> Settings:
-    """Fill in a launch's defaults. Settings pass as they are, so any operation takes them."""
-    if isinstance(runner, Settings):
-        return runner
+    """Fill in a launch's defaults."""
     name = runner_named("runner", runner)
     if name == "auto":
         name = runner_named("WORKBENCH_RUNNER", variable("WORKBENCH_RUNNER") or "auto")
@@ -92,14 +91,33 @@ def usable_runners(settings: Settings) -> list[str]:
     return [runner for runner in RUNNERS if not obstacle(runner, settings)]
 
 
-def operation(function: F) -> F:
-    """Mark a built-in operation, so that `run` and `estimate` take it in place of a kernel."""
-    function.is_operation = True  # type: ignore[attr-defined]
-    return function
+def operation(body: Callable[..., Run]) -> Callable[..., Run]:
+    """Make a built-in operation, which `run` and `estimate` take in place of a kernel.
+
+    `body` takes `settings` by keyword. The operation takes the launch's options in its place.
+    """
+
+    def public(
+        *args: Any,
+        runner: str = "auto",
+        target: str | None = None,
+        lnc: int | None = None,
+        nki_version: str | None = None,
+        **kwargs: Any,
+    ) -> Run:
+        return body(*args, settings=choose_settings(runner, target, lnc, nki_version), **kwargs)
+
+    signature = inspect.signature(body)
+    own = [each for each in signature.parameters.values() if each.name != "settings"]
+    _, *options, _ = inspect.signature(public).parameters.values()
+    functools.update_wrapper(public, body)
+    vars(public)["__signature__"] = signature.replace(parameters=[*own, *options])
+    _OPERATIONS[public] = body
+    return public
 
 
 def is_operation(kernel: Any) -> bool:
-    return getattr(kernel, "is_operation", False)
+    return inspect.isfunction(kernel) and kernel in _OPERATIONS
 
 
 def unwrap(kernel: Any) -> tuple[Function, int | None]:
@@ -130,7 +148,7 @@ def plain_call(
 def launch(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings) -> Run:
     """Run a kernel or a built-in operation. All of `kwargs` are its own."""
     if is_operation(kernel):
-        return kernel(*args, runner=settings, **kwargs)
+        return _OPERATIONS[kernel](*args, settings=settings, **kwargs)
     function, args, kwargs = plain_call(kernel, args, kwargs)
     if settings.runner == "reference":
         raise ValueError(
@@ -153,7 +171,7 @@ def launch(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], settings
 
 def settings_for(
     kernel: Any,
-    runner: str | Settings = "auto",
+    runner: str = "auto",
     target: str | Target | None = None,
     lnc: int | None = None,
     nki_version: str | None = None,

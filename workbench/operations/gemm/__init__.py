@@ -9,17 +9,22 @@ from typing import Any
 import numpy as np
 
 from workbench.core.arguments import one_of
-from workbench.core.platform.capabilities import TRANSPOSE_MODE
 from workbench.core.values.arrays import Spec
 from workbench.kernels.gemm.epilogue import TILE
 from workbench.kernels.gemm.tiled import COLUMNS, gemm_kernel
 from workbench.operations import inputs
 from workbench.operations.gemm import reference
 from workbench.operations.gemm.epilogue import WITH_TENSOR, Entry, operands, parse
-from workbench.operations.gemm.planning import METHODS, choose_blocking, pack
+from workbench.operations.gemm.planning import (
+    METHODS,
+    choose_blocking,
+    choose_transposer,
+    pack,
+    sizes_of,
+)
 from workbench.operations.inputs import BFLOAT16, DEVICE_FLOATS, FLOAT32, Operand, convert, dtype_of
-from workbench.operations.launching import Launch, nothing_to_launch, run_operation
-from workbench.runners.dispatch import choose_settings, operation
+from workbench.operations.launching import KernelCall, nothing_to_launch, run_operation
+from workbench.runners.dispatch import operation
 from workbench.runners.run import Run
 from workbench.runners.settings import Settings
 
@@ -34,10 +39,7 @@ def gemm(
     *,
     dtype: Any = None,
     method: str = "auto",
-    runner: str | Settings = "auto",
-    target: str | None = None,
-    lnc: int | None = None,
-    nki_version: str | None = None,
+    settings: Settings,
 ) -> Run:
     """`a @ b` for `a` of (M, K) and `b` of (K, N), then each entry of `epilogue` in order.
 
@@ -48,10 +50,9 @@ def gemm(
     float32. float64 inputs are rounded to float32. `method="simple"` is slower on trn2 and
     later, and keeps to forms that are known to work on a device.
     """
-    settings = choose_settings(runner, target, lnc, nki_version)
     one_of("method", method, METHODS)
     a, b, result_dtype = _read_matrices(a, b, dtype)
-    (m, k), n = a.shape, b.shape[1]
+    m, n, k = sizes_of(a, b)
     entries = parse(epilogue, m, n, k, _read_operand)
     inputs.expect_data(settings, a, b, *(x for op in WITH_TENSOR for x in operands(entries, op)))
     if m * n == 0:
@@ -61,7 +62,7 @@ def gemm(
         with np.errstate(all="ignore"):
             return reference.gemm(a, b, entries).astype(result_dtype)
 
-    def plan() -> Launch:
+    def plan() -> KernelCall:
         return _plan(a, b, entries, result_dtype, method, settings)
 
     advice = "" if method == "simple" else 'method="simple"'
@@ -70,8 +71,8 @@ def gemm(
 
 def _plan(
     a: Any, b: Any, entries: list[Entry], dtype: np.dtype[Any], method: str, settings: Settings
-) -> Launch:
-    (m, k), n, target = a.shape, b.shape[1], settings.target
+) -> KernelCall:
+    (m, n, k), target = sizes_of(a, b), settings.target
     if settings.runner == "emulator":
         per_k_tile = 1 + sum(entry["scope"] == "k_tile" for entry in entries)
         per_tile = math.ceil(k / TILE) * per_k_tile + 2
@@ -80,13 +81,12 @@ def _plan(
     if k == 0:  # the chip has no empty tensors, but one term of zero gives the same sum
         a, b = np.zeros((m, 1), dtype_of(a)), np.zeros((1, n), dtype_of(a))
         entries = [entry for entry in entries if entry["scope"] != "k_tile"]
-    transposer = "tensor" if method == "simple" else "fastest"
-    # A transpose that is a matmul would spread an inf or NaN to other rows.
-    if not (TRANSPOSE_MODE.on(target) or isinstance(a, Spec) or np.isfinite(a).all()):
-        transposer = "dma"
+    transposer = choose_transposer(
+        method, target, lambda: isinstance(a, Spec) or bool(np.isfinite(a).all())
+    )
     blocking = choose_blocking(m, n, max(k, 1), dtype_of(a).itemsize, entries, target)
     arguments = a, b, *pack(entries, _stack), dtype.name, *blocking, transposer
-    return Launch(gemm_kernel, arguments, {}, lambda output: output)
+    return KernelCall(gemm_kernel, arguments, lambda output: output)
 
 
 def _stack(tensors: list[Any]) -> Any:
@@ -107,8 +107,6 @@ def _read_operand(field: str, given: Any) -> Operand:
 def _read_matrices(a: Any, b: Any, dtype: Any) -> tuple[Operand, Operand, np.dtype[Any]]:
     """`a` and `b` in the narrowest float type of the device that suits both, and the result's."""
     a, b = _read_matrix("a", a), _read_matrix("b", b)
-    if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
-        raise ValueError(f"a and b must have shapes (M, K) and (K, N), not {a.shape} and {b.shape}")
     # bfloat16 holds every 8-bit number, and float32 both of the 16-bit floats.
     given = {dtype_of(a), dtype_of(b)}
     widened = {BFLOAT16 if each.itemsize == 1 else each for each in given}

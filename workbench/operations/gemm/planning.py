@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from workbench.core.platform.capabilities import TRANSPOSE_MODE
 from workbench.core.platform.targets import Target
 from workbench.kernels.gemm.epilogue import TILE
 from workbench.kernels.gemm.tiled import AHEAD, CHUNK, COLUMNS
@@ -18,6 +19,20 @@ _TILE_BYTES = COLUMNS * 4  # of a float32 output tile, in each partition
 _SCRATCH_TILES = 4  # results on their way from one operation to the next, or to HBM
 # Half of PSUM's banks, so that a block accumulates while the one before it leaves.
 _TILES_IN_A_BLOCK = (4, 2, 1)
+
+
+def sizes_of(a: Any, b: Any) -> tuple[int, int, int]:
+    """M, N and K."""
+    if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
+        raise ValueError(f"a and b must have shapes (M, K) and (K, N), not {a.shape} and {b.shape}")
+    return a.shape[0], b.shape[1], a.shape[1]
+
+
+def choose_transposer(method: str, target: Target, is_finite: Callable[[], bool]) -> str:
+    """A transpose that is a matmul would spread an inf or NaN in `a` to other rows."""
+    if not (TRANSPOSE_MODE.on(target) or is_finite()):
+        return "dma"
+    return "tensor" if method == "simple" else "fastest"
 
 
 def pack(entries: Sequence[Entry], stack: Callable[[list[Any]], Any]) -> tuple[Any, ...]:

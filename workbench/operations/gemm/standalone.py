@@ -6,12 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench.core.arguments import integer, one_of
-from workbench.core.platform.capabilities import TRANSPOSE_MODE
 from workbench.core.platform.targets import find_target
 from workbench.kernels.gemm.tiled import gemm_kernel
 from workbench.operations.frameworks import FLOAT_BYTES, cast, dtype_name, launch_for, library_of
 from workbench.operations.gemm.epilogue import Entry, parse
-from workbench.operations.gemm.planning import METHODS, choose_blocking, pack
+from workbench.operations.gemm.planning import (
+    METHODS,
+    choose_blocking,
+    choose_transposer,
+    pack,
+    sizes_of,
+)
 
 
 def gemm(
@@ -32,21 +37,16 @@ def gemm(
 
     `assume_finite=True` is faster on trn1, where an inf or NaN in `a` then spreads to other rows.
     """
-    matching = len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0]
-    if not matching or 0 in (*a.shape, *b.shape):
-        raise ValueError(
-            f"a and b must be (M, K) and (K, N), not empty: not {a.shape} and {b.shape}"
-        )
+    m, n, k = sizes_of(a, b)
+    if 0 in (m, n, k):
+        raise ValueError(f"a and b must not be empty, but have shapes {a.shape} and {b.shape}")
     given = one_of("a's dtype", dtype_name(a), FLOAT_BYTES)
     one_of("b's dtype", dtype_name(b), (given,))
     result = one_of("dtype", dtype or given, FLOAT_BYTES)
     chip = find_target(target)
-    (m, k), n = a.shape, b.shape[1]
     entries = parse(epilogue, m, n, k, _checked_operand)
     blocking = choose_blocking(m, n, k, FLOAT_BYTES[given], entries, chip)
-    transposer = "tensor" if one_of("method", method, METHODS) == "simple" else "fastest"
-    if not (TRANSPOSE_MODE.on(chip) or assume_finite):
-        transposer = "dma"
+    transposer = choose_transposer(one_of("method", method, METHODS), chip, lambda: assume_finite)
     launch = gemm_kernel[integer("lnc", lnc, 1, 2)]
     return launch_for(chip, launch, a, b, *pack(entries, _stack), result, *blocking, transposer)
 

@@ -15,7 +15,7 @@ from workbench.core.platform.targets import PARTITIONS
 from workbench.core.values.arrays import Spec
 from workbench.kernels.rng import distributions, multiply, philox, threefry
 from workbench.operations.inputs import expect_data, read_operand
-from workbench.operations.launching import Launch, nothing_to_launch, run_operation
+from workbench.operations.launching import KernelCall, nothing_to_launch, run_operation
 from workbench.operations.random import reference
 from workbench.operations.random.planning import (
     conservative_advice,
@@ -23,7 +23,7 @@ from workbench.operations.random.planning import (
     plan_tiles,
     refuse_too_many_tiles,
 )
-from workbench.runners.dispatch import choose_settings, operation
+from workbench.runners.dispatch import operation
 from workbench.runners.run import Run
 from workbench.runners.settings import Settings
 
@@ -33,16 +33,7 @@ _MULTIPLY_METHODS = ("auto", "gpsimd", "direct", *(f"limbs{bits}" for bits in ra
 
 
 @operation
-def mulhilo32(
-    a: ArrayLike,
-    b: ArrayLike,
-    method: str = "auto",
-    *,
-    runner: str | Settings = "auto",
-    target: str | None = None,
-    lnc: int | None = None,
-    nki_version: str | None = None,
-) -> Run:
+def mulhilo32(a: ArrayLike, b: ArrayLike, method: str = "auto", *, settings: Settings) -> Run:
     """The high and low words of `a * b`, for 32-bit words that broadcast together.
 
     "gpsimd" and "limbs4" to "limbs11" are exact; "auto" is "limbs11". "direct" and "limbs12" to
@@ -50,7 +41,6 @@ def mulhilo32(
     """
     one_of("method", method, _MULTIPLY_METHODS)
     chosen = _name_and_limb_bits("limbs11" if method == "auto" else method)
-    settings = choose_settings(runner, target, lnc, nki_version)
     records = {name: _words(name, x, settings)[..., None] for name, x in (("a", a), ("b", b))}
     return _map_records(
         multiply.mulhilo32, records, chosen, settings,
@@ -66,13 +56,9 @@ def philox4x32(
     rounds: int = 10,
     *,
     method: str = "auto",
-    runner: str | Settings = "auto",
-    target: str | None = None,
-    lnc: int | None = None,
-    nki_version: str | None = None,
+    settings: Settings,
 ) -> Run:
     """Philox blocks for counters (..., 4) and keys (..., 2), whose leading axes broadcast."""
-    settings = choose_settings(runner, target, lnc, nki_version)
     chosen = generator_method("philox", method, settings.target)
     options = (integer("rounds", rounds, 1, 16), *_name_and_limb_bits(chosen))
     return _map_records(
@@ -89,13 +75,9 @@ def threefry4x32(
     rounds: int = 20,
     *,
     method: str = "auto",
-    runner: str | Settings = "auto",
-    target: str | None = None,
-    lnc: int | None = None,
-    nki_version: str | None = None,
+    settings: Settings,
 ) -> Run:
     """Threefry blocks for counters (..., 4) and keys (..., 4), whose leading axes broadcast."""
-    settings = choose_settings(runner, target, lnc, nki_version)
     chosen = generator_method("threefry", method, settings.target)
     options = (integer("rounds", rounds, 1, 72), chosen)
     return _map_records(
@@ -106,16 +88,8 @@ def threefry4x32(
 
 
 @operation
-def box_muller(
-    words: ArrayLike,
-    *,
-    runner: str | Settings = "auto",
-    target: str | None = None,
-    lnc: int | None = None,
-    nki_version: str | None = None,
-) -> Run:
+def box_muller(words: ArrayLike, *, settings: Settings) -> Run:
     """Two standard normal float32 values from each two words: a radius, then an angle."""
-    settings = choose_settings(runner, target, lnc, nki_version)
     flat = _words("words", words, settings)
     if flat.ndim != 1 or flat.size % 2:
         raise ValueError(f"words must have one axis of even length, not shape {flat.shape}")
@@ -180,7 +154,7 @@ def _map_records(
     def by_reference() -> Any:
         return from_rows(on_host(*map(rows, records.values())))
 
-    def plan() -> Launch:
+    def plan() -> KernelCall:
         tiling = plan_tiles(count, _TILE_WIDTH, settings.lnc)
 
         def shapes(tiles: int) -> tuple[Any, ...]:
@@ -196,8 +170,8 @@ def _map_records(
         arguments = shapes(tiling.tiles)
         if settings.computes:
             arguments = (*map(tiled, records.values()), *options)
-        return Launch(
-            kernel, arguments, {}, lambda out: from_rows(out.reshape(tiling.capacity, -1))
+        return KernelCall(
+            kernel, arguments, lambda out: from_rows(out.reshape(tiling.capacity, -1))
         )
 
     if count == 0:

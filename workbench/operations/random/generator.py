@@ -15,7 +15,7 @@ from workbench.core.platform.targets import PARTITIONS
 from workbench.core.process.files import check_header
 from workbench.core.values.arrays import Spec
 from workbench.kernels.rng.variates import variates
-from workbench.operations.launching import Launch, nothing_to_launch, run_operation
+from workbench.operations.launching import KernelCall, nothing_to_launch, run_operation
 from workbench.operations.random import distributions, planning, reference, states
 from workbench.operations.random.distributions import Distribution
 from workbench.operations.random.stream import MAX_VALUES
@@ -195,7 +195,7 @@ class Generator:
             with np.errstate(over="ignore"):
                 return np.asarray(distribution.by_numpy(drawn)).astype(distribution.dtype)
 
-        def plan() -> Launch:
+        def plan() -> KernelCall:
             return _plan(distribution, shape, states.state(*place), method, settings)
 
         if count == 0:
@@ -227,7 +227,7 @@ def _plan(
     state: np.ndarray,
     method: str,
     settings: Settings,
-) -> Launch:
+) -> KernelCall:
     name, given, count = distribution.name, distribution.parameters, math.prod(shape)
     shared = all(np.size(parameter) == 1 for parameter in given)
     widest = _WIDEST.get(name, _WIDEST_OTHERWISE) // (1 if shared else 2)
@@ -250,4 +250,4 @@ def _plan(
         whole = output.ravel().view(np.uint64 if in_two_words else on_chip)
         return whole[:count].astype(distribution.dtype, copy=False).reshape(shape)
 
-    return Launch(variates, (state, parameters, tiles, *options), {}, finish)
+    return KernelCall(variates, (state, parameters, tiles, *options), finish)

@@ -12,9 +12,9 @@ import numpy as np
 from workbench.core.arguments import integer
 from workbench.kernels.rng import draws
 from workbench.kernels.rng.tiles import LANE_WIDTH, LANES
-from workbench.operations.launching import Launch, nothing_to_launch, run_operation
+from workbench.operations.launching import KernelCall, nothing_to_launch, run_operation
 from workbench.operations.random import planning, reference, states
-from workbench.runners.dispatch import choose_settings, operation
+from workbench.runners.dispatch import operation
 from workbench.runners.run import Run
 from workbench.runners.settings import Settings
 
@@ -37,10 +37,7 @@ def _distribution(name: str, dtype: type, summary: str) -> Callable[..., Run]:
         generator: str = "philox",
         method: str = "auto",
         tile_width: int | None = None,
-        runner: str | Settings = "auto",
-        target: str | None = None,
-        lnc: int | None = None,
-        nki_version: str | None = None,
+        settings: Settings,
     ) -> Run:
         """
 
@@ -52,7 +49,6 @@ def _distribution(name: str, dtype: type, summary: str) -> Callable[..., Run]:
         words. For successive draws that are independent, use `wb.random.Generator`.
         """
         n = integer("n", n, 0, MAX_VALUES)
-        settings = choose_settings(runner, target, lnc, nki_version)
         if seed is None and settings.computes:
             raise TypeError(f"wb.random.{name} needs seed=. {_USE_GENERATOR}")
         place = states.checked_place(0 if seed is None else seed, stream, offset)
@@ -66,7 +62,7 @@ def _distribution(name: str, dtype: type, summary: str) -> Callable[..., Run]:
         if n == 0:
             return nothing_to_launch(name, np.empty(0, dtype), settings)
 
-        def plan() -> Launch:
+        def plan() -> KernelCall:
             first, skip = divmod(offset, 4)
             # Room for three skipped values keeps the kernel's shapes the same for every offset.
             # It is not worth another tile, which a power of two would need.
@@ -80,7 +76,7 @@ def _distribution(name: str, dtype: type, summary: str) -> Callable[..., Run]:
 
             what = f"a draw of {n:,} values"
             planning.refuse_too_many_tiles(what, draws.draw, arguments, tiles, settings)
-            return Launch(draws.draw, arguments(tiles), {}, lambda out: out.ravel()[skip:][:n])
+            return KernelCall(draws.draw, arguments(tiles), lambda out: out.ravel()[skip:][:n])
 
         def by_numpy() -> np.ndarray:
             return reference.draw(name, generator, n, *place)

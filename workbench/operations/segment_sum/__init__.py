@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from workbench.operations.inputs import expect_data
-from workbench.operations.launching import Launch, nothing_to_launch, run_operation
+from workbench.operations.launching import KernelCall, nothing_to_launch, run_operation
 from workbench.operations.segment_sum import reference
 from workbench.operations.segment_sum.arrays import finish, kernel_arguments, result_of
 from workbench.operations.segment_sum.configs import Method, OneHot, find_method
 from workbench.operations.segment_sum.explanation import Choice, explain_choice
 from workbench.operations.segment_sum.plans.choice import choose
 from workbench.operations.segment_sum.request import describe_problem, read_request
-from workbench.runners.dispatch import choose_settings, operation
+from workbench.runners.dispatch import operation
 from workbench.runners.run import Run
 from workbench.runners.settings import Settings, emulator_settings
 
@@ -34,10 +34,7 @@ def segment_sum(
     axis: int = -1,
     ignore_index: int | None = None,
     initial: Any = None,
-    runner: str | Settings = "auto",
-    target: str | None = None,
-    lnc: int | None = None,
-    nki_version: str | None = None,
+    settings: Settings,
 ) -> Run:
     """Add `values[..., i]` into bin `indices[i]`. The output has shape (..., size).
 
@@ -53,7 +50,6 @@ def segment_sum(
     ignore_index: an index to drop, such as a padding token or -100.
     initial: what the sums are added to. It broadcasts to the output's shape, and is not changed.
     """
-    settings = choose_settings(runner, target, lnc, nki_version)
     strategy = find_method(method)
     request = read_request(
         values, indices, size, subset, dtype, shards, axis, ignore_index, initial
@@ -64,14 +60,14 @@ def segment_sum(
         output = finish(nothing, request) if settings.computes else None
         return nothing_to_launch("segment_sum", output, settings)
 
-    def launch() -> Launch:
+    def call() -> KernelCall:
         plan = choose(strategy, describe_problem(request, settings))
         arguments = kernel_arguments(request, plan, settings.computes)
-        return Launch(plan.kernel, arguments, {}, lambda raw: result_of(raw, request, plan))
+        return KernelCall(plan.kernel, arguments, lambda raw: result_of(raw, request, plan))
 
     advice = "" if strategy == _CONSERVATIVE else 'method=OneHot("matmul", points_inner=False)'
     return run_operation(
-        "segment_sum", settings, launch, lambda: reference.segment_sum(request), advice
+        "segment_sum", settings, call, lambda: reference.segment_sum(request), advice
     )
 
 
