@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-from workbench.display.widgets import stills
+from workbench.display.widgets import saved_pictures
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 
@@ -48,7 +48,7 @@ def lab_server(home):
     # As installing the package does, which a checkout may not have been since this file changed.
     extensions = home / "config/jupyter_server_config.d"
     extensions.mkdir()
-    shutil.copy(Path(stills.__file__).with_name("nki-workbench.json"), extensions)
+    shutil.copy(Path(saved_pictures.__file__).with_name("nki-workbench.json"), extensions)
     folders = {f"JUPYTER_{n.upper()}_DIR": str(home / n) for n in ("config", "data", "runtime")}
     token = secrets.token_hex()
     environment = {**os.environ, **folders, "IPYTHONDIR": str(home / "ipython")}

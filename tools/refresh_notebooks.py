@@ -6,7 +6,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-from workbench.display.widgets.stills import keep_stills
+from workbench.display.widgets.saved_pictures import keep_stills
 
 KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
 

@@ -9,7 +9,7 @@ from IPython.core.formatters import DisplayFormatter
 
 import workbench as wb
 from tests.analysis.timing.small import streamed
-from workbench.display.widgets import stills
+from workbench.display.widgets import saved_pictures
 
 
 def blank():
@@ -62,15 +62,15 @@ def test_timelines_that_were_replaced_are_closed():
 def saved(value, **metadata):
     data, own = DisplayFormatter().format(value)
     notebook = {"cells": [{"outputs": [{"data": data, "metadata": own}]}], "metadata": metadata}
-    stills.keep_stills(notebook)
+    saved_pictures.keep_stills(notebook)
     return set(data)
 
 
 def test_only_our_widgets_without_saved_state_become_stills():
     for ours in (wb.plot.explore(blank), wb.plot.timeline(streamed(512, 512))):
         assert saved(ours) == {"text/plain", "image/png"}
-    assert stills.WIDGET_VIEW in saved(wb.plot.explore(blank), widgets={})
-    assert stills.WIDGET_VIEW in saved(ipywidgets.IntSlider())
+    assert saved_pictures.WIDGET_VIEW in saved(wb.plot.explore(blank), widgets={})
+    assert saved_pictures.WIDGET_VIEW in saved(ipywidgets.IntSlider())
 
 
 def test_installing_the_package_turns_the_server_extension_on():
@@ -79,4 +79,4 @@ def test_installing_the_package_turns_the_server_extension_on():
     shared = wheel["targets"]["wheel"]["shared-data"]
     (ours,) = (file for file, to in shared.items() if "etc/jupyter/jupyter_server_config.d/" in to)
     settings = json.loads((root / ours).read_text())
-    assert settings["ServerApp"]["jpserver_extensions"] == {stills.__name__: True}
+    assert settings["ServerApp"]["jpserver_extensions"] == {saved_pictures.__name__: True}

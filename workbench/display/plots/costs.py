@@ -16,7 +16,7 @@ from workbench.core import text
 from workbench.core.arguments import integer
 from workbench.display.plots.lanes import LANE_COLOURS
 from workbench.display.plots.style import Picture, figure, literal
-from workbench.display.plots.subject import Subject, subject_of
+from workbench.display.plots.timings import Timings, timings_of
 
 _MEASURED = {"hatch": "////", "edgecolor": "white", "linewidth": 0}
 
@@ -35,34 +35,34 @@ def cost_by_line(run: Any, top: int = 12, profile: Profile | None = None) -> Pic
 
     With `profile`, or the profile of a run on a device, each has its measured time beneath.
     """
-    subject = subject_of(run, profile)
-    rows = {(c.file, c.line): _Row(c.label, c.source, c.by_lane) for c in subject.timeline.by_line}
-    if not subject.profile or not subject.profile.by_line:
-        return _draw(subject, "line", list(rows.values()), top)
+    timings = timings_of(run, profile)
+    rows = {(c.file, c.line): _Row(c.label, c.source, c.by_lane) for c in timings.timeline.by_line}
+    if not timings.profile or not timings.profile.by_line:
+        return _draw(timings, "line", list(rows.values()), top)
     measured: dict[tuple[str, int], Counter[str]] = {}
-    for line in subject.profile.by_line:
+    for line in timings.profile.by_line:
         measured.setdefault((PurePath(line.file).name, line.line), Counter()).update(line.by_engine)
     paired = [
         rows.get((pair.file, pair.line), _Row(pair.label, "", {}))._replace(
             measured_ns=measured[PurePath(pair.file).name, pair.line] if pair.measured_ns else {}
         )
-        for pair in subject.profile.beside(subject.timeline).lines
+        for pair in timings.profile.beside(timings.timeline).lines
     ]
-    return _draw(subject, "line", paired, top)
+    return _draw(timings, "line", paired, top)
 
 
 def cost_by_stage(run: Any, top: int = 12) -> Picture:
     """The stages that keep the engines busiest."""
-    subject = subject_of(run)
-    rows = [_Row(cost.label, "", cost.by_lane) for cost in subject.timeline.by_stage]
-    return _draw(subject, "stage", rows, top)
+    timings = timings_of(run)
+    rows = [_Row(cost.label, "", cost.by_lane) for cost in timings.timeline.by_stage]
+    return _draw(timings, "stage", rows, top)
 
 
-def _draw(subject: Subject, kind: str, rows: Sequence[_Row], top: int) -> Picture:
+def _draw(timings: Timings, kind: str, rows: Sequence[_Row], top: int) -> Picture:
     rows = rows[: integer("top", top, 1)]
     both = any(row.measured_ns for row in rows)
     leader = f": {rows[0].name} costs most" if rows else ""
-    description = f"cost by {kind} of {subject.timeline._title()}{leader}"
+    description = f"cost by {kind} of {timings.timeline._title()}{leader}"
     picture, axes = figure(description, size=(9.0, 1.6 + (0.45 if both else 0.3) * len(rows)))
     modelled, measured = [row.modelled_ns for row in rows], [row.measured_ns for row in rows]
     unit, scale = text.unit_for(max((sum(ns.values()) for ns in modelled + measured), default=0))
@@ -76,7 +76,7 @@ def _draw(subject: Subject, kind: str, rows: Sequence[_Row], top: int) -> Pictur
     axes.invert_yaxis()
     axes.grid(False, axis="y")
     axes.set_xlabel(f"{'' if both else 'modelled '}busy time, summed over cores ({unit})")
-    picture.suptitle(literal(subject.heading_with_range), size=11)
+    picture.suptitle(literal(timings.heading_with_range), size=11)
     used = [lane for lane in LANES if any(ns.get(lane) for ns in modelled + measured)]
     legend = [Patch(color=LANE_COLOURS[lane], label=DISPLAY_NAMES[lane]) for lane in used]
     if both:

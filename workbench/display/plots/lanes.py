@@ -14,7 +14,7 @@ from workbench.analysis.timing.costs.tasks import DISPLAY_NAMES, LANES
 from workbench.analysis.timing.views.lanes import busy_between, used_lanes
 from workbench.core import text
 from workbench.display.plots.style import ENGINE_COLOURS, GREY, PALETTE, RED, Picture, literal
-from workbench.display.plots.subject import Subject
+from workbench.display.plots.timings import Timings
 
 LANE_COLOURS = {**ENGINE_COLOURS, "dma issue": "#A9D8F4"}
 COLUMNS = 600
@@ -42,9 +42,9 @@ class Row(NamedTuple):
     ends: np.ndarray
 
 
-def rows_of(subject: Subject, rank: int) -> list[Row]:
+def rows_of(timings: Timings, rank: int) -> list[Row]:
     """With a profile, each engine's measured row lies under its modelled one."""
-    timeline, measured = subject.timeline, subject.profile.instructions if subject.profile else ()
+    timeline, measured = timings.timeline, timings.profile.instructions if timings.profile else ()
     schedule, suffix = timeline._schedule, ", modelled" if measured else ""
     rows = [
         Row(label + suffix, core, name, False, nodes, schedule.starts[nodes], schedule.ends[nodes])
@@ -57,7 +57,7 @@ def rows_of(subject: Subject, rank: int) -> list[Row]:
     for (core, engine), own in members.items():
         label = f"core {core} " * several_cores + f"{DISPLAY_NAMES.get(engine, engine)}, measured"
         times = np.array([(measured[at].start_ns, measured[at].end_ns) for at in own], float).T
-        rows.append(Row(label, core, engine, True, np.array(own), *(times + subject.lead_in_ns)))
+        rows.append(Row(label, core, engine, True, np.array(own), *(times + timings.lead_in_ns)))
     order = {lane: number for number, lane in enumerate(LANES)}
     return sorted(rows, key=lambda row: (row.core, order.get(row.lane, len(order)), row.measured))
 
@@ -88,10 +88,10 @@ class Lanes:
     """Rows on a time axis. They are painted anew for each window, at the detail that it allows."""
 
     def __init__(
-        self, axes: Any, subject: Subject, rows: list[Row], window: Window, colours: dict[str, str]
+        self, axes: Any, timings: Timings, rows: list[Row], window: Window, colours: dict[str, str]
     ) -> None:
-        self.axes, self.subject, self.rows = axes, subject, rows
-        timeline, profile, _ = subject
+        self.axes, self.timings, self.rows = axes, timings, rows
+        timeline, profile, _ = timings
         unit, self.ns_per_unit = text.unit_for(window[1])
         self._colours = list(colours.values())
         numbers = {stage: number for number, stage in enumerate(colours)}
@@ -170,7 +170,7 @@ class Lanes:
 
     def _mark_totals(self) -> None:
         """Above the lanes: the range in which the kernel is likely to end, its floor, and so on."""
-        timeline, _, measured_ns = self.subject
+        timeline, _, measured_ns = self.timings
         low, high = timeline.range_ns
         above, unit = -0.5 - _MARKS_HEIGHT / 2, self.ns_per_unit
         spread = np.maximum([[timeline.total_ns - low], [high - timeline.total_ns]], 0) / unit
@@ -194,8 +194,8 @@ class Lanes:
 
     def _label_launch(self) -> None:
         start, end = self.window
-        shown_ns = min(self.subject.timeline.launch_ns, end) - start
-        if shown_ns > 0.08 * (end - start) and not self.subject.profile:
+        shown_ns = min(self.timings.timeline.launch_ns, end) - start
+        if shown_ns > 0.08 * (end - start) and not self.timings.profile:
             middle = (start + shown_ns / 2) / self.ns_per_unit
             style = {"transform": self.axes.get_xaxis_transform(), "ha": "center", "color": GREY}
             self._painted.append(self.axes.text(middle, 0.5, "launch", va="center", **style))

@@ -13,15 +13,15 @@ from workbench.core.arguments import integer
 from workbench.core.trace import ON_CHIP
 from workbench.display.plots.lanes import COLUMNS, Lanes, Window, add_legend, rows_of, stage_colours
 from workbench.display.plots.style import BLUE, GREEN, RED, Picture, figure, literal, log_axes
-from workbench.display.plots.subject import Subject, subject_of
+from workbench.display.plots.timings import Timings, timings_of
 
 
 def draw_timeline(
     run: Any, start_ns: float, end_ns: float | None, rank: int, profile: Profile | None
 ) -> tuple[Picture, list[Lanes]]:
-    subject = subject_of(run, profile)
-    rank = integer("rank", rank, 0, subject.timeline.trace.ranks - 1)
-    end_ns = subject.extent_ns if end_ns is None else end_ns
+    timings = timings_of(run, profile)
+    rank = integer("rank", rank, 0, timings.timeline.trace.ranks - 1)
+    end_ns = timings.extent_ns if end_ns is None else end_ns
     if not isinstance(start_ns, Real) or not isinstance(end_ns, Real):
         raise TypeError(
             f"start_ns and end_ns must be numbers, not {type(start_ns).__name__} and "
@@ -29,33 +29,33 @@ def draw_timeline(
         )
     if not 0 <= start_ns < end_ns < np.inf:
         raise ValueError(f"the window needs 0 <= start_ns < end_ns, not {start_ns} to {end_ns}")
-    return _panels(f"timeline of {subject.heading}", [subject], [""], (start_ns, end_ns), rank)
+    return _panels(f"timeline of {timings.heading}", [timings], [""], (start_ns, end_ns), rank)
 
 
 def draw_timelines(first: Any, second: Any, labels: tuple[str, str]) -> tuple[Picture, list[Lanes]]:
     if isinstance(labels, str) or len(labels) != 2:
         raise ValueError(f"labels must be a pair of names, not {labels!r}")
-    both = [subject_of(first), subject_of(second)]
+    both = [timings_of(first), timings_of(second)]
     description = f"timelines of {both[0].heading} and of {both[1].heading}"
-    window = 0.0, max(subject.extent_ns for subject in both)
+    window = 0.0, max(timings.extent_ns for timings in both)
     return _panels(description, both, [f"{label}: " for label in labels], window, 0)
 
 
 def _panels(
-    description: str, subjects: list[Subject], labels: list[str], window: Window, rank: int
+    description: str, all_timings: list[Timings], labels: list[str], window: Window, rank: int
 ) -> tuple[Picture, list[Lanes]]:
-    rows = [rows_of(subject, rank) for subject in subjects]
+    rows = [rows_of(timings, rank) for timings in all_timings]
     heights = [max(len(own), 1) for own in rows]
-    size = 8.4, 0.9 + 0.85 * len(subjects) + 0.32 * sum(heights)
+    size = 8.4, 0.9 + 0.85 * len(all_timings) + 0.32 * sum(heights)
     picture, grid = figure(
-        description, len(subjects), size=size, sharex=True, squeeze=False, height_ratios=heights
+        description, len(all_timings), size=size, sharex=True, squeeze=False, height_ratios=heights
     )
     picture.set_layout_engine("constrained", w_pad=0.18)  # for a last tick label after a zoom
-    colours = stage_colours(*(subject.timeline for subject in subjects))
+    colours = stage_colours(*(timings.timeline for timings in all_timings))
     panels = []
-    for axes, subject, own, label in zip(grid.flat, subjects, rows, labels, strict=True):
-        panels.append(Lanes(axes, subject, own, window, colours))
-        axes.set_title(literal(label + subject.heading), loc="left", size=11, pad=18)
+    for axes, timings, own, label in zip(grid.flat, all_timings, rows, labels, strict=True):
+        panels.append(Lanes(axes, timings, own, window, colours))
+        axes.set_title(literal(label + timings.heading), loc="left", size=11, pad=18)
         axes.label_outer()
     add_legend(picture, colours)
     return picture, panels
@@ -63,8 +63,8 @@ def _panels(
 
 def occupancy(run: Any, rank: int = 0) -> Picture:
     """SBUF and PSUM in use over time, against their capacity."""
-    subject = subject_of(run)
-    modelled = subject.timeline
+    timings = timings_of(run)
+    modelled = timings.timeline
     rank = integer("rank", rank, 0, modelled.trace.ranks - 1)
     peaks = (f"{s.upper()} peaks at {text.size(modelled.occupancy.peak_bytes(s))}" for s in ON_CHIP)
     description = f"occupancy of {modelled._title()}: {', '.join(peaks)} a partition"
@@ -79,7 +79,7 @@ def occupancy(run: Any, rank: int = 0) -> Picture:
             if usage.core == modelled.trace.lnc - 1:
                 axes.axhline(usage.capacity_bytes / 1024, color=RED, ls="--", label="capacity")
                 axes.set(ylabel=f"{usage.space.upper()}\n(KiB a partition)", ylim=(0, None))
-    panels[0].set_title(literal(subject.heading_with_range), loc="left", size=10)
+    panels[0].set_title(literal(timings.heading_with_range), loc="left", size=10)
     panels[1].set(xlabel=f"modelled time ({unit})", xlim=(0, modelled.total_ns / scale or 1))
     picture.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
     return picture
@@ -99,7 +99,7 @@ def _envelope(moments: np.ndarray, used: np.ndarray, total_ns: float) -> tuple[A
 
 def roofline(run: Any) -> Picture:
     """Each kind of work against its roof: DMA bandwidth on the left, the engines on the right."""
-    modelled, _, measured_ns = subject = subject_of(run)
+    modelled, _, measured_ns = timings = timings_of(run)
     roofs = modelled.roofline
     reached = [f"{w.kind} at {w.rate / roofs.limit(w):.0%} of the limit" for w in roofs.works]
     description = f"roofline of {modelled._title()}: {', '.join(reached) or 'no arithmetic'}"
@@ -116,7 +116,7 @@ def roofline(run: Any) -> Picture:
             rate = work.amount / measured_ns
             axes.plot(per_byte, rate, "x", color=colour, label=f"{work.kind}, measured")
     log_axes(axes, "work per byte of HBM traffic", "work per ns")
-    axes.set_title(literal(subject.heading_with_range), loc="left", size=10)
+    axes.set_title(literal(timings.heading_with_range), loc="left", size=10)
     if roofs.works:
         picture.legend(loc="outside right upper", frameon=False, fontsize="small")
     return picture

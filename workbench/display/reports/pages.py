@@ -20,7 +20,7 @@ from workbench.core.process.leftovers import scratch_folder
 from workbench.display import bundled_notebooks as bundled
 from workbench.display.reports.exporting import as_html
 from workbench.display.reports.parameters import read_notebook
-from workbench.display.widgets.stills import WIDGET_VIEW
+from workbench.display.widgets.saved_pictures import WIDGET_VIEW
 
 _PAPERMILL_BANNER = "papermill-error-cell-tag"
 

@@ -13,7 +13,7 @@ from workbench.core.process.interrupts import brief_interrupts
 from workbench.core.showable import badge
 from workbench.display.cards.markup import html, image, pre
 from workbench.display.plots.style import Picture
-from workbench.display.widgets.stills import Bundle, with_still
+from workbench.display.widgets.saved_pictures import Bundle, with_still
 
 # Without these a wide child pushes the whole widget past the edge of a narrow window.
 FULL_WIDTH = {"width": "100%", "min_width": "0", "margin": "0"}

@@ -18,7 +18,7 @@ from workbench.display.cards.instruction import step_card, step_title
 from workbench.display.cards.markup import html
 from workbench.display.plots.tiles import Cursor, Tile, draw_tiles, tile_name
 from workbench.display.widgets.explorer import FULL_WIDTH, LABEL_IN_FULL, WRAPPING, Explorer, button
-from workbench.display.widgets.stills import Bundle
+from workbench.display.widgets.saved_pictures import Bundle
 from workbench.runners.run import Run
 from workbench.studies.recording import Recording, Values
 

@@ -20,7 +20,7 @@ from workbench.display.plots.lanes import BAR_HEIGHT, Lanes
 from workbench.display.plots.style import Picture
 from workbench.display.plots.timeline import draw_timeline, draw_timelines
 from workbench.display.widgets.explorer import FULL_WIDTH, WRAPPING, button, picture_widget
-from workbench.display.widgets.stills import Bundle, with_still
+from workbench.display.widgets.saved_pictures import Bundle, with_still
 
 _HINT = Card(
     "Point at a bar to see its instruction, its source line and what it waited for",
@@ -72,7 +72,7 @@ class LiveTimeline(ipywidgets.VBox):
 
     def __init__(self, picture: Picture, panels: list[Lanes], png: bytes) -> None:
         self._panels = panels
-        whole_ns = max(panels[0].window[1], *(panel.subject.extent_ns for panel in panels))
+        whole_ns = max(panels[0].window[1], *(panel.timings.extent_ns for panel in panels))
         self._whole = whole_ns / panels[0].ns_per_unit
         self._pointed: tuple[Lanes, int, int] | None = None
         self._marks: list[Any] = []
@@ -167,10 +167,10 @@ class LiveTimeline(ipywidgets.VBox):
         self._outline(panel, height, bar, "-")
         row = panel.rows[height]
         item = int(row.items[bar])
-        modelled, profile, _ = panel.subject
+        modelled, profile, _ = panel.timings
         if row.measured and profile:
             measured = profile.instructions[item]
-            self.readout.value = measured_bar(measured, panel.subject.lead_in_ns, modelled.trace)
+            self.readout.value = measured_bar(measured, panel.timings.lead_in_ns, modelled.trace)
         else:
             self.readout.value = modelled_bar(modelled, item)
             cause = cause_of(modelled._schedule, item)

@@ -10,7 +10,7 @@ from workbench.analysis.timing.timeline import timeline_of
 from workbench.core.text import duration
 
 
-class Subject(NamedTuple):
+class Timings(NamedTuple):
     timeline: Timeline
     profile: Profile | None
     measured_ns: float | None
@@ -40,11 +40,11 @@ class Subject(NamedTuple):
         return max((i.end_ns for i in self.profile.instructions), default=0) if self.profile else 0
 
 
-def subject_of(run: Any, profile: Profile | None = None) -> Subject:
+def timings_of(run: Any, profile: Profile | None = None) -> Timings:
     """`run` may be a timeline. `profile` takes the place of the run's own measurement."""
     if profile is not None:
         if not isinstance(profile, Profile):
             raise TypeError(f"profile must come from wb.load_profile, not be {profile!r:.60}")
-        return Subject(timeline_of(run), profile, profile.total_ns)
+        return Timings(timeline_of(run), profile, profile.total_ns)
     measured = getattr(run, "measured", None)
-    return Subject(timeline_of(run), measured and measured.profile, measured and measured.device_ns)
+    return Timings(timeline_of(run), measured and measured.profile, measured and measured.device_ns)
