@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -34,13 +33,6 @@ def lifetimes(instructions: Iterable[Instruction], hbm: bool = False) -> list[Li
                 first[buffer] = position
             last[buffer] = position
     return [Lifetime(b, at, last[b]) for b, at in first.items() if hbm or b.space in ON_CHIP]
-
-
-def by_memory(lives: Iterable[Lifetime]) -> dict[tuple[int, int, str], list[Lifetime]]:
-    groups = defaultdict(list)
-    for life in lives:
-        groups[life.buffer.memory].append(life)
-    return dict(groups)
 
 
 def capacity(space: str, target: Target) -> int:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import math
 from collections.abc import Collection
+from numbers import Real
 from typing import Any
 
 
@@ -16,6 +18,18 @@ def integer(name: str, value: Any, low: int = 0, high: int | None = None) -> int
     if number < low or (high is not None and number > high):
         raise ValueError(f"{name} must be an integer {allowed}, not {number}")
     return int(number)
+
+
+def real(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
+def finite_amount(name: str, value: object) -> float:
+    if not 0 <= (amount := real(name, value)) < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, not {value}")
+    return amount
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

@@ -10,6 +10,7 @@ import pytest
 import workbench as wb
 from tests.analysis.timing.small import streamed, tile
 from workbench.analysis.timing.views.idle import Idle, Idleness
+from workbench.core.platform.targets import find_target
 
 import nki.isa as nisa
 import nki.language as nl
@@ -47,7 +48,9 @@ def test_the_critical_path_adds_up_to_the_total(options):
     path = timeline.critical_path
     assert all(link.wait_ns >= 0 and link.reason for link in path)
     steps = sum(link.wait_ns + link.end_ns - link.start_ns for link in path)
-    assert steps + path.tail_ns == pytest.approx(timeline.total_ns)
+    assert steps == pytest.approx(path[-1].end_ns)
+    target = find_target(timeline.trace.target)  # the last store lands a little later
+    assert 0 < timeline.total_ns - steps <= target.dma_latency_ns
 
 
 def test_the_critical_path_names_each_wait():

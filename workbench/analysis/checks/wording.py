@@ -34,8 +34,8 @@ def locate(region: Region, marked: np.ndarray) -> str:
     `marked` has the shape of what `ElementMap.get` gave for the region.
     """
     elements = marked.any(axis=-1)
-    shifted = region.shifts is not None
-    alike = region.shape[0] // elements.shape[shifted] if region.indirect != "vector" else 1
+    rows = elements.shape[0 if region.shifts is None else 1]
+    alike = region.shape[0] // rows if region.indirect != "vector" else 1
     count, total = np.count_nonzero(elements) * alike, elements.size * alike
 
     *position, cell = map(int, np.unravel_index(np.argmax(marked), marked.shape))

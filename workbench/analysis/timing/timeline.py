@@ -16,7 +16,8 @@ from workbench.analysis.timing.costs.compute import matmul_flops
 from workbench.analysis.timing.costs.tasks import DISPLAY_NAMES, ENGINES
 from workbench.analysis.timing.schedule.schedules import Schedule, make_schedule
 from workbench.analysis.timing.uncertainty import Range, latency_range
-from workbench.analysis.timing.views import breakdown, lanes
+from workbench.analysis.timing.views import lanes
+from workbench.analysis.timing.views.breakdown import Breakdown, breakdown
 from workbench.analysis.timing.views.critical_path import CriticalPath, critical_path
 from workbench.analysis.timing.views.difference import Difference
 from workbench.analysis.timing.views.floor import floor_ns
@@ -66,18 +67,17 @@ class Timeline(Showable):
     @cached_property
     def start_ns(self) -> np.ndarray:
         """When each instruction of the trace starts. A DMA starts as it is issued."""
-        return self._schedule.starts[self._schedule.first_nodes]
+        return self._schedule.starts[self._schedule.graph.first_nodes]
 
     @cached_property
     def end_ns(self) -> np.ndarray:
         """When each instruction of the trace leaves its engine."""
-        return self._schedule.ends[self._schedule.last_nodes]
+        return self._schedule.ends[self._schedule.graph.last_nodes]
 
     @cached_property
     def busy_ns(self) -> dict[str, float]:
         """Each engine's busy time on the core where it is busiest. DMA includes issuing."""
-        steps = self._schedule
-        busy = {e: float(steps.busy_by_core(steps.on_engine(e)).max()) for e in ENGINES}
+        busy = {engine: self._schedule.busiest_ns(engine) for engine in ENGINES}
         return {engine: ns for engine, ns in busy.items() if ns or engine in _ALWAYS_LISTED}
 
     @property
@@ -116,20 +116,22 @@ class Timeline(Showable):
         return critical_path(self._schedule)
 
     @cached_property
-    def by_line(self) -> breakdown.Breakdown:
-        return breakdown.by_line(self._schedule, self._critical_ns)
+    def by_line(self) -> Breakdown:
+        return breakdown("line", self._schedule, self._critical_ns)
 
     @cached_property
-    def by_stage(self) -> breakdown.Breakdown:
-        return breakdown.by_stage(self._schedule, self._critical_ns)
+    def by_stage(self) -> Breakdown:
+        return breakdown("stage", self._schedule, self._critical_ns)
 
     @cached_property
-    def by_function(self) -> breakdown.Breakdown:
-        return breakdown.by_function(self._schedule, self._critical_ns)
+    def by_function(self) -> Breakdown:
+        """By the function that makes the NKI call, without the functions that it calls."""
+        return breakdown("function", self._schedule, self._critical_ns)
 
     @cached_property
-    def by_caller(self) -> breakdown.Breakdown:
-        return breakdown.by_caller(self._schedule, self._critical_ns)
+    def by_caller(self) -> Breakdown:
+        """By the line of the kernel itself, with all that it calls."""
+        return breakdown("caller", self._schedule, self._critical_ns)
 
     @cached_property
     def idle(self) -> Idleness:

@@ -71,7 +71,7 @@ def latency_range(schedule: Schedule) -> Range:
 class _Sensitivity:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        self.durations = schedule.ends - schedule.starts
+        self.durations = schedule.durations
         self.critical = _critical_nodes(schedule)
         self.spills = np.zeros(len(self.durations), bool)
         self.spills[list(schedule.spills)] = True
@@ -80,7 +80,7 @@ class _Sensitivity:
         self.sums = self._by_lane(self.durations)
         # Instructions of one form share their task, so one of each stands for the rest.
         identities = np.fromiter(map(id, schedule.graph.tasks), np.int64, len(self.durations))
-        identities[self.spills | (schedule.lanes < 0)] = 0
+        identities[self.spills | ~schedule.is_task] = 0
         _, self.samples, self.forms = np.unique(identities, return_index=True, return_inverse=True)
 
     def assumptions(self) -> Iterator[Assumption]:
@@ -164,10 +164,7 @@ class _Sensitivity:
         return float(max(changes[self.critical].sum(), on_busiest))
 
     def _by_lane(self, values: np.ndarray) -> np.ndarray:
-        schedule, real = self.schedule, self.schedule.lanes >= 0
-        cells = (schedule.cores * len(LANES) + schedule.lanes)[real]
-        sums = np.bincount(cells, values[real], schedule.core_count * len(LANES))
-        return sums.reshape(-1, len(LANES))
+        return self.schedule.by_lane(values, self.schedule.cores, self.schedule.core_count)
 
 
 def _critical_nodes(schedule: Schedule) -> list[int]:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from numbers import Integral, Real
+from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
 
 from workbench.analysis.timing.costs.tasks import DISPLAY_NAMES, ENGINES
 from workbench.analysis.timing.schedule.schedules import Schedule
-from workbench.core.arguments import one_of
+from workbench.core.arguments import finite_amount, one_of
 from workbench.core.findings import short_place
 from workbench.core.trace import Trace
 
@@ -26,19 +25,16 @@ class WhatIf(NamedTuple):
     def of(cls, trace: Trace, line: object, engine: object, factor: object) -> WhatIf:
         if line is None and engine is None:
             raise ValueError("what_if needs a line, an engine, or both")
-        if isinstance(factor, bool) or not isinstance(factor, Real):
-            raise TypeError(f"factor must be a number, not {factor!r}")
-        if not 0 <= float(factor) < math.inf:
-            raise ValueError(f"factor must be finite and at least 0, not {factor}")
+        factor = finite_amount("factor", factor)
         named = engine.lower() if isinstance(engine, str) else engine
         return cls(
             None if line is None else _places(trace, line),
             None if engine is None else one_of("engine", named, ENGINES),
-            float(factor),
+            factor,
         )
 
     def applied(self, schedule: Schedule) -> Schedule:
-        chosen = schedule.lanes >= 0 if self.engine is None else schedule.on_engine(self.engine)
+        chosen = schedule.is_task if self.engine is None else schedule.on_engine(self.engine)
         if self.places is not None:
             called = [not self.places.isdisjoint(step.stack) for step in schedule.trace]
             chosen = chosen & np.array(called)[schedule.positions]

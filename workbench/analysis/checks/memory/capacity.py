@@ -69,10 +69,7 @@ def check_hbm_capacity(run: CheckedRun) -> Iterator[Finding]:
     for rank in range(run.trace.ranks):
         held = {buffer for buffer in tensors if buffer.rank == rank} - scratch
         lives = [t for t in run.lives if t.buffer in scratch and t.buffer.rank == rank]
-        changes = np.zeros(len(run.trace) + 1)
-        for life in lives:
-            changes[[life.first, life.last + 1]] += life.buffer.nbytes, -life.buffer.nbytes
-        peak = np.argmax(np.cumsum(changes))
+        peak = np.argmax(_live_totals(lives, [life.buffer.nbytes for life in lives]))
         held.update(life.buffer for life in lives if life.first <= peak <= life.last)
         if (need := sum(buffer.nbytes for buffer in held)) > limit:
             largest = max(held, key=lambda buffer: (buffer.nbytes, -buffer.id))
@@ -141,11 +138,13 @@ def _crowded_positions(lives: Sequence[Lifetime], limit: int, target: Target) ->
     widths = [width(life.buffer, target) for life in lives]
     if sum(widths) <= limit or all(life.buffer.address for life in lives):
         return np.empty(0, int)
-    firsts, ends = [life.first for life in lives], [life.last + 1 for life in lives]
-    start = min(firsts)
-    changes = -np.bincount(np.subtract(ends, start), widths)
-    changes += np.bincount(np.subtract(firsts, start), widths, len(changes))
-    return start + np.flatnonzero(np.cumsum(changes) > limit)
+    return np.flatnonzero(_live_totals(lives, widths) > limit)
+
+
+def _live_totals(lives: Sequence[Lifetime], sizes: Sequence[int]) -> np.ndarray:
+    """At each position up to the last use, the sum of the sizes of those that are live."""
+    edges = np.array([[t.first for t in lives], [t.last + 1 for t in lives]], int).ravel()
+    return np.cumsum(np.bincount(edges, [*sizes, *(-size for size in sizes)], minlength=1))
 
 
 def _instruction_overflows(

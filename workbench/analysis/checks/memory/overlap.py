@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun
 from workbench.analysis.checks.memory.harmful_reads import BadRead, that_matter
 from workbench.analysis.checks.wording import describe, line_of, locate
-from workbench.analysis.lifetimes import Lifetime, by_memory
+from workbench.analysis.lifetimes import Lifetime
 from workbench.core.elements import ElementMaps
 from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP, Buffer, Instruction
@@ -72,8 +73,10 @@ def _straddle(one: Buffer, other: Buffer) -> bool:
 
 def _colliding(lives: Sequence[Lifetime]) -> dict[Buffer, Lifetime]:
     """The tiles that share columns with another while both are live."""
-    colliding = {}
-    for group in by_memory(lives).values():
+    colliding, by_memory = {}, defaultdict(list)
+    for life in lives:
+        by_memory[life.buffer.memory].append(life)
+    for group in by_memory.values():
         starts, ends = np.array([life.buffer.columns for life in group]).T
         firsts = np.array([life.first for life in group])
         collides = np.zeros(len(group), bool)

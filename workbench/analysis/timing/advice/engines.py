@@ -21,7 +21,7 @@ _WELL_USED = 0.8  # of the time after the launch
 
 def even_cores(trials: Trials) -> Iterator[Remedy]:
     schedule, lnc = trials.schedule, trials.trace.lnc
-    working = ~(schedule.in_lane("sync") | schedule.in_lane("collective") | (schedule.lanes < 0))
+    working = schedule.is_task & ~schedule.in_lane("sync") & ~schedule.in_lane("collective")
     busy = schedule.busy_by_core(working).reshape(-1, lnc).sum(axis=0)
     if busy.min() >= _WELL_USED * busy.max():
         return
@@ -46,16 +46,15 @@ def _runs_on_either(instruction: Instruction) -> bool:
 
 def other_engine(trials: Trials) -> Iterator[Remedy]:
     schedule, trace = trials.schedule, trials.trace
-    busy = {lane: trials.busy_ns(schedule.in_lane(lane)) for lane in _ELEMENTWISE}
+    busy = {lane: schedule.busiest_ns(lane) for lane in _ELEMENTWISE}
     # GpSimd's time counts against Vector, with which it shares a port to SBUF.
     crowded = busy["vector"] + busy["gpsimd"] > busy["scalar"]
     old, new = ("vector", "scalar") if crowded else ("scalar", "vector")
     on_old = np.unique(schedule.positions[schedule.in_lane(old)]).tolist()
     movable = [position for position in on_old if _runs_on_either(trace[position])]
-    for place, critical_ns in trials.by_place(movable).most_common(_LINES_TRIED):
+    for place, own, critical_ns in trials.costliest_lines(movable)[:_LINES_TRIED]:
         if critical_ns < trials.least_gain_ns:
             break
-        own = [p for p in movable if (trace[p].file, trace[p].line) == place]
         shared = crowded and busy["gpsimd"] > busy["vector"] / 4
         why = (
             "Vector and GpSimd share a port to SBUF, and cannot overlap."
@@ -100,15 +99,14 @@ def shared_launch(trials: Trials) -> Iterator[Remedy]:
 
 def cheaper_line(trials: Trials) -> Iterator[Remedy]:
     """Where nothing else helps, and neither matmuls nor DMA bind: the lines to work on."""
-    schedule, trace = trials.schedule, trials.trace
+    schedule = trials.schedule
     running_ns = schedule.total_ns - schedule.launch_ns
-    bound_ns = max(trials.busy_ns(schedule.in_lane(lane)) for lane in ("tensor", "dma"))
+    bound_ns = max(schedule.busy_by_core(schedule.in_lane(n)).max() for n in ("tensor", "dma"))
     if bound_ns >= _WELL_USED * running_ns:
         return
     elementwise = np.isin(schedule.lanes, [LANES.index(lane) for lane in _ELEMENTWISE])
     positions = np.unique(schedule.positions[elementwise]).tolist()
-    for place, critical_ns in trials.by_place(positions).most_common(_LINES_TRIED):
-        own = [p for p in positions if (trace[p].file, trace[p].line) == place]
+    for place, own, critical_ns in trials.costliest_lines(positions)[:_LINES_TRIED]:
         nodes = elementwise & np.isin(schedule.positions, own)
         message = (
             f"This line is {critical_ns / schedule.total_ns:.0%} of the critical path, on "

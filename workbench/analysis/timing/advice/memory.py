@@ -73,7 +73,7 @@ def _starts_afresh(instruction: Instruction, tile: Region) -> bool:
 def fresh_tiles(trials: Trials) -> Iterator[Remedy]:
     """Each refill of a tile gets one of its own, and need not wait for the last one's readers."""
     trace, schedule = trials.trace, trials.schedule
-    held_up = np.unique(schedule.positions[(schedule.reasons == ORDER) & (schedule.lanes >= 0)])
+    held_up = np.unique(schedule.positions[(schedule.reasons == ORDER) & schedule.is_task])
     refills = [
         position
         for position in held_up[trials.critical_ns[held_up] > 0].tolist()

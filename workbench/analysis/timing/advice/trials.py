@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -49,19 +49,17 @@ class Trials:
         """Work that is hardly on the critical path cannot save much, and needs no trial."""
         return self.critical_ns[list(positions)].sum() >= self.least_gain_ns
 
-    def by_place(self, positions: Iterable[int]) -> Counter[Line]:
-        """Each line's time on the critical path."""
-        times = Counter[Line]()
+    def costliest_lines(self, positions: Iterable[int]) -> list[tuple[Line, list[int], float]]:
+        """Each line, those of the positions that are on it, and their time on the critical path."""
+        lines = defaultdict(list)
         for position in positions:
             instruction = self.trace[position]
-            times[instruction.file, instruction.line] += self.critical_ns[position]
-        return times
+            lines[instruction.file, instruction.line].append(position)
+        costs = [(line, own, sum(self.critical_ns[own])) for line, own in lines.items()]
+        return sorted(costs, key=lambda cost: -cost[2])
 
     def costliest(self, positions: Iterable[int]) -> Line:
-        return self.by_place(positions).most_common(1)[0][0]
-
-    def busy_ns(self, nodes: np.ndarray) -> float:
-        return float(self.schedule.busy_by_core(nodes).max())
+        return self.costliest_lines(positions)[0][0]
 
     def scaled(self, factors: np.ndarray) -> float:
         """The total, with a factor on the cost of each node."""
@@ -83,8 +81,7 @@ class Trials:
         """Its time in each lane, after a twin that pays for whatever only the first one needs."""
         alone = replace(instruction, after=(), loops=())
         pair = make_schedule(replace(self.trace, instructions=[alone, alone]), self.target)
-        own = (pair.positions == 1) & (pair.lanes >= 0)
-        return np.bincount(pair.lanes[own], (pair.ends - pair.starts)[own], len(LANES))
+        return pair.by_lane(pair.durations, pair.positions, 2)[1]
 
     def rebuilt(
         self, changed: Mapping[int, Instruction] | None = None, target: Target | None = None

@@ -114,9 +114,9 @@ def _has_gaps_in_hbm(region: Region) -> bool:
 
 def _run(region: Region) -> int:
     """Elements in each contiguous piece. A piece ends with its partition or its indexed row."""
-    outermost = region.buffer.space in ON_CHIP or region.indirect == "vector"
+    first_axis = 1 if region.buffer.space in ON_CHIP or region.indirect == "vector" else 0
     run = 1
-    for axis in range(len(region.shape) - 1, outermost - 1, -1):
+    for axis in reversed(range(first_axis, len(region.shape))):
         if region.shape[axis] > 1 and region.strides[axis] != run:
             break
         run *= region.shape[axis]

@@ -36,7 +36,3 @@ class Task:
     def scaled(self, factor: float, delay: float) -> Task:
         times = self.busy_ns * factor, self.result_ns * delay, self.signal_ns * delay
         return Task(self.lane, self.resources, *times)
-
-
-def engine_of(lane: str) -> str:
-    return "dma" if lane == "dma issue" else lane

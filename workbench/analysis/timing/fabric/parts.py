@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from numbers import Real
 from types import MappingProxyType
+
+from workbench.core.arguments import finite_amount, real
 
 CREDIT_BYTES = 16
 
 
 def _expect_rate(name: str, value: object) -> None:
-    if not _number(name, value) > 0:
+    if not real(name, value) > 0:
         raise ValueError(f"{name} must be above 0, not {value}")
-
-
-def _expect_time(name: str, value: object) -> None:
-    if not 0 <= _number(name, value) < math.inf:
-        raise ValueError(f"{name} must be finite and at least 0, not {value}")
-
-
-def _number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    return float(value)
 
 
 @dataclass(frozen=True)
@@ -35,7 +24,7 @@ class Link:
 
     def __post_init__(self) -> None:
         _expect_rate("gb_per_s", self.gb_per_s)
-        _expect_time("latency_ns", self.latency_ns)
+        finite_amount("latency_ns", self.latency_ns)
 
 
 @dataclass(frozen=True)
@@ -48,7 +37,7 @@ class Tier:
 
     def __post_init__(self) -> None:
         _expect_rate("slot_gb_per_s", self.slot_gb_per_s)
-        _expect_time("overhead_ns", self.overhead_ns)
+        finite_amount("overhead_ns", self.overhead_ns)
         if self.hop_gb_per_s is not None:
             _expect_rate("hop_gb_per_s", self.hop_gb_per_s)
 

@@ -10,7 +10,7 @@ from itertools import compress
 import numpy as np
 
 from workbench.analysis.timing.costs.dma import hbm_bytes
-from workbench.analysis.timing.costs.tasks import LANES, engine_of
+from workbench.analysis.timing.costs.tasks import LANES
 from workbench.analysis.timing.schedule.allocation import Stay
 from workbench.analysis.timing.schedule.dependencies import build_graph
 from workbench.analysis.timing.schedule.graph import Graph
@@ -48,14 +48,14 @@ class Schedule:
     def resources(self) -> np.ndarray:
         return np.array([task.resources for task in self.graph.tasks], np.int64)
 
-    @cached_property
-    def first_nodes(self) -> np.ndarray:
-        """An entry for each instruction."""
-        return np.array(self.graph.first_nodes, np.int64)
+    @property
+    def is_task(self) -> np.ndarray:
+        """False for a join, which takes no time and no engine."""
+        return self.lanes >= 0
 
     @cached_property
-    def last_nodes(self) -> np.ndarray:
-        return np.array(self.graph.last_nodes, np.int64)
+    def durations(self) -> np.ndarray:
+        return self.ends - self.starts
 
     @property
     def spills(self) -> dict[int, int]:
@@ -63,7 +63,7 @@ class Schedule:
 
     def hbm_traffic(self) -> tuple[int, int]:
         """Bytes read and written by all cores: with spills, and without loads that were dropped."""
-        runs = (self.lanes[self.first_nodes] >= 0).tolist()
+        runs = self.is_task[self.graph.first_nodes].tolist()
         moved = [hbm_bytes(instruction) for instruction in compress(self.trace, runs)]
         moved += [(max(-n, 0), max(n, 0)) for n in self.spills.values()]
         return sum(read for read, _ in moved), sum(written for _, written in moved)
@@ -86,39 +86,43 @@ class Schedule:
 
     def core_name(self, core: int) -> str:
         rank, index = divmod(core, self.trace.lnc)
-        parts = [f"rank {rank}"] * (self.trace.ranks > 1) + [f"core {index}"] * (self.trace.lnc > 1)
-        return " ".join(parts)
+        of_rank = f"rank {rank} " if self.trace.ranks > 1 else ""
+        return f"{of_rank}core {index}" if self.trace.lnc > 1 else of_rank.strip()
 
     def in_lane(self, lane: str) -> np.ndarray:
         return self.lanes == LANES.index(lane)
 
     def on_engine(self, engine: str) -> np.ndarray:
-        return np.isin(self.lanes, [n for n, lane in enumerate(LANES) if engine_of(lane) == engine])
+        own = self.in_lane(engine)
+        return own | self.in_lane("dma issue") if engine == "dma" else own
 
     def busy_by_core(self, chosen: np.ndarray) -> np.ndarray:
         """For each core, the time during which any of the chosen nodes runs."""
-        nodes = np.flatnonzero(chosen)
-        return np.array(
-            [
-                covered(self.starts[own], self.ends[own])
-                for own in (nodes[self.cores[nodes] == core] for core in range(self.core_count))
-            ]
-        )
+        nodes, busy = np.flatnonzero(chosen), np.zeros(self.core_count)
+        for core in range(self.core_count):
+            own = nodes[self.cores[nodes] == core]
+            starts, ends = merged(self.starts[own], self.ends[own])
+            busy[core] = (ends - starts).sum()
+        return busy
+
+    def busiest_ns(self, engine: str) -> float:
+        """An engine's busy time, on the core where that is longest."""
+        return float(self.busy_by_core(self.on_engine(engine)).max())
+
+    def by_lane(self, values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+        """Sums of the nodes' values: a row for each of `count` groups, a column for each lane."""
+        cells = (groups * len(LANES) + self.lanes)[self.is_task]
+        return np.bincount(cells, values[self.is_task], count * len(LANES)).reshape(-1, len(LANES))
 
 
-def merged(starts: np.ndarray, ends: np.ndarray, gap: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
-    """The union of intervals, with gaps of up to `gap` closed."""
+def merged(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The union of intervals."""
     if not len(starts):
         return starts, ends
     order = np.argsort(starts, kind="stable")
     starts, reach = starts[order], np.maximum.accumulate(ends[order])
-    breaks = starts[1:] > reach[:-1] + gap
+    breaks = starts[1:] > reach[:-1]
     return starts[np.r_[True, breaks]], reach[np.r_[breaks, True]]
-
-
-def covered(starts: np.ndarray, ends: np.ndarray) -> float:
-    starts, ends = merged(starts, ends)
-    return float((ends - starts).sum())
 
 
 @old_objects_unscanned
@@ -134,7 +138,7 @@ def make_schedule(trace: Trace, target: Target | None = None) -> Schedule:
 def _played(trace: Trace, target: Target, graph: Graph, stays: list[Stay]) -> Schedule:
     positions = np.fromiter(graph.positions, np.int64)
     cores = np.fromiter([i.rank * trace.lnc + i.core for i in trace], np.int64)[positions]
-    launch_ns = target.launch_ns + (trace.lnc > 1) * target.second_core_launch_ns
+    launch_ns = target.launch_ns + (target.second_core_launch_ns if trace.lnc > 1 else 0.0)
     played = play(graph, cores.tolist(), target, launch_ns)
     ends = np.fromiter(played.ends, float)
     done = ends + np.fromiter([task.result_ns for task in graph.tasks], float)

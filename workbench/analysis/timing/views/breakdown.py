@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from workbench.analysis.timing.costs.tasks import DISPLAY_NAMES, LANES
 from workbench.analysis.timing.schedule.schedules import Schedule
 from workbench.core import text
 from workbench.core.arguments import suggest
-from workbench.core.findings import short_place
+from workbench.core.findings import Line, Stack, short_place
 from workbench.core.showable import Card, Showable, Table, quiet
 from workbench.core.trace import Instruction
 
@@ -78,57 +78,28 @@ def place_of(instruction: Instruction) -> str:
     return short_place(instruction.file, instruction.line)
 
 
-def by_line(schedule: Schedule, critical_ns: np.ndarray) -> Breakdown:
-    return Breakdown("line", _costs(schedule, critical_ns, lambda i: (i.file, i.line), _label))
-
-
-def by_caller(schedule: Schedule, critical_ns: np.ndarray) -> Breakdown:
-    """By the line of the kernel itself, with all that it calls."""
-    return Breakdown("caller", _costs(schedule, critical_ns, lambda i: i.stack[-1], _label))
-
-
-def by_function(schedule: Schedule, critical_ns: np.ndarray) -> Breakdown:
-    """By the function that makes the NKI call, without the functions that it calls."""
-    sources = Sources(schedule.trace.sources)
+def breakdown(kind: str, schedule: Schedule, critical_ns: np.ndarray) -> Breakdown:
+    trace, sources = schedule.trace, Sources(schedule.trace.sources)
+    stages: dict[str, Line] = {}
 
     @functools.cache
-    def function(file: str, line: int) -> tuple[str, int, str]:
-        node = sources.around(file, line)
-        return file, node.lineno if node else 0, getattr(node, "name", "(no name)")
+    def row_of(stack: Stack, stage: str) -> tuple[str, str, int]:
+        """Its label, its file and its line."""
+        file, line = stack[-1 if kind == "caller" else 0] if stack else ("", 0)
+        if kind == "stage":
+            return stage or "(no stage)", *stages.setdefault(stage, (file, line))
+        if kind == "function":
+            node = sources.around(file, line)
+            return getattr(node, "name", "(no name)"), file, node.lineno if node else 0
+        return short_place(file, line), file, line
 
-    rows = _costs(schedule, critical_ns, lambda i: function(i.file, i.line), lambda key: key[2])
-    return Breakdown("function", rows)
-
-
-def by_stage(schedule: Schedule, critical_ns: np.ndarray) -> Breakdown:
-    return Breakdown("stage", _costs(schedule, critical_ns, lambda i: i.stage or "(no stage)", str))
-
-
-def _label(place: tuple[str, int]) -> str:
-    return short_place(*place)
-
-
-def _costs(
-    schedule: Schedule,
-    critical_ns: np.ndarray,
-    key: Callable[[Instruction], Any],
-    label: Callable[[Any], str],
-) -> tuple[Cost, ...]:
-    """A key that is a tuple starts with the row's file and line."""
-    trace = schedule.trace
-    numbers: dict[Hashable, int] = {}
-    groups = np.array([numbers.setdefault(key(i), len(numbers)) for i in trace], np.int64)
-    _, firsts, counts = np.unique(groups, return_index=True, return_counts=True)
-    real = schedule.lanes >= 0
-    busy = np.zeros((len(numbers), len(LANES)))
-    cells = groups[schedule.positions[real]], schedule.lanes[real]
-    np.add.at(busy, cells, (schedule.ends - schedule.starts)[real])
-    critical = np.bincount(groups, critical_ns, len(numbers))
+    rows: dict[tuple[str, str, int], int] = {}
+    groups = np.array([rows.setdefault(row_of(i.stack, i.stage), len(rows)) for i in trace], int)
+    counts, critical = np.bincount(groups), np.bincount(groups, critical_ns)
+    busy = schedule.by_lane(schedule.durations, groups[schedule.positions], len(rows))
     costs = []
-    for name, group in numbers.items():
-        first = trace[int(firsts[group])]
-        file, line = name[:2] if isinstance(name, tuple) else (first.file, first.line)
+    for (label, file, line), group in rows.items():
         lanes = {lane: ns for lane, ns in zip(LANES, busy[group].tolist(), strict=True) if ns}
         totals = int(counts[group]), round(sum(lanes.values()), 6), lanes, float(critical[group])
-        costs.append(Cost(label(name), *totals, file, line, trace.source_line(file, line)))
-    return tuple(sorted(costs, key=lambda cost: -round(cost.busy_ns, 3)))
+        costs.append(Cost(label, *totals, file, line, trace.source_line(file, line)))
+    return Breakdown(kind, tuple(sorted(costs, key=lambda cost: -round(cost.busy_ns, 3))))

@@ -19,12 +19,11 @@ SHOWN_ROWS = 12
 
 
 class CriticalPath(Sequence[Link], Showable):
-    """Links in order of time. Their waits and durations, with `tail_ns`, add up to the total."""
+    """Links in order of time, from the launch to the task whose result lands last."""
 
     def __init__(self, links: list[Link], total_ns: float) -> None:
         self._links = links
         self.total_ns = total_ns
-        self.tail_ns = total_ns - links[-1].end_ns if links else 0.0  # until the last result lands
 
     def __len__(self) -> int:
         return len(self._links)
@@ -58,11 +57,10 @@ class CriticalPath(Sequence[Link], Showable):
 
 
 def critical_path(schedule: Schedule) -> CriticalPath:
-    real = schedule.lanes >= 0
-    if not real.any():
+    if not schedule.is_task.any():
         return CriticalPath([], schedule.total_ns)
     links = []
-    node = int(np.argmax(np.where(real, schedule.done, -1.0)))
+    node = int(np.argmax(np.where(schedule.is_task, schedule.done, -1.0)))
     while node >= 0:
         links.append(link(schedule, node))
         node = cause_of(schedule, node)
