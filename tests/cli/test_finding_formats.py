@@ -9,7 +9,7 @@ import pytest
 
 from workbench.cli import main
 
-STORED = Path(__file__).parents[1] / "fixtures" / "findings-1.json"
+STORED = Path(__file__).parents[1] / "fixtures" / "findings-2.json"
 PROGRAM = """\
 import os, nki, nki.language as nl
 def fresh():
@@ -57,6 +57,12 @@ def test_json_has_standard_output_to_itself_and_keeps_its_form(workbench_exec):
     assert report == stored
 
 
+def test_a_reader_of_version_1_finds_all_its_members_in_version_2():
+    old, new = (json.loads(path.read_text()) for path in (STORED.with_stem("findings-1"), STORED))
+    assert old.keys() == new.keys()
+    assert new["findings"][0].keys() == old["findings"][0].keys() | {"rule"}
+
+
 def test_sarif_goes_to_a_file_and_accepted_findings_pass_strict(workbench_exec, tmp_path):
     program = PROGRAM.replace("first, fresh()", "first")
     done = workbench_exec("--format", "sarif", "--output", "out.sarif", program=program)
@@ -79,12 +85,15 @@ def test_lnc_places_its_findings_in_scripts_and_notebooks(tmp_path, monkeypatch,
         json.dumps({"nbformat": 4, "metadata": {}, "cells": cells}), "utf-8-sig"
     )
     assert main(["lnc", "--target", "trn2", "--format", "sarif", "."]) == 1
-    results = sarif_results(capsys.readouterr().out)
+    text = capsys.readouterr().out
+    results, rule = sarif_results(text), json.loads(text)["runs"][0]["tool"]["driver"]["rules"][0]
+    assert (rule["id"], rule["properties"]["tags"]) == ("mismatched-lnc", ["NCC_EVRF066"])
+    assert "degrees differ" in rule["shortDescription"]["text"]
     assert [(r["ruleId"], *place(*r["locations"]), bool(r["suppressions"])) for r in results] == [
-        ("NCC_EVRF066", "a.py", 4, False),
-        ("NCC_EVRF066", "a.py", 5, True),
+        ("mismatched-lnc", "a.py", 4, False),
+        ("mismatched-lnc", "a.py", 5, True),
         ("invalid-setting", "b.ipynb", None, False),
-        ("NCC_EARG001", "b.ipynb", None, False),
+        ("unsupported-lnc", "b.ipynb", None, False),
     ]
     assert main(["lnc", "--format", "json", "--output", "out.json", "b.ipynb", "lost.py"]) == 2
     report = json.loads(Path("out.json").read_text())

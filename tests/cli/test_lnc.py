@@ -67,7 +67,7 @@ def test_a_script_is_scanned_however_it_was_saved(lnc, encoding, newline):
 
     assert lnc("a.py", a_py=saved(2))[0] == 0
     status, text = lnc("a.py", a_py=saved(1))
-    assert (status, text.count("error"), "a.py:10: error [NCC_EVRF066]" in text) == (1, 1, True)
+    assert (status, text.count("error"), "a.py:10: error NCC_EVRF066" in text) == (1, 1, True)
 
 
 @pytest.mark.parametrize(

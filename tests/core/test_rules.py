@@ -7,6 +7,11 @@ from workbench.core.platform.capabilities import Scope
 from workbench.core.rules import Evidence, Rule
 
 
+@pytest.fixture(autouse=True)
+def rules_of_its_own(monkeypatch):
+    monkeypatch.setattr("workbench.core.rules.RULES", {})
+
+
 def of_kind(kind):
     return lambda source, chips="", nki="": Evidence(kind, source, Scope(chips, nki))
 

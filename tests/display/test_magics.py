@@ -55,7 +55,7 @@ def test_a_wrong_kernel_says_where(shell):
 def test_findings_have_the_line_numbers_of_the_cell(shell):
     outcome = shell.run_cell_magic("kernel", "x", CELL.replace("nisa.dma_copy(tile, x)", "pass"))
     assert outcome.correct is None
-    assert repr(outcome.findings[0]).startswith("cell:6: warning [uninitialized-read]")
+    assert repr(outcome.findings[0]).startswith("cell:6: warning uninitialized-read [")
 
 
 def test_a_kernel_that_stops_gets_a_card_too(shell):

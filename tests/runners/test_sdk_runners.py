@@ -123,7 +123,7 @@ def test_the_simulator_runs_despite_the_emulators_errors_and_reports_them(machin
 @pytest.mark.parametrize(
     ("runner", "fault", "code", "words"),
     [
-        ("hardware", "compile-error", "NCC_IBIR229", "do not fit in SBUF"),
+        ("hardware", "compile-error", "NCC_IBIR229", "cannot fit in SBUF.*narrower tiles"),
         ("hardware", "crash", "sdk-crash", "'Killed.*' while compiling"),
         ("simulator", "crash", "sdk-crash", "while simulating"),
         ("hardware", "busy", "device-busy", "Another process holds"),

@@ -12,7 +12,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.analysis.checks.allowances import mark_accepted
+from workbench.analysis.checks.allowances import mark_accepted, misspelt_allowances
 from workbench.analysis.lnc.degrees import Launch, check_launches
 from workbench.analysis.lnc.launch_scan import scan
 from workbench.cli.exec.formats import add_report_options, report_writer
@@ -98,7 +98,8 @@ def _check(
         return repr(report), report.findings, True
     found = scan(file, os.environ)
     report = check_launches(target, found.launches + others, found.env, version, found.notes)
-    report = replace(report, findings=mark_accepted(report.findings, found.sources))
+    misspelt = misspelt_allowances(found.sources, (at for f in report.findings for at in f.stack))
+    report = replace(report, findings=mark_accepted([*report.findings, *misspelt], found.sources))
     # Code scanning drops a finding without a place, as one about a setting is.
     findings = [f if f.file else replace(f, stack=((str(file), 0),)) for f in report.findings]
     if report.kernels or findings:

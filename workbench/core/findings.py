@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
+from typing import Any
 
 from workbench.core.showable import Card, Showable
 from workbench.core.text import counted
@@ -18,6 +19,30 @@ Line = tuple[str, int]  # a file, and a line's number in it
 Stack = tuple[Line, ...]  # each of the user's frames, innermost first
 
 _NOTEBOOK_CELL = re.compile(r"ipykernel_\d+|^<ipython-input-|^<cell")
+_NUMBER = re.compile(r"-?\d[\d,.]*(e[-+]?\d+)?")
+_MOST_CALLERS = 4
+
+# Only the message tells one fault of these rules from another.
+_RULES_OF_MANY_FAULTS = frozenset({"unsuitable-operand", "undocumented-result", "not-checked"})
+_CAUSES_OF_WRONG_NUMBERS = frozenset(
+    {
+        "activation-range",
+        "address-overlap",
+        "core-race",
+        "device-differs",
+        "duplicate-index",
+        "inexact-integer",
+        "loop-dependency",
+        "non-finite",
+        "out-of-bounds",
+        "psum-accumulate",
+        "redundant-cores",
+        "saturating-cast",
+        "uninitialized-read",
+        "unverified-semantics",
+        "unwritten-output",
+    }
+)
 
 
 def short_name(file: str) -> str:
@@ -53,27 +78,39 @@ class Finding(Placed, Showable):
     message: str
     stack: Stack = ()
     count: int = 1
-    evidence: str = ""  # the source of the rule
-    accepted: bool = False  # by a `# workbench: allow[code]` comment
+    evidence: str = ""  # the rule's sources, with each address in angle brackets
+    accepted: bool = False  # by a `# workbench: allow[...]` comment
     rule: str = ""  # the rule's own name; its code, where it has no other
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rule", self.rule or self.code)
 
+    def is_in(self, names: Container[str]) -> bool:
+        """Whether `names` holds its rule or its code."""
+        return self.rule in names or self.code in names
+
+    @property
+    def label(self) -> str:
+        """The rule's name in brackets, as an allow comment takes it, after any other code."""
+        return f"[{self.rule}]" if self.rule == self.code else f"{self.code} [{self.rule}]"
+
+    @property
+    def callers(self) -> str:
+        return ", from ".join(short_place(file, line) for file, line in self.stack[1:])
+
     @property
     def summary(self) -> str:
         """All but its own line, which a warning shows by itself."""
-        callers = ", from ".join(short_place(file, line) for file, line in self.stack[1:])
         remarks = [
             remark
             for remark, applies in (
-                (f"called from {callers}", callers),
+                (f"called from {self.callers}", self.callers),
                 (f"{self.count} times", self.count > 1),
                 ("accepted", self.accepted),
             )
             if applies
         ]
-        said = f"{self.severity} [{self.code}] {self.message}"
+        said = f"{self.severity} {self.label} {self.message}"
         return f"{said} ({'; '.join(remarks)})" if remarks else said
 
     def __repr__(self) -> str:
@@ -82,6 +119,24 @@ class Finding(Placed, Showable):
 
     def _card(self) -> Card:
         return Findings([self])._card()
+
+
+@dataclass(frozen=True, repr=False)
+class SharedFinding(Finding):
+    """One fault in a helper, for all the calls that meet it. It reads as the first of them."""
+
+    stacks: tuple[Stack, ...] = ()
+
+    @property
+    def callers(self) -> str:
+        paths = [
+            " from ".join(short_place(file, line) for file, line in stack[1:])
+            for stack in self.stacks
+            if stack[1:]
+        ]
+        if len(paths) > _MOST_CALLERS:
+            paths[_MOST_CALLERS - 1 :] = [f"{len(paths) - _MOST_CALLERS + 1:,} more"]
+        return " and ".join(filter(None, (", ".join(paths[:-1]), *paths[-1:])))
 
 
 class Findings(list[Finding], Showable):
@@ -99,7 +154,7 @@ class FindingList:
     sources: Mapping[str, str] | None = None
 
     def __str__(self) -> str:
-        return "\n".join(map(repr, self.findings))
+        return "\n".join(map(repr, grouped(self.findings)))
 
 
 def tone_of(findings: Sequence[Finding]) -> str:
@@ -107,15 +162,43 @@ def tone_of(findings: Sequence[Finding]) -> str:
     return "error" if ERROR in severities else "warning" if severities else "good"
 
 
+def urgency(finding: Finding) -> tuple[bool, bool]:
+    """Sorts errors first, and then the warnings that explain wrong numbers."""
+    is_warning = finding.severity != ERROR
+    return is_warning, is_warning and finding.code not in _CAUSES_OF_WRONG_NUMBERS
+
+
+def _fault(finding: Finding) -> Hashable:
+    """What the repeats of one fault share. Their numbers may differ, as in a loop."""
+    by_words = finding.rule in _RULES_OF_MANY_FAULTS or not finding.line
+    words = _NUMBER.sub("", finding.message) if by_words else ""
+    return finding.rule, finding.code, finding.severity, finding.stack[:1], words
+
+
+def _alike(findings: Iterable[Finding], key: Callable[[Finding], Hashable]) -> list[list[Finding]]:
+    groups: dict[Hashable, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(key(finding), []).append(finding)
+    return list(groups.values())
+
+
 def fold(findings: Iterable[Finding]) -> Findings:
     """Merge the repeats from each line and caller into the first, with a count."""
-    first: dict[tuple[str, str, Stack], Finding] = {}
-    counts: dict[tuple[str, str, Stack], int] = {}
-    for finding in findings:
-        key = (finding.rule, finding.severity, finding.stack)
-        first.setdefault(key, finding)
-        counts[key] = counts.get(key, 0) + finding.count
-    return Findings(replace(finding, count=counts[key]) for key, finding in first.items())
+    return Findings(
+        replace(repeats[0], count=sum(finding.count for finding in repeats))
+        for repeats in _alike(findings, lambda finding: (_fault(finding), finding.stack))
+    )
+
+
+def grouped(findings: Iterable[Finding]) -> list[Finding]:
+    """Findings as they are shown: each fault once, the most urgent first and the accepted last."""
+    shown: list[Finding] = []
+    for calls in _alike(findings, lambda finding: (_fault(finding), finding.accepted)):
+        first = replace(calls[0], count=sum(call.count for call in calls))
+        stacks = tuple(dict.fromkeys(call.stack for call in calls))
+        fields: dict[str, Any] = {**vars(first), "stacks": stacks}
+        shown.append(SharedFinding(**fields) if stacks[1:] else first)
+    return sorted(shown, key=lambda finding: (finding.accepted, urgency(finding)))
 
 
 class KernelError(Exception):
@@ -126,11 +209,12 @@ class KernelError(Exception):
         super().__init__(self.findings)
 
     def __str__(self) -> str:
-        return "\n".join(map(repr, self.findings))
+        return "\n".join(map(repr, grouped(self.findings)))
 
 
-def count_findings(findings: Sequence[Finding]) -> str:
-    """Such as "1 error, 2 warnings, 1 accepted"."""
+def count_findings(findings: Iterable[Finding]) -> str:
+    """Such as "1 error, 2 warnings, 1 accepted", where a fault in a helper counts once."""
+    findings = grouped(findings)
     counts = Counter(finding.severity for finding in findings if not finding.accepted)
     parts = [counted(n, severity) for severity, n in sorted(counts.items())]
     if accepted := len(findings) - counts.total():

@@ -6,9 +6,11 @@ releases and not with that code, so it stands under the rule's name in evidence.
 
 from __future__ import annotations
 
+import difflib
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Protocol
@@ -21,6 +23,9 @@ from workbench.core.platform.targets import Target
 DOCUMENTED, REPORTED, INHERENT, WORKS = "documented", "reported", "inherent", "works"
 EVERYWHERE = "everywhere"
 _LEAD_IN = {DOCUMENTED: "Documented in", REPORTED: "Reported in", WORKS: "Works in"}
+
+COMPILER_CODE = re.compile(r"\bNCC_[A-Z]{3,4}\d{3}\b")
+RULES: dict[str, Rule] = {}  # by name. Importing the package defines them all
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,14 @@ class Rule:
     _: KW_ONLY
     inherent: str = ""  # why it is a fault on any compiler, which then needs no other evidence
     runs: bool = False  # the kernel compiles and runs all the same, so this is never an error
+
+    def __post_init__(self) -> None:
+        RULES[self.name] = self
+
+    @cached_property
+    def compiler_codes(self) -> list[str]:
+        """Those by which the compiler reports it, as its code, fault and evidence name them."""
+        return COMPILER_CODE.findall(f"{self.code} {self.fault} {self.evidence_in_words}")
 
     @cached_property
     def evidence(self) -> list[Evidence]:
@@ -120,6 +133,12 @@ class Rule:
             self.code, ERROR, message, tuple(stack), 1, self.evidence_in_words, rule=self.name
         )
 
+    def warning(
+        self, problem: str, stack: Sequence[tuple[str, int]] = (), cure: str | None = None
+    ) -> Finding:
+        """For a breach that stops nothing, and that is the same on every chip and version."""
+        return replace(self.finding(problem, stack, cure), severity=WARNING)
+
     def fatal(
         self, problem: str, stack: Sequence[tuple[str, int]] = (), cure: str | None = None
     ) -> KernelError:
@@ -140,6 +159,19 @@ class Rule:
     @cached_property
     def evidence_in_words(self) -> str:
         return ". ".join(map(str, self.evidence))
+
+
+def why_unknown(name: str) -> str:
+    """Empty if `name` is a rule's name or a code, and otherwise what to tell its author."""
+    if name in RULES or COMPILER_CODE.fullmatch(name):
+        return ""
+    codes = {rule.code for rule in RULES.values()}
+    if name in codes:
+        return ""
+    nearest = difflib.get_close_matches(name, [*RULES, *codes], n=1)
+    return "no rule or code has that name" + (
+        f", and the nearest is {nearest[0]}" if nearest else ""
+    )
 
 
 @lru_cache(maxsize=256)  # a line in a loop breaks its rule on every turn

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from workbench.core.findings import WARNING, Finding, KernelError
+from workbench.core.findings import KernelError
 from workbench.core.platform.environment import switch
 from workbench.core.platform.nki_versions import LEGACY
 from workbench.core.process.frames import warn_the_caller
@@ -13,7 +13,7 @@ from workbench.core.process.interrupts import brief_interrupts
 from workbench.core.trace import Trace
 from workbench.runners.dispatch import RUNNERS, launch
 from workbench.runners.run import Run
-from workbench.runners.sdk.agreement import DEVICE_DIFFERS
+from workbench.runners.sdk.failures import DEVICE_DIFFERS, FALLBACK
 from workbench.runners.settings import Settings
 
 
@@ -40,7 +40,7 @@ def run_operation(
         guarded = settings.automatic and RUNNERS[settings.runner].uses_sdk
         try:
             run = launch(kernel, args, {}, settings)
-            if guarded and (wrong := [f for f in run.findings if f.code == DEVICE_DIFFERS]):
+            if guarded and (wrong := [f for f in run.findings if f.code == DEVICE_DIFFERS.code]):
                 raise KernelError(wrong)
         except KernelError as error:
             if not (guarded and _may_fall_back(settings)):
@@ -79,13 +79,12 @@ def _fall_back(
     advice = f"Try {conservative}, which keeps to forms known to work. " if conservative else ""
     message = (
         f"{name} failed on the {settings.runner} runner, so this is its NumPy reference's "
-        f"result. {advice}Set WORKBENCH_REQUIRE_NKI=1 to get the error instead. "
-        f"The failure: {error.findings[0]}"
+        f"result. {advice}{FALLBACK.cure}. The failure: {error.findings[0]}"
     )
     warn_the_caller(message)
     run = _bare(name, reference(), "reference", settings)
-    run.findings.append(Finding("fallback", WARNING, message))
-    run.findings.extend(f for f in error.findings if f.code == DEVICE_DIFFERS)
+    run.findings.append(FALLBACK.warning(message, cure=""))
+    run.findings.extend(f for f in error.findings if f.code == DEVICE_DIFFERS.code)
     return run
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from workbench.core.arguments import integer
-from workbench.core.findings import Finding
+from workbench.core.findings import Finding, grouped
 from workbench.emulator.frontends.nki.schedule_edges import Edges, with_edges
 from workbench.emulator.frontends.table import version_of
 from workbench.emulator.machine.cores.running import inside_kernel
@@ -62,7 +62,7 @@ class Kernel:
 
 
 def warn_of(findings: Iterable[Finding]) -> None:
-    for finding in findings:
+    for finding in grouped(findings):
         if not finding.accepted:
             warning = FindingWarning(finding.summary)
             warning.finding = finding

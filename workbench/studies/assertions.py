@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from workbench.analysis.timing import Timeline
-from workbench.core.findings import short_place
+from workbench.core.findings import grouped, short_place
+from workbench.core.rules import why_unknown
 from workbench.core.text import counted
 from workbench.core.values.comparing import check_tolerances
 from workbench.runners.run import Run
@@ -35,17 +36,20 @@ def assert_close(
         store = run.trace[verdict.stored_by]
         source = run.trace.source_line(store.file, store.line)
         lines.append(f"{short_place(store.file, store.line)} stored the first: {source}")
-    raise AssertionError("\n".join([*lines, *map(repr, run.findings)]))
+    raise AssertionError("\n".join([*lines, *map(repr, grouped(run.findings))]))
 
 
 def assert_clean(run_or_timeline: Run | Timeline, allow: str | Iterable[str] = ()) -> None:
-    """Fail on any finding, unless its code is in `allow` or a comment accepts it."""
+    """Fail on any finding, unless its rule or code is in `allow` or a comment accepts it."""
     __tracebackhide__ = True
     if not isinstance(run_or_timeline, Run | Timeline):
         kind = type(run_or_timeline).__name__
         raise TypeError(f"assert_clean takes the result of wb.run or wb.estimate, not a {kind}")
     allowed = {allow} if isinstance(allow, str) else set(allow)
-    findings = [f for f in run_or_timeline.findings if not f.accepted and f.code not in allowed]
+    for name in sorted(allowed):
+        if problem := why_unknown(name):
+            raise ValueError(f"assert_clean cannot allow {name!r}: {problem}")
+    findings = grouped(f for f in run_or_timeline.findings if not (f.accepted or f.is_in(allowed)))
     if findings:
         count = counted(len(findings), "finding")
         raise AssertionError("\n".join([f"{count}:", *map(repr, findings)]))

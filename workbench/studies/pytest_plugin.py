@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 from workbench.analysis.timing import schedule
-from workbench.core.findings import Finding, fold
+from workbench.core.findings import Finding, grouped
 from workbench.core.process.files import (
     check_header,
     from_record,
@@ -135,7 +135,7 @@ class _Session:
         self._hear_children()
         found, self._unjudged = self._unjudged, []
         found += [finding for name in fixtures for finding in self._of_fixtures.get(name, ())]
-        return [repr(f) for f in fold(dict.fromkeys(found)) if self._strict and not f.accepted]
+        return [repr(f) for f in grouped(dict.fromkeys(found)) if self._strict and not f.accepted]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
@@ -210,7 +210,7 @@ class _Session:
             report.workbench_times = dict(self._times)
             item.stash[_CHANGES] = [text for text, _ in self._changes(item.nodeid)]
         elif call.when == "teardown":
-            lines = [*map(repr, fold(self._unshown)), *item.stash.get(_CHANGES, ())]
+            lines = [*map(repr, grouped(self._unshown)), *item.stash.get(_CHANGES, ())]
             report.workbench_lines = [f"{item.nodeid}: {line}" for line in lines]
             report.workbench_failed_late = self._strict and report.failed
             self._unshown = []
@@ -232,7 +232,7 @@ class _Session:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._faults():
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
-        self._lines += [f"outside any test: {finding!r}" for finding in fold(self._unshown)]
+        self._lines += [f"outside any test: {finding!r}" for finding in grouped(self._unshown)]
         if self._path and self._updates and not hasattr(session.config, "workerinput"):
             if not self._not_updated:
                 self._baseline.workbench = __version__

@@ -49,7 +49,7 @@ def scatter(x, rows, columns):
 def test_shapes_alone_give_the_findings_that_need_no_values(columns):
     rows = np.arange(128, dtype=np.int32)[:, None]
     specs = (wb.Spec(array.shape, array.dtype) for array in (X, rows))
-    gaps, *from_shapes = wb.estimate(scatter, *specs, columns).findings
+    *from_shapes, gaps = wb.estimate(scatter, *specs, columns).findings
     assert gaps.code == "not-checked" and "gaps in" in gaps.message
     assert from_shapes == findings(scatter, X, rows, columns)
     assert len(from_shapes) == (columns < 8)

@@ -182,7 +182,7 @@ def sbuf(shape=(8, 3), dtype=nl.float32):
     ],
 )
 def test_operand_rules(collective, message):
-    with pytest.raises(wb.KernelError, match=rf"\[invalid-operand\].*{message}") as raised:
+    with pytest.raises(wb.KernelError, match=rf"invalid-operand \[.*{message}") as raised:
         raise wb.KernelError(launch(collective).findings)
     assert raised.value.findings[0].file == __file__
 

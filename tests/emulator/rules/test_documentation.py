@@ -1,4 +1,7 @@
 import re
+import subprocess
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -16,10 +19,38 @@ def test_the_list_of_rules_is_current():
     assert rule_docs.PAGE.read_text() == rule_docs.page(), "run: python -m tools.rule_docs"
 
 
-def test_the_list_covers_every_folder_that_has_rules():
-    root = Path(wb.__file__).parent
-    files = [path for path in root.rglob("*.py") if re.search(r"\bRule\(", path.read_text())]
-    assert {path.relative_to(root).parts[0] for path in files} == set(rule_docs.FOLDERS)
+def test_importing_the_package_defines_every_rule_under_a_name_of_its_own():
+    program = """if True:
+        import gc, importlib, pkgutil, workbench
+        from workbench.core.rules import RULES, Rule
+        known = sorted(RULES)
+        for room in ("analysis", "emulator", "operations", "runners"):
+            package = importlib.import_module(f"workbench.{room}")
+            for module in pkgutil.walk_packages(package.__path__, f"workbench.{room}."):
+                importlib.import_module(module.name)
+        names = sorted(rule.name for rule in gc.get_objects() if type(rule) is Rule)
+        assert names == known, [n for n in names if n not in known or names.count(n) > 1]
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_name_accepts_one_rule_alone():
+    rules = rule_docs.all_rules()
+    assert {rule.name for rule in rules} & {r.code for r in rules if r.code != r.name} == set()
+    assert all(re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", rule.name) for rule in rules)
+
+
+def test_all_evidence_belongs_to_a_rule():
+    stored = tomllib.loads((Path(wb.__file__).parent / "core" / "evidence.toml").read_text())
+    assert stored.keys() - {"sources"} <= {rule.name for rule in rule_docs.all_rules()}
+    items = [item for name in stored.keys() - {"sources"} for item in stored[name]]
+    keys = {"documented", "reported", "works", "chips", "nki", "address"}
+    assert [item for item in items if not item.keys() <= keys] == []
+
+
+def test_a_rule_s_name_leads_to_its_row():
+    page = rule_docs.page()
+    assert all(page.count(f'<a id="{rule.name}">') == 1 for rule in rule_docs.all_rules())
 
 
 def test_the_page_on_findings_explains_every_code_of_ours():

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
-from workbench.analysis.checks.allowances import mark_accepted
+from workbench.analysis.checks.allowances import mark_accepted, misspelt_allowances
 from workbench.analysis.checks.checked_run import CheckedRun
 from workbench.analysis.checks.compiler.collectives import check_collectives
 from workbench.analysis.checks.compiler.device_loops import check_device_loops
@@ -28,7 +29,7 @@ from workbench.analysis.checks.memory.capacity import check_capacity, check_hbm_
 from workbench.analysis.checks.memory.initialization import check_initialization, collect_notes
 from workbench.analysis.checks.memory.open_sums import check_open_sums
 from workbench.analysis.checks.memory.overlap import check_overlap
-from workbench.core.findings import ERROR, Finding, Findings, fold
+from workbench.core.findings import Finding, Findings, Line, fold, urgency
 from workbench.core.platform.capabilities import Scope
 from workbench.core.process.temporary_settings import old_objects_unscanned
 from workbench.core.trace import Trace
@@ -71,8 +72,8 @@ def check(
     """Every finding of a run of `function`, or of its trace from shapes alone.
 
     `passed` holds the functions and objects among its arguments, whose code is part of the kernel.
-    `finished` is False if the run stopped part-way. Errors come first, and then the order is that
-    of the kernel's own lines, so that a cause comes before what follows from it.
+    `finished` is False if the run stopped part-way. Errors come first, and then the causes of wrong
+    numbers. Each kind follows the kernel's lines, so that a cause precedes what follows from it.
     """
     run = CheckedRun(trace, function, list(passed), finished)
     findings = fold(
@@ -81,8 +82,15 @@ def check(
         if row.versions.in_nki(trace.nki_version)
         for finding in row.find(run)
     )
-    findings.sort(key=lambda f: (f.severity != ERROR, _place_in_kernel(f, trace)))
+    findings += misspelt_allowances(trace.sources, _lines_reached(trace, findings))
+    findings.sort(key=lambda f: (urgency(f), _place_in_kernel(f, trace)))
     return mark_accepted(findings, trace.sources)
+
+
+def _lines_reached(trace: Trace, findings: Findings) -> Iterator[Line]:
+    yield trace.file, trace.line
+    for placed in chain[Any](trace, trace.buffers, trace.loops, findings):
+        yield from placed.stack
 
 
 def _place_in_kernel(finding: Finding, trace: Trace) -> list[tuple[bool, str, int]]:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from workbench.cli.exec.formats import add_report_options, report_writer
 from workbench.cli.exec.frameworks import PACKAGES
-from workbench.core.findings import ERROR, Finding, count_findings, fold
+from workbench.core.findings import Finding, count_findings, fold, grouped, urgency
 from workbench.core.platform.environment import TARGET_VARIABLE, variable
 from workbench.core.platform.nki_versions import ALL_VERSIONS
 from workbench.core.platform.targets import find_target
@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         status = _run_program(command, as_module, {**os.environ, **variables, **log.environment})
         launches = log.new_launches()
         findings = fold(finding for launch in launches for finding in launch.findings)
-        findings.sort(key=lambda finding: (finding.accepted, finding.severity != ERROR))
+        findings.sort(key=lambda finding: (finding.accepted, urgency(finding)))
         supplied = sorted(log.supplied)
         print(_summary(len(launches), supplied, findings, _MOST_SHOWN), file=sys.stderr)
         facts = {"launches": len(launches), "program_status": status, "supplied": supplied}
@@ -112,7 +112,8 @@ def _summary(launches: int, supplied: list[str], findings: list[Finding], most: 
     ]
     verdict = count_findings(findings) if launches else "so nothing was checked"
     lines += [f"workbench: {ran} on the emulator, {verdict}"]
-    lines += [f"  {finding!r}" for finding in findings[:most]]
-    if len(findings) > most:
-        lines.append(f"  and {len(findings) - most:,} more")
+    shown = grouped(findings)
+    lines += [f"  {finding!r}" for finding in shown[:most]]
+    if len(shown) > most:
+        lines.append(f"  and {len(shown) - most:,} more")
     return "\n".join(lines)

@@ -16,8 +16,9 @@ from urllib.parse import quote
 from workbench.core.findings import Finding
 from workbench.core.process.files import replacing
 from workbench.core.release import __version__
+from workbench.core.rules import RULES
 
-FORMAT, VERSION = "nki-workbench findings", 1
+FORMAT, VERSION = "nki-workbench findings", 2
 _SARIF_SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 _CELL = re.compile(r"(.*\.ipynb) cell (\d+)", re.IGNORECASE | re.DOTALL)
 
@@ -87,6 +88,7 @@ def _place(file: str, line: int, root: Path) -> dict[str, Any]:
 def _as_json(findings: Sequence[Finding], facts: dict[str, Any], root: Path) -> dict[str, Any]:
     records = [
         {
+            "rule": finding.rule,
             "code": finding.code,
             "severity": finding.severity,
             "message": finding.message,
@@ -102,7 +104,7 @@ def _as_json(findings: Sequence[Finding], facts: dict[str, Any], root: Path) -> 
 
 
 def _as_sarif(findings: Sequence[Finding], facts: dict[str, Any], root: Path) -> dict[str, Any]:
-    rules = [{"id": code} for code in dict.fromkeys(finding.code for finding in findings)]
+    rules = list(map(_sarif_rule, dict.fromkeys(finding.rule for finding in findings)))
     run = {
         "tool": {"driver": {"name": "nki-workbench", "version": __version__, "rules": rules}},
         "results": [_sarif_result(finding, root) for finding in findings],
@@ -111,16 +113,31 @@ def _as_sarif(findings: Sequence[Finding], facts: dict[str, Any], root: Path) ->
     return {"$schema": _SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}
 
 
+def _sarif_rule(name: str) -> dict[str, Any]:
+    if name not in RULES:  # a child process may have run another release
+        return {"id": name}
+    rule = RULES[name]
+    addresses = [item.address for item in rule.evidence if item.address]
+    return {
+        "id": name,
+        "shortDescription": {"text": rule.fault},
+        "fullDescription": {"text": f"{rule.fault}."},
+        "help": {"text": ". ".join(filter(None, (rule.cure, rule.evidence_in_words)))},
+        **({"helpUri": addresses[0]} if addresses else {}),
+        "properties": {"tags": [rule.code]},
+    }
+
+
 def _sarif_result(finding: Finding, root: Path) -> dict[str, Any]:
     locations = [_sarif_location(**_place(file, line, root)) for file, line in finding.stack]
     result = {
-        "ruleId": finding.code,
+        "ruleId": finding.rule,
         "level": finding.severity,
         "message": {"text": finding.message},
         "locations": locations[:1],
         "occurrenceCount": finding.count,
         "suppressions": [{"kind": "inSource"}] if finding.accepted else [],
-        "properties": {"evidence": finding.evidence},
+        "properties": {"code": finding.code, "evidence": finding.evidence},
     }
     if len(locations) > 1:
         result["stacks"] = [{"frames": [{"location": location} for location in locations]}]

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from workbench.core.findings import WARNING, Finding
+from workbench.core.findings import Finding
 from workbench.core.platform.environment import variable
 from workbench.core.platform.ops import OPS
 from workbench.core.trace import Instruction, Trace
@@ -16,8 +16,7 @@ from workbench.core.values.arrays import as_array
 from workbench.core.values.comparing import first_difference
 from workbench.core.values.nested import arrays_in
 from workbench.runners.run import Run
-
-DEVICE_DIFFERS = "device-differs"
+from workbench.runners.sdk.failures import DEVICE_DIFFERS
 
 # Of a tensor's largest value. The Scalar engine's tables are reported to err by up to about 1e-4.
 _LEAST_TOLERANCE = 1e-3
@@ -53,9 +52,9 @@ def differences(
             beyond = f"by more than {atol:.3g}" if tolerance and atol else "in exact arithmetic"
             message = (
                 f"The {run.runner} runner and the emulator differ {beyond}: the former's "
-                f"{difference}. Check both against a reference; wb.probe() tests the emulator"
+                f"{difference}"
             )
-            yield Finding(DEVICE_DIFFERS, WARNING, message, ((trace.file, trace.line),))
+            yield DEVICE_DIFFERS.warning(message, [(trace.file, trace.line)])
             return
 
 

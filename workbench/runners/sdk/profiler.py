@@ -18,6 +18,7 @@ from workbench.analysis.profiles.profile import Profile
 from workbench.core.findings import WARNING, Finding
 from workbench.core.platform.environment import variable
 from workbench.runners.run import Measurement
+from workbench.runners.sdk.failures import MISSING_TOOL, PROFILER_FAILED
 from workbench.runners.sdk.job import SdkJob
 
 MEASURE_VARIABLE = "WORKBENCH_MEASURE"
@@ -31,7 +32,6 @@ SLOW_AFTER_RESET = ("trn1", "inf2")
 RAMP_SECONDS = 4.0
 _RESET_VARIABLE = "NEURON_RT_RESET_CORES"
 
-_CODE = "profiler-failed"
 _SESSION = ("-s", "profile_exec_2.ntff")  # the second execution, as the first includes a warm-up
 _RAN = f"The kernel itself ran: set {MEASURE_VARIABLE}=0 to run without measuring"
 
@@ -47,7 +47,7 @@ def measure(job: SdkJob, result: Mapping[str, Any]) -> tuple[Measurement | None,
     try:
         profiler = _Profiler(job)
         for caveat in profiler.capture(result["inputs"]):
-            remarks.append(job.failure.finding(_CODE, caveat, "The time may be off"))
+            remarks.append(job.failure.finding(PROFILER_FAILED, caveat, "The time may be off"))
         compile_ns = profiler.neff.stat().st_mtime_ns - result["start_ns"]
         measured = Measurement(
             profiler.device_ns(),
@@ -56,12 +56,13 @@ def measure(job: SdkJob, result: Mapping[str, Any]) -> tuple[Measurement | None,
         )
         measured = replace(measured, profile=profiler.profile())
     except FileNotFoundError as error:
-        remarks.append(job.failure.finding("missing-tool", str(error), _RAN))
+        remarks.append(job.failure.finding(MISSING_TOOL, str(error), _RAN))
     except OSError as error:
         remarks.append(job.failure.of_program(error))
     except ProfilerError as error:
         hint = _RAN if measured is None else "The device's time is known, but not by line"
-        remarks += [job.failure.finding(_CODE, str(error), hint), *job.failure.recognised()]
+        remarks += [job.failure.finding(PROFILER_FAILED, str(error), hint)]
+        remarks += job.failure.recognised()
     job.keep |= bool(remarks)
     return measured, [replace(remark, severity=WARNING) for remark in remarks]
 
