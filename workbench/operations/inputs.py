@@ -52,6 +52,14 @@ def read_dtype(given: Any) -> np.dtype[Any]:
         raise TypeError(f"dtype must be a NumPy type or its name, not {given!r}") from None
 
 
+def read_device_float(given: Any) -> np.dtype[Any]:
+    if (dtype := read_dtype(given)) not in DEVICE_FLOATS:
+        raise TypeError(
+            f"dtype must be float32, bfloat16 or float16, which the chip has, not {dtype}"
+        )
+    return dtype
+
+
 def expect_data(settings: Settings, *operands: Any) -> None:
     if settings.computes and any(isinstance(x, Spec) for x in operands):
         raise TypeError("a Spec has no data: pass an array, or use wb.estimate")

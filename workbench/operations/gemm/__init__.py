@@ -111,9 +111,7 @@ def _read_matrices(a: Any, b: Any, dtype: Any) -> tuple[Operand, Operand, np.dty
     given = {dtype_of(a), dtype_of(b)}
     widened = {BFLOAT16 if each.itemsize == 1 else each for each in given}
     shared = _only_device_float(widened)
-    result = _only_device_float(given) if dtype is None else inputs.read_dtype(dtype)
-    if result not in DEVICE_FLOATS:
-        raise TypeError(f"dtype must be float32, bfloat16 or float16, not {result}")
+    result = _only_device_float(given) if dtype is None else inputs.read_device_float(dtype)
     return convert("a", a, shared), convert("b", b, shared), result
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.operations.inputs import (
-    DEVICE_FLOATS,
     FLOAT32,
     convert,
     is_whole,
+    read_device_float,
     read_dtype,
     read_reals,
 )
@@ -34,7 +34,7 @@ class Distribution(NamedTuple):
 
 
 def uniform(low: Any, high: Any, dtype: Any) -> Distribution:
-    low, high, dtype = _finite("low", low), _finite("high", high), _float_type(dtype)
+    low, high, dtype = _finite("low", low), _finite("high", high), read_device_float(dtype)
     _expect(low <= high, "high must not be below low")
     span = convert("high - low", np.asarray(high - low), FLOAT32)
     placing = span, low, *_representable(low, high, dtype, high_is_out=low < high)
@@ -51,7 +51,7 @@ def normal(loc: Any, scale: Any, dtype: Any) -> Distribution:
     def by_numpy(normals: np.ndarray) -> np.ndarray:
         return normals[..., 0] * np.float32(scale) + np.float32(loc)
 
-    return Distribution("normal", (scale, loc), _float_type(dtype), by_numpy)
+    return Distribution("normal", (scale, loc), read_device_float(dtype), by_numpy)
 
 
 def exponential(scale: Any, dtype: Any) -> Distribution:
@@ -60,13 +60,13 @@ def exponential(scale: Any, dtype: Any) -> Distribution:
     def by_numpy(words: np.ndarray) -> np.ndarray:
         return np.abs(np.log(reference.open_uniform(words[..., 0]), dtype=np.float64)) * scale
 
-    return Distribution("exponential", (-scale,), _float_type(dtype), by_numpy)
+    return Distribution("exponential", (-scale,), read_device_float(dtype), by_numpy)
 
 
 def bernoulli(p: Any, dtype: Any) -> Distribution:
     p, dtype = _real("p", p), read_dtype(dtype)
     _expect((p >= 0) & (p <= 1), "p must be from 0 to 1")
-    on_chip = np.dtype(np.uint8) if is_whole(dtype) else _float_type(dtype)
+    on_chip = np.dtype(np.uint8) if is_whole(dtype) else read_device_float(dtype)
     return Distribution(
         "bernoulli", (np.ceil(p * 2**24),), dtype,
         lambda words: reference.uniform(words[..., 0]).astype(np.float64) < p, on_chip=on_chip,
@@ -99,7 +99,7 @@ def integers(low: Any, high: Any, dtype: Any, endpoint: bool) -> Distribution:
 def truncated_normal(lower: Any, upper: Any, loc: Any, scale: Any, dtype: Any) -> Distribution:
     from scipy.special import erf, log_ndtr, ndtr, ndtri  # slow to import
 
-    a, b, dtype = _real("lower", lower), _real("upper", upper), _float_type(dtype)
+    a, b, dtype = _real("lower", lower), _real("upper", upper), read_device_float(dtype)
     loc, scale = _finite("loc", loc), _scale(scale)
     _expect(a < b, "lower must be below upper")
     _expect(
@@ -186,14 +186,6 @@ def _whole(name: str, given: Any) -> np.ndarray:
     if not all(isinstance(item, int | np.integer) for item in value.flat):
         raise TypeError(f"{name} must be an integer or an array of them, not {given!r}")
     return np.asarray(np.frompyfunc(int, 1, 1)(value), object)
-
-
-def _float_type(given: Any) -> np.dtype[Any]:
-    if (dtype := read_dtype(given)) not in DEVICE_FLOATS:
-        raise TypeError(
-            f"dtype must be float32, bfloat16 or float16, which the chip has, not {dtype}"
-        )
-    return dtype
 
 
 def _expect(holds: Any, message: str) -> None:
