@@ -7,7 +7,6 @@ import numpy as np
 from compare import best_seconds, report
 
 import workbench as wb
-from workbench.studies.validation.kernels.additions import vector_add
 
 import nki.isa as nisa
 import nki.language as nl
@@ -21,6 +20,18 @@ def additions_in_place(x: Any, count: int) -> None:
     nisa.dma_copy(tile, x)
     for _ in range(count - 1):
         nisa.tensor_tensor(tile, tile, tile, nl.add)
+
+
+def vector_add(a: Any, b: Any, width: int) -> Any:
+    result = nl.ndarray(a.shape, a.dtype, buffer=nl.shared_hbm)
+    for start in range(0, a.shape[1], width):
+        columns = slice(start, start + width)
+        total, left, right = (nl.ndarray((a.shape[0], width), a.dtype) for _ in range(3))
+        nisa.dma_copy(left, a[:, columns])
+        nisa.dma_copy(right, b[:, columns])
+        nisa.tensor_tensor(total, left, right, nl.add)
+        nisa.dma_copy(result[:, columns], total)
+    return result
 
 
 def estimate_on_one_tile(count: int) -> float:

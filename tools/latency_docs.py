@@ -1,6 +1,7 @@
 """Rewrite the generated parts of the latency docs: the tables and the validation plot."""
 
 import argparse
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,9 +11,9 @@ from pathlib import Path
 import workbench as wb
 from workbench.core.platform.ops import OPS, Rate
 from workbench.core.platform.targets import INSTANCES, TARGETS, Instance, Target
-from workbench.studies.validation.outside import SOURCES
-from workbench.studies.validation.outside_report import OutsideReport, validate_outside
-from workbench.studies.validation.report import Report, cells
+from workbench.studies.validation import STORED
+from workbench.studies.validation.report import Report
+from workbench.studies.validation.timings import SOURCES
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -63,18 +64,6 @@ def figures() -> str:
     return "\n\n".join(f"## {title}\n\n{body}" for title, body in sections.items())
 
 
-def validation(report: Report) -> str:
-    sources = list(dict.fromkeys(row.source for row in report.kernels + report.instructions))
-    tables = []
-    for title, rows in (("kernel", report.kernels), ("instruction", report.instructions)):
-        header, body = cells(title, rows)
-        cited = [[*c, str(sources.index(r.source) + 1)] for c, r in zip(body, rows, strict=True)]
-        tables.append(table([*header, "source"], cited))
-    summary = "\n".join(f"- {line}" for line in report.summary())
-    listed = "\n".join(f"{position}. {source}" for position, source in enumerate(sources, 1))
-    return "\n\n".join([summary, *tables, listed])
-
-
 def outside_sources() -> str:
     rows = [
         [f"`{s.repository}`", f"`{s.commit}`", s.nki_version, s.times] for s in SOURCES.values()
@@ -82,10 +71,10 @@ def outside_sources() -> str:
     return table(["kernels", "commit", "NKI", "times"], rows)
 
 
-def problems(report: OutsideReport) -> str:
+def problems(report: Report) -> str:
     rows = []
-    for name in dict.fromkeys(report.labels()):
-        own = OutsideReport.of(o for o in report.outcomes if o.point.problem == name)
+    for name in dict.fromkeys(row.problem for row in report.kernels):
+        own = Report(tuple(row for row in report.kernels if row.problem == name))
         ratios = [1 + row.error for row in own.kernels]
         cells = own.figures()
         columns = cells["timings"], cells["median error"], f"{min(ratios):.2f} to {max(ratios):.2f}"
@@ -101,21 +90,31 @@ def replace_generated(page: Path, part: str, body: str) -> None:
     )
 
 
-def write_outside(report: OutsideReport) -> None:
-    tables = table(*report.summary_cells()), problems(report)
-    replace_generated(DOCS / "validation.md", "outside", "\n\n".join(tables))
-    (DOCS / "images" / "validation.png").write_bytes(wb.plot.validation(report)._repr_png_())
+def store(report: Report) -> None:
+    if report.missing:
+        raise SystemExit("\n".join(["The stored table needs every kernel:", *report.missing]))
+    records = (
+        {
+            "total_ns": round(row.modelled_ns),
+            "range_ns": list(map(round, row.range_ns)),
+            "busy_ns": {engine: round(ns) for engine, (_, ns) in row.busy_ns.items()},
+        }
+        for row in report.kernels
+    )
+    STORED.write_text("".join(f"{json.dumps(record)}\n" for record in records))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--outside", type=Path, help="also time the checkouts in this folder")
-    folder = parser.parse_args().outside
+    parser.add_argument("--outside", type=Path, help="first time the checkouts in this folder")
+    if folder := parser.parse_args().outside:
+        store(wb.validation.validate(outside=folder))
+    report = wb.validation.validate()
+    tables = table(*report.summary_cells()), problems(report)
     replace_generated(DOCS / "hardware-figures.md", "figures", figures())
     replace_generated(DOCS / "validation.md", "sources", outside_sources())
-    replace_generated(DOCS / "validation.md", "offline", validation(wb.validation.validate()))
-    if folder:
-        write_outside(validate_outside(folder))
+    replace_generated(DOCS / "validation.md", "outside", "\n\n".join(tables))
+    (DOCS / "images" / "validation.png").write_bytes(wb.plot.validation(report)._repr_png_())
 
 
 if __name__ == "__main__":

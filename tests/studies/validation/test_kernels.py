@@ -5,7 +5,7 @@ import pytest
 import randomgen
 
 import workbench as wb
-from workbench.studies.validation.kernels import additions, mamba, matmuls, threefry
+from tests.studies.validation.kernels import additions, mamba, matmuls, threefry
 
 rng = np.random.default_rng(0)
 

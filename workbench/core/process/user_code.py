@@ -17,11 +17,7 @@ from typing import Any
 
 NKI_PACKAGES = ("nki", "neuronxcc")
 ALWAYS_LIBRARIES = sys.stdlib_module_names | {*NKI_PACKAGES, "numpy", "ml_dtypes", "torch", "jax"}
-_OWN_KERNELS = (
-    "workbench.kernels",
-    "workbench.studies.validation",
-    "workbench.studies.probes.kernels",
-)
+_OWN_KERNELS = ("workbench.kernels", "workbench.studies.probes.kernels")
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 

@@ -2,50 +2,42 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Callable
-from functools import partial
+from pathlib import Path
 
+from workbench.analysis.timing import schedule
 from workbench.core.process.files import users_path
-from workbench.studies.validation.cases import INSTRUCTIONS, KERNELS, Case
-from workbench.studies.validation.outside_report import validate_outside
 from workbench.studies.validation.report import Report, Row
+from workbench.studies.validation.timings import Published, published
+
+# The modelled side of each published timing, in their order. tools/latency_docs.py writes it.
+STORED = Path(__file__).with_name("modelled.jsonl")
 
 
-def validate(quick: bool = False, outside: str | os.PathLike[str] | None = None) -> Report:
-    """Model every published case.
+def validate(*, outside: str | os.PathLike[str] | None = None) -> Report:
+    """The model's times for other people's kernels, beside those that they measured.
 
-    With `quick`, a long kernel is extrapolated from the first turns of its outer loops, which
-    takes seconds instead of a minute. With `outside`, the cases are other people's kernels, which
-    are imported and run from their repositories' checkouts in that folder.
+    The modelled times are the stored ones. With `outside` they are worked out afresh, by importing
+    and running the kernels from their repositories' checkouts in that folder.
     """
-    if outside is not None:
-        if quick:
-            raise ValueError("quick and outside do not go together: outside kernels run as written")
-        return validate_outside(users_path(outside))
-    kernels = tuple(_row(case, quick) for case in KERNELS)
-    return Report(kernels, tuple(_row(case, quick) for case in INSTRUCTIONS), quick)
+    if outside is None:
+        stored = zip(published(), map(json.loads, STORED.read_text().splitlines()), strict=True)
+        return Report(tuple(_row(point, **times) for point, times in stored), is_stored=True)
+    folder = users_path(outside)
+    reasons = [(point, point.unavailable(folder)) for point in published()]
+    missing = tuple(dict.fromkeys(reason for _, reason in reasons if reason))
+    points = [point for point, reason in reasons if not reason]
+    if not points:
+        raise ValueError("\n".join([f"no published kernel can be run from {folder}:", *missing]))
+    timelines = ((point, schedule(point.trace(folder))) for point in points)
+    return Report(tuple(_row(p, t.total_ns, t.range_ns, t.busy_ns) for p, t in timelines), missing)
 
 
-def _row(case: Case, quick: bool) -> Row:
-    model = partial(case.model, case.target)
-    modelled_ns = (
-        _extrapolated(model, case.turns, case.sample_turns) if quick else model(*case.turns)
-    )
-    return Row(
-        case.name, case.family, case.target, case.measured_ns, modelled_ns, case.role, case.source
-    )
-
-
-def _extrapolated(model: Callable[..., float], turns: tuple[int, ...], sample: int) -> float:
-    """Each long loop from two lengths, so that the launch and the pipeline's filling count once."""
-    if not turns:
-        return model()
-
-    def with_outer(count: int) -> float:
-        return _extrapolated(partial(model, count), turns[1:], sample)
-
-    if turns[0] <= 3 * sample:
-        return with_outer(turns[0])
-    first_ns = with_outer(sample)
-    return first_ns + (with_outer(2 * sample) - first_ns) * (turns[0] - sample) / sample
+def _row(
+    point: Published, total_ns: float, range_ns: tuple[float, float], busy_ns: dict[str, float]
+) -> Row:
+    busy = {engine: (ns, busy_ns[engine]) for engine, ns in point.busy_ns.items()}
+    about = point.name, point.family, point.target, point.measured_ns, total_ns
+    low, high = range_ns
+    return Row(*about, point.role, point.source.times, point.problem, point.lnc, (low, high), busy)

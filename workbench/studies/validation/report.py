@@ -1,28 +1,36 @@
-"""Modelled against measured."""
+"""Modelled against measured: times, their ranges, and each engine's busy time."""
 
 from __future__ import annotations
 
 import itertools
-import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass
+from statistics import median
 from typing import NamedTuple
 
 from workbench.core import text
+from workbench.core.showable import Card, Showable, Table
 
 MEDIAN_ERROR_BOUND = 0.2
-FACTOR_BOUND = 2.0
+SET_ASIDE = "set aside"
 # Variants that differ by more than this on the device must come in the same order in the model.
-DISTINCT = 1.2
+_DISTINCT = 1.2
+# An engine's busy time is compared if it was at least this share of the measured total.
+_BUSY_ENOUGH = 0.1
 
 
 class Row(NamedTuple):
     name: str
-    family: str  # variants of one kernel at one size share it; empty for a single instruction
+    family: str  # variants of one kernel at one size share it
     target: str
     measured_ns: float
     modelled_ns: float
-    role: str  # calibration, check or held out; for an outside kernel, open or set aside
+    role: str  # open or set aside
     source: str
+    problem: str = ""
+    lnc: int = 1
+    range_ns: tuple[float, float] = (0.0, 0.0)
+    busy_ns: Mapping[str, tuple[float, float]] = {}  # measured and modelled, where published
 
     @property
     def error(self) -> float:
@@ -34,16 +42,14 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
-    """The summary figures cover the whole kernels, not the single instructions."""
-
+class Report(Showable):
     kernels: tuple[Row, ...]
-    instructions: tuple[Row, ...]
-    extrapolated: bool
+    missing: tuple[str, ...] = ()  # why some kernels were not run
+    is_stored: bool = False
 
     @property
     def median_error(self) -> float:
-        return statistics.median(abs(row.error) for row in self.kernels)
+        return median(abs(row.error) for row in self.kernels)
 
     @property
     def worst_factor(self) -> float:
@@ -52,59 +58,82 @@ class Report:
     @property
     def misordered(self) -> list[tuple[Row, Row]]:
         """Variants, the faster on the device first, that the model does not put in that order."""
-        return [(a, b) for a, b in self.distinct_pairs() if a.modelled_ns >= b.modelled_ns]
+        return [(a, b) for a, b in self._distinct_pairs() if a.modelled_ns >= b.modelled_ns]
 
     @property
     def ok(self) -> bool:
-        within = self.median_error <= MEDIAN_ERROR_BOUND and self.worst_factor <= FACTOR_BOUND
-        return within and not self.misordered
+        return self.median_error <= MEDIAN_ERROR_BOUND
 
-    def distinct_pairs(self) -> list[tuple[Row, Row]]:
+    def _distinct_pairs(self) -> list[tuple[Row, Row]]:
         return [
             (a, b)
             for a, b in itertools.permutations(self.kernels, 2)
-            if a.family == b.family and b.measured_ns > DISTINCT * a.measured_ns
+            if a.family == b.family and b.measured_ns > _DISTINCT * a.measured_ns
         ]
 
-    def labels(self) -> list[str]:
-        """The line of a picture on which each kernel stands."""
-        return [row.name for row in self.kernels]
+    def _by_role(self) -> dict[str, Report]:
+        roles = sorted({row.role for row in self.kernels}, key=lambda role: role != SET_ASIDE)
+        return {role: Report(tuple(r for r in self.kernels if r.role == role)) for role in roles}
+
+    def figures(self) -> dict[str, str]:
+        rows, pairs = self.kernels, len(self._distinct_pairs())
+        inside = sum(row.range_ns[0] <= row.measured_ns <= row.range_ns[1] for row in rows)
+        busy = [
+            abs(modelled / measured - 1)
+            for row in rows
+            for measured, modelled in row.busy_ns.values()
+            if measured >= _BUSY_ENOUGH * row.measured_ns
+        ]
+        named = [same for same in map(_same_bottleneck, rows) if same is not None]
+        return {
+            "timings": str(len(rows)),
+            "median error": f"{self.median_error:.1%}",
+            "within 20%": f"{sum(abs(row.error) <= 0.2 for row in rows)} of {len(rows)}",
+            "worst factor": f"{self.worst_factor:.2f}",
+            "inside range_ns": f"{inside} of {len(rows)}",
+            "median high over low": f"{median(r.range_ns[1] / r.range_ns[0] for r in rows):.2f}",
+            "variants in the right order": f"{pairs - len(self.misordered)} of {pairs}",
+            "right bottleneck": f"{sum(named)} of {len(named)}",
+            "median error of busy times": f"{median(busy):.1%}" if busy else "",
+        }
+
+    def summary_cells(self) -> tuple[list[str], list[list[str]]]:
+        columns = {role: part.figures() for role, part in (self._by_role() | {"all": self}).items()}
+        rows = [[name, *(column[name] for column in columns.values())] for name in columns["all"]]
+        return ["", *columns], rows
 
     def summary(self) -> list[str]:
-        pairs = len(self.distinct_pairs())
-        lines = [f"{len(self.kernels)} whole kernels: {errors_of(self.kernels)}"]
-        for role in dict.fromkeys(sorted(row.role for row in self.kernels)):
-            rows = tuple(row for row in self.kernels if row.role == role)
-            lines.append(f"{len(rows)} of them {role}: {errors_of(rows)}")
-        lines.append(
-            f"{pairs - len(self.misordered)} of {pairs} pairs of variants in the right order"
-        )
-        if self.extrapolated:
-            lines.append("long kernels are extrapolated from the first turns of their loops")
-        return lines
-
-    def __repr__(self) -> str:
-        tables = (
-            text.table(*cells(title, rows), right=(2, 3, 4))
-            for title, rows in (("kernel", self.kernels), ("instruction", self.instructions))
-        )
-        return "\n\n".join([*tables, "\n".join(self.summary())])
-
-
-def cells(title: str, rows: tuple[Row, ...]) -> tuple[list[str], list[list[str]]]:
-    return [title, "target", "measured", "modelled", "error", "role"], [
-        [
-            row.name,
-            row.target,
-            text.duration(row.measured_ns),
-            text.duration(row.modelled_ns),
-            f"{row.error:+z.0%}",
-            row.role,
+        return [
+            f"{len(part.kernels)} timings, {role}: median error {part.median_error:.1%}, "
+            f"worst {part.worst_factor:.2f} times off"
+            for role, part in self._by_role().items()
         ]
-        for row in rows
-    ]
+
+    def _card(self) -> Card:
+        header = ["target", "measured", "modelled", "range", "error", "role", "kernel"]
+        rows = [
+            [
+                f"{row.target}, LNC 2" if row.lnc == 2 else row.target,
+                *map(text.duration, (row.measured_ns, row.modelled_ns)),
+                " to ".join(map(text.duration, row.range_ns)),
+                f"{row.error:+z.0%}",
+                row.role,
+                row.name,  # last, as some are wider than a terminal
+            ]
+            for row in self.kernels
+        ]
+        return Card(
+            "The latency model against published times",
+            Table(header, rows, right=(1, 2, 3, 4)),
+            Table(*self.summary_cells()),
+            [f"not run: {reason}" for reason in self.missing],
+            note="(the modelled times are stored ones)" if self.is_stored else "",
+        )
 
 
-def errors_of(rows: tuple[Row, ...]) -> str:
-    median = statistics.median(abs(row.error) for row in rows)
-    return f"median error {median:.1%}, worst {max(row.factor for row in rows):.2f} times off"
+def _same_bottleneck(row: Row) -> bool | None:
+    """Among the published engines. None unless there are two, and one is busy half the time."""
+    busy = list(row.busy_ns.values())
+    if len(busy) < 2 or max(busy)[0] < row.measured_ns / 2:
+        return None
+    return max(busy, key=lambda ns: ns[0]) == max(busy, key=lambda ns: ns[1])

@@ -1,12 +1,13 @@
 import hashlib
 import sys
+from pathlib import Path
 
 import pytest
 
 import workbench as wb
 from workbench.cli import main
-from workbench.studies.validation import outside
-from workbench.studies.validation.outside import Source, digest, published
+from workbench.studies.validation import timings
+from workbench.studies.validation.timings import Source, digest, published
 
 KERNEL = """
 import nki.isa as nisa
@@ -41,8 +42,8 @@ def folder(tmp_path, monkeypatch):
         "own": Source("someone/kernels", "abc1234", "a test", "0.7", package_root="src"),
         "absent": Source("someone/absent", "def5678", "a test", "0.7"),
     }
-    monkeypatch.setattr(outside, "TABLE", tmp_path / "table.csv")
-    monkeypatch.setattr(outside, "SOURCES", sources)
+    monkeypatch.setattr(timings, "TABLE", tmp_path / "table.csv")
+    monkeypatch.setattr(timings, "SOURCES", sources)
     return tmp_path
 
 
@@ -53,7 +54,7 @@ def test_kernels_run_from_a_checkout(folder, capsys):
     figures = report.figures()
     assert figures["inside range_ns"] == figures["right bottleneck"] == "1 of 2"
     assert figures["variants in the right order"] == "1 of 1"
-    assert report.summary() == ["1 set-aside timings: median error 50.0%, worst 2.00 times off"]
+    assert report.summary()[0] == "1 timings, set aside: median error 50.0%, worst 2.00 times off"
     assert "is not a checkout of someone/absent at def5678" in repr(report)
     assert (sys.path, capsys.readouterr().out) == (path, "")
     assert "their_package" not in sys.modules
@@ -83,3 +84,19 @@ def test_a_third_of_the_kernels_are_set_aside_by_the_stated_rule():
     unstudied = aside | {"matmul", "lora", "attention_cte"}
     by_hash = sorted(unstudied, key=lambda name: hashlib.sha256(name.encode()).hexdigest())
     assert set(by_hash[: len(aside)]) == aside
+
+
+def test_without_checkouts_the_stored_table_is_printed_as_the_manual_has_it(capsys):
+    assert main(["validate"]) == 0
+    printed = capsys.readouterr().out
+    assert "stored" in printed and all(point.name in printed for point in published())
+    page = (Path(__file__).parents[3] / "docs" / "validation.md").read_text()
+    for cells in wb.validation.validate().summary_cells()[1]:
+        assert f"| {' | '.join(cells)} |" in page
+
+
+@pytest.mark.parametrize(("slower_ns", "misordered"), [(115, 0), (130, 1)])
+def test_only_variants_that_are_far_apart_on_the_device_have_an_order(slower_ns, misordered):
+    times = (100, 115), (slower_ns, 112)
+    rows = tuple(wb.validation.Row("k", "f", "trn1", *ns, "open", "") for ns in times)
+    assert len(wb.validation.Report(rows).misordered) == misordered

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from tests.studies.validation.kernels import additions, mamba, matmuls, threefry
 from workbench.analysis.timing import Timeline
 from workbench.core.values.arrays import Spec
 from workbench.runners.dispatch import estimate
-from workbench.studies.validation.kernels import additions, mamba, matmuls, threefry
 
 US, MS = 1e3, 1e6
 

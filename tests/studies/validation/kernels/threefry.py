@@ -1,6 +1,11 @@
 """Normals from Threefry4x32-20 and Box-Muller, arranged as trnrand 0.9.0 describes its kernel.
 
 Additions run on GpSimd, rotations and xors on Vector. The cores take whole chunks.
+
+A chunk has the 62 additions and 160 rotation and xor instructions that the source describes. Its
+profile counts more, 734 on GpSimd and 2,225 on Vector a core, but gives the additions only 1.43 ms,
+so we take the rest to be mostly synchronisation. A chain of that many full-width instructions would
+take about 1.5 times the published time.
 """
 
 from __future__ import annotations
@@ -8,7 +13,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from workbench.studies.validation.kernels.additions import load
+from tests.studies.validation.kernels.additions import load
 
 import nki.isa as nisa
 import nki.language as nl

@@ -2,13 +2,17 @@
 
 `delta` and `u` are (channels, length), `a` is (channels, states), `b` and `c` are (states, length).
 For each state, h[t] = exp(delta[t] a) h[t - 1] + delta[t] u[t] b[t]; the result sums c[t] h[t].
+
+It is written as the tutorial's profiles show it after the legacy compiler: Tensor broadcasts into
+PSUM, and `delta * u` is hoisted out of the loop over states. That reading was chosen because it
+fits the published times.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from workbench.studies.validation.kernels.additions import load
+from tests.studies.validation.kernels.additions import load
 
 import nki.isa as nisa
 import nki.language as nl

@@ -122,7 +122,7 @@ class Published:
             kwargs |= {"target": self.target, "lnc": self.lnc, "nki_version": source.nki_version}
             trace = run_emulated(names[entry], args, kwargs, computes=False).trace
         assert trace is not None
-        trace.compiler_flags = ("--disable-dge",) * source.dge_disabled
+        trace.compiler_flags = ("--disable-dge",) if source.dge_disabled else ()
         return trace
 
 

@@ -1,1 +1,0 @@
-"""Kernels that do the work of those whose times were published."""
