@@ -7,7 +7,6 @@ import pytest
 import workbench as wb
 from tests.small_kernels import count_up, double, gather, ramp
 
-import nki.isa as nisa
 import nki.language as nl
 
 
@@ -112,20 +111,6 @@ def test_a_python_error_shows_at_its_line():
     assert "AssertionError" in stepper._repr_mimebundle_()[0]["text/plain"]
     marked = [line for line in stepper.card.value.split("<div") if "&gt; " in line]
     assert "assert x.shape[1] == 5" in marked[-1]
-
-
-def test_a_kernel_that_changes_is_not_shown_with_other_values():
-    amount = [1.0]
-
-    def kernel(x):
-        tile = nl.ndarray(x.shape, x.dtype, buffer=nl.sbuf)
-        for _ in range(40):
-            nisa.memset(tile, amount[0])
-
-    stepper = wb.step(kernel, ramp(512), max_recorded_bytes=2**17)
-    amount[0] = 2.0
-    stepper.position = 39
-    assert "call wb.step again" in stepper.text.value
 
 
 def test_it_steps_through_a_built_in_operation():

@@ -126,18 +126,6 @@ def test_a_kernel_in_place_is_traced_on_its_old_values_and_writes_once(capsys):
     assert capsys.readouterr().out == "running\n"
 
 
-def test_finite_outputs_cost_no_second_run_and_a_second_that_fails_is_reported():
-    inputs = [np.zeros_like(HUNDREDS), HUNDREDS]
-
-    def kernel(x):
-        inputs.pop(0)
-        return naive_softmax(x)
-
-    assert found(kernel, inputs[0]) == [] and len(inputs) == 1
-    ((_, message),) = found(kernel, inputs[0])
-    assert "origin is not known: the kernel raised IndexError" in message
-
-
 def test_threads_leave_standard_output_as_it_was():
     before = sys.stdout
     with ThreadPoolExecutor(3) as pool:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 
 _OPERATIONS: dict[Function, Callable[..., Run]] = {}  # the body of each built-in
+LAUNCH_OPTIONS = ("runner", "target", "lnc", "nki_version")
 
 
 class Runner(NamedTuple):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from workbench.analysis.checks import check
@@ -15,7 +14,6 @@ from workbench.core.platform.environment import variable
 from workbench.core.trace import Trace
 from workbench.emulator.frontends.table import front_end_for
 from workbench.emulator.machine.cores.objects import NKIObject
-from workbench.emulator.machine.cores.options import Observer, Options
 from workbench.emulator.machine.execution import execute, new_trace
 from workbench.emulator.machine.memory.tensor import Tensor
 from workbench.runners.launch_log import is_heard, log_launch
@@ -28,30 +26,21 @@ def emulate(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings
 ) -> Run:
     """Without `settings.computes`, the checks wait until the timeline is asked for its findings."""
-    observer = settings.observer
-    options = Options(
-        settings.target, settings.lnc, settings.nki_version, settings.computes, observer
-    )
-    trace = new_trace(function, options)
+    trace = new_trace(function, settings)
     if settings.computes:
         _warn_of_imprecise_mode(trace)
-    if observer is not None:
-        observer.begin(trace)
+    if settings.on_trace is not None:
+        settings.on_trace(trace, (args, kwargs))
     passed = [v for v in (*args, *kwargs.values()) if callable(v) or isinstance(v, NKIObject)]
     find = functools.partial(check, trace, function, passed)
 
-    def again(watcher: Observer) -> Run:
-        return emulate(function, args, kwargs, replace(settings, observer=watcher))
-
     def on_results(results: list[Tensor]) -> None:
-        if observer is not None:
-            observer.end(results)
         if settings.computes:
-            trace.notes += non_finite_findings(trace, results, again)
+            trace.notes += non_finite_findings(trace, results, (args, kwargs))
 
     try:
         front_end = front_end_for(settings.nki_version)
-        output = execute(function, args, kwargs, options, trace, front_end, on_results)
+        output = execute(function, args, kwargs, settings, trace, front_end, on_results)
     except KernelError as error:
         # A trace that ran into a limit is huge, and checking it would only delay the message.
         if error.findings[0].code != "emulator-limit":

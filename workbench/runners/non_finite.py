@@ -1,7 +1,7 @@
 """Finds the instructions that made the NaNs and infinities in a kernel's outputs.
 
-A run keeps no values, so a kernel with such outputs is run again to see where they were. A run
-whose outputs are finite costs one look at them.
+A run keeps no values, so the trace of one with such outputs is replayed to see where they were.
+A run whose outputs are finite costs one look at them.
 """
 
 from __future__ import annotations
@@ -21,14 +21,12 @@ from workbench.core.trace import Instruction, Region, Trace
 from workbench.core.values import dtypes
 from workbench.core.values.comparing import index_of_largest
 from workbench.emulator.machine.calls.watching import (
-    Launch,
     Operand,
     Sampler,
     Watcher,
-    same_program,
-    watch,
 )
 from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.machine.replay import Inputs, replay
 from workbench.emulator.numerics.casts import to_float32
 
 NON_FINITE = Rule(
@@ -99,8 +97,7 @@ class NonFinite(Watcher):
         found: list[Origin] = []
         sums: dict[str, Origin] = {}  # by engine: overflows, unless an earlier part was not finite
         masked = given_too
-        own = [(r._replace(buffer=self.trace.buffers[r.buffer.id]), mask) for r, mask in seeds]
-        for link in Wanted(self.trace, own).walk():
+        for link in Wanted(self.trace, seeds).walk():
             instruction = self.trace[link.position]
             given = [self._of(operand_of(source), source.mask) for source in link.sources]
             for source, masks in zip(link.sources, given, strict=True):
@@ -157,22 +154,8 @@ def _origin_in(
     return None
 
 
-class Unrepeatable(RuntimeError):
-    """A kernel cannot be traced, as it did not run the same way again."""
-
-
-def repeat(launch: Launch, watcher: Watcher, trace: Trace) -> None:
-    cure = "To be traced, its Python must depend only on its arguments"
-    try:
-        watch(launch, watcher)
-    except Exception as error:
-        raise Unrepeatable(f"the kernel raised {error!r} when it ran again. {cure}") from error
-    if not same_program(watcher.trace, trace):
-        raise Unrepeatable(f"the kernel did something else when it ran again. {cure}")
-
-
-def findings_at(origins: Sequence[Origin], trace: Trace, launch: Launch) -> list[Finding]:
-    """Runs the kernel once more, for the operands of those elements."""
+def findings_at(origins: Sequence[Origin], trace: Trace, inputs: Inputs) -> list[Finding]:
+    """Replays the trace once more, for the operands of those elements."""
     chosen: dict[Origin, dict[Operand, np.ndarray]] = {}
     for origin in origins:
         region = trace[origin.position].writes[origin.number]
@@ -183,7 +166,7 @@ def findings_at(origins: Sequence[Origin], trace: Trace, launch: Launch) -> list
             chosen[origin][operand_of(source)] = np.flatnonzero(source.mask)
     sampler = Sampler({name: at for places in chosen.values() for name, at in places.items()})
     if origins:
-        repeat(launch, sampler, trace)
+        replay(trace, inputs, sampler)
     return [
         finding
         for origin, places in chosen.items()
@@ -214,7 +197,7 @@ def _finding(
     origin: Origin, trace: Trace, made: np.ndarray, *operands: np.ndarray
 ) -> tuple[Finding, ...]:
     instruction = trace[origin.position]
-    operators = (*instruction.attrs.get("ops", ()), instruction.op)
+    operators = (*instruction.operators, instruction.op)
     cure = next((_CURES[name] for name in operators if name in _CURES), None)
     dtype = instruction.writes[origin.number].dtype
     problem = (
@@ -228,20 +211,15 @@ def _finding(
     )
 
 
-def non_finite_findings(trace: Trace, results: Sequence[Tensor], launch: Launch) -> list[Finding]:
-    """`launch` must find the kernel's arguments as they were before this run."""
+def non_finite_findings(trace: Trace, results: Sequence[Tensor], inputs: Inputs) -> list[Finding]:
+    """`inputs` are the kernel's arguments as they were before this run."""
     floats = (tensor for tensor in results if tensor.dtype in dtypes.FLOATS)
     seeds = [(t._region, ~np.isfinite(t._elements())) for t in floats if not _is_finite(t)]
-    # Elements that nothing wrote hold NaN too, and need no second run.
+    # Elements that nothing wrote hold NaN too, and need no replay.
     if not seeds or all(only_moves(trace[link.position]) for link in Wanted(trace, seeds).walk()):
         return []
-    try:
-        repeat(launch, seen := NonFinite(), trace)
-        return findings_at(seen.origins(seeds), trace, launch)
-    except Unrepeatable as error:
-        store = trace[next(Wanted(trace, seeds).walk()).position]
-        problem = f"this stores a NaN or an infinity, whose origin is not known: {error}"
-        return list(NON_FINITE.broken(trace, problem, store.stack, cure=""))
+    replay(trace, inputs, seen := NonFinite())
+    return findings_at(seen.origins(seeds), trace, inputs)
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -1,30 +1,13 @@
-"""Everything that decides how one launch is run."""
+"""A launch's settings, with the environment's defaults."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from dataclasses import dataclass
 
 from workbench.core.arguments import integer, one_of
 from workbench.core.platform.environment import default_lnc, default_target
 from workbench.core.platform.installed_sdk import default_nki_version
 from workbench.core.platform.nki_versions import ALL_VERSIONS
+from workbench.core.platform.settings import Settings
 from workbench.core.platform.targets import Target, find_target
-from workbench.emulator.machine.cores.options import Observer
-
-
-@dataclass(frozen=True)
-class Settings:
-    runner: str  # never "auto"
-    target: Target
-    lnc: int
-    nki_version: str
-    automatic: bool = False  # whether the runner was chosen for the user
-    computes: bool = True  # False has the emulator record the trace from shapes alone
-    observer: Observer | None = None
-    on_launch: Callable[..., None] | None = None  # sees the function and arguments of each kernel
-    precheck: bool = True  # whether the emulator runs before the SDK does
-    measure: bool = True  # whether a run on a device is timed
 
 
 def emulator_settings(

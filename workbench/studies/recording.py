@@ -1,7 +1,6 @@
 """The values that a run's instructions read and wrote, in bounded memory.
 
-Only a window of instructions is kept. The emulator is deterministic, so the values outside it
-come from running the kernel again.
+Only a window of instructions is kept. The values outside it come from another replay.
 """
 
 from __future__ import annotations
@@ -10,7 +9,7 @@ import contextlib
 import traceback
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,16 +21,15 @@ from workbench.emulator.machine.calls.watching import (
     Finished,
     Operand,
     Watcher,
-    outline,
-    same_program,
-    watch,
 )
+from workbench.emulator.machine.replay import Inputs, replay
 from workbench.runners.dispatch import run_emulated
 from workbench.runners.non_finite import NonFinite
 from workbench.runners.run import Run
 
-_CHANGED = "the kernel has changed since it was recorded: call wb.step again"
 _STEPS_BACK = 256
+W = TypeVar("W", bound=Watcher)
+
 _BYTES_PER_TILE = 512  # Python's own objects, which outweigh the values of a tiny tile
 
 
@@ -67,12 +65,11 @@ def _matrix(values: np.ndarray, limit: int) -> np.ndarray:
 class _Window(Watcher):
     """Keeps a quarter of `limit` for steps before `focus`, one for it, and half after."""
 
-    def __init__(self, focus: int, limit: int, stops_the_run: bool) -> None:
+    def __init__(self, focus: int, limit: int) -> None:
         self._seen: dict[int, Values] = {}  # of instructions that have not finished
         self.kept: dict[int, Values] = {}
         self._focus = focus
         self._quarter = limit // 4
-        self._stops_the_run = stops_the_run
         self._bytes_before = self._bytes_after = 0
         self._full = False
 
@@ -84,10 +81,6 @@ class _Window(Watcher):
         share = self._quarter // (len(instruction.reads + instruction.writes) + 1) - _BYTES_PER_TILE
         seen = self._seen.setdefault(operand.position, Values([], []))
         getattr(seen, operand.role).append(_matrix(values, share).copy())
-
-    def end(self, results: list[Any]) -> None:
-        if self._stops_the_run:
-            raise Finished
 
     def done(self, position: int) -> None:
         values = self.kept[position] = self._seen.pop(position, Values([], []))
@@ -101,7 +94,7 @@ class _Window(Watcher):
                 self._bytes_after -= self.kept.pop(position).nbytes
                 self._full = True
         # An instruction that waits for another core is recorded after later ones.
-        if self._full and self._stops_the_run and self._focus in self.kept:
+        if self._full and self._focus in self.kept:
             raise Finished
 
 
@@ -121,24 +114,23 @@ class Recording:
     def __init__(
         self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], focus: int, limit: int
     ) -> None:
-        self._kernel = kernel
-        self._arguments = copy_arrays((tuple(args), dict(kwargs)))
-        self._limit = limit
-        self._window = _Window(focus, limit, stops_the_run=False)
+        self._limit, self.trace = limit, Trace("", "", 0, "")
         self.run: Run | None = None
         self.failure: Finding | None = None
         try:
-            self.run = self._launch(self._window)
+            args, kwargs = copy_arrays((tuple(args), dict(kwargs)))
+            self.run = run_emulated(kernel, args, kwargs, on_trace=self._begin)
             self.findings: list[Finding] = self.run.findings
         except Exception as error:
-            if not self._window.trace:
+            if not self.trace:
                 raise
-            self.failure, *self.findings = _as_findings(error, self._window.trace)
-        if not self._window.trace:
+            self.failure, *self.findings = _as_findings(error, self.trace)
+        if not self.trace:
             raise ValueError("this call issues no instruction, so there is nothing to step through")
-        self.trace: Trace = self._window.trace
-        settings = {name: getattr(self.trace, name) for name in ("target", "lnc", "nki_version")}
-        self._arguments[1].update(settings)
+        self._window = self._replayed(_Window(min(focus, len(self.trace) - 1), limit))
+
+    def _begin(self, trace: Trace, inputs: Inputs) -> None:
+        self.trace, self._inputs = trace, copy_arrays(inputs)
 
     @property
     def nbytes(self) -> int:
@@ -147,7 +139,7 @@ class Recording:
     def values(self, position: int) -> Values:
         """Empty for an instruction that did not finish."""
         if position not in self._window.kept:
-            self._replay(position)
+            self._window = self._replayed(_Window(position, self._limit))
         return self._window.kept.setdefault(position, Values([], []))
 
     def writer(
@@ -173,28 +165,10 @@ class Recording:
 
     @cached_property
     def _non_finite(self) -> NonFinite:
-        seen = NonFinite()
-        self._again(seen)
-        if not same_program(seen.trace, self.trace):
-            raise RuntimeError(_CHANGED)
-        return seen
+        return self._replayed(NonFinite())
 
-    def _again(self, watcher: Watcher) -> None:
-        # What the kernel raises has been shown once. A new failure shows as a change.
-        with contextlib.suppress(Exception):
-            watch(self._launch, watcher)
-
-    def _launch(self, watcher: Watcher) -> Run:
-        args, kwargs = copy_arrays(self._arguments)
-        return run_emulated(self._kernel, args, kwargs, observer=watcher)
-
-    def _replay(self, position: int) -> None:
-        window = self._window = _Window(position, self._limit, stops_the_run=True)
-        self._again(window)
-        again, window.trace = window.trace, self.trace
-        if len(again) <= position or any(
-            kept >= len(self.trace) or outline(again[kept]) != outline(self.trace[kept])
-            for kept in window.kept
-        ):
-            window.kept.clear()
-            raise RuntimeError(_CHANGED)
+    def _replayed(self, watcher: W) -> W:
+        # A run that failed ends in the same fault, or with its cores waiting for each other.
+        with contextlib.suppress(KernelError) if self.failure else contextlib.nullcontext():
+            replay(self.trace, self._inputs, watcher)
+        return watcher

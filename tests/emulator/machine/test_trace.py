@@ -9,11 +9,11 @@ import pytest
 
 import workbench as wb
 from workbench.core.platform.ops import OPS
+from workbench.core.platform.settings import Settings
 from workbench.core.platform.targets import TARGETS
 from workbench.core.trace import TENSOR
 from workbench.emulator.frontends.nki.front_end import NkiFrontEnd
 from workbench.emulator.machine.calls.call import Call
-from workbench.emulator.machine.cores.options import Options
 from workbench.emulator.machine.execution import execute, new_trace
 from workbench.kernels.rng.multiply import mulhilo32
 
@@ -28,7 +28,7 @@ def text_of(stack):
     return [linecache.getline(file, line).strip() for file, line in stack]
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op != "scalar_load"])  # it passes its own dst
+@pytest.mark.parametrize("op", [op for op in OPS if op not in ("scalar_load", "scalar_alu")])
 def test_every_parameter_of_every_instruction_reaches_the_trace(op):
     """The instruction's own rules would refuse numbers for tiles, so `issue` is called for it."""
     function = getattr(nisa, op, None) or getattr(ncc, op)
@@ -52,7 +52,7 @@ def test_every_parameter_of_every_instruction_reaches_the_trace(op):
                     values = list(given.items())
                     function(*[v for _, v in values[:by_position]], **dict(values[by_position:]))
 
-    options = Options(TARGETS["trn3"], 1, "0.7")
+    options = Settings("emulator", TARGETS["trn3"], 1, "0.7")
     trace = new_trace(kernel, options)
     execute(kernel, (), {}, options, trace, NkiFrontEnd())
     assert [instruction.attrs for instruction in trace] == [given, given]

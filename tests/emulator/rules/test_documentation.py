@@ -65,7 +65,7 @@ def test_every_rule_holds_somewhere():
         assert any(rule.severity(*place) for place in places), rule.fault
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [op for op in OPS if op != "scalar_alu"])  # operators issue it
 def test_each_instruction_documents_its_cost(op):
     assert "\nCost:\n    " in getattr(nisa if op in nisa.__all__ else ncc, op).__doc__
 

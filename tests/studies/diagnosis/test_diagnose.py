@@ -176,9 +176,6 @@ def test_a_card_diagnoses_only_a_small_wrong_run(monkeypatch):
 
 
 def test_mistakes_are_named():
-    factors = iter(range(3, 99))
-    with pytest.raises(RuntimeError, match="something else when it ran again"):
-        wb.diagnose(lambda x: stored(nl.multiply(nl.load(x), next(factors))), X, reference=X)
     with pytest.raises(TypeError, match="built-in"):
         wb.diagnose(wb.random.bits, 4, seed=0, reference=np.zeros(4))
     with pytest.raises(TypeError, match="reference must be"):

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import linecache
+import operator
+import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,9 +14,10 @@ from workbench.core.platform import capabilities
 from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.machine.calls.call import Call
+from workbench.emulator.machine.cores.device_loops import OpenBody, WhileLoop
 from workbench.emulator.machine.cores.faults import OPERAND, UNDEFINED
-from workbench.emulator.machine.cores.registers import NkiScalar, VirtualRegister
-from workbench.emulator.machine.cores.running import stop
+from workbench.emulator.machine.cores.registers import Register
+from workbench.emulator.machine.cores.running import current_core, report, stop, user_stack
 from workbench.emulator.machine.memory.tensor import Tensor
 from workbench.emulator.rules.operands import DMA_REACH
 from workbench.emulator.rules.placement import COMPUTE_AT_RUN_TIME_OFFSET
@@ -43,15 +48,105 @@ STORE_ON_CHIP = Rule(
     "Store it to a tensor in HBM, and load that with nisa.dma_copy",
 )
 
+REGISTER_IN_PYTHON = Rule(
+    "register-in-python",
+    "wont-compile",
+    "Python computes with a register, such as a device loop's index",
+    "Give the loop a step and use its index as a scalar_offset, or store the register to a tile "
+    "with nisa.register_store, on trn1 by way of HBM, and compute there",
+)
+PARSER_ONLY = Rule(
+    "parser-only-loop",
+    "wont-compile",
+    "The kernel has nl.dynamic_range or `while register:`, without NKI_COMPILER_FRONTEND=custom",
+    "Use nl.fori_loop or nl.while_loop",
+)
+
+
+def require_parser(what: str, instead: str) -> None:
+    if not capabilities.uses_parser(current_core().options.nki_version):
+        cure = f"Use {instead}, or set NKI_COMPILER_FRONTEND=custom"
+        report(PARSER_ONLY, f"{what} does not compile from NKI 0.7", cure)
+
+
+_NO_VALUE_YET = "a register has no value until the device runs, so Python cannot compute with it"
+_WHILE_STATEMENT = re.compile(r"\s*while\b")
 _ELEMENT = Tile(DMA_REACH, placed=False)
 _INT32_ELEMENT = Tile(DMA_REACH, (dtypes.int32,), placed=False)
 
 
+def _arithmetic(apply: Callable[[int, int], int], reverse: bool = False) -> Callable[..., Any]:
+    def method(self: VirtualRegister, other: Any) -> Any:
+        if not isinstance(other, Register | int | np.integer):
+            return NotImplemented
+        if not isinstance(self, NkiScalar):
+            report(REGISTER_IN_PYTHON, _NO_VALUE_YET)
+        result = NkiScalar()
+        _scalar_alu(result, *((other, self) if reverse else (self, other)), apply)
+        return result
+
+    return method
+
+
+class VirtualRegister(Register):
+    """A run-time integer."""
+
+    def __bool__(self) -> bool:
+        """`while register:` shows itself only as two tests of a register at one line."""
+        require_parser("a register as a Python condition", "nl.while_loop")
+        body, stack = current_core().open_body, user_stack()
+        if not _WHILE_STATEMENT.match(linecache.getline(*stack[0])):
+            return bool(self.known(bool))
+        if body is None or body.loop.stack != stack:
+            OpenBody(WhileLoop("while", self, Register(), self))
+            return True
+        body.loop.later = self
+        body.close()
+        return False
+
+    def __index__(self) -> int:
+        if (value := self.read()) is None:
+            stop(REGISTER_IN_PYTHON, _NO_VALUE_YET)
+        report(REGISTER_IN_PYTHON, _NO_VALUE_YET)
+        return value
+
+    __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
+    __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, True)
+    __mod__, __rmod__ = _arithmetic(operator.mod), _arithmetic(operator.mod, True)
+    __floordiv__ = _arithmetic(operator.floordiv)
+    __rfloordiv__ = _arithmetic(operator.floordiv, True)
+    __lt__, __le__ = _arithmetic(operator.lt), _arithmetic(operator.le)
+    __gt__, __ge__ = _arithmetic(operator.gt), _arithmetic(operator.ge)
+    __ne__ = _arithmetic(operator.ne)
+    __eq__ = _arithmetic(operator.eq)
+    __hash__ = object.__hash__
+
+
+class NkiScalar(VirtualRegister):
+    """An int32 on the device. Arithmetic and comparisons on it give another."""
+
+    dtype = "int32"
+
+    def __bool__(self) -> bool:
+        return self.__index__() != 0
+
+
+def _on_scalars(call: Call, dst: NkiScalar, data1: Any, data2: Any, op: Any) -> None:
+    a, b = (call.use(x) if isinstance(x, Register) else int(x) for x in (data1, data2))
+    dst.frozen = True
+    call.issue("sync", (), (), None)
+    if b == 0 and op in (operator.floordiv, operator.mod):
+        call.stop(OPERAND, "a device scalar is divided by 0")
+    _assign(call, dst, None if a is None or b is None else (op(a, b) + 2**31) % 2**32 - 2**31)
+
+
+_scalar_alu: Callable[..., Any] = takes(op="scalar_alu")(_on_scalars)
+
+
 def register_alloc(x: int | None = None) -> VirtualRegister:
     """A new register, which holds `x` if that is given."""
-    register = VirtualRegister(None if x is None else _constant("register_alloc", x))
-    register.written = x is not None
-    return register
+    return VirtualRegister(None if x is None else _constant("register_alloc", x))
 
 
 @takes(READ_ONLY)
@@ -134,7 +229,7 @@ def _bits(values: np.ndarray) -> np.ndarray:
 
 
 def _assign(call: Call, register: VirtualRegister, value: int | None) -> None:
-    register.value, register.written, register.after = value, True, (call._position,)
+    register.assign(value, (call._position,))
 
 
 def _load(call: Call, dst: VirtualRegister, src: Tensor) -> None:

@@ -163,4 +163,7 @@ def _exchange(
             f"core {core.index} waits for core {peers[1]}, which sends to core {receiver} instead",
         )
     expect_alike(call, dst, **{"the other core's src": tile})
-    return casts.convert(call, values, tile.dtype, dst.dtype) if computes else None
+    # The launch may have gone on without values while this core waited.
+    return (
+        casts.convert(call, values, tile.dtype, dst.dtype) if computes and core.computes else None
+    )

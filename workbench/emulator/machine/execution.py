@@ -1,37 +1,40 @@
-"""Runs one kernel on the emulated cores."""
+"""Runs a kernel's Python on the emulated cores, once."""
 
 from __future__ import annotations
 
 import inspect
 import linecache
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from types import TracebackType
 from typing import Any
 
 from workbench.core.findings import KernelError
 from workbench.core.platform.environment import compiler_flags
+from workbench.core.platform.settings import Settings
 from workbench.core.process.frames import AUTHOR_OF, OUR_HOST
 from workbench.core.process.temporary_settings import old_objects_unscanned
 from workbench.core.process.user_code import kernel_name, place_of
 from workbench.core.trace import Trace
-from workbench.core.values.arrays import PerRank
 from workbench.core.values.gradients import refuse_gradients
+from workbench.core.values.nested import leaves, map_leaves
 from workbench.core.values.write_back import Written, write_back
+from workbench.emulator.machine.calls.recorded_operands import kept
+from workbench.emulator.machine.cores.faults import NOT_EMULATED
 from workbench.emulator.machine.cores.front_end import FrontEnd
-from workbench.emulator.machine.cores.options import Options
 from workbench.emulator.machine.cores.running import Core, Machine
-from workbench.emulator.machine.host_values import HostValues
 from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.machine.replay import Inputs, Pass, Program
 from workbench.emulator.machine.watchdog import watched
 
 
-def new_trace(function: Callable[..., Any], options: Options) -> Trace:
+def new_trace(function: Callable[..., Any], settings: Settings) -> Trace:
     file, line = place_of(function)
     return Trace(
         kernel=kernel_name(function),
-        target=options.target.name,
-        lnc=options.lnc,
-        nki_version=options.nki_version,
+        target=settings.target.name,
+        lnc=settings.lnc,
+        nki_version=settings.nki_version,
         file=file,
         line=line,
         compiler_flags=compiler_flags(),
@@ -43,7 +46,7 @@ def execute(
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    options: Options,
+    settings: Settings,
     trace: Trace,
     front_end: FrontEnd,
     on_results: Callable[[list[Tensor]], None] | None = None,
@@ -54,42 +57,53 @@ def execute(
     caller's arrays still hold their old values.
     """
     names = _positional_names(function, args, kwargs)
-    counts = {len(value) for value in (*args, *kwargs.values()) if isinstance(value, PerRank)}
-    if len(counts) > 1 or 0 in counts:
-        raise ValueError(f"PerRank arguments need one length of at least 1, not {sorted(counts)}")
-    trace.ranks = max(counts, default=1)
-    machine = Machine(options, trace, front_end)
-    hosts = [HostValues(machine.core(rank, 0)) for rank in range(trace.ranks)]
+    program = trace.program = Program(settings, front_end, names)
+    first = last = Pass(program, trace, (args, kwargs))
 
-    def program(core: Core) -> Any:
-        host = hosts[core.rank]
-        own_args = [host.to_device(value, name) for name, value in zip(names, args, strict=True)]
-        own_kwargs = {name: host.to_device(value, name) for name, value in kwargs.items()}
+    def call(core: Core, own_args: list[Any], own_kwargs: dict[str, Any]) -> Any:
+        program.inputs[core.rank] = [t._region.buffer for t, _ in first.hosts[core.rank].inputs]
+        core.steps = program.steps[core.rank, core.index]
+        result = front_end.call(function, own_args, own_kwargs)
+        if core.open_body is not None:
+            problem = "a device loop is left by `break` or `return`, which the device cannot do"
+            raise NOT_EMULATED.fatal(problem, core.open_body.loop.stack)
         if core.index == 0:
-            host.share_memory()
-        return front_end.call(function, own_args, own_kwargs)
+            returned = [leaf for _, leaf in leaves(result) if isinstance(leaf, Tensor)]
+            program.results[core.rank] = kept(returned, core)
+        return result
 
     try:
-        results = watched(machine, lambda: machine.run(program))
-        outputs = [host.to_host(results[rank * options.lnc]) for rank, host in enumerate(hosts)]
-        if on_results is not None:
-            returned = [tensor for host in hosts for tensor in host.returned]
-            on_results(returned + [tensor for host in hosts for _, tensor in host.written()])
-        # Done last, so that a kernel which fails leaves its inputs as they were.
+        results = watched(first.machine, lambda: first.run(call))
+        if first.machine.undecided or first.machine.computes != settings.computes:
+            last, results = _finished_by_replay(first, results, (args, kwargs))
+        hosts = last.hosts
+        outputs = [host.to_host(result) for host, result in zip(hosts, results, strict=True)]
         written = [pair for host in hosts for pair in host.written()]
+        if on_results is not None:
+            on_results([*(t for host in hosts for t in host.returned), *(t for _, t in written)])
+        # Done last, so that a kernel which fails leaves its inputs as they were.
         write_back([Written(tensor.name, given, tensor._elements()) for given, tensor in written])
-        refuse_gradients(trace.kernel, (args, kwargs), (outputs, [pair[0] for pair in written]))
+        refuse_gradients(trace.kernel, (args, kwargs), (outputs, [given for given, _ in written]))
     except Exception as error:
         error.__traceback__ = _users_frames(error)
         raise
     finally:
-        _keep_sources(machine)
-        # These refer back to the machine; clearing them frees the tensors without the collector.
-        machine.shared.clear()
-        machine.meetings.clear()
-        for core in machine.cores:
-            core.state.clear()
-    return outputs if counts else outputs[0]
+        _keep_sources(first.machine)
+    return outputs if first.has_ranks else outputs[0]
+
+
+def _finished_by_replay(first: Pass, results: list[Any], inputs: Inputs) -> tuple[Pass, list[Any]]:
+    """For a first pass that went on without values: the trace is made again, with them."""
+    trace = first.machine.trace
+    trace.instructions, trace.buffers, trace.loops = [], [], []
+    again = Pass(trace.program, trace, inputs)
+    try:
+        tensors = chain.from_iterable(again.perform(first.machine.undecided))
+    finally:
+        # What the first pass noted of a step that it only recorded, the step has noted again.
+        on_steps = {note for instruction in trace for note in instruction.notes}
+        trace.notes = [note for note in dict.fromkeys(trace.notes) if note not in on_steps]
+    return again, map_leaves(lambda v, _: next(tensors) if isinstance(v, Tensor) else v, results)
 
 
 def _users_frames(error: Exception) -> TracebackType | None:

@@ -34,6 +34,7 @@ class HostValues:
         self._dense: dict[tuple[int, int], tuple[np.ndarray, Tensor]] = {}  # by span of memory
         self._specs: dict[str, Tensor] = {}
         self._in_torch = False
+        self.inputs: list[tuple[Tensor, np.ndarray | None]] = []  # each buffer, and its values
         self.returned: list[Tensor] = []
 
     def to_device(self, value: Any, name: str) -> Any:
@@ -64,10 +65,11 @@ class HostValues:
         dtype, shape = self._dtype(value.dtype, name), value.shape or (1,)
         contents = None if isinstance(value, Spec) else value
         storage = allocate(self._core, shape, dtype, "shared_hbm", name, None, "input", contents)
-        return tensor_over(storage, dtype)
+        self.inputs.append((tensor_over(storage, dtype), contents))
+        return self.inputs[-1][0]
 
     def _spec_tensor(self, spec: Spec, name: str) -> Tensor:
-        if self._core.computes:
+        if self._core.options.computes:
             raise TypeError(f"{name} is a Spec, which has no data: pass an array, or use estimate")
         if name not in self._specs:
             self._specs[name] = self._new_input(spec, name)
@@ -110,7 +112,7 @@ class HostValues:
         self._check_output(value)
         self.returned.append(value)
         self._core.machine.trace.outputs.append(value._region)
-        if not self._core.computes:
+        if not self._core.machine.computes:
             return Spec(value.shape, value.dtype)
         elements = np.require(value._elements(), requirements="C")
         array = elements != 0 if value.dtype is dtypes.bool_ else elements
@@ -125,5 +127,5 @@ class HostValues:
 
     def written(self) -> list[tuple[Any, Tensor]]:
         """Each argument that the kernel stored to, with its tensor."""
-        inputs = self._inputs.values() if self._core.computes else ()
+        inputs = self._inputs.values() if self._core.machine.computes else ()
         return [(given, tensor) for given, _, tensor in inputs if tensor._storage.written]

@@ -19,7 +19,7 @@ from workbench.core.platform.ops import OPS
 from workbench.core.trace import Region
 from workbench.core.values import dtypes
 from workbench.emulator.machine.calls.call import Call
-from workbench.emulator.machine.calls.watching import Finished, Operand, Sampler, WatchedCall
+from workbench.emulator.machine.calls.watching import Operand, Sampler, WatchedCall
 from workbench.emulator.machine.cores.running import Core
 from workbench.emulator.machine.memory.storage import Storage
 from workbench.emulator.machine.memory.tensor import Tensor
@@ -70,13 +70,14 @@ class _ShadowCall(WatchedCall):
 
     def prepare(self, reads: tuple[Tensor, ...], writes: tuple[Tensor, ...]) -> None:
         instruction = self.instruction
-        operators = instruction.attrs.get("ops", ())
         self._unstored = writes
         self._shadowed = (
             bool(writes)
             and OPS[self.op].kind != "register"
             and not any(tensor.dtype.is_packed for tensor in reads + writes)
-            and not any(name in OPERATORS and OPERATORS[name].bitvec for name in operators)
+            and not any(
+                name in OPERATORS and OPERATORS[name].bitvec for name in instruction.operators
+            )
         )
         rounds = (instruction.file, instruction.line) in self.watcher.rounding_lines
         EXACT.set(self._shadowed and not rounds and not self._rounds_on_purpose(reads))
@@ -149,12 +150,11 @@ class Shadow(Sampler):
     def new_call(self, op: str, core: Core, attrs: dict[str, Any]) -> Call:
         return _ShadowCall(self, op, core, attrs)
 
-    def end(self, results: list[Tensor]) -> None:
-        for tensor in results:
+    def end(self, results: list[tuple[Region, Tensor]]) -> None:
+        for region, tensor in results:
             values = tensor._elements()
             if _has_shadow(tensor):
                 exact, bits = (twin._elements() for twin in _twins(tensor))
                 values = _merged(values, exact, bits)
             values = values != 0 if tensor.dtype is dtypes.bool_ else values
-            self.results.append((tensor._region, values))
-        raise Finished
+            self.results.append((region, values))

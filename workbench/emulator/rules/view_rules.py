@@ -13,7 +13,7 @@ from workbench.core.values.dtypes import DType
 from workbench.emulator.machine.cores.availability import require
 from workbench.emulator.machine.cores.faults import OUT_OF_BOUNDS
 from workbench.emulator.machine.cores.objects import DynamicSlice
-from workbench.emulator.machine.cores.registers import VirtualRegister
+from workbench.emulator.machine.cores.registers import Register
 from workbench.emulator.machine.cores.running import report, stop, user_stack
 from workbench.emulator.machine.memory.layout import Layout, LayoutError, rescale
 from workbench.emulator.machine.memory.tensor import Tensor
@@ -183,7 +183,7 @@ def check_index(tensor: Tensor, kind: str, index: Any, dim: int = 0) -> None:
     """`index` can serve as a run-time index of this kind into `tensor`."""
     if tensor._indirection is not None:
         tensor._refuse(ONE_INDEX)
-    if kind == "scalar" and isinstance(index, VirtualRegister):
+    if kind == "scalar" and isinstance(index, Register):
         if index.frozen:
             report(LOOP_INDEX_AS_OFFSET, "in NKI 0.3 a loop's index cannot be a scalar_offset")
         return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from workbench.core.arguments import one_of
@@ -11,7 +12,6 @@ from workbench.core.platform.capabilities import Scope
 from workbench.core.platform.environment import max_instructions
 from workbench.core.platform.targets import PARTITIONS, Target
 from workbench.emulator.frontends.table import front_end_for
-from workbench.emulator.machine.cores.options import Options
 from workbench.emulator.machine.execution import execute, new_trace
 from workbench.kernels.rng.tiles import PHILOX_METHODS, THREEFRY_METHODS
 from workbench.operations.inputs import expect_within_limit
@@ -73,7 +73,7 @@ def refuse_too_many_tiles(
 def _steps(kernel: Any, args: tuple[Any, ...], settings: Settings) -> int:
     """Not through a runner, as this is no launch of the user's for a strict run to hear of."""
     function = unwrap(kernel)[0]
-    options = Options(settings.target, settings.lnc, settings.nki_version, computes=False)
-    trace = new_trace(function, options)
-    execute(function, args, {}, options, trace, front_end_for(settings.nki_version))
+    shapes_only = replace(settings, computes=False)
+    trace = new_trace(function, shapes_only)
+    execute(function, args, {}, shapes_only, trace, front_end_for(settings.nki_version))
     return len(trace) + len(trace.buffers)

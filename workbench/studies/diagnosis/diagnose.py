@@ -1,4 +1,4 @@
-"""Tells a NaN, rounding and a mistake of logic apart, by running the kernel again."""
+"""Tells a NaN, rounding and a mistake of logic apart, by replaying the kernel's trace."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from workbench.core.process.interrupts import brief_interrupts
 from workbench.core.trace import Region, Trace
 from workbench.core.values.comparing import index_of_largest, mismatches
 from workbench.core.values.dtypes import NARROW_FLOATS
-from workbench.emulator.machine.calls.watching import Launch, Sampler, watch
+from workbench.emulator.machine.calls.watching import Sampler
+from workbench.emulator.machine.replay import Inputs, replay
 from workbench.emulator.numerics.shadow import Shadow
-from workbench.runners.dispatch import is_operation, run_emulated
-from workbench.runners.non_finite import NON_FINITE, NonFinite, Unrepeatable, findings_at, repeat
+from workbench.runners.dispatch import LAUNCH_OPTIONS, is_operation, plain_call
+from workbench.runners.non_finite import NON_FINITE, NonFinite, findings_at
 from workbench.runners.run import Run
 from workbench.studies.correctness import Output, Verdict, paired, value_in_words
 from workbench.studies.diagnosis.chain import Chain, Values
@@ -46,7 +47,7 @@ def diagnose(
     """Find why a kernel's output differs from `reference`, and at which line.
 
     `reference` is the expected output, or a function of the same arguments. `options` are those of
-    `wb.run`, and the kernel's own keywords. The kernel runs several times on the emulator, and
+    `wb.run`, and the kernel's own keywords. The kernel's Python runs once, on the emulator, and
     the arguments stay as they are.
     """
     if is_operation(kernel):
@@ -70,10 +71,7 @@ def diagnose_if_quick(
         return None
     if run.runner != "emulator" or run.trace is None or _work(run.trace) > _QUICK_WORK:
         return None
-    try:
-        return _diagnosis(kernel, args, kwargs, run, verdict)
-    except Unrepeatable:
-        return None
+    return _diagnosis(kernel, args, kwargs, run, verdict)
 
 
 def _work(trace: Trace) -> int:
@@ -97,25 +95,26 @@ def _diagnosis(
             message = f"No chain leads to {worst[0].name}: return only tensors, to have one"
         return replace(found, cause="logic", message=message, file=trace.file, line=trace.line)
 
-    def launch(watcher: Any) -> None:
-        run_emulated(kernel, args, kwargs, observer=watcher)
-
+    own = {name: value for name, value in kwargs.items() if name not in LAUNCH_OPTIONS}
+    inputs = plain_call(kernel, args, own)[1:]
     output, index = worst
     chain = Chain(trace, worst[0].region, index)
     masks, needed = _scope(trace, verdict.outputs, output, chain)
-    repeat(launch, sampler := Sampler(chain.chosen, needed), trace)
+    replay(trace, inputs, sampler := Sampler(chain.chosen, needed))
     values = sampler.values
     found = replace(found, chain=chain.instructions, inputs=chain.inputs, lines=chain.lines(values))
-    if not np.isfinite(output.actual[index]) and (origin := _origin(run, chain, faults, launch)):
+    if not np.isfinite(output.actual[index]) and (origin := _origin(run, chain, faults, inputs)):
         return replace(
             found, cause="non-finite", message=origin.message, file=origin.file, line=origin.line
         )
     try:
-        watch(launch, exact := Shadow(chain.chosen))
+        replay(trace, inputs, exact := Shadow(chain.chosen))
     except KernelError as error:  # an index, or a loop's end, may depend on rounding
-        raise Unrepeatable(f"the kernel does not run to its end in float64: {error}") from None
+        message = f"The kernel does not run to its end in float64, so rounding steers it: {error}"
+        fault = error.findings[0]
+        return replace(found, cause="rounding", message=message, file=fault.file, line=fault.line)
     if all(_is_right(each, _shadow_of(each, exact)) for each in verdict.outputs):
-        ranking = _ranking(trace, chain, masks, needed, exact, launch)
+        ranking = _ranking(trace, chain, masks, needed, exact, inputs)
         if ranking:
             return _rounding(found, ranking, chain, values, exact.values)
     return _logic(found, output, index)
@@ -149,15 +148,15 @@ def _scope(
 
 
 def _origin(
-    run: Run, chain: Chain, faults: Sequence[tuple[Output, np.ndarray]], launch: Launch
+    run: Run, chain: Chain, faults: Sequence[tuple[Output, np.ndarray]], inputs: Inputs
 ) -> Finding | None:
     """The run's own finding, or else a NaN made from infinities among the arguments."""
     stacks = {instruction.stack for instruction in chain.instructions}
     found = [f for f in run.findings if f.code == NON_FINITE.code and f.stack in stacks]
-    if not found:
-        watch(launch, seen := NonFinite())
+    if not found and run.trace is not None:
+        replay(run.trace, inputs, seen := NonFinite())
         seeds = [(o.region, mask & ~np.isfinite(o.actual)) for o, mask in faults if o.region]
-        found = findings_at(seen.origins(seeds, given_too=True), seen.trace, launch)
+        found = findings_at(seen.origins(seeds, given_too=True), seen.trace, inputs)
     return found[0] if found else None
 
 
@@ -187,7 +186,7 @@ def _ranking(
     masks: Mapping[Output, Any],
     needed: set[int] | None,
     exact: Shadow,
-    launch: Launch,
+    inputs: Inputs,
 ) -> list[Suspect]:
     def largest(values_of: Callable[[Output], np.ndarray]) -> float:
         errors = (
@@ -196,7 +195,7 @@ def _ranking(
         return max(float(error.max(initial=0.0)) for error in errors)
 
     def error_of(lines: Sequence[Line]) -> float:
-        watch(launch, shadow := Shadow({}, lines, needed))
+        replay(trace, inputs, shadow := Shadow({}, lines, needed))
         return largest(lambda output: _shadow_of(output, shadow))
 
     runs = max(_WORK_OF_RANKING // _work(trace), _LEAST_RUNS)

@@ -82,8 +82,16 @@ def test_each_nki_version_has_its_own_loops(monkeypatch):
     assert codes(wb.run(empty_loop)) == []
 
 
-def test_an_estimate_refuses_control_flow_that_depends_on_data():
-    assert "run.timeline" in fatal(wb.estimate, sum_rows, ROWS, number(4), "fori").message
+def test_an_estimate_takes_a_trip_count_from_a_real_array():
+    shapes, unknown = wb.Spec(ROWS.shape, ROWS.dtype), wb.Spec((1, 1), "int32")
+    for kernel, given, real in [
+        (sum_rows, (shapes, number(6), "fori"), (ROWS, number(6), "fori")),
+        (count_down, (number(5), "while_loop"), (number(5), "while_loop")),
+    ]:
+        estimate, run = wb.estimate(kernel, *given), wb.run(kernel, *real)
+        assert (len(estimate.trace), estimate.total_ns) == (len(run.trace), run.timeline.total_ns)
+        assert estimate.findings == run.findings
+    assert "run.timeline" in fatal(wb.estimate, sum_rows, ROWS, unknown, "fori").message
 
     def constant_bound(x):
         nl.fori_loop(0, nisa.register_alloc(3), lambda i: nl.load(x[nl.ds(i, 1)]))

@@ -8,15 +8,25 @@ from typing import Any, NoReturn
 import numpy as np
 
 from workbench.core.rules import Rule
+from workbench.core.values.dtypes import NUMBERS
 from workbench.emulator.frontends.nki.lowering import op
+from workbench.emulator.machine.cores.faults import VALUES_IN_PYTHON
 from workbench.emulator.machine.cores.objects import NKIObject
-from workbench.emulator.machine.cores.running import report, stop
+from workbench.emulator.machine.cores.running import inside_kernel, report, stop
 
 PYTHON_ON_TENSOR = Rule(
     "python-on-tensor",
     "wont-compile",
-    "Python's operators, a conversion to a number, or NumPy work on a tensor",
+    "Python's operators or NumPy's functions work on a tensor",
     "Call the function of nki.language, or an instruction of nki.isa",
+)
+TENSOR_AS_CONDITION = Rule(
+    "tensor-as-condition",
+    "value-test",
+    "Python tests the truth of a tensor of one element, or compares two tensors by `==`",
+    "To test for an argument, write `is None`. To choose by a value, use nl.where or a device loop",
+    inherent="Python looks at the object and not at its values, which the device has not yet",
+    runs=True,
 )
 
 
@@ -44,9 +54,9 @@ def _conversion(kind: type) -> Callable[..., Any]:
         )
         cure = "Pass it as an operand or a scalar_offset, or load it with nisa.register_load"
         if self.size != 1 or not self._has_values() or (kind is int and not self.dtype.is_integer):
-            stop(PYTHON_ON_TENSOR, problem, cure)
-        report(PYTHON_ON_TENSOR, problem, cure)
-        return kind(np.asarray(self).item())
+            stop(VALUES_IN_PYTHON, problem, cure)
+        report(VALUES_IN_PYTHON, problem, cure)
+        return kind(self._elements().item())
 
     return method
 
@@ -60,6 +70,24 @@ def _absent(advice: str) -> Any:
 
 class PythonOperators(NKIObject):
     """`==` and truth keep Python's meaning, as kernels use them to test optional arguments."""
+
+    size: Any
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, (*NUMBERS, np.ndarray)) and inside_kernel():
+            problem = "this compares the tensor itself and not its values, so they are never equal"
+            report(
+                VALUES_IN_PYTHON, problem, "Call nl.equal or nl.not_equal, and choose by nl.where"
+            )
+        elif isinstance(other, PythonOperators) and other is not self and inside_kernel():
+            report(TENSOR_AS_CONDITION, "two tensors are never equal, whatever their values")
+        return self is other
+
+    def __bool__(self) -> bool:
+        if self.size == 1 and inside_kernel():
+            report(TENSOR_AS_CONDITION, "a tensor is always true, whatever its value")
+        return True
 
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("subtract")

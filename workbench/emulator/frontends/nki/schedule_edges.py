@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from workbench.core.rules import Rule
-from workbench.emulator.machine.cores.running import current_core
+from workbench.emulator.machine.calls.call import on_device
+from workbench.emulator.machine.cores.steps import Bindings
 
 Edges = Iterable[tuple[str, str | Iterable[str]]]
 
@@ -30,14 +31,14 @@ def with_edges(function: Callable[..., Any], edges: Edges) -> Callable[..., Any]
     @functools.wraps(function)
     def scheduled(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        _connect(pairs)
+        on_device(_connect, pairs)
         return result
 
     return scheduled
 
 
-def _connect(pairs: list[tuple[str, str]]) -> None:
-    core = current_core()
+def _connect(bindings: Bindings, pairs: list[tuple[str, str]]) -> None:
+    core = bindings.core
     trace, own = core.machine.trace, (core.rank, core.index)
     positions = {i.name: at for at, i in enumerate(trace) if (i.rank, i.core) == own}
     for consumer, producer in pairs:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from types import FrameType
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from workbench.core.arguments import suggest
-from workbench.core.process.frames import EMULATOR_FOLDER
 from workbench.core.rules import Rule
 from workbench.emulator.frontends.nki.removed_names import KEYWORDS
-from workbench.emulator.machine.cores.running import report, stop
+from workbench.emulator.machine.cores.running import current_core, inside_kernel, report, stop
 from workbench.emulator.rules.operands import NO_RESULT
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -62,25 +60,25 @@ def mend_arguments(
 def public(function: F) -> F:
     """Mark a function of `nki.language`, so that a wrong call of it is explained."""
 
+    name = f"nl.{function.__name__}"
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        core = current_core() if inside_kernel() else SimpleNamespace(calling="")
+        outer, core.calling = core.calling, core.calling or name
         try:
             return function(*args, **kwargs)
         except TypeError:
-            name, signature = f"nl.{function.__name__}", inspect.signature(function)
-            if (mended := mend_arguments(name, signature, args, kwargs)) is None:
+            if (mended := mend_arguments(name, inspect.signature(function), args, kwargs)) is None:
                 raise
-        return function(*args, **mended)
+            return function(*args, **mended)
+        finally:
+            core.calling = outer
 
     return cast(F, call)
 
 
 def as_written(op: str) -> str:
     """An instruction's name for a message, with the `nl` function that the user's line calls."""
-    written = op
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(EMULATOR_FOLDER):
-        if frame.f_code.co_qualname == "public.<locals>.call":
-            written = f"nl.{frame.f_locals['function'].__name__}, as {op}"
-        frame = frame.f_back
-    return written
+    calling = current_core().calling
+    return f"{calling}, as {op}" if calling else op

@@ -16,11 +16,11 @@ from workbench.core.trace import ON_CHIP
 from workbench.core.values.dtypes import as_dtype
 from workbench.emulator.frontends.nki.lowering import assign, reshape_across_partitions
 from workbench.emulator.frontends.nki.python_operators import PythonOperators
+from workbench.emulator.isa.registers import VirtualRegister
 from workbench.emulator.machine.calls.enums import INPUT_HBM, MemoryRegion
 from workbench.emulator.machine.cores.availability import require
-from workbench.emulator.machine.cores.faults import OPERAND, OUT_OF_BOUNDS
+from workbench.emulator.machine.cores.faults import OPERAND, OUT_OF_BOUNDS, VALUES_IN_PYTHON
 from workbench.emulator.machine.cores.objects import DynamicSlice
-from workbench.emulator.machine.cores.registers import VirtualRegister, back_in_register
 from workbench.emulator.machine.cores.running import inside_kernel, report, stop
 from workbench.emulator.machine.memory import layout
 from workbench.emulator.machine.memory.layout import (
@@ -79,8 +79,11 @@ class NkiTensor(Tensor, PythonOperators):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """A copy of the present values, for a debugger. The device has nothing like it."""
+        problem = f"NumPy is given {self._describe()}, which has no values until the device runs"
         if not self._has_values():
-            raise TypeError("an indirect view, or a tensor in an estimate, has no values to show")
+            stop(VALUES_IN_PYTHON, problem)
+        if inside_kernel():
+            report(VALUES_IN_PYTHON, problem)
         return np.array(self._elements(), dtype)
 
     def _first_is_fixed(self) -> bool:
@@ -300,7 +303,6 @@ class NkiTensor(Tensor, PythonOperators):
         start = layout.rescale(self.offset, *sizes, "the view's offset")
         result = layout.from_pattern(pattern, start + whole_number("offset", offset or 0))
         indirection = None
-        scalar_offset = back_in_register(scalar_offset)
         if scalar_offset is not None and vector_offset is not None:
             raise LayoutError("pass scalar_offset or vector_offset, not both")
         if (index := scalar_offset if vector_offset is None else vector_offset) is not None:

@@ -59,7 +59,8 @@ class FusedReduction:
             self.attrs["reduce_op"] = operator.name
         key = f"{engine}_registers"
         self.registers = call.core.state.get(key) or call.core.state.setdefault(key, _Registers())
-        self._follow_command(engine)
+        if not call.core.only_records:
+            self._follow_command(engine)
 
     def _follow_command(self, engine: str) -> None:
         registers, command = self.registers, self.command

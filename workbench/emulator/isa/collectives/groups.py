@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.core.arguments import integer
+from workbench.emulator.isa.registers import VirtualRegister
 from workbench.emulator.machine.cores.faults import OPERAND
 from workbench.emulator.machine.cores.objects import NKIObject
-from workbench.emulator.machine.cores.registers import VirtualRegister
 from workbench.emulator.machine.cores.running import Core, current_core, stop
 
 __all__ = ["ReplicaGroup", "collective_permute_implicit_current_processing_rank_id", "rank_id"]

@@ -10,9 +10,9 @@ import numpy as np
 
 from workbench.core.rules import Rule
 from workbench.core.values import dtypes
+from workbench.emulator.isa.registers import VirtualRegister
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.faults import OPERAND, UNDEFINED
-from workbench.emulator.machine.cores.registers import VirtualRegister
 from workbench.emulator.machine.memory.tensor import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.numerics.operand_values import read_like
@@ -122,7 +122,7 @@ def _check_pattern(call: Call, dst: Tensor, pattern: Any, offset: Any) -> None:
 def _affine(
     call: Call, dst: Tensor, pattern: Pattern, offset: Any, multiplier: int, word: dtypes.DType
 ) -> Any:
-    start = offset.known() if isinstance(offset, VirtualRegister) else int(offset)
+    start = int(offset.value or 0) if isinstance(offset, VirtualRegister) else int(offset)
     reaches = [int(step) * (count - 1) for step, count in ((multiplier, dst.shape[0]), *pattern)]
     low = start + sum(reach for reach in reaches if reach < 0)
     high = start + sum(reach for reach in reaches if reach > 0)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, Concatenate, NoReturn, ParamSpec
 
 import numpy as np
@@ -13,11 +14,25 @@ import numpy as np
 from workbench.core.findings import Finding, KernelError, Stack
 from workbench.core.rules import Rule
 from workbench.core.trace import Instruction, Region
-from workbench.emulator.machine.calls.recorded_operands import recorded, recorded_defaults
+from workbench.emulator.machine.calls.recorded_operands import (
+    PLAIN,
+    bound,
+    kept,
+    named_by,
+    recorded,
+    recorded_defaults,
+)
 from workbench.emulator.machine.cores.faults import OPERAND
 from workbench.emulator.machine.cores.objects import NKIObject
-from workbench.emulator.machine.cores.registers import VirtualRegister
-from workbench.emulator.machine.cores.running import Core, current_core, stop, user_stack
+from workbench.emulator.machine.cores.registers import Register
+from workbench.emulator.machine.cores.running import (
+    Core,
+    OnlyRecorded,
+    current_core,
+    stop,
+    user_stack,
+)
+from workbench.emulator.machine.cores.steps import Bindings, Step
 from workbench.emulator.machine.memory.indirect import Resolved, index_in_use
 from workbench.emulator.machine.memory.tensor import Tensor
 
@@ -26,25 +41,89 @@ P = ParamSpec("P")
 _REGION_OF = operator.attrgetter("_region")
 
 
+@dataclass(slots=True, eq=False)
+class Issue(Step):
+    """One call of an instruction, with its operands as `kept` gives them."""
+
+    op: str
+    body: Callable[..., None]
+    defaults: dict[str, Any]
+    operands: dict[str, Any]
+    stack: Stack
+    stage: str
+    calling: str
+    notes: tuple[Finding, ...]  # from its table of operands, which is checked only once
+    written: tuple[Region, ...] = ()
+    position: int = -1  # in the first pass
+
+    def uses(self) -> Iterable[Any]:
+        return named_by(self.operands.values())
+
+    def changes(self) -> Iterable[Any]:
+        dst = self.operands.get("dst")
+        return named_by((dst,) if isinstance(dst, Register) else self.written)
+
+    def perform(self, bindings: Bindings) -> None:
+        core = bindings.core
+        stage, core.stage, core.calling = core.stage, self.stage, self.calling
+        given = {name: bound(value, bindings) for name, value in self.operands.items()}
+        call = (core.new_call or Call)(self.op, core, recorded(self.defaults, given))
+        call.stack = core.pinned_stack = self.stack
+        call._notes = self.notes
+        try:
+            self.body(call, **given)
+        except OnlyRecorded:
+            pass
+        finally:
+            call._finish()
+        bindings.positions[self], core.stage = call._position, stage
+
+
+@dataclass(eq=False)
+class _Effect(Step):
+    function: Callable[..., None]
+    operands: tuple[Any, ...]
+
+    def uses(self) -> Iterable[Any]:
+        return named_by(self.operands)
+
+    def perform(self, bindings: Bindings) -> None:
+        self.function(bindings, *bound(self.operands, bindings))
+
+
+def on_device(function: Callable[..., None], *operands: Any) -> None:
+    """Call `function(bindings, *operands)` wherever the device passes here, in replays too."""
+    core = current_core()
+    core.record(_Effect(function, kept(operands, core)))
+    if not core.only_records:
+        function(Bindings(core, is_live=True), *operands)
+
+
 class NkiInstruction(NKIObject):
     """What an instruction returns, so that a kernel can order it after others."""
 
-    def __init__(self, handle: int) -> None:
-        self._position = handle
+    def __init__(self, handle: Issue) -> None:
+        self._step = handle
 
     def depends_on(self, *producers: NkiInstruction) -> NkiInstruction:
         """Run this instruction after each of `producers`."""
-        # A call that issued nothing, such as a permute on a rank in no pair, has no position.
-        if self._position >= 0:
-            consumer = current_core().machine.trace[self._position]
-            consumer.after += tuple(p._position for p in producers if p._position >= 0)
+        on_device(_order, self._step, *(producer._step for producer in producers))
         return self
+
+
+def _order(bindings: Bindings, *steps: Issue) -> None:
+    consumer, *producers = (bindings.positions.get(step, step.position) for step in steps)
+    # A call that issued nothing, such as a permute on a rank in no pair, has no position.
+    if 0 <= consumer < len(trace := bindings.core.machine.trace):
+        trace[consumer].after += tuple(position for position in producers if position >= 0)
 
 
 class Call:
     """An instruction checks its operands, calls `issue`, and computes if that returns True."""
 
-    __slots__ = ("_after", "_attrs", "_notes", "_position", "_resolved", "core", "op", "stack")
+    __slots__ = (
+        "_after", "_attrs", "_notes", "_position", "_resolved", "_written", "core", "op", "stack",
+    )  # fmt: skip
 
     def __init__(self, op: str, core: Core, attrs: dict[str, Any]) -> None:
         self.op = op
@@ -54,6 +133,7 @@ class Call:
         self._notes: tuple[Finding, ...] = ()
         self._resolved: dict[int, Resolved] = {}
         self._position = -1
+        self._written: tuple[Region, ...] = ()
         self._after: tuple[int, ...] = ()
 
     def broke(self, rule: Rule, problem: str, cure: str | None = None) -> None:
@@ -66,7 +146,7 @@ class Call:
     def _about(self, message: str) -> str:
         return f"{self.core.machine.front_end.as_written(self.op)}: {message}"
 
-    def use(self, register: VirtualRegister) -> int | None:
+    def use(self, register: Register) -> int | None:
         """Read a register, before `issue`. Its value is None if the run skips the arithmetic."""
         self._after += register.after
         value = register.read()
@@ -98,6 +178,10 @@ class Call:
             storage.written = True
             if storage.widened:
                 storage.widened.clear()
+        region_of = self._resolved_region if self._resolved else _REGION_OF
+        self._written = (*map(region_of, writes),)
+        if core.only_records:
+            raise OnlyRecorded
         # A name such as "bias#3" labels its stage; the suffix keeps names unique for the compiler.
         stage = name.partition("#")[0] if name and "#" in name else core.stage
         instructions = machine.trace.instructions
@@ -106,10 +190,9 @@ class Call:
             self._after += core.in_order
             core.in_order = (self._position,)
         self._attrs.update(attrs)
-        region_of = self._resolved_region if self._resolved else _REGION_OF
         instructions.append(
             Instruction(
-                self.op, engine, (*map(region_of, reads),), (*map(region_of, writes),),
+                self.op, engine, (*map(region_of, reads),), self._written,
                 self._attrs, self.stack, core.index, core.rank, name or "", stage, self._after, (),
                 core.loops,
             )
@@ -125,8 +208,8 @@ class Call:
                 "a vector_offset is for DMA instructions, and .indirect() for compute instructions",
             )
         index = index_in_use(tensor)
-        is_known = isinstance(index, VirtualRegister) and self.use(index) is not None
-        if self.core.computes or is_known:
+        is_known = isinstance(index, Register) and self.use(index) is not None
+        if is_known or (self.core.computes and not self.core.only_records):
             self._resolved[id(tensor)] = Resolved(tensor, skip, engine)
         return (*reads, index) if isinstance(index, Tensor) else reads
 
@@ -182,20 +265,32 @@ def instruction(
     def run(*args: P.args, **kwargs: P.kwargs) -> NkiInstruction:
         core = current_core()
         given = dict(zip(names, args), **kwargs)  # noqa: B905 (`strict=` is slow to parse)
-        call = (core.new_call or Call)(op, core, recorded(defaults, given))
+        call = Call(op, core, recorded(defaults, given))
         call.stack = user_stack()
+        step = None
         try:
             if check is not None:
                 check(call, given)
+            operands = {name: v if type(v) in PLAIN else kept(v, core) for name, v in given.items()}
+            step = Issue(
+                op, body, defaults, operands, call.stack, core.stage, core.calling, call._notes
+            )
             body(call, *args, **kwargs)
+        except OnlyRecorded:
+            pass
         except TypeError:
+            step = None
             mended = core.machine.front_end.mend_arguments(op, public, args, kwargs)
             if mended is None:
                 raise
             return run(*args, **mended)  # type: ignore[arg-type]
         finally:
             call._finish()
-        return NkiInstruction(call._position)
+            if step is not None:
+                step.written, step.position = call._written, call._position
+                core.record(step)
+        assert step is not None
+        return NkiInstruction(step)
 
     run.__signature__ = public  # type: ignore[attr-defined]
     return run

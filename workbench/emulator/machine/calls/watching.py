@@ -1,26 +1,20 @@
-"""Watches the values that instructions read and write, in a run made for that alone."""
+"""Watches the values that instructions read and write, as a trace is replayed."""
 
 from __future__ import annotations
 
-import io
-import operator
 import sys
-import threading
-from collections.abc import Callable, Container, Mapping
-from contextlib import redirect_stdout, suppress
-from typing import Any, Literal, NamedTuple, TextIO
+from collections.abc import Container, Mapping
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from workbench.core.trace import Instruction, Trace
+from workbench.core.trace import Instruction, Region, Trace
 from workbench.emulator.machine.calls.call import Call
 from workbench.emulator.machine.cores.running import Core
 from workbench.emulator.machine.memory.indirect import index_in_use
 from workbench.emulator.machine.memory.tensor import Tensor
 
 Role = Literal["read", "kept", "written"]  # kept is what dst held before
-
-_REDIRECTING = threading.RLock()
 
 
 class Operand(NamedTuple):
@@ -30,7 +24,7 @@ class Operand(NamedTuple):
 
 
 class Finished(BaseException):
-    """Ends a watched run. A kernel's own `except Exception` must not catch it."""
+    """Raised by a watcher that has seen enough."""
 
 
 class WatchedCall(Call):
@@ -81,13 +75,10 @@ class WatchedCall(Call):
 
 
 class Watcher:
-    """An observer that stops the run at its end, before any argument is written or check made."""
+    """Makes each instruction's `Call` in a replay, and so sees what that reads and writes."""
 
-    trace = Trace("", "", 0, "")  # empty, until the run begins
+    trace: Trace  # the one that is replayed
     needed: Container[int] | None = None  # if set, other instructions skip their arithmetic
-
-    def begin(self, trace: Trace) -> None:
-        self.trace = trace
 
     def new_call(self, op: str, core: Core, attrs: dict[str, Any]) -> Call:
         return WatchedCall(self, op, core, attrs)
@@ -104,8 +95,8 @@ class Watcher:
     def done(self, position: int) -> None:
         """All of the instruction's operands have been seen."""
 
-    def end(self, results: list[Tensor]) -> None:
-        raise Finished
+    def end(self, results: list[tuple[Region, Tensor]]) -> None:
+        """The outputs and the arguments, each under its region in `trace`."""
 
 
 class Sampler(Watcher):
@@ -127,31 +118,3 @@ class Sampler(Watcher):
 
     def see(self, operand: Operand, values: np.ndarray) -> None:
         self.values[operand] = values.flat[self._chosen[operand]].astype(np.float64)
-
-
-Launch = Callable[[Watcher], object]  # runs one call of a kernel under this watcher
-
-
-def watch(launch: Launch, watcher: Watcher) -> None:
-    """What the kernel prints is dropped, as its first run has shown that."""
-    with _REDIRECTING, redirect_stdout(_OtherThreads(sys.stdout)), suppress(Finished):
-        launch(watcher)
-
-
-def same_program(one: Trace, other: Trace) -> bool:
-    """False if a kernel's Python has state of its own, so that it did something else again."""
-    return len(one) == len(other) and all(map(operator.eq, map(outline, one), map(outline, other)))
-
-
-def outline(instruction: Instruction) -> tuple[Any, ...]:
-    operands = [(r.dtype, r.shape, r.offset) for r in instruction.reads + instruction.writes]
-    return instruction.op, instruction.stack, instruction.attrs, operands
-
-
-class _OtherThreads(io.TextIOBase):
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-        self._silent = threading.get_ident()
-
-    def write(self, text: str) -> int:
-        return len(text) if threading.get_ident() == self._silent else self._stream.write(text)

@@ -1,53 +1,146 @@
-"""Marks in the trace where each loop on the device begins, repeats and ends."""
+"""Control flow on the device. Python runs a body once, and the machine repeats its steps."""
 
 from __future__ import annotations
 
-import linecache
-import re
-from contextlib import ExitStack
+import weakref
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
-from workbench.core.trace import DeviceLoop
+from workbench.core.findings import Stack
+from workbench.core.trace import Buffer, DeviceLoop
+from workbench.emulator.machine.cores.faults import NOT_EMULATED
+from workbench.emulator.machine.cores.registers import NEEDS_DATA, Register
 from workbench.emulator.machine.cores.running import Core, current_core, user_stack
-
-_WHILE_STATEMENT = re.compile(r"\s*while\b")
-
-
-def _enter(core: Core, kind: str) -> DeviceLoop:
-    trace = core.machine.trace
-    loop = DeviceLoop(kind, user_stack(), core.index, core.rank, core.loops, len(trace), len(trace))
-    core.loops += ((len(trace.loops), 0),)
-    trace.loops.append(loop)
-    return loop
+from workbench.emulator.machine.cores.steps import Bindings, Block, Step
 
 
-def _leave(core: Core, loop: DeviceLoop) -> None:
-    loop.end, core.loops = len(core.machine.trace), loop.outer
+class _Unknown(Exception):
+    """A register that decides a loop holds data that this pass does not have."""
 
 
-def device_loop(kind: str) -> ExitStack:
-    """Entered here and not by a generator, which would put contextlib in the loop's stack."""
-    core, leaving = current_core(), ExitStack()
-    leaving.callback(_leave, core, _enter(core, kind))
-    return leaving
+def _value(operand: Register | int, bindings: Bindings) -> int:
+    if not isinstance(operand, Register):
+        return operand
+    if (value := bindings.register(operand).read()) is None:
+        raise _Unknown
+    return int(value)
 
 
-def begin_iteration() -> None:
-    """Of the innermost loop."""
-    core = current_core()
-    place = core.loops[-1][0]
-    loop = core.machine.trace.loops[place]
-    core.loops = (*loop.outer, (place, loop.iterations))
-    loop.iterations += 1
+@dataclass(eq=False)
+class Loop(Block):
+    kind: str
+    stack: Stack = field(default_factory=user_stack, kw_only=True)
+    body: list[Step] = field(default_factory=list, kw_only=True)
+
+    def turns(self, bindings: Bindings) -> Iterator[object]:
+        """Yields before each iteration, with its registers set."""
+        raise NotImplementedError
+
+    def iterations(self, bindings: Bindings) -> Generator[bool, None, None]:
+        """`turns`, marked in the trace."""
+        core, trace = bindings.core, bindings.core.machine.trace
+        place, start = len(trace.loops), len(trace)
+        loop = DeviceLoop(self.kind, self.stack, core.index, core.rank, core.loops, start, start)
+        trace.loops.append(loop)
+        try:
+            for _ in self.turns(bindings):
+                core.loops = (*loop.outer, (place, loop.iterations))
+                loop.iterations += 1
+                yield True
+                core.pinned_stack = self.stack
+        finally:
+            loop.end, core.loops = len(trace), loop.outer
+
+    def perform(self, bindings: Bindings) -> None:
+        bindings.core.pinned_stack = self.stack
+        try:
+            for _ in self.iterations(bindings):
+                bindings.perform(self.body, self.kept)
+        except _Unknown:
+            raise NOT_EMULATED.fatal(NEEDS_DATA, self.stack) from None
 
 
-def follow_while_statement(goes_on: bool) -> None:
-    """`while register:` shows itself only as tests of a register at one line."""
-    core, stack = current_core(), user_stack()
-    if not _WHILE_STATEMENT.match(linecache.getline(*stack[0])):
-        return
-    around = (core.machine.trace.loops[place] for place, _ in core.loops)
-    loop = next((loop for loop in around if loop.stack == stack), None) or _enter(core, "while")
-    if goes_on:
-        begin_iteration()
-    else:
-        _leave(core, loop)
+@dataclass(eq=False)
+class CountedLoop(Loop):
+    lower: Register | int
+    upper: Register | int
+    step: int
+    index: Register
+
+    def deciders(self) -> Iterable[Any]:
+        return [bound for bound in (self.lower, self.upper) if isinstance(bound, Register)]
+
+    def turns(self, bindings: Bindings) -> Iterator[None]:
+        machine = bindings.core.machine
+        indices = range(_value(self.lower, bindings), _value(self.upper, bindings), self.step)
+        after = tuple(at for bound in self.deciders() for at in bindings.register(bound).after)
+        for value in machine.within_limit(indices):
+            machine.step()
+            bindings.register(self.index).assign(value, after)
+            yield
+
+
+@dataclass(eq=False)
+class WhileLoop(Loop):
+    first: Register
+    given: Register  # to the body, holding the condition that let it run
+    later: Register  # as the body leaves it
+
+    def deciders(self) -> Iterable[Any]:
+        return self.first, self.later
+
+    def turns(self, bindings: Bindings) -> Iterator[None]:
+        condition = self.first
+        while value := _value(condition, bindings):
+            bindings.core.machine.step_while()
+            bindings.register(self.given).assign(value, bindings.register(condition).after)
+            yield
+            condition = self.later
+
+
+class OpenBody:
+    """A loop whose body Python is running. That is its first iteration, if it has any."""
+
+    def __init__(self, loop: Loop) -> None:
+        core: Core = current_core()
+        core.record(loop)
+        self.loop, self._core = loop, core
+        self._outer = core.open_body, core.steps, core.only_records, core.calling
+        self._first_buffer = len(core.machine.trace.buffers)
+        self._made: weakref.WeakValueDictionary[Buffer, Any] = weakref.WeakValueDictionary()
+        self._bindings = Bindings(core, is_live=True)
+        self._iterations = loop.iterations(self._bindings)
+        self._runs = not core.only_records and self._goes_on()
+        core.open_body, core.steps, core.only_records = self, loop.body, not self._runs
+        core.calling = ""
+
+    def hold(self, storage: Any) -> None:
+        """Later iterations need what the body names, whether or not Python still does."""
+        if storage.buffer.id < self._first_buffer:
+            self._bindings.storages[storage.buffer] = storage
+        else:
+            self._made[storage.buffer] = storage
+
+    def _goes_on(self) -> bool:
+        try:
+            return next(self._iterations, False)
+        except _Unknown:
+            self._core.machine.leave_to_replay(self.loop.stack)
+            return False
+
+    def close(self) -> None:
+        """Run the remaining iterations."""
+        core, storages = self._core, self._bindings.storages
+        self.loop.kept = set(outliving := dict(self._made))
+        core.open_body, core.steps = None, None
+        while self._runs and not core.only_records and self._goes_on():
+            self._bindings.perform(self.loop.body, self.loop.kept)
+        self._iterations.close()
+        core.open_body, core.steps, only_records, core.calling = self._outer
+        core.only_records = only_records or bool(core.machine.undecided)
+        core.pinned_stack = None
+        for buffer, first in outliving.items():
+            first.take_over(storages.pop(buffer, first))
+        for storage in (*storages.values(), *outliving.values()) if core.open_body else ():
+            core.open_body.hold(storage)

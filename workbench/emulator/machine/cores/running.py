@@ -14,6 +14,7 @@ from greenlet import getcurrent, greenlet
 
 from workbench.core.findings import Finding, KernelError, Stack
 from workbench.core.platform.environment import MAX_INSTRUCTIONS_VARIABLE, default_target
+from workbench.core.platform.settings import Settings
 from workbench.core.platform.targets import Target
 from workbench.core.process.frames import KnownPlaces, users_frames
 from workbench.core.rules import Rule
@@ -21,11 +22,12 @@ from workbench.core.trace import Iterations, Trace
 from workbench.emulator.machine.cores.faults import DEADLOCK, EMULATOR_LIMIT
 from workbench.emulator.machine.cores.front_end import FrontEnd
 from workbench.emulator.machine.cores.limits import MemoryInUse, Progress
-from workbench.emulator.machine.cores.options import Options
+from workbench.emulator.machine.cores.steps import Step
 
 _STEPS_PER_CONDITION = 20
 _ESTIMATE_ALLOWANCE = 4  # a run without arithmetic is quicker, so it may be this much longer
 _STEPS_PER_LOOK = 256
+_MOST_TILE_BYTES = 2**28  # ten times any SBUF, so Python is holding on to tiles that are dead
 _running: ContextVar[Core] = ContextVar("core")
 
 
@@ -68,6 +70,10 @@ def stop(rule: Rule, problem: str, cure: str | None = None) -> NoReturn:
     raise rule.fatal(problem, user_stack(), cure)
 
 
+class OnlyRecorded(BaseException):
+    """Ends an instruction that is checked and recorded, but does not run now."""
+
+
 @dataclass
 class Meeting:
     """Cores that wait for each other. `id` is recorded on each one's instruction as `sync`."""
@@ -88,9 +94,13 @@ class Core:
         self.options = machine.options
         self.target = machine.options.target
         self.computes = machine.options.computes
-        self.new_call = getattr(machine.options.observer, "new_call", None)
+        self.new_call = getattr(machine.watcher, "new_call", None)
+        self.steps: list[Step] | None = None  # where Python's calls are recorded
+        self.open_body: Any = None  # the innermost device loop that Python is in
+        self.only_records = False  # as in the body of a loop that has no iterations
+        self.calling = ""  # the function of the API that the kernel's line calls
         self.stage = ""
-        self.pinned_stack: Stack | None = None  # set by a front end that issues an earlier call
+        self.pinned_stack: Stack | None = None  # the place of a call that is issued later
         self.loops: Iterations = ()
         # For each open profiler region: the stage around it, and the fault if it stays open.
         self.regions: list[tuple[str, Finding]] = []
@@ -100,12 +110,18 @@ class Core:
         self._ready: Callable[[], bool] | None = None
         self._waiting: Finding | None = None
 
+    def record(self, step: Step) -> None:
+        if self.steps is not None:
+            self.steps.append(step)
+
     def next_visit(self, key: Hashable) -> tuple[Hashable, int]:
         """Numbers this core's uses of `key`, so that its nth pairs with another core's nth."""
         self.visits[key] += 1
         return key, self.visits[key]
 
     def meeting(self, key: Hashable) -> Meeting:
+        if self.only_records:
+            raise OnlyRecorded
         meetings = self.machine.meetings
         return meetings.setdefault(self.next_visit(key), Meeting(len(meetings)))
 
@@ -129,12 +145,19 @@ class Core:
         self._ready, self._waiting = ready, DEADLOCK.finding(message, user_stack())
         self.machine.scheduler.switch()
         self._ready = self._waiting = None
+        if self.only_records:
+            raise OnlyRecorded
 
 
 class Machine:
     """Everything that one launch shares. Nothing in it outlives the launch but the trace."""
 
-    def __init__(self, options: Options, trace: Trace, front_end: FrontEnd) -> None:
+    def __init__(
+        self, options: Settings, trace: Trace, front_end: FrontEnd, watcher: Any = None
+    ) -> None:
+        self.watcher = watcher
+        self.computes = options.computes
+        self.undecided: Stack = ()  # a loop whose count the first pass could not know
         self.front_end = front_end
         self.options = options
         self.trace = trace
@@ -148,12 +171,31 @@ class Machine:
         self.progress = Progress(trace.kernel)
         self._next_look = 0
         self.memory = MemoryInUse(options.max_bytes)
+        self.tiles = MemoryInUse(min(_MOST_TILE_BYTES, options.max_bytes // 8))
         self.kernel_place: Stack = ((trace.file, trace.line),)
         self.stacks: dict[Stack, Stack] = {}  # so that equal stacks are one object
         self.places: KnownPlaces = {}
 
     def core(self, rank: int, index: int) -> Core:
         return self.cores[rank * self.options.lnc + index]
+
+    def go_on_without_values(self) -> None:
+        """A replay will compute them, and it knows when each tile can be freed."""
+        self.computes = False
+        for core in self.cores:
+            core.computes = False
+
+    def leave_to_replay(self, loop: Stack) -> None:
+        """From a loop that this pass cannot count, steps are only recorded."""
+        self.undecided = self.undecided or loop
+        for core in self.cores:
+            core.only_records = True
+
+    def within_limit(self, indices: range) -> range:
+        if indices[self.max_steps :]:
+            count = (indices[-1] - indices[0]) // indices.step + 1
+            self.stop_at_limit(f"this loop has {count:,} iterations")
+        return indices
 
     def step(self) -> None:
         """Count an instruction, an allocation or a device loop's iteration against the limit."""
@@ -201,7 +243,7 @@ class Machine:
     def _give_turns(self, pending: dict[Core, greenlet]) -> None:
         moved = False
         for core, task in list(pending.items()):
-            if core._ready is None or core._ready():
+            if core._ready is None or core.only_records or core._ready():
                 moved = True
                 task.switch(core)
                 if task.dead:

@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.core.trace import Region
 from workbench.emulator.machine.cores.faults import OPERAND, OUT_OF_BOUNDS
-from workbench.emulator.machine.cores.registers import VirtualRegister
+from workbench.emulator.machine.cores.registers import Register
 from workbench.emulator.machine.cores.running import stop
 from workbench.emulator.machine.memory.tensor import Tensor
 
@@ -17,11 +17,11 @@ _TENSOR_ENGINE_GROUP = 32
 _GROUP = 16
 
 
-def index_in_use(tensor: Tensor) -> Tensor | VirtualRegister:
+def index_in_use(tensor: Tensor) -> Tensor | Register:
     """The part of a view's index that is read: a pattern may have fewer rows than indices."""
     assert tensor._indirection is not None
     kind, index = tensor._indirection.kind, tensor._indirection.index
-    if kind != "vector" or isinstance(index, VirtualRegister):
+    if kind != "vector" or isinstance(index, Register):
         return index
     rows, partitions = tensor.shape[0], index.shape[0]
     if rows > index.size:
@@ -114,8 +114,8 @@ class Resolved:
 
 def _read_indices(tensor: Tensor, engine: str) -> np.ndarray:
     index = index_in_use(tensor)
-    if isinstance(index, VirtualRegister):
-        return np.array([index.known()], np.int64)
+    if isinstance(index, Register):
+        return np.array([index.value], np.int64)
     values = index._elements().astype(np.int64).reshape(index.shape[0], -1)
     if tensor._region.indirect != "free":
         return values.T.reshape(-1)[: tensor.shape[0]]

@@ -20,9 +20,10 @@ Bands = dict[tuple[int, int], int]
 def record_matmul(core: Core, dst: Tensor) -> bool | np.ndarray:
     """Note a write. Returns whether an earlier matmul wrote there: per element, if they differ."""
     region = dst._region
-    if not region.size:
+    if not region.size or core.only_records:
         return False
-    bands: Bands = core.state.setdefault("psum_history", {}).setdefault(region.buffer.id, {})
+    bands: Bands = dst._storage.products or {}
+    dst._storage.products = bands
     first, last = region.first_partition, region.first_partition + region.shape[0]
     columns = _columns(region)
     if bands.get((first, last), 0) & columns == columns:
@@ -42,8 +43,8 @@ def record_matmul(core: Core, dst: Tensor) -> bool | np.ndarray:
 def record_zeroing(core: Core, dst: Tensor) -> None:
     """Zeroed elements start afresh: the next matmul may as well overwrite them."""
     region = dst._region
-    bands: Bands = core.state.get("psum_history", {}).get(region.buffer.id, {})
-    if region.size and not region.indirect:
+    bands: Bands = dst._storage.products or {}
+    if region.size and not region.indirect and not core.only_records:
         for start, stop in bands:
             if region.first_partition <= start and stop <= region.first_partition + dst.shape[0]:
                 bands[start, stop] &= ~_columns(region)

@@ -12,7 +12,7 @@ from workbench.core.findings import Finding, KernelError
 from workbench.core.trace import ON_CHIP, Region, new_region, whole
 from workbench.core.values.dtypes import DType
 from workbench.emulator.machine.cores.faults import OPERAND
-from workbench.emulator.machine.cores.registers import VirtualRegister
+from workbench.emulator.machine.cores.registers import Register
 from workbench.emulator.machine.cores.running import stop
 from workbench.emulator.machine.memory import layout
 from workbench.emulator.machine.memory.layout import Layout
@@ -24,7 +24,7 @@ class Indirection:
     """A run-time addition to a view's offset: each value of `index`, times `stride`."""
 
     kind: str  # scalar, vector or free
-    index: Tensor | VirtualRegister
+    index: Tensor | Register
     stride: int
     last: int | None = None  # the greatest valid index, where less than the buffer bounds it
 
@@ -86,7 +86,7 @@ class Tensor:
         raise NotImplementedError("each front end has its own rules of indexing")
 
     def _has_values(self) -> bool:
-        return self._storage.bytes is not None and not (self._indirection or self._fault)
+        return self._storage.machine.computes and not (self._indirection or self._fault)
 
     def _describe(self) -> str:
         return f"a {self.shape} {self.dtype} tensor in {self._space}"

@@ -14,11 +14,12 @@ from workbench.core.rules import Rule
 from workbench.emulator.frontends.nki.lowering import expect_tensor, integers
 from workbench.emulator.frontends.nki.signatures import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
+from workbench.emulator.isa.registers import VirtualRegister, require_parser
+from workbench.emulator.machine.calls.call import on_device
 from workbench.emulator.machine.cores.availability import require
-from workbench.emulator.machine.cores.device_loops import begin_iteration, device_loop
+from workbench.emulator.machine.cores.device_loops import CountedLoop, OpenBody, WhileLoop
 from workbench.emulator.machine.cores.faults import OPERAND
 from workbench.emulator.machine.cores.objects import DynamicSlice
-from workbench.emulator.machine.cores.registers import VirtualRegister, require_parser
 from workbench.emulator.machine.cores.running import (
     current_core,
     inside_kernel,
@@ -26,6 +27,7 @@ from workbench.emulator.machine.cores.running import (
     stop,
     user_stack,
 )
+from workbench.emulator.machine.cores.steps import Bindings
 
 __all__ = [
     "affine_range",
@@ -94,20 +96,12 @@ def program_ndim() -> int:
     return int(current_core().options.lnc > 1)
 
 
-def _within_limit(indices: builtins.range) -> builtins.range:
-    if inside_kernel():
-        machine = current_core().machine
-        if indices[machine.max_steps :]:
-            count = (indices[-1] - indices[0]) // indices.step + 1
-            machine.stop_at_limit(f"this loop has {count:,} iterations")
-    return indices
-
-
 @public
 def static_range(start: int, stop: int | None = None, step: int = 1) -> builtins.range:
     """Python's `range`: the compiler unrolls the loop."""
     bounds = (0, start) if stop is None else (start, stop)
-    return _within_limit(builtins.range(*integers("range", "(start, stop, step)", (*bounds, step))))
+    indices = builtins.range(*integers("range", "(start, stop, step)", (*bounds, step)))
+    return current_core().machine.within_limit(indices) if inside_kernel() else indices
 
 
 affine_range = sequential_range = range = static_range
@@ -122,24 +116,14 @@ def _device_indices(name: str, start: Any, end: Any, step: Any) -> Iterator[Virt
     _enter_device_loop(name)
     if not isinstance(step, int | np.integer) or step < 1:
         stop(OPERAND, f"nl.{name}: step must be a positive constant, not {step!r}")
-    bounds: list[int] = []
-    after: tuple[int, ...] = ()
     for bound in (start, end):
-        if isinstance(bound, VirtualRegister):
-            bounds.append(bound.known())
-            after += bound.after
-        elif isinstance(bound, int | np.integer):
-            bounds.append(int(bound))
-        else:
+        if not isinstance(bound, VirtualRegister | int | np.integer):
             problem = f"nl.{name}: a bound must be an integer or a register, not {bound!r}"
             stop(OPERAND, f"{problem}. Load a tile with nisa.register_load first")
-    with device_loop(name):
-        for value in _within_limit(builtins.range(bounds[0], bounds[1], step)):
-            current_core().machine.step()
-            begin_iteration()
-            index = VirtualRegister(value, frozen=True)
-            index.after = after
-            yield index
+    index = VirtualRegister(frozen=True)
+    body = OpenBody(CountedLoop(name, start, end, int(step), index))
+    yield index
+    body.close()
 
 
 @public
@@ -154,7 +138,7 @@ def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Virtu
 def fori_loop(
     lower: Any, upper: Any, body_fun: Callable[[VirtualRegister], Any], step: int = 1
 ) -> None:
-    """Call `body_fun` on the device with each index, as a read-only register."""
+    """Run the instructions of `body_fun` for each index. It is called once, with a register."""
     require(capabilities.STRUCTURED_LOOPS, "nl.fori_loop", "nl.dynamic_range")
     for index in _device_indices("fori_loop", lower, upper, step):
         body_fun(index)
@@ -164,35 +148,34 @@ def fori_loop(
 def while_loop(
     init: VirtualRegister, body_fun: Callable[[VirtualRegister], VirtualRegister]
 ) -> None:
-    """While the register is not 0, call `body_fun` with it. It returns the next register."""
+    """Run the instructions of `body_fun` while the register, or the one it returns, is not 0."""
     require(capabilities.STRUCTURED_LOOPS, "nl.while_loop", "`while register:`")
     _enter_device_loop("while_loop")
-    machine, condition, problem = current_core().machine, init, "init must be"
-    with device_loop("while_loop"):
-        while True:
-            if not isinstance(condition, VirtualRegister):
-                stop(OPERAND, f"nl.while_loop: {problem} a register, not {condition!r}")
-            if condition.known() == 0:
-                return
-            machine.step_while()
-            begin_iteration()
-            own = VirtualRegister(condition.value)
-            own.after = condition.after
-            condition, problem = body_fun(own), "body_fun must return"
+    if not isinstance(init, VirtualRegister):
+        stop(OPERAND, f"nl.while_loop: init must be a register, not {init!r}")
+    given = VirtualRegister()
+    body = OpenBody(loop := WhileLoop("while_loop", init, given, given))
+    loop.later = body_fun(given)
+    if not isinstance(loop.later, VirtualRegister):
+        stop(OPERAND, f"nl.while_loop: body_fun must return a register, not {loop.later!r}")
+    body.close()
 
 
 @contextlib.contextmanager
 def no_reorder() -> Iterator[None]:
     """Within the block, each instruction waits for the one before."""
-    core = current_core()
-    outermost = core.in_order is None
-    if outermost:
-        core.in_order = ()
+    if current_core().in_order is not None:
+        yield
+        return
+    on_device(_keep_in_order, ())
     try:
         yield
     finally:
-        if outermost:
-            core.in_order = None
+        on_device(_keep_in_order, None)
+
+
+def _keep_in_order(bindings: Bindings, last: tuple[int, ...] | None) -> None:
+    bindings.core.in_order = last
 
 
 @public
@@ -222,5 +205,11 @@ def device_print(print_prefix: str, tensor: NkiTensor) -> None:
     expect_tensor("device_print", tensor=tensor)
     if tensor.ndim == 1:
         report(PRINTING_A_VECTOR, f"NKI 0.3 cannot print {tensor._describe()}")
-    if current_core().computes:
-        print(print_prefix, np.asarray(tensor), sep="\n")
+    if tensor.is_indirect():
+        stop(OPERAND, "nl.device_print cannot show an indirect view. Copy it to a tile first")
+    on_device(_print, print_prefix, tensor)
+
+
+def _print(bindings: Bindings, prefix: str, tensor: NkiTensor) -> None:
+    if tensor._has_values() and bindings.core.machine.watcher is None:
+        print(prefix, tensor._elements(), sep="\n")

@@ -1,0 +1,28 @@
+"""Every kernel of the emulator's tests, of either API, is also replayed."""
+
+import pytest
+
+from workbench.emulator.machine.calls.watching import Watcher
+from workbench.emulator.machine.replay import replay
+from workbench.runners import emulate
+
+
+class Results(Watcher):
+    def wants(self, position):
+        return False
+
+    def end(self, results):
+        self.bits = {region.buffer: tensor._storage.bytes.tobytes() for region, tensor in results}
+
+
+@pytest.fixture(autouse=True)
+def a_replay_gives_the_bits_of_the_first_pass(monkeypatch):
+    search = emulate.non_finite_findings
+
+    def compare_and_search(trace, results, inputs):
+        replay(trace, inputs, again := Results())
+        for tensor in results:
+            assert again.bits[tensor._region.buffer] == tensor._storage.bytes.tobytes()
+        return search(trace, results, inputs)
+
+    monkeypatch.setattr(emulate, "non_finite_findings", compare_and_search)

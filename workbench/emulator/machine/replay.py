@@ -1,0 +1,148 @@
+"""Runs what a kernel's Python recorded, without calling that Python again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from workbench.core.findings import Stack
+from workbench.core.platform.ops import OPS
+from workbench.core.platform.settings import Settings
+from workbench.core.process.temporary_settings import old_objects_unscanned
+from workbench.core.trace import Buffer, Trace, whole
+from workbench.core.values.arrays import PerRank
+from workbench.emulator.machine.calls.call import Issue
+from workbench.emulator.machine.calls.recorded_operands import as_json, bound, named_by
+from workbench.emulator.machine.calls.watching import Finished, Watcher
+from workbench.emulator.machine.cores.faults import NOT_EMULATED
+from workbench.emulator.machine.cores.front_end import FrontEnd
+from workbench.emulator.machine.cores.registers import NEEDS_DATA
+from workbench.emulator.machine.cores.running import Core, Machine
+from workbench.emulator.machine.cores.steps import Bindings, Block, Step, flattened
+from workbench.emulator.machine.host_values import HostValues
+from workbench.emulator.machine.memory.tensor import Tensor
+
+Inputs = tuple[Sequence[Any], Mapping[str, Any]]  # a kernel's arguments, by position and by name
+
+
+@dataclass
+class Program:
+    """A trace's `program`. The keys are a core's rank and index."""
+
+    settings: Settings
+    front_end: FrontEnd
+    names: list[str]  # of the arguments that were given by position
+    steps: dict[tuple[int, int], list[Step]] = field(default_factory=lambda: defaultdict(list))
+    inputs: dict[int, list[Buffer]] = field(default_factory=dict)  # by rank
+    results: dict[int, list[Any]] = field(default_factory=dict)  # by rank: the returned tensors
+
+
+class Pass:
+    """One run of a program's cores on a launch's arguments, into `trace`."""
+
+    def __init__(
+        self, program: Program, trace: Trace, inputs: Inputs, watcher: Watcher | None = None
+    ) -> None:
+        args, kwargs = self._inputs = inputs
+        counts = {len(value) for value in (*args, *kwargs.values()) if isinstance(value, PerRank)}
+        if len(counts) > 1 or 0 in counts:
+            raise ValueError(
+                f"PerRank arguments need one length of at least 1, not {sorted(counts)}"
+            )
+        trace.ranks, self.has_ranks = max(counts, default=1), bool(counts)
+        self._program = program
+        self.machine = Machine(program.settings, trace, program.front_end, watcher)
+        self.hosts = [HostValues(self.machine.core(rank, 0)) for rank in range(trace.ranks)]
+
+    def run(self, work: Callable[[Core, list[Any], dict[str, Any]], Any]) -> list[Any]:
+        """`work` gets a core and the arguments on the device. Returns each rank's first result."""
+        (args, kwargs), machine = self._inputs, self.machine
+
+        def on_core(core: Core) -> Any:
+            host = self.hosts[core.rank]
+            own_args = list(map(host.to_device, args, self._program.names))
+            own_kwargs = {name: host.to_device(value, name) for name, value in kwargs.items()}
+            if core.index == 0:
+                host.share_memory()
+            return work(core, own_args, own_kwargs)
+
+        try:
+            return machine.run(on_core)[:: machine.options.lnc]
+        finally:
+            # These refer back to the machine; clearing them frees the tensors at once.
+            machine.shared.clear()
+            machine.meetings.clear()
+            for core in machine.cores:
+                core.state.clear()
+
+    def perform(self, undecided: Stack = ()) -> list[list[Tensor]]:
+        """The program's steps, to each rank's returned tensors.
+
+        In an estimate, only what the counts of loops depend on is computed.
+        """
+        program = self._program
+        needed, steps = (
+            (set(), None) if program.settings.computes else _deciding(program, undecided)
+        )
+
+        def work(core: Core, *_: Any) -> list[Tensor]:
+            bindings, given = Bindings(core), self.hosts[core.rank].inputs
+            bindings.computed = steps
+            for buffer, (tensor, values) in zip(program.inputs[core.rank], given, strict=True):
+                bindings.storages[buffer] = storage = tensor._storage
+                if buffer in needed and storage.bytes is None:
+                    if values is None:
+                        raise NOT_EMULATED.fatal(NEEDS_DATA, undecided)
+                    storage.reserve(values)
+            results = program.results.get(core.rank, []) if core.index == 0 else []
+            bindings.perform(program.steps[core.rank, core.index], set(named_by(results)))
+            return list(bound(results, bindings))
+
+        return self.run(work)
+
+
+@old_objects_unscanned
+def replay(trace: Trace, inputs: Inputs, watcher: Watcher) -> None:
+    """Run a trace's program on these arguments, which are not written to, under `watcher`."""
+    watcher.trace = trace
+    scratch = replace(trace, instructions=[], buffers=[], outputs=[], notes=[], loops=[])
+    again = Pass(trace.program, scratch, inputs, watcher)
+    with contextlib.suppress(Finished):
+        outputs = [tensor for returned in again.perform() for tensor in returned]
+        arguments = [tensor for host in again.hosts for tensor, _ in host.inputs]
+        regions = [whole(buffer) for buffer in trace.buffers if buffer.role == "input"]
+        results = *zip(trace.outputs, outputs, strict=False), *zip(regions, arguments, strict=True)
+        watcher.end(list(results))
+
+
+def _deciding(program: Program, loop: Stack) -> tuple[set[Any], set[Step]]:
+    """The buffers and registers on which control flow depends, and the steps that write them."""
+    steps = [step for own in program.steps.values() for step in flattened(own)]
+    writers: dict[Any, list[Step]] = defaultdict(list)
+    for step in steps:
+        for thing in step.changes():
+            writers[thing].append(step)
+    pending = [thing for step in steps if isinstance(step, Block) for thing in step.deciders()]
+    needed: set[Any] = set()
+    computed: set[Step] = set()
+    while pending:
+        if (thing := pending.pop()) not in needed:
+            needed.add(thing)
+            computed.update(writers[thing])
+            pending += [used for step in writers[thing] for used in step.uses()]
+    is_placed = any(isinstance(thing, Buffer) and thing.address for thing in needed)
+    if is_placed or any(map(_has_hidden_inputs, computed)):
+        raise NOT_EMULATED.fatal(NEEDS_DATA, loop)
+    return needed, computed
+
+
+def _has_hidden_inputs(step: Step) -> bool:
+    """Whether it also takes values from another core, or from what an engine remembers."""
+    if not isinstance(step, Issue):
+        return False
+    op, command = OPS[step.op], step.operands.get("reduce_cmd", step.defaults.get("reduce_cmd"))
+    continues = as_json(command) == "reduce" or (as_json(command) == "idle" and step.written[1:])
+    return bool(continues or op.draws or op.kind == "collective" or "send_to_rank" in step.operands)
