@@ -15,7 +15,6 @@ from workbench.core.findings import Finding, KernelError, Stack
 from workbench.core.rules import Rule
 from workbench.core.trace import Instruction, Region
 from workbench.emulator.machine.calls.recorded_operands import (
-    PLAIN,
     bound,
     kept,
     named_by,
@@ -67,7 +66,7 @@ class Issue(Step):
         core = bindings.core
         stage, core.stage, core.calling = core.stage, self.stage, self.calling
         given = {name: bound(value, bindings) for name, value in self.operands.items()}
-        call = (core.new_call or Call)(self.op, core, recorded(self.defaults, given))
+        call = (core.new_call or Call)(self.op, core, recorded(self.defaults, given, core)[0])
         call.stack = core.pinned_stack = self.stack
         call._notes = self.notes
         try:
@@ -265,13 +264,13 @@ def instruction(
     def run(*args: P.args, **kwargs: P.kwargs) -> NkiInstruction:
         core = current_core()
         given = dict(zip(names, args), **kwargs)  # noqa: B905 (`strict=` is slow to parse)
-        call = Call(op, core, recorded(defaults, given))
+        attrs, operands = recorded(defaults, given, core)
+        call = Call(op, core, attrs)
         call.stack = user_stack()
         step = None
         try:
             if check is not None:
                 check(call, given)
-            operands = {name: v if type(v) in PLAIN else kept(v, core) for name, v in given.items()}
             step = Issue(
                 op, body, defaults, operands, call.stack, core.stage, core.calling, call._notes
             )

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from enum import Enum
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from workbench.emulator.machine.cores.running import Core
 from workbench.emulator.machine.cores.steps import Bindings
 from workbench.emulator.machine.memory.tensor import Indirection, Tensor
 
-PLAIN = frozenset((type(None), int, bool, str))
+_PLAIN = frozenset((type(None), int, bool, str))
 
 
 def recorded_defaults(signature: inspect.Signature) -> dict[str, Any]:
@@ -29,14 +30,22 @@ def recorded_defaults(signature: inspect.Signature) -> dict[str, Any]:
     }
 
 
-def recorded(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    attrs = defaults.copy()
+def recorded(
+    defaults: dict[str, Any], given: dict[str, Any], core: Core
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """As JSON, and as `kept` gives them. One pass makes both, as each instruction pays for it."""
+    attrs, operands = defaults | given, given.copy()
     for name, value in given.items():
         if isinstance(value, Tensor):
             attrs[name] = TENSOR
-        elif name != "name":
-            attrs[name] = as_json(value)
-    return attrs
+            is_plain = value._indirection is None and core.open_body is None
+            operands[name] = value._region if is_plain else kept(value, core)
+        elif type(value) is FunctionType:
+            attrs[name] = value.__name__
+        elif type(value) not in _PLAIN:
+            attrs[name], operands[name] = as_json(value), kept(value, core)
+    attrs.pop("name", None)
+    return attrs, operands
 
 
 class _IndirectView(NamedTuple):
@@ -88,7 +97,7 @@ def named_by(values: Iterable[Any]) -> Iterator[Any]:
 
 def as_json(value: Any) -> Any:
     """Sequences become tuples, and what JSON cannot hold, such as an infinity, becomes text."""
-    if type(value) in PLAIN:
+    if type(value) in _PLAIN:
         return value
     if callable(value):
         return getattr(value, "__name__", None) or type(value).__name__

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -41,7 +41,11 @@ class Storage:
         self._pitch = buffer.row_bytes
 
     def reserve(self, contents: np.ndarray | None, is_first_pass: bool = False) -> None:
-        size, memory, dtype = self.buffer.nbytes, self.machine.memory, as_dtype(self.buffer.dtype)
+        size, memory, dtype = (
+            self.buffer.nbytes,
+            self.machine.memory,
+            cast(DType, self.buffer.dtype),
+        )
         if is_first_pass and self.buffer.space in ON_CHIP and self.machine.ranks == 1:
             self.bytes = self.machine.tiles.take(size)
             if self.bytes is None:
