@@ -20,7 +20,13 @@ from workbench.core.release import __version__
 from workbench.core.values.arrays import Spec, is_tensor
 from workbench.core.values.comparing import check_tolerances
 from workbench.core.values.nested import leaves
-from workbench.runners.dispatch import is_operation, run_emulated, settings_for, unwrap
+from workbench.runners.dispatch import (
+    LAUNCH_OPTIONS,
+    is_operation,
+    run_emulated,
+    settings_for,
+    unwrap,
+)
 from workbench.runners.run import Run, describe
 from workbench.studies.correctness import Verdict
 from workbench.studies.reference_run import call_with, expect, named_parameters, run_against
@@ -30,7 +36,6 @@ Point = dict[str, Any]
 Result = dict[str, Any]  # plain JSON values, as they cross processes and go into the file
 
 MAX_POINTS = 1_000_000
-_LAUNCH_SETTINGS = ("runner", "target", "lnc", "nki_version")
 _SDKS_OWN = ("NKI_", "UNSAFE_")  # variables that change what compiles, or what it computes
 NOTHING_KNOWN: Result = {
     "correct": None,
@@ -97,7 +102,7 @@ class Study:
         if self.measure is not None and not callable(self.measure):
             raise TypeError(f"measure must be a function of a run, not {self.measure!r}")
         # Settled here, so that a worker's own environment cannot change what is swept.
-        asked = {name: self.fixed[name] for name in _LAUNCH_SETTINGS if name in self.fixed}
+        asked = {name: self.fixed[name] for name in LAUNCH_OPTIONS if name in self.fixed}
         settings = settings_for(self.kernel, **asked)
         self._defaults = {"target": settings.target.name, "lnc": settings.lnc}
         self._environment = settings.runner, settings.nki_version, *compiler_flags()
@@ -112,14 +117,14 @@ class Study:
         return __version__, vars(self)
 
     def check_names(self, swept: list[str]) -> None:
-        known = [*_LAUNCH_SETTINGS, *self._kernel_names(0), *self._input_names()]
+        known = [*LAUNCH_OPTIONS, *self._kernel_names(0), *self._input_names()]
         known += named_parameters(self.reference) if callable(self.reference) else []
         known += named_parameters(self.measure, 1) if self.measure else []
         for name in [*swept, *self.fixed]:
             if name not in known:
                 raise ValueError(
                     f"{name!r} is no parameter of {self.name}, inputs, reference or measure, nor "
-                    f"one of {', '.join(_LAUNCH_SETTINGS)}{suggest(name, known)}"
+                    f"one of {', '.join(LAUNCH_OPTIONS)}{suggest(name, known)}"
                 )
         for name in swept:
             if name in self.fixed:
@@ -172,7 +177,7 @@ class Study:
         made = call_with(self.inputs, (), values) if callable(self.inputs) else self.inputs
         named, made = (made, ()) if type(made) is dict else ({}, made)
         args = tuple(made) if type(made) in (tuple, list) else (made,)
-        taken = (*_LAUNCH_SETTINGS, *self._kernel_names(len(args)))
+        taken = (*LAUNCH_OPTIONS, *self._kernel_names(len(args)))
         return args, {name: value for name, value in values.items() if name in taken} | named
 
     def _measured(self, result: Run, values: Point) -> Result:
