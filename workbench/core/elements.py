@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -82,9 +83,9 @@ class ElementMap:
     def _select(self, region: Region, writing: bool) -> tuple[np.ndarray, np.ndarray | None]:
         buffer, _, itemsize, shape, strides, _, indirect, shifts = region
         address = buffer.address if self._shared else None
-        left = address[1] if address else 0
-        finest = math.gcd(self._cell_bytes, itemsize, buffer.row_bytes, left)
-        if finest < self._cell_bytes:
+        left, finest = address[1] if address else 0, self._cell_bytes
+        if (itemsize | left | buffer.row_bytes) % finest:
+            finest = math.gcd(finest, itemsize, left, buffer.row_bytes)
             self._repeat(self._cell_bytes // finest, axis=1)
             self._cell_bytes = finest
         if 0 in shape or (indirect and (shifts is None or not shifts.size)):
@@ -100,14 +101,14 @@ class ElementMap:
         starts, steps = region.in_bytes(pitch, address, 0 if shifts is None else shifts)
         starts //= finest
         counts = [*shape, itemsize // finest]
-        steps = [step // finest * unit for step in steps] + [unit]
+        steps = _cell_steps(steps, finest, unit)
         if indirect == "vector" or (on_chip and not pitch):
             counts[0] = 1
 
         chosen = None
         if shifts is not None:
             chosen, starts = starts - starts.min(), int(starts.min())
-            counts, steps = [int(chosen.max()) + 1, *counts], [unit, *steps]
+            counts, steps = [int(chosen.max()) + 1, *counts], (unit, *steps)
         try:
             return np.ndarray(counts, cells.dtype, cells, starts * unit, steps), chosen
         except (ValueError, TypeError):  # it leaves its buffer, which has a finding of its own
@@ -124,6 +125,12 @@ class ElementMap:
             shape = list(self._cells.shape)
             shape[axis] *= times
             self._cells = np.zeros(shape, self._cells.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cell_steps(strides: tuple[int, ...], cell_bytes: int, unit: int) -> tuple[int, ...]:
+    """A map's strides, from a memory's. The last axis goes through one element's cells."""
+    return *(stride // cell_bytes * unit for stride in strides), unit
 
 
 def _by_element(cells: np.ndarray) -> np.ndarray:

@@ -128,9 +128,10 @@ class Region(NamedTuple):
 
     @property
     def covers_buffer(self) -> bool:
-        if self.offset or self.indirect:
+        buffer, _, itemsize, shape, strides, offset, indirect, _ = self
+        if offset or indirect:
             return False
-        return _dense_size(self.shape, self.strides) * self.itemsize == self.buffer.nbytes
+        return _dense_size(shape, strides) * itemsize == buffer.partitions * buffer.row_bytes
 
     @property
     def layout(self) -> Hashable:
@@ -140,19 +141,19 @@ class Region(NamedTuple):
 
     def in_bytes(
         self, pitch: int, address: tuple[int, int] | None = None, shifts: Any = 0
-    ) -> tuple[Any, list[int]]:
+    ) -> tuple[Any, tuple[int, ...]]:
         """Which bytes it touches: the first element's, and the stride of each axis.
 
         The memory's partitions lie `pitch` bytes apart, and the buffer starts at `address` in it.
         With an array of `shifts`, there is a first byte for each.
         """
         buffer, _, itemsize, _, steps, offset, _, _ = self
-        start, strides = (offset + shifts) * itemsize, [step * itemsize for step in steps]
+        start, strides = (offset + shifts) * itemsize, _times(steps, itemsize)
         if buffer.space in ON_CHIP and (address or pitch != buffer.row_bytes):
             top, left = address or (0, 0)
             partition, byte = divmod(start, buffer.row_bytes or 1)
             start = (top + partition) * pitch + left + byte
-            strides[0] = strides[0] // (buffer.row_bytes or 1) * pitch
+            strides = (strides[0] // (buffer.row_bytes or 1) * pitch, *strides[1:])
         return start, strides
 
     def span(self) -> tuple[int, int]:
@@ -172,6 +173,11 @@ class Region(NamedTuple):
     def spans_meet(self, other: Region) -> bool:
         (start, end), (low, high) = self.span(), other.span()
         return start < high and low < end
+
+
+@functools.lru_cache(maxsize=1024)
+def _times(strides: tuple[int, ...], factor: int) -> tuple[int, ...]:
+    return tuple(stride * factor for stride in strides)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -289,7 +295,8 @@ class Instruction(Placed, _TypedOperands):
     @property
     def data_count(self) -> int:
         """How many of `reads` come before the tiles of run-time indices."""
-        return max(len(self.reads) - sum(bool(region.indirect) for region in self.regions), 1)
+        indexed = [region for region in self.reads + self.writes if region.indirect]
+        return max(len(self.reads) - len(indexed), 1)
 
     @property
     def computation(self) -> str:

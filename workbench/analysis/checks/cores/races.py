@@ -64,7 +64,8 @@ def _is_contested(phase: _Phase) -> bool:
 
 def _undecided(run: CheckedRun) -> Iterator[_Access]:
     """Accesses at unknown indices that the other core could meet."""
-    for instructions in run.once(_by_rank).values() if run.unknown_accesses else ():
+    ranks = run.once(_by_rank)
+    for instructions in ranks.values() if ranks and run.unknown_accesses else ():
         phases = (
             p for by_number in _phases(run, instructions).values() for p in by_number.values()
         )

@@ -40,7 +40,7 @@ class _LastWriters:
         self._whole: dict[Buffer, tuple[Region, int]] = {}
 
     def record(self, region: Region, writer: int) -> None:
-        if region.is_unresolved:
+        if region.indirect and region.is_unresolved:
             region, writer = whole(region.buffer), _MATMUL
         if region.buffer.address is None and region.covers_buffer:
             self._whole[region.buffer] = region, writer

@@ -89,6 +89,8 @@ def _storage(buffer: Buffer) -> Hashable:
 def _steering(position: int, instruction: Instruction) -> Iterator[Source]:
     """Indices, and what goes into registers, can do harm even if the result is never used."""
     reads = instruction.reads
+    if len(reads) < 2 and instruction.writes:
+        return
     data = 1 if instruction.traits.gathers else instruction.data_count
     for operand in range(data if instruction.writes else 0, len(reads)):
         yield Source(position, operand, reads[operand], np.ones(reads[operand].shape, bool))

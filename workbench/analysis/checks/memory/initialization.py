@@ -67,9 +67,10 @@ def _survey(run: CheckedRun) -> _Survey:
                 continue
             if region.indirect and region.is_unresolved and written.has_gaps(region.buffer):
                 survey.unknown.append((instruction, region.buffer))
-            if not written.leaves_gaps(instruction, region):
-                for part in _moved(instruction, region):
-                    written.add(part)
+            if instruction.traits.predicated and written.leaves_gaps(region):
+                continue
+            for part in _moved(instruction, region) if instruction.skipped_rows else (region,):
+                written.add(part)
         while endings and endings[-1].last <= position:
             if (buffer := endings.pop().buffer) not in run.returned:
                 written.release(buffer)
@@ -100,7 +101,7 @@ def check_initialization(run: CheckedRun) -> Breaches:
 def collect_notes(run: CheckedRun) -> Iterator[Finding]:
     """What showed as the kernel ran, less the notes about the NaNs that fill fresh tiles."""
     yield from run.trace.notes
-    if not any(instruction.notes for instruction in run.trace):
+    if not any(map(operator.attrgetter("notes"), run.trace)):
         return
     bad_positions = {read.position for read in run.once(_survey).reads}
     tainted: set[Buffer] = set()
@@ -116,8 +117,9 @@ def _unwritten(
 ) -> tuple[Region, np.ndarray] | None:
     """A part of an operand that reaches the result, and its cells that hold no data."""
     gathered = instruction.traits.gathers and region is instruction.reads[0]
-    is_index = instruction.skipped_rows and region.size != instruction.writes[0].size
-    for part in (region,) if is_index else _moved(instruction, region):
+    # Beside skipped rows, an operand of another size than dst is the tile of indices.
+    is_moved = instruction.skipped_rows and region.size == instruction.writes[0].size
+    for part in _moved(instruction, region) if is_moved else (region,):
         missing = written.missing(part)
         if missing is not None and (not gathered or missing.all()):
             return part, missing
@@ -127,7 +129,7 @@ def _unwritten(
 def _moved(instruction: Instruction, region: Region) -> Sequence[Region]:
     """What is left of the direct side of a transfer once `oob_mode.skip` has dropped rows."""
     skipped = instruction.skipped_rows
-    if not skipped or region.indirect:
+    if region.indirect:
         return (region,)
     indirect = next(other for other in instruction.regions if other.indirect)
     if indirect.shifts is None or not indirect.shifts.size:

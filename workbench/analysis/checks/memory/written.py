@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.analysis.checks.checked_run import CheckedRun
 from workbench.core.elements import ElementMaps
-from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region, whole
+from workbench.core.trace import ON_CHIP, Buffer, Region, whole
 
 _NEVER = np.iinfo(np.int32).max
 
@@ -32,10 +32,8 @@ class Written:
             consumed = all(region.buffer is not tile for region in run.trace[last].writes)
             self._spans[tile] = first, last + 1 if consumed else _NEVER
 
-    def leaves_gaps(self, instruction: Instruction, region: Region) -> bool:
+    def leaves_gaps(self, region: Region) -> bool:
         """One predicated copy is taken to leave gaps, and a second to fill them."""
-        if not instruction.traits.predicated:
-            return False
         places = self.predicated.setdefault(region.buffer, set())
         is_first = region.layout not in places
         places.add(region.layout)

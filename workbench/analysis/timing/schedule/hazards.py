@@ -164,5 +164,5 @@ def _pattern(region: Region, target: Target) -> Pattern:
         region = whole(buffer)
     pitch = target.sbuf_partition_bytes if buffer.address else buffer.row_bytes
     start, strides = region.in_bytes(pitch, buffer.address)
-    shift, axes = byte_axes(region.shape, tuple(strides), region.itemsize)
+    shift, axes = byte_axes(region.shape, strides, region.itemsize)
     return Pattern(start + shift, axes)
