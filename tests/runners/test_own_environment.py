@@ -18,12 +18,22 @@ def imports_inside(x):
     import nki.language as inner
     return kernels.apply(x, inner.add, 1.0)
 
+class Adder:
+    def add_one(self, x):
+        return kernels.apply(x, nl.add, 1.0)
+
+add_one = Adder().add_one
+
+def calls_a_bound_method(x):
+    return add_one(x)
+
 for runner in ("emulator", "simulator"):
     run = wb.run(kernel, X, Config(gain=4.0), runner=runner)
     assert np.array_equal(run.output, (X + 4) * 1.5 + 4), run
     assert len(run.trace) == 12 and run.nki_version == "0.6" and not run.findings, run
 assert np.array_equal(wb.run(kernels.apply, X, nl.multiply, 5.0).output, X * 5)
 assert np.array_equal(wb.run(imports_inside, X).output, X + 1)
+assert np.array_equal(wb.run(calls_a_bound_method, X).output, X + 1)
 assert wb.run(scale[2], X, target="trn2").lnc == 2
 assert wb.estimate(scale, wb.Spec((128, 512), "float32")).total_ns > 0
 

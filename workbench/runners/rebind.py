@@ -20,6 +20,7 @@ from workbench.core.process.user_code import (
     globals_used,
     home_of,
     package_of,
+    recipe_of,
 )
 from workbench.emulator.frontends.legacy.grid import split_grid, with_grid
 from workbench.runners.jit import Kernel
@@ -62,15 +63,11 @@ class _Rebinder:
         if isinstance(value, FunctionType) and split_grid(value)[1]:
             function, grid = split_grid(value)
             return with_grid(self.convert(function), grid)
+        if recipe := recipe_of(value):
+            make, args, kwargs = copy = self.convert(recipe)
+            return value if copy is recipe else make(*args, **kwargs)
         if isinstance(value, tuple | list | set | frozenset | dict):
             return self._container(value)
-        if isinstance(value, functools.partial):
-            parts = self.convert((value.func, value.args, value.keywords))
-            return functools.partial(parts[0], *parts[1], **parts[2])
-        if isinstance(value, staticmethod | classmethod):
-            return type(value)(self.convert(value.__func__))
-        if isinstance(value, property):
-            return property(*self.convert((value.fget, value.fset, value.fdel)))
         if self._origins.is_library(home_of(value)) or isinstance(value, Enum):
             return value
         if isinstance(value, FunctionType):
@@ -85,9 +82,7 @@ class _Rebinder:
         kind = self.convert(type(container))
         if kind is type(container) and all(a is b for a, b in zip(items, copies, strict=True)):
             return container
-        if isinstance(container, dict):
-            return dict(copies)
-        return kind(*copies) if hasattr(kind, "_fields") else kind(copies)
+        return dict(copies) if isinstance(container, dict) else kind(copies)
 
     def _function(self, function: FunctionType) -> FunctionType:
         cells = {name: CellType() for name in function.__code__.co_freevars}

@@ -70,6 +70,21 @@ def plain(value: Any) -> Any:
     return value
 
 
+def recipe_of(value: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+    """The call that makes it, if it merely holds other values: a function and its arguments."""
+    if isinstance(value, functools.partial):
+        return functools.partial, (value.func, *value.args), value.keywords
+    if isinstance(value, staticmethod | classmethod):
+        return type(value), (value.__func__,), {}
+    if isinstance(value, property):
+        return property, (value.fget, value.fset, value.fdel), {}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value), tuple(value), {}
+    if inspect.ismethod(value) and getattr(value.__self__, value.__name__, None) == value:
+        return getattr, (value.__self__, value.__name__), {}
+    return None
+
+
 def place_of(function: Any) -> tuple[str, int]:
     """The file and line of its definition, or an empty file for a callable without code."""
     code = getattr(inspect.unwrap(function), "__code__", None)

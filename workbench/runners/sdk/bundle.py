@@ -6,12 +6,11 @@ The rest of its module or notebook stays behind, so that may import what the SDK
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ from workbench.core.process.user_code import (
     home_of,
     methods_of,
     package_of,
+    recipe_of,
 )
 from workbench.core.values.arrays import as_array
 from workbench.runners.nki_objects import Origins, jit_parts, without_cache
@@ -63,16 +63,11 @@ class Bundle(Encoder):
         if name := self._origins.nki_name(value):
             return ["import", *name]
         if parts := jit_parts(value):
-            return self._call(["import", "nki", "jit"], (parts[0],))
-        if isinstance(value, functools.partial):
-            arguments = (value.func, *value.args)
-            return self._call(["import", "functools", "partial"], arguments, value.keywords)
+            return ["call", ["import", "nki", "jit"], self.encode(parts[:1]), self.encode({})]
         if isinstance(value, Enum):
-            return ["attribute", self.encode(type(value)), value.name]
-        if isinstance(value, MethodType):
-            return ["attribute", self.encode(value.__self__), value.__name__]
-        if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return self._call(self.encode(type(value)), tuple(value))
+            return ["call", *map(self.encode, (getattr, (type(value), value.name), {}))]
+        if recipe := recipe_of(value):
+            return ["call", *map(self.encode, recipe)]
         if self._origins.is_library(home_of(value)):
             return self._from_library(value)
         if isinstance(value, FunctionType | type | ModuleType):
@@ -84,9 +79,6 @@ class Bundle(Encoder):
         if id(value) not in self._views:
             self._views[id(value)] = value, np.asarray(as_array(value))
         return self._array(self._views[id(value)][1])
-
-    def _call(self, function: Any, args: tuple[Any, ...], kwargs: Any = None) -> Any:
-        return ["call", function, self.encode(args), self.encode(kwargs or {})]
 
     def _from_library(self, value: Any) -> Any:
         if package_of(home_of(value)) == "workbench":

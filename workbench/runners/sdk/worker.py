@@ -157,9 +157,6 @@ class Linker(Decoder):
             getattr, filter(None, path.split(".")), importlib.import_module(module)
         )
 
-    def _attribute(self, owner: Any, name: str) -> Any:
-        return getattr(self.decode(owner), name)
-
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         return self.decode(function)(*self.decode(args), **self.decode(kwargs))
 
