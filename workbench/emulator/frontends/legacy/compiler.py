@@ -14,7 +14,7 @@ from typing import Any
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import split_grid, with_grid
 from workbench.emulator.frontends.legacy.kernel_state import current_program, flushed_program
-from workbench.emulator.frontends.nki.lowering import op
+from workbench.emulator.frontends.nki.language import control
 from workbench.emulator.machine.calls.enums import MemoryRegion
 from workbench.emulator.machine.cores.running import current_core
 
@@ -151,6 +151,6 @@ def multi_buffer(factor: int = 2) -> contextlib.AbstractContextManager[int]:
 def no_reorder() -> Iterator[None]:
     """Within the block, each instruction waits for the one before."""
     program = flushed_program()
-    with op.no_reorder():
+    with control.no_reorder():
         yield
         program.flush()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -40,10 +40,15 @@ BROADCAST = Rule(
 
 
 class _Operators:
-    """`op.add` is `nl.add`. It is looked up late, as `nki.language` is built on this module."""
+    """`op.add` does for `nl.add` as an instruction's operator, of which only the name counts."""
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(submodule("nki.language"), name)
+        def operator() -> NoReturn:
+            raise TypeError(f"op.{name} only names an operator")
+
+        operator.__name__ = name
+        setattr(self, name, operator)
+        return operator
 
 
 op = _Operators()

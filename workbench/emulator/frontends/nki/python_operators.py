@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.core.rules import Rule
 from workbench.core.values.dtypes import NUMBERS
-from workbench.emulator.frontends.nki.lowering import op
+from workbench.emulator.frontends.nki.namespaces import submodule
 from workbench.emulator.machine.cores.faults import VALUES_IN_PYTHON
 from workbench.emulator.machine.cores.objects import NKIObject
 from workbench.emulator.machine.cores.running import inside_kernel, report, stop
@@ -38,7 +38,9 @@ def _operator(name: str, reverse: bool = False) -> Callable[..., Any]:
             f"Call nl.{name}, or an instruction of nki.isa. To choose by a tensor's values, use "
             "nl.where or a device loop",
         )
-        return getattr(op, name)(*(operands[::-1] if reverse else operands))
+        # That module is built on the tensor, so it is looked up only now.
+        function = getattr(submodule("nki.language"), name)
+        return function(*(operands[::-1] if reverse else operands))
 
     return method
 

@@ -22,8 +22,9 @@ from workbench.emulator.frontends.legacy.tensors.indices import INTEGERS, Index,
 from workbench.emulator.frontends.legacy.tensors.operands import tile_of
 from workbench.emulator.frontends.legacy.tensors.subscripts import ShiftedTile
 from workbench.emulator.frontends.legacy.tensors.view import View
+from workbench.emulator.frontends.nki.language import control as current
 from workbench.emulator.frontends.nki.language.memory import tile_size
-from workbench.emulator.frontends.nki.lowering import is_number, op
+from workbench.emulator.frontends.nki.lowering import is_number
 
 __all__ = [
     "affine_range",
@@ -97,7 +98,7 @@ def ds(start: Any, size: int) -> Any:
 
 def static_range(*args: int, **hints: Any) -> range:
     """Python's `range`. The compiler unrolls the loop."""
-    indices: range = op.static_range(*args)
+    indices: range = current.static_range(*args)
     return indices
 
 
@@ -169,6 +170,6 @@ def device_print(prefix: str, x: Any, *, mask: Any = None, **hints: Any) -> None
     computes = flushed_program().launch.core.computes
     for box in boxes_of(mask, () if view is None else view.shape):
         if view is not None:
-            op.device_print(prefix, view._read(box))
+            current.device_print(prefix, view._read(box))
         elif computes:
             print(prefix, x, sep="\n")

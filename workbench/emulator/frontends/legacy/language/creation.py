@@ -22,7 +22,8 @@ from workbench.emulator.frontends.legacy.tensors.memory import Memory
 from workbench.emulator.frontends.legacy.tensors.operands import tile_of
 from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype
 from workbench.emulator.frontends.legacy.tensors.view import View
-from workbench.emulator.frontends.nki.lowering import is_number, nisa, op
+from workbench.emulator.frontends.nki.language import creation as current
+from workbench.emulator.frontends.nki.lowering import is_number, nisa
 from workbench.emulator.machine.calls.enums import MemoryRegion
 from workbench.emulator.machine.cores.running import report, user_stack
 from workbench.emulator.machine.memory.tensor import Tensor as Tile
@@ -112,7 +113,7 @@ def _declare(shape: Any, dtype: Any, buffer: Any, name: str, initial: Any = None
 
 def _in_hbm(shape: Shape, dtype: Any, space: str, name: str, initial: Any) -> Memory:
     def make() -> Tile:
-        tensor: Tile = op.ndarray(shape, dtype, MemoryRegion[space], name)
+        tensor: Tile = current.ndarray(shape, dtype, MemoryRegion[space], name)
         return tensor
 
     if space == "private_hbm":
@@ -182,7 +183,7 @@ def zeros_like(
 def shared_constant(constant: Any, dtype: Any = None, **hints: Any) -> View:
     """A tensor in shared HBM that holds an array."""
     values = np.atleast_1d(constant if dtype is None else static_cast(constant, dtype))
-    memory = _shared(lambda: op.shared_constant(values), values.shape)
+    memory = _shared(lambda: current.shared_constant(values), values.shape)
     if current_program().launch.constants.setdefault(memory, values.tobytes()) != values.tobytes():
         rules.invalid("this constant differs between points of the launch grid, which share it")
     return _tensor(memory)
@@ -196,7 +197,7 @@ def shared_identity_matrix(n: int, dtype: Any = np.uint8, **hints: Any) -> View:
 def rand(shape: Any, dtype: Any = np.float32, **hints: Any) -> View:
     """Uniform values in [0, 1). They have the device's distribution, but not its stream."""
     flushed_program()
-    return _tensor(_holding(op.rand(parse_shape(shape)[0], machine_dtype(dtype))))
+    return _tensor(_holding(current.rand(parse_shape(shape)[0], machine_dtype(dtype))))
 
 
 def random_seed(seed: Any, *, mask: Any = None, **hints: Any) -> None:

@@ -22,7 +22,7 @@ from workbench.emulator.frontends.legacy.tensors.memory import Memory
 from workbench.emulator.frontends.legacy.tensors.operands import alike, operator_of, tile_of
 from workbench.emulator.frontends.legacy.tensors.results import defaulting_to
 from workbench.emulator.frontends.legacy.tensors.view import View
-from workbench.emulator.frontends.nki.lowering import op as current
+from workbench.emulator.frontends.nki.language import reductions as current
 from workbench.emulator.machine.memory.tensor import Tensor as Tile
 
 __all__ = [

@@ -10,6 +10,7 @@ import numpy as np
 from workbench.core.platform import capabilities
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.nki import composites
+from workbench.emulator.frontends.nki.language import elementwise
 from workbench.emulator.frontends.nki.lowering import (
     activated,
     broadcast,
@@ -33,6 +34,7 @@ __all__ = ["all", "max", "mean", "min", "prod", "rms_norm", "softmax", "sum", "v
 Axis = int | tuple[int, ...] | list[int]
 
 _FLOAT32 = dtypes.float32
+_multiply = vars(elementwise)["multiply"]
 
 
 def _axes(x: NkiTensor, axis: Any) -> list[int]:
@@ -175,4 +177,4 @@ def rms_norm(
     first, inner = _first_reduced("rms_norm", x, axis), compute_dtype or _FLOAT32
     total = _reduce(activated(x, op.square, inner), op.add, first, _FLOAT32, True)
     scale = activated(with_scalar(total, op.multiply, 1 / n, op.add, float(epsilon)), op.rsqrt)
-    return op.multiply(_apply(x, op.multiply, scale, inner), w, dtype or x.dtype)
+    return _multiply(_apply(x, op.multiply, scale, inner), w, dtype or x.dtype)
