@@ -1,5 +1,7 @@
 """A result's values do not depend on how the kernel's Python names or keeps it."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -210,3 +212,21 @@ def test_reading_values_is_a_finding_and_printing_is_not():
 def test_masks_joined_by_and_are_refused_without_source():
     with pytest.raises(wb.KernelError, match="compares index tensors"):
         run_on_tiles(lambda x: eval("i < 4 and i > 1", {"i": nl.arange(8)}), X)
+
+
+def test_memory_follows_the_live_blocks_and_the_python_runs_once(monkeypatch, capsys):
+    def kernel(x, count):
+        print("traced")
+        blocks = nl.zeros((count, nl.par_dim(32), 16), x.dtype)
+        blocks[0] = nl.load(x)
+        for i in nl.sequential_range(1, count):
+            blocks[i] += blocks[i - 1] + blocks[0]
+        return stored(blocks[count - 1])
+
+    monkeypatch.setenv("WORKBENCH_MAX_BYTES", str(64 * X.nbytes))
+    stdout = sys.stdout
+    with ThreadPoolExecutor(2) as pool:
+        runs = list(pool.map(lambda count: wb.run(kernel, X, count), (200, 400)))
+    assert_near(clean_output(runs[0]), 200 * X)
+    assert_near(clean_output(runs[1]), 400 * X)
+    assert sys.stdout is stdout and capsys.readouterr().out.count("traced") == 2

@@ -21,8 +21,7 @@ from workbench.emulator.frontends.legacy.tensors.subscripts import ShiftedTile, 
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import is_number
 from workbench.emulator.machine.calls.enums import INPUT_HBM, MemoryRegion
-from workbench.emulator.machine.cores import faults
-from workbench.emulator.machine.cores.running import report, stop
+from workbench.emulator.machine.cores.running import stop
 from workbench.emulator.machine.memory import layout
 from workbench.emulator.numerics.operators import name_of
 
@@ -87,8 +86,8 @@ class Tensor(View):
         stop(rules.BRANCH_ON_TENSOR, f"this tests the truth of {self._describe()}")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """The machine's tile reports this, as a kernel's Python has no values on a device."""
         flushed_program()
-        report(faults.VALUES_IN_PYTHON, f"this makes a NumPy array of {self._describe()}")
         return np.array(self._as_tile()._read(), dtype).reshape(self.shape)
 
     def __getitem__(self, key: Any) -> Self:

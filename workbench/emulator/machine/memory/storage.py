@@ -64,7 +64,7 @@ class Storage:
             bits = _fresh_bits(dtype)
             self.bytes.view(bits.dtype).fill(bits)
         else:
-            self.bytes.view(dtype.storage).reshape(contents.shape)[...] = contents
+            self.bytes.view(dtype.storage).reshape(contents.shape or -1)[...] = contents
 
     def take_over(self, later: Storage) -> None:
         """A tile that outlives its loop holds what the last iteration left in it."""

@@ -170,6 +170,7 @@ def device_print(prefix: str, x: Any, *, mask: Any = None, **hints: Any) -> None
     computes = flushed_program().launch.core.computes
     for box in boxes_of(mask, () if view is None else view.shape):
         if view is not None:
-            current.device_print(prefix, view._read(box))
+            tile: Any = view._read(box)
+            current.device_print(prefix, tile)
         elif computes:
             print(prefix, x, sep="\n")

@@ -23,7 +23,6 @@ from workbench.emulator.frontends.legacy.tensors.operands import alike, operator
 from workbench.emulator.frontends.legacy.tensors.results import defaulting_to
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.language import reductions as current
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
 
 __all__ = [
     "all",
@@ -138,7 +137,7 @@ def rms_norm(
     x, w = alike(tile_of(x, "x"), tile_of(w, "w"), across_partitions=True)
     axes = free_axes(x, axis)
 
-    def recipe(tile: Tile, weights: Tile) -> Any:
+    def recipe(tile: Any, weights: Any) -> Any:
         return current.rms_norm(tile, weights, axes, n, epsilon, _FLOAT32)
 
     return by_recipe(recipe, x, compute_dtype if dtype is None else dtype, mask, axes, w)

@@ -82,7 +82,7 @@ class Memory:
             name = name and f"{name}{list(index)}"
         zeros = None
         if self.lazy and self.initial == 0 and use == PRODUCT and not (is_whole or self.place):
-            zeros = np.broadcast_to(np.zeros((), self.stored_dtype.storage), self.tile_shape)
+            zeros = np.zeros((), self.stored_dtype.storage)
         core = self.launch.core
         pinned, core.pinned_stack = core.pinned_stack, self.stack
         address = self.place(index) if self.place else None
