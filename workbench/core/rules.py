@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from workbench.core.findings import ERROR, WARNING, Finding, KernelError, Stack
 from workbench.core.platform.capabilities import CHIPS, Scope
@@ -42,14 +42,15 @@ class Evidence:
 
 
 @cache
-def _evidence_by_rule() -> dict[str, list[dict[str, str]]]:
+def _stored() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name("evidence.toml").read_text("utf-8"))
 
 
 def evidence_from(item: Mapping[str, str]) -> Evidence:
     (kind,) = _LEAD_IN.keys() & item.keys()
     scope = Scope(item.get("chips", ""), item.get("nki", ""))
-    return Evidence(kind, item[kind], scope, item.get("address", ""))
+    address = item.get("address", "").format_map(_stored()["sources"])
+    return Evidence(kind, item[kind], scope, address)
 
 
 class Setting(Protocol):
@@ -82,7 +83,7 @@ class Rule:
     @cached_property
     def evidence(self) -> list[Evidence]:
         own = [Evidence(INHERENT, self.inherent, Scope())] if self.inherent else []
-        if found := [*own, *map(evidence_from, _evidence_by_rule().get(self.name, ()))]:
+        if found := [*own, *map(evidence_from, _stored().get(self.name, ()))]:
             return found
         raise LookupError(f"the rule {self.name} has no evidence: add it to evidence.toml")
 

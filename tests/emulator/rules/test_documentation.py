@@ -48,6 +48,16 @@ def test_all_evidence_belongs_to_a_rule():
     assert [item for item in items if not item.keys() <= keys] == []
 
 
+def test_addresses_are_whole_and_reach_the_finding():
+    cited = [
+        (r, item.address) for r in rule_docs.all_rules() for item in r.evidence if item.address
+    ]
+    assert len(cited) > 200
+    for rule, address in cited:
+        assert re.fullmatch(r"https://[a-z.-]+/[\w./?=#-]+", address)
+        assert f"<{address}>" in rule.finding("").evidence
+
+
 def test_a_rule_s_name_leads_to_its_row():
     page = rule_docs.page()
     assert all(page.count(f'<a id="{rule.name}">') == 1 for rule in rule_docs.all_rules())

@@ -222,7 +222,7 @@ CASES = [
     (tensor_name, "wont-compile", {"trn2": "eeee-"}),
     (names_in_a_device_loop, "", {"trn2": "---- "}),
     (no_output, "NCC_INKI003", {"trn2": "----e"}),
-    (shared_scratch, "wont-compile", {"trn1": "e----", "trn2": "-----"}),
+    (shared_scratch, "wont-compile", {"trn1": "w----", "trn2": "-----"}),
     (never_mutated, "NCC_IGCA090", {"trn2": "e----"}),
     (unnamed_collective, "NCC_IBIR440", {"trn1": "e----", "trn2": "e--ee"}),
     (mixed_collective, "wont-compile", {"trn1": "---e-", "trn2": "---e-"}),
