@@ -70,16 +70,7 @@ def tensor_copy(
     return copying(instruction, tile_of(src, "src"), dtype, mask, reach_of(engine))
 
 
-def tensor_copy_dynamic_src(
-    src: Any,
-    *,
-    mask: Any = None,
-    dtype: Any = None,
-    engine: enums.engine = ANY_ENGINE,
-    **hints: Any,
-) -> View:
-    """A copy of a view whose offset is the value of a tile."""
-    return tensor_copy(src, mask=mask, dtype=dtype, engine=engine)
+tensor_copy_dynamic_src = tensor_copy  # any view may have a tile's value as its offset
 
 
 def tensor_copy_dynamic_dst(

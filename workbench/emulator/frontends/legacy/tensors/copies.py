@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,11 +21,14 @@ from workbench.emulator.machine.cores.running import report, stop
 T = TypeVar("T")
 
 
-def in_turn(dst: View, parts: Sequence[T]) -> Iterator[T]:
+def in_turn(dst: View, parts: Sequence[T]) -> Iterable[T]:
     """The parts of one operation, all of which must read `dst` as it was before the first."""
+    return _while_writing(dst, parts) if len(parts) > 1 and dst._on_chip else parts
+
+
+def _while_writing(dst: View, parts: Sequence[T]) -> Iterator[T]:
     program = current_program()
-    if len(parts) > 1 and dst._on_chip:
-        program.writing = dst
+    program.writing = dst
     try:
         yield from parts
     finally:

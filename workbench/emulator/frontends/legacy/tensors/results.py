@@ -25,7 +25,7 @@ from workbench.emulator.frontends.legacy.kernel_state import (
     flushed_program,
 )
 from workbench.emulator.frontends.legacy.tensors import copies
-from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of
+from workbench.emulator.frontends.legacy.tensors.boxes import WHOLE, Box, boxes_of
 from workbench.emulator.frontends.legacy.tensors.indices import Shape
 from workbench.emulator.frontends.legacy.tensors.memory import PRODUCT, Memory
 from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype, promote
@@ -68,6 +68,8 @@ class Operation:
         return cls(emit, shape, chosen, boxes, rounds, **traits)
 
     def parts(self) -> list[tuple[Box, Box]]:
+        if self.boxes is WHOLE:
+            return [(None, None)]
         place = self.place
         return [(box, box if place is None or box is None else place(box)) for box in self.boxes]
 

@@ -65,7 +65,8 @@ class View(Geometry):
         program = memory.launch.program
         block = memory.blocks.get(number)
         if block is None or block.awaits_initial:
-            is_whole = math.prod(shape) == self._block_size() and not self._gather
+            is_whole = memory.initial is not None and math.prod(shape) == self._block_size()
+            is_whole &= not self._gather
             block = block or memory.new_block(number, use, is_whole)
             if block.awaits_initial:
                 memory.initialize(block, use, is_whole)
