@@ -90,7 +90,8 @@ def test_links_lead_somewhere(page):
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+            anchors = [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+            assert anchor in anchors + re.findall(r'<a id="(.*?)">', target.read_text())
 
 
 def test_the_api_page_lists_every_public_name():

@@ -116,3 +116,11 @@ def test_lnc_reads_a_comment_added_since_it_last_ran(tmp_path):
         script.read_text().replace("k[1]()", "k[1]()  # workbench: allow[NCC_EVRF066]")
     )
     assert main(["lnc", "--target", "trn2", str(script)]) == 0
+
+
+def test_the_summary_has_a_helper_s_fault_once_and_the_json_has_each_call(workbench_exec):
+    program = PROGRAM.replace("# workbench: allow[unwritten-output]", "")
+    done = workbench_exec("--format", "json", program=program)
+    (line,) = (line for line in done.stderr.splitlines() if line.startswith("  my kernel.py:3"))
+    assert "called from my kernel.py:6 and my kernel.py:7" in line
+    assert len(json.loads(done.stdout)["findings"]) == 2

@@ -42,7 +42,7 @@ def test_an_accepted_finding_is_listed_last_and_leaves_the_card_green():
     accepted = wb.Finding("meant", "error", "On purpose", accepted=True)
     both = Findings([accepted, wb.Finding("other", "warning", "Not so")])
     assert words(both._repr_html_()) == (
-        "1 warning, 1 accepted warning other Not so accepted meant On purpose"
+        "1 warning, 1 accepted warning [other] Not so accepted [meant] On purpose"
     )
     assert f"solid {tint('good', 0.9)}" in accepted._repr_html_()
 
@@ -75,7 +75,7 @@ def test_long_lists_are_cut_with_errors_first():
     findings = Findings(wb.Finding("code", "warning", f"number {n}") for n in range(1000))
     findings.append(wb.Finding("code", "error", "the fatal one"))
     text = words(findings._repr_html_())
-    assert text.startswith("1 error, 1,000 warnings error code the fatal one")
+    assert text.startswith("1 error, 1,000 warnings error [code] the fatal one")
     assert "801 more are in .findings" in text
     assert "first 40 of 102" in words(wb.run(count_up, ramp(), 100).trace._repr_html_())
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +16,7 @@ import workbench as wb
 from tests.standins.kernels import X, apply, increment_in_place, scale, write_and_return_another
 from tests.standins.machine import HERE, make_environment
 from workbench.runners.sdk.agreement import differences
+from workbench.runners.sdk.failures import Failure
 
 import nki
 import nki.isa as nisa
@@ -300,3 +302,20 @@ def test_what_nothing_wrote_is_not_compared(dtype):
     x = X.astype(dtype)
     run = wb.run(half, x)
     assert not list(differences(run, {"output": run.output}, {"output": x}))
+
+
+@pytest.mark.parametrize(
+    ("code", "rule", "words"),
+    [
+        ("NCC_IBIR440", "unnamed-collective-tensor", "name="),
+        ("NCC_EOOM002", "hbm-capacity", "several launches"),
+        ("NCC_EVRF007", "too-many-instructions", "larger tiles"),
+        ("NCC_IBIR605", "compiler-error", "constant as its bias.*has no bias"),
+        ("NCC_IXYZ001", "compiler-error", "Look the code up"),
+    ],
+)
+def test_a_compiler_s_code_takes_its_cure_from_the_rules(tmp_path, code, rule, words):
+    (log := tmp_path / "log").write_text(f"[{code}] it failed\n")
+    (finding,) = Failure(SimpleNamespace(log=log), {}, ("k.py", 1)).recognised()
+    assert (finding.code, finding.rule) == (code, rule)
+    assert re.search(words, finding.message) and finding.evidence

@@ -170,8 +170,10 @@ def urgency(finding: Finding) -> tuple[bool, bool]:
 
 def _fault(finding: Finding) -> Hashable:
     """What the repeats of one fault share. Their numbers may differ, as in a loop."""
-    by_words = finding.rule in _RULES_OF_MANY_FAULTS or not finding.line
-    words = _NUMBER.sub("", finding.message) if by_words else ""
+    if not finding.line:
+        words = finding.message
+    else:
+        words = _NUMBER.sub("", finding.message) if finding.rule in _RULES_OF_MANY_FAULTS else ""
     return finding.rule, finding.code, finding.severity, finding.stack[:1], words
 
 
