@@ -69,6 +69,7 @@ def warned(_):
         clean_failure,
         warned,
         lambda run: str(KernelError(run.findings)),
+        lambda run: str(run.timeline.findings),
         lambda run: run._repr_html_(),
         lambda run: run.timeline.findings._repr_html_(),
     ],

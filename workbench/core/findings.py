@@ -142,6 +142,9 @@ class SharedFinding(Finding):
 class Findings(list[Finding], Showable):
     """A list of findings that shows as a card in a notebook."""
 
+    def __str__(self) -> str:
+        return str(grouped(self))
+
     def _card(self) -> Card:
         return Card(count_findings(self), FindingList(self), tone=tone_of(self))
 
