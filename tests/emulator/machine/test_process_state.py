@@ -81,9 +81,11 @@ def test_freed_tiles_do_not_count_against_the_limit(monkeypatch):
     assert len(wb.run(chain, X, 100).trace) == 101
 
 
-def test_only_a_long_run_shows_progress(monkeypatch, capsys):
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_long_run_shows_progress_and_not_into_a_log(monkeypatch, capsys, is_terminal):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
     wb.run(chain, X, 300)
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(limits, "_QUIET_SECONDS", -1.0)
     wb.run(chain, X, 300)
-    assert "emulating chain" in capsys.readouterr().err
+    assert ("emulating chain" in capsys.readouterr().err) == is_terminal

@@ -61,19 +61,21 @@ def _simulate(
     return min(map(total_ns, _candidates(traffic, algorithms.ring_order(topology, group), pairs)))
 
 
-def _candidates(traffic: str, ring: list[int], pairs: Pairs) -> list[Callable[..., list[Process]]]:
-    few = len(ring) <= _MOST_RANKS_FOR_A_CHOICE
+def _candidates(traffic: str, order: list[int], pairs: Pairs) -> list[Callable[..., list[Process]]]:
+    few = len(order) <= _MOST_RANKS_FOR_A_CHOICE
     if traffic == "reduce":
         return [algorithms.hierarchical, algorithms.ring] if few else [algorithms.hierarchical]
     if traffic == "pairs":
         return [functools.partial(algorithms.direct, pairs=pairs)]
-    turns = range(1, 2 if traffic == "ring" else len(ring))
-    routed = [(rank, ring[(i + turn) % len(ring)]) for turn in turns for i, rank in enumerate(ring)]
-    direct = functools.partial(algorithms.direct, pairs=routed)
+    turns = range(1, 2 if traffic == "ring" else len(order))
+    routed = [
+        (rank, order[(i + turn) % len(order)]) for turn in turns for i, rank in enumerate(order)
+    ]
+    routed_directly = functools.partial(algorithms.direct, pairs=routed)
     if traffic in ("gather", "scatter"):
         # A ring's reduce-scatter moves the same messages as its all-gather.
-        return [algorithms.ring_gather, direct] if few else [algorithms.ring_gather]
-    return [direct]
+        return [algorithms.ring_gather, routed_directly] if few else [algorithms.ring_gather]
+    return [routed_directly]
 
 
 def _fabric(target: Target, lnc: int, ranks: int) -> Topology:

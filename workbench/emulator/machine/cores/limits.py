@@ -34,7 +34,7 @@ class MemoryInUse:
 
 
 class Progress:
-    """A count of instructions on standard error, once a launch has taken a while."""
+    """A count of instructions in a terminal or a notebook, once a launch has taken a while."""
 
     def __init__(self, kernel: str) -> None:
         self._kernel = kernel
@@ -45,11 +45,16 @@ class Progress:
         if self._bar is not None:
             self._bar.update(instructions - self._bar.n)
         elif time.thread_time() > self._quiet_until:
-            from tqdm import tqdm
+            from tqdm.auto import tqdm
 
-            title = f"emulating {self._kernel}"
+            title, unit = f"emulating {self._kernel}", " instructions"
             self._bar = tqdm(
-                desc=title, unit=" instructions", initial=instructions, mininterval=1, leave=False
+                desc=title,
+                unit=unit,
+                initial=instructions,
+                mininterval=1,
+                leave=False,
+                disable=None,
             )
 
     def close(self) -> None:

@@ -41,11 +41,8 @@ class Storage:
         self._pitch = buffer.row_bytes
 
     def reserve(self, contents: np.ndarray | None, is_first_pass: bool = False) -> None:
-        size, memory, dtype = (
-            self.buffer.nbytes,
-            self.machine.memory,
-            cast(DType, self.buffer.dtype),
-        )
+        size, memory = self.buffer.nbytes, self.machine.memory
+        dtype = cast(DType, self.buffer.dtype)
         if is_first_pass and self.buffer.space in ON_CHIP and self.machine.ranks == 1:
             self.bytes = self.machine.tiles.take(size)
             if self.bytes is None:
@@ -89,12 +86,7 @@ class Storage:
 
     def view(self, region: Region, dtype: DType) -> np.ndarray:
         """The region's elements in place, without regard to any indirection."""
-        start = region.offset * dtype.itemsize
-        strides = [stride * dtype.itemsize for stride in region.strides]
-        if self._pitch != self.buffer.row_bytes:
-            partition, byte = divmod(start, self.buffer.row_bytes)
-            start = partition * self._pitch + byte
-            strides[0] = strides[0] // self.buffer.row_bytes * self._pitch
+        start, strides = region.in_bytes(self._pitch)
         return np.ndarray(region.shape, dtype.storage, self.bytes, start, strides)
 
 
@@ -194,17 +186,11 @@ def allocate_shared(
 
 def _place_at_address(core: Core, storage: Storage) -> bool:
     """A tile that does not fit at its address gets memory of its own; a check reports it."""
-    buffer, target = storage.buffer, core.target
-    if buffer.address is None or buffer.space not in ON_CHIP:
-        return False
-    partition, byte = buffer.address
-    width = target.sbuf_partition_bytes if buffer.space == "sbuf" else target.psum_partition_bytes
-    if not (
-        0 <= partition <= PARTITIONS - buffer.partitions and 0 <= byte <= width - buffer.row_bytes
-    ):
+    buffer = storage.buffer
+    if buffer.address is None or (width := buffer.shared_pitch(core.target)) is None:
         return False
     if buffer.space not in core.state:
         # All ones is NaN in every float type.
         core.state[buffer.space] = np.full((PARTITIONS, width), 0xFF, np.uint8)
-    storage.place(core.state[buffer.space], partition, byte)
+    storage.place(core.state[buffer.space], *buffer.address)
     return True
