@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.core.platform.nki_versions import NKI_VERSIONS
+from workbench.core.platform.capabilities import NKI_VERSIONS
 from workbench.reduce import Blocked, segment_sum
 
 CHIPS = [("trn1", 1), ("trn2", 2)]

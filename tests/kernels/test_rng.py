@@ -8,7 +8,7 @@ import pytest
 
 import workbench as wb
 from tests.operations.random.oracle import normals, oracle, uniforms
-from workbench.core.platform.nki_versions import NKI_VERSIONS
+from workbench.core.platform.capabilities import NKI_VERSIONS
 from workbench.kernels import rng
 from workbench.kernels.rng.tiles import PHILOX_METHODS
 

@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from workbench.analysis.lnc.degrees import check_lnc
 from workbench.core.platform import installed_sdk
+from workbench.core.platform.capabilities import LEGACY
 from workbench.core.platform.environment import (
     Devices,
     default_target_with_origin,
@@ -29,7 +30,6 @@ from workbench.core.platform.installed_sdk import (
     SDK_PYTHON_VARIABLE,
     Sdk,
 )
-from workbench.core.platform.nki_versions import LEGACY
 from workbench.core.release import __version__
 from workbench.runners.dispatch import RUNNERS, choose_settings, obstacle, usable_runners
 from workbench.runners.sdk.profiler import MEASURE_VARIABLE, PROFILERS

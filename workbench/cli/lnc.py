@@ -17,7 +17,7 @@ from workbench.analysis.lnc.degrees import Launch, check_launches
 from workbench.analysis.lnc.launch_scan import scan
 from workbench.cli.exec.formats import add_report_options, report_writer
 from workbench.core.findings import Finding
-from workbench.core.platform.nki_versions import ALL_VERSIONS
+from workbench.core.platform.capabilities import ALL_VERSIONS
 from workbench.runners.settings import Settings, emulator_settings
 
 _SUFFIXES = (".py", ".ipynb")

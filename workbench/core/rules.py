@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from workbench.core.findings import ERROR, WARNING, Finding, KernelError, Stack
-from workbench.core.platform.capabilities import CHIPS, Scope
-from workbench.core.platform.nki_versions import ALL_VERSIONS
+from workbench.core.platform.capabilities import ALL_VERSIONS, CHIPS, Scope
 from workbench.core.platform.targets import Target
 
 DOCUMENTED, REPORTED, INHERENT, WORKS = "documented", "reported", "inherent", "works"

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from workbench.core.findings import KernelError
+from workbench.core.platform.capabilities import LEGACY
 from workbench.core.platform.environment import switch
-from workbench.core.platform.nki_versions import LEGACY
-from workbench.core.process.frames import warn_the_caller
-from workbench.core.process.interrupts import brief_interrupts
+from workbench.core.process.frames import brief_interrupts, warn_the_caller
 from workbench.core.trace import Trace
 from workbench.runners.dispatch import RUNNERS, launch
 from workbench.runners.run import Run

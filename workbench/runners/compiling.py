@@ -12,9 +12,9 @@ import numpy as np
 
 from workbench.core import text
 from workbench.core.findings import ERROR, Finding, FindingList, Findings, KernelError
+from workbench.core.platform.capabilities import LEGACY
 from workbench.core.platform.environment import MAX_BYTES_VARIABLE, find_devices, max_bytes
 from workbench.core.platform.installed_sdk import COMPILER, require_sdk
-from workbench.core.platform.nki_versions import LEGACY
 from workbench.core.process.user_code import kernel_name
 from workbench.core.showable import Card, Facts, Showable
 from workbench.core.values.arrays import PerRank, Spec

@@ -12,8 +12,7 @@ from workbench.core.arguments import one_of
 from workbench.core.platform.environment import switch, variable
 from workbench.core.platform.installed_sdk import require_sdk
 from workbench.core.platform.targets import Target
-from workbench.core.process.frames import warn_the_caller
-from workbench.core.process.interrupts import brief_interrupts
+from workbench.core.process.frames import brief_interrupts, warn_the_caller
 from workbench.core.process.temporary_settings import old_objects_unscanned
 from workbench.core.values.arrays import PerRank
 from workbench.emulator.frontends.table import version_of

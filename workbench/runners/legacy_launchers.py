@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.core.arguments import integer, one_of
+from workbench.core.platform.capabilities import LEGACY
 from workbench.core.platform.environment import default_target_with_origin
-from workbench.core.platform.nki_versions import LEGACY
 from workbench.core.values.arrays import Spec
 from workbench.core.values.nested import leaves
 from workbench.emulator.frontends.legacy.grid import cores_of, parse_grid, split_grid, with_grid

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from workbench.core.platform.nki_versions import NKI_VERSIONS
+from workbench.core.platform.capabilities import NKI_VERSIONS
 from workbench.core.process.user_code import package_of
 from workbench.emulator.frontends.import_help import LastFinder
 from workbench.emulator.frontends.table import APIS

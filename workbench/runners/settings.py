@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from workbench.core.arguments import integer, one_of
-from workbench.core.platform.environment import default_lnc, default_target
+from workbench.core.platform.capabilities import ALL_VERSIONS
+from workbench.core.platform.environment import Settings, default_lnc, default_target
 from workbench.core.platform.installed_sdk import default_nki_version
-from workbench.core.platform.nki_versions import ALL_VERSIONS
-from workbench.core.platform.settings import Settings
 from workbench.core.platform.targets import Target, find_target
 
 

@@ -22,9 +22,9 @@ from workbench.core.process.files import (
     from_record,
     naming_damage,
     replacing,
+    scratch_folder,
     users_path,
 )
-from workbench.core.process.leftovers import scratch_folder
 from workbench.core.release import __version__
 from workbench.core.text import duration
 from workbench.core.trace import Trace

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from workbench.core.platform.environment import Settings
 from workbench.core.platform.ops import OPS
-from workbench.core.platform.settings import Settings
 from workbench.core.platform.targets import TARGETS
 from workbench.core.trace import TENSOR
 from workbench.emulator.frontends.nki.front_end import NkiFrontEnd

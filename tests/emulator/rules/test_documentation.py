@@ -8,7 +8,7 @@ import pytest
 
 import workbench as wb
 from tools import rule_docs
-from workbench.core.platform.nki_versions import ALL_VERSIONS
+from workbench.core.platform.capabilities import ALL_VERSIONS
 from workbench.core.platform.ops import OPS
 
 import nki.collectives as ncc

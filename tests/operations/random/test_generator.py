@@ -11,7 +11,7 @@ from scipy import stats
 
 import workbench as wb
 from tests.operations.random.oracle import normals, oracle, uniforms
-from workbench.core.platform.nki_versions import NKI_VERSIONS
+from workbench.core.platform.capabilities import NKI_VERSIONS
 from workbench.random import Generator
 
 BF16 = ml_dtypes.bfloat16

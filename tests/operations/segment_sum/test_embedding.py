@@ -6,7 +6,7 @@ import pytest
 
 import workbench as wb
 from tests.operations.segment_sum.oracle import KERNELS, add_at, assert_sums, emulated
-from workbench.core.platform.nki_versions import NKI_VERSIONS
+from workbench.core.platform.capabilities import NKI_VERSIONS
 from workbench.reduce import Sorted, explain, segment_sum
 
 BF16 = ml_dtypes.bfloat16

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.operations.segment_sum.oracle import KERNELS, ONE_HOTS, assert_sums, emulated
-from workbench.core.platform.nki_versions import NKI_VERSIONS
+from workbench.core.platform.capabilities import NKI_VERSIONS
 from workbench.reduce import Batched, Blocked, segment_sum
 
 CHIPS = [("trn1", 1), ("inf2", 1), ("trn2", 1), ("trn2", 2), ("trn3", 1), ("trn3", 2)]

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 from workbench.core.arguments import integer, one_of
 from workbench.core.findings import FindingList, Findings
-from workbench.core.platform.capabilities import LNC_VARIABLE_SETS_KERNEL
+from workbench.core.platform.capabilities import ALL_VERSIONS, LNC_VARIABLE_SETS_KERNEL
 from workbench.core.platform.environment import FLAGS_VARIABLE as FLAGS
 from workbench.core.platform.environment import LNC_FLAGS, split_flags, variable, with_lnc
 from workbench.core.platform.environment import LNC_VARIABLE as VARIABLE
 from workbench.core.platform.installed_sdk import default_nki_version
-from workbench.core.platform.nki_versions import ALL_VERSIONS
 from workbench.core.platform.targets import Target, find_target
 from workbench.core.rules import Rule
 from workbench.core.showable import Card, Showable, Table, Unprinted, badge, code, quiet

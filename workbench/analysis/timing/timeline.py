@@ -31,7 +31,7 @@ from workbench.core.arguments import integer
 from workbench.core.findings import Finding, Findings
 from workbench.core.platform.targets import Target
 from workbench.core.process.files import replacing, users_path
-from workbench.core.process.interrupts import brief_interrupts
+from workbench.core.process.frames import brief_interrupts
 from workbench.core.showable import Card, Facts, Listing, Meter, Showable, Table, Unprinted, badge
 from workbench.core.trace import Trace
 

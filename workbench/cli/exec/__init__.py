@@ -18,10 +18,10 @@ from pathlib import Path
 from workbench.cli.exec.formats import add_report_options, report_writer
 from workbench.cli.exec.frameworks import PACKAGES
 from workbench.core.findings import Finding, count_findings, fold, grouped, urgency
+from workbench.core.platform.capabilities import ALL_VERSIONS
 from workbench.core.platform.environment import TARGET_VARIABLE, variable
-from workbench.core.platform.nki_versions import ALL_VERSIONS
 from workbench.core.platform.targets import find_target
-from workbench.core.process.leftovers import ending_with_us, scratch_folder
+from workbench.core.process.files import ending_with_us, scratch_folder
 from workbench.core.process.user_code import package_of
 from workbench.core.text import counted
 from workbench.runners.launch_log import Log

@@ -9,8 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from workbench.core.platform.environment import variable
-from workbench.core.platform.nki_versions import ALL_VERSIONS, LEGACY
 from workbench.core.platform.targets import Target, find_target
+
+NKI_VERSIONS = ("0.3", "0.4", "0.5", "0.6", "0.7")  # of the `nki` package
+LEGACY = "legacy"  # `neuronxcc.nki`, which came before them
+ALL_VERSIONS = (LEGACY, *NKI_VERSIONS)
+
 
 CHIPS = ("trn1", "trn2", "trn3")  # one for each generation of NeuronCore: inf2 counts as trn1
 

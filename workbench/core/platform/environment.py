@@ -1,4 +1,4 @@
-"""The one reader of the environment: its variables, the compiler's flags and the chips present.
+"""A launch's settings, and the one reader of the environment that gives their defaults.
 
 Where a function takes `env`, that stands in for `os.environ`.
 """
@@ -12,6 +12,7 @@ import glob
 import os
 import shlex
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -157,3 +158,20 @@ def default_target() -> Target:
 
 def default_lnc() -> int:
     return int(one_of(LNC_VARIABLE, variable(LNC_VARIABLE) or "1", ("1", "2")))
+
+
+@dataclass(frozen=True)
+class Settings:
+    runner: str  # never "auto"
+    target: Target
+    lnc: int
+    nki_version: str
+    automatic: bool = False  # whether the runner was chosen for the user
+    computes: bool = True  # False has the emulator record the trace from shapes alone
+    on_launch: Callable[..., None] | None = None  # sees the function and arguments of each kernel
+    on_trace: Callable[..., None] | None = None  # sees the emulator's trace, and its arguments
+    precheck: bool = True  # whether the emulator runs before the SDK does
+    measure: bool = True  # whether a run on a device is timed
+    max_instructions: int = field(default_factory=max_instructions)
+    max_bytes: int = field(default_factory=max_bytes)
+    max_python_seconds: int = field(default_factory=max_python_seconds)

@@ -17,8 +17,8 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from workbench.core.arguments import one_of
+from workbench.core.platform.capabilities import LEGACY, NKI_VERSIONS
 from workbench.core.platform.environment import Environment, find_devices, variable
-from workbench.core.platform.nki_versions import LEGACY, NKI_VERSIONS
 
 SDK_PYTHON_VARIABLE = "WORKBENCH_SDK_PYTHON"
 _INDEX = "https://pip.repos.neuron.amazonaws.com"

@@ -1,11 +1,14 @@
-"""What every stored format shares: atomic writing, a header with a version, and checked records."""
+"""Files that are written whole or not at all, and scratch that is cleared even after a kill."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
+import secrets
 import shutil
+import subprocess
+import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from inspect import signature
@@ -15,7 +18,41 @@ from zipfile import BadZipFile
 
 import msgspec
 
-from workbench.core.process.leftovers import scratch_folder
+# The pipe closes without a line only if its writer died.
+_WAIT_THEN_RUN = 'read -r _ || exec "$@"'
+
+
+@contextlib.contextmanager
+def if_killed(*command: str) -> Iterator[None]:
+    """Run `command` if this process dies within the block, where no `finally` would."""
+    if os.name != "posix":
+        yield
+        return
+    arguments = ["/bin/sh", "-c", _WAIT_THEN_RUN, "sh", *command]
+    watcher = subprocess.Popen(
+        arguments, stdin=subprocess.PIPE, env={"PATH": os.defpath}, start_new_session=True
+    )
+    try:
+        yield
+    finally:
+        watcher.communicate(b"\n")
+
+
+def ending_with_us(process: int) -> contextlib.AbstractContextManager[None]:
+    return if_killed("sh", "-c", f"kill -s KILL {process} 2>/dev/null")
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A private folder, by default among the temporary files, that does not outlast the block."""
+    folder = Path(parent or tempfile.gettempdir(), f".workbench-{secrets.token_hex(6)}").absolute()
+    with if_killed("rm", "-rf", str(folder)):
+        folder.mkdir(0o700)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder)
+
 
 T = TypeVar("T")
 

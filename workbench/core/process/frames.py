@@ -1,14 +1,19 @@
-"""Tells the user's frames from the workbench's own."""
+"""Tells the user's frames from the workbench's own, for findings, warnings and tracebacks."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
+import sysconfig
+import traceback
 import warnings
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from types import CodeType, FrameType
 
-from workbench.core.findings import Stack
+from workbench.core.findings import Stack, short_name
 
 PACKAGE_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 EMULATOR_FOLDER = f"{PACKAGE_FOLDER}emulator{os.sep}"
@@ -62,3 +67,26 @@ def warn_the_caller(message: str) -> None:
     frames = inspect.stack(context=0)
     theirs = (n for n, frame in enumerate(frames, 1) if AUTHOR_OF[frame.filename] == USERS)
     warnings.warn(message, RuntimeWarning, stacklevel=next(theirs, 1))
+
+
+_NOT_THE_USERS = (
+    PACKAGE_FOLDER,
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+    "<frozen",
+    "<string>",
+)
+
+
+@contextlib.contextmanager
+def brief_interrupts() -> Iterator[None]:
+    """IPython shows a KeyboardInterrupt from this block as the user's line, without our frames."""
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        frames = traceback.extract_tb(stop.__traceback__)
+        theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+        places = [f" at {short_name(f.filename)}:{f.lineno}: {f.line}" for f in theirs[-1:]]
+        lines = [f"KeyboardInterrupt: stopped{''.join(places)}", *getattr(stop, "__notes__", ())]
+        # IPython prints these in place of a traceback. Unlike a lambda, a partial can be pickled.
+        vars(stop)["_render_traceback_"] = partial(list, lines)
+        raise

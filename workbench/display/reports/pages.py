@@ -15,8 +15,7 @@ import papermill
 from jupyter_client.kernelspec import find_kernel_specs
 from traitlets.config import Config
 
-from workbench.core.process.files import replacing
-from workbench.core.process.leftovers import scratch_folder
+from workbench.core.process.files import replacing, scratch_folder
 from workbench.display import bundled_notebooks as bundled
 from workbench.display.reports.exporting import as_html
 from workbench.display.reports.parameters import read_notebook

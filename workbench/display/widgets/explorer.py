@@ -9,7 +9,7 @@ from typing import Any
 import ipywidgets
 from markupsafe import Markup
 
-from workbench.core.process.interrupts import brief_interrupts
+from workbench.core.process.frames import brief_interrupts
 from workbench.core.showable import badge
 from workbench.display.cards.markup import html, image, pre
 from workbench.display.plots.style import Picture

@@ -13,7 +13,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 
 from workbench.core.findings import Finding, FindingList, KernelError, count_findings, short_place
-from workbench.core.process.interrupts import brief_interrupts
+from workbench.core.process.frames import brief_interrupts
 from workbench.core.process.user_code import package_of
 from workbench.core.showable import Card, Listing, Showable, Unprinted, as_text, badge, code, quiet
 from workbench.runners.nki_objects import jit_parts

@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.core.arguments import integer, one_of
 from workbench.core.findings import Finding
-from workbench.core.process.interrupts import brief_interrupts
+from workbench.core.process.frames import brief_interrupts
 from workbench.core.showable import Card
 from workbench.display.cards.instruction import step_card, step_title
 from workbench.display.cards.markup import html

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from workbench.core.platform.nki_versions import LEGACY, NKI_VERSIONS
+from workbench.core.platform.capabilities import LEGACY, NKI_VERSIONS
 from workbench.core.process.user_code import (
     ALWAYS_LIBRARIES,
     functions_used,

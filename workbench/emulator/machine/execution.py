@@ -10,15 +10,12 @@ from types import TracebackType
 from typing import Any
 
 from workbench.core.findings import KernelError
-from workbench.core.platform.environment import compiler_flags
-from workbench.core.platform.settings import Settings
+from workbench.core.platform.environment import Settings, compiler_flags
 from workbench.core.process.frames import AUTHOR_OF, OUR_HOST
 from workbench.core.process.temporary_settings import old_objects_unscanned
 from workbench.core.process.user_code import kernel_name, place_of
 from workbench.core.trace import Trace
-from workbench.core.values.gradients import refuse_gradients
-from workbench.core.values.nested import leaves, map_leaves
-from workbench.core.values.write_back import Written, write_back
+from workbench.core.values.nested import Written, leaves, map_leaves, refuse_gradients, write_back
 from workbench.emulator.machine.calls.recorded_operands import kept
 from workbench.emulator.machine.cores.faults import NOT_EMULATED
 from workbench.emulator.machine.cores.front_end import FrontEnd

@@ -11,8 +11,7 @@ from workbench.core.trace import row_major_strides
 from workbench.core.values import dtypes
 from workbench.core.values.arrays import PerRank, Spec, as_array, as_torch, is_array, is_torch
 from workbench.core.values.dtypes import DType, as_dtype
-from workbench.core.values.nested import map_parts
-from workbench.core.values.write_back import overlapping
+from workbench.core.values.nested import map_parts, overlapping
 from workbench.emulator.machine.cores.faults import OPERAND
 from workbench.emulator.machine.cores.running import Core
 from workbench.emulator.machine.memory.storage import allocate

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.core.findings import Stack
+from workbench.core.platform.environment import Settings
 from workbench.core.platform.ops import OPS
-from workbench.core.platform.settings import Settings
 from workbench.core.process.temporary_settings import old_objects_unscanned
 from workbench.core.trace import Buffer, Trace, whole
 from workbench.core.values.arrays import PerRank

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from workbench.core.findings import KernelError
+from workbench.core.platform.capabilities import LEGACY
 from workbench.core.platform.environment import (
     FLAGS_VARIABLE,
     LNC_VARIABLE,
@@ -21,8 +22,7 @@ from workbench.core.platform.environment import (
     with_lnc,
 )
 from workbench.core.platform.installed_sdk import Sdk, search_paths
-from workbench.core.platform.nki_versions import LEGACY
-from workbench.core.process.leftovers import if_killed
+from workbench.core.process.files import if_killed
 from workbench.core.process.user_code import kernel_name, place_of
 from workbench.emulator.frontends.legacy.grid import split_grid
 from workbench.runners.sdk import worker

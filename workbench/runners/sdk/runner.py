@@ -13,16 +13,22 @@ import numpy as np
 
 from workbench.analysis.lnc.degrees import check_lnc
 from workbench.core.findings import ERROR, WARNING, Finding, KernelError
+from workbench.core.platform.capabilities import LEGACY
 from workbench.core.platform.environment import find_devices, switch, timeout_seconds
 from workbench.core.platform.installed_sdk import Sdk, find_sdk, require_sdk
-from workbench.core.platform.nki_versions import LEGACY
 from workbench.core.platform.targets import find_target
 from workbench.core.process.frames import warn_the_caller
 from workbench.core.process.user_code import kernel_name
 from workbench.core.values.arrays import as_array, as_torch, is_torch
-from workbench.core.values.gradients import refuse_gradients
-from workbench.core.values.nested import arrays_in, copy_arrays, leaves, map_leaves
-from workbench.core.values.write_back import Written, write_back
+from workbench.core.values.nested import (
+    Written,
+    arrays_in,
+    copy_arrays,
+    leaves,
+    map_leaves,
+    refuse_gradients,
+    write_back,
+)
 from workbench.runners.emulate import emulate
 from workbench.runners.launch_log import log_launch
 from workbench.runners.rebind import for_emulator

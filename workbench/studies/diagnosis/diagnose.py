@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.analysis.dependence import Wanted, needed_for
 from workbench.core.findings import Finding, KernelError, Line, short_place
-from workbench.core.process.interrupts import brief_interrupts
+from workbench.core.process.frames import brief_interrupts
 from workbench.core.trace import Region, Trace
 from workbench.core.values.comparing import index_of_largest, mismatches
 from workbench.core.values.dtypes import NARROW_FLOATS

@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from workbench.core.process.interrupts import brief_interrupts
+from workbench.core.process.frames import brief_interrupts
 from workbench.studies.sweep.execution import as_executor, evaluate_all
 from workbench.studies.sweep.fingerprint import Fingerprints
 from workbench.studies.sweep.journal import Journal

@@ -21,7 +21,7 @@ from workbench.analysis.source.kernel_source import (
 )
 from workbench.core.findings import Finding
 from workbench.core.platform import capabilities
-from workbench.core.platform.nki_versions import LEGACY
+from workbench.core.platform.capabilities import LEGACY
 from workbench.core.process.user_code import home_of, is_library
 from workbench.core.rules import Rule
 

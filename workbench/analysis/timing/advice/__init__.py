@@ -8,7 +8,7 @@ from workbench.analysis.timing.advice import engines, memory, tiles
 from workbench.analysis.timing.advice.trials import Remedy, Trials
 from workbench.core import text
 from workbench.core.findings import short_place
-from workbench.core.process.interrupts import brief_interrupts
+from workbench.core.process.frames import brief_interrupts
 
 _ADVISERS = (
     tiles.larger_tiles,

@@ -8,7 +8,7 @@ from workbench.analysis.timing.passes.engines import pick_engines
 from workbench.analysis.timing.passes.fills import fold_zeroing, sink_fills
 from workbench.analysis.timing.passes.program import Program
 from workbench.analysis.timing.passes.repeats import reuse_results
-from workbench.core.platform.nki_versions import LEGACY
+from workbench.core.platform.capabilities import LEGACY
 from workbench.core.platform.targets import Target
 from workbench.core.trace import Trace
 

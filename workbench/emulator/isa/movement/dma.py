@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench.core.platform import capabilities
-from workbench.core.platform.nki_versions import LEGACY
+from workbench.core.platform.capabilities import LEGACY
 from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.machine.calls import enums

@@ -13,8 +13,7 @@ import numpy as np
 from greenlet import getcurrent, greenlet
 
 from workbench.core.findings import Finding, KernelError, Stack
-from workbench.core.platform.environment import MAX_INSTRUCTIONS_VARIABLE, default_target
-from workbench.core.platform.settings import Settings
+from workbench.core.platform.environment import MAX_INSTRUCTIONS_VARIABLE, Settings, default_target
 from workbench.core.platform.targets import Target
 from workbench.core.process.frames import KnownPlaces, users_frames
 from workbench.core.rules import Rule
