@@ -10,7 +10,7 @@ from workbench.runners.nki_module import provide_nki
 
 provide_nki()  # before any kernel is imported
 
-from workbench.analysis.lnc.degrees import check_lnc
+from workbench.analysis.lnc import check_lnc
 from workbench.core.findings import Finding, KernelError
 from workbench.core.release import __version__
 from workbench.core.values.arrays import PerRank, Spec
@@ -25,7 +25,7 @@ from workbench.studies.probes import probe
 
 if TYPE_CHECKING:
     from workbench import fabric, plot, random, reduce, testing, validation
-    from workbench.analysis.profiles.loading import load_profile
+    from workbench.analysis.profiles import load_profile
     from workbench.display.widgets.magics import load_ipython_extension
     from workbench.display.widgets.stepper import step
     from workbench.operations.gemm import gemm
@@ -68,7 +68,7 @@ _MODULES = ("fabric", "plot", "random", "reduce", "testing", "validation")
 _ON_FIRST_USE = {
     "compile": "workbench.runners.compiling",
     "diagnose": "workbench.studies.diagnosis.diagnose",
-    "load_profile": "workbench.analysis.profiles.loading",
+    "load_profile": "workbench.analysis.profiles",
     "gemm": "workbench.operations.gemm",
     "load_ipython_extension": "workbench.display.widgets.magics",
     "step": "workbench.display.widgets.stepper",

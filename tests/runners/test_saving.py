@@ -10,7 +10,7 @@ import pytest
 
 import workbench as wb
 from tests.small_kernels import double, gather, ramp
-from workbench.analysis.profiles.profile import MeasuredInstruction, Profile
+from workbench.analysis.profiles import MeasuredInstruction, Profile
 from workbench.core.trace import Region
 from workbench.runners.run import Measurement
 

@@ -31,7 +31,7 @@ def metadata(version="7.4.0"):
 
 def profile_like(run, folder, slower=1.25):
     """The profile of a device that takes `slower` times as long as the model says."""
-    from workbench.analysis.profiles.loading import load_profile
+    from workbench.analysis.profiles import load_profile
 
     timeline, rows = run.timeline, []
     for step, start, end in zip(run.trace, timeline.start_ns, timeline.end_ns, strict=True):

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
-from workbench.analysis.lnc.degrees import check_lnc
+from workbench.analysis.lnc import check_lnc
 from workbench.core.platform import installed_sdk
 from workbench.core.platform.capabilities import LEGACY
 from workbench.core.platform.environment import (

@@ -12,9 +12,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.analysis.checks.allowances import mark_accepted, misspelt_allowances
-from workbench.analysis.lnc.degrees import Launch, check_launches
-from workbench.analysis.lnc.launch_scan import scan
+from workbench.analysis.checks import mark_accepted, misspelt_allowances
+from workbench.analysis.lnc import Launch, check_launches, scan
 from workbench.cli.exec.formats import add_report_options, report_writer
 from workbench.core.findings import Finding
 from workbench.core.platform.capabilities import ALL_VERSIONS

@@ -10,7 +10,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from workbench.analysis.source.scripts import read_pieces
+from workbench.analysis.source import read_pieces
 from workbench.core.text import counted
 from workbench.emulator.frontends.legacy.porting import Porter
 

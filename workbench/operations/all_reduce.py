@@ -9,10 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from workbench.analysis.timing.fabric import algorithms
-from workbench.analysis.timing.fabric.network import Network
-from workbench.analysis.timing.fabric.parts import DEFAULT_SLOTS, TIERS, Tier
-from workbench.analysis.timing.fabric.topology import Hop, Topology, Torus, preset
+from workbench.analysis.timing import fabric
+from workbench.analysis.timing.fabric import Network
+from workbench.analysis.timing.topology import (
+    DEFAULT_SLOTS,
+    TIERS,
+    Hop,
+    Tier,
+    Topology,
+    Torus,
+    preset,
+)
 from workbench.core import text
 from workbench.core.arguments import integer, one_of
 from workbench.core.showable import Card, Facts, Showable
@@ -20,7 +27,7 @@ from workbench.core.values.arrays import Spec
 from workbench.core.values.dtypes import as_dtype
 from workbench.operations.inputs import is_float, read_operand
 
-_ALGORITHMS = {"hierarchical": algorithms.hierarchical, "ring": algorithms.ring}
+_ALGORITHMS = {"hierarchical": fabric.hierarchical, "ring": fabric.ring}
 _MAX_MESSAGES = 2**22
 
 
@@ -164,7 +171,7 @@ def _describe(array: Any) -> str:
 
 def _flatten(array: Any) -> Any:
     if isinstance(array, Spec):
-        return algorithms.Blank(math.prod(array.shape), as_dtype(array.dtype).itemsize)
+        return fabric.Blank(math.prod(array.shape), as_dtype(array.dtype).itemsize)
     return array.reshape(-1)
 
 

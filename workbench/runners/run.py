@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.analysis.profiles.profile import Profile
+from workbench.analysis.profiles import Profile
 from workbench.analysis.timing import Timeline, schedule
 from workbench.core.findings import Finding, FindingList, Findings, count_findings, tone_of
 from workbench.core.showable import Card, Facts, Showable, Unprinted, badge, code, quiet

@@ -5,7 +5,7 @@ import pytest
 import workbench as wb
 from tests.standins.kernels import X, scale
 from tests.standins.profiles import instruction, metadata, profile_like, write_tables
-from workbench.analysis.profiles import tables
+from workbench.analysis import profiles
 
 CLOCK = 1_790_000_000_000_000_001  # more digits than a float has
 ROWS = [
@@ -82,7 +82,7 @@ def test_a_damaged_or_huge_table_leaves_the_rest(tmp_path, monkeypatch):
     (tmp_path / "Summary.parquet").write_bytes(b"PAR1 cut short")
     profile = wb.load_profile(tmp_path)
     assert "Summary.parquet cannot be read" in profile.notes[0] and lines(profile) == BY_LINE
-    monkeypatch.setattr(tables, "MAX_ROWS", 3)
+    monkeypatch.setattr(profiles, "MAX_ROWS", 3)
     assert "Instruction has over 3 rows" in repr(load(tmp_path))
 
 

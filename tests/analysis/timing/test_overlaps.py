@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from workbench.analysis.timing.schedule.overlaps import Pattern, byte_axes, neighbours
+from workbench.analysis.timing.schedule.hazards import Pattern, byte_axes, neighbours
 
 
 @pytest.mark.parametrize("count", [6, 60])

@@ -5,7 +5,7 @@ import pytest
 import workbench as wb
 from tests.analysis.timing.small import tile
 from workbench.analysis.timing import schedule
-from workbench.analysis.timing.schedule.schedules import make_schedule
+from workbench.analysis.timing.schedule import make_schedule
 
 import neuronxcc.nki.language as legacy_nl
 import nki.isa as nisa

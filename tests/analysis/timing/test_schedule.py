@@ -7,9 +7,9 @@ import pytest
 
 import workbench as wb
 from tests.analysis.timing.small import stream, streamed, tile
-from workbench.analysis.timing.schedule.graph import Graph
+from workbench.analysis.timing.schedule import make_schedule
 from workbench.analysis.timing.schedule.hazards import find_places
-from workbench.analysis.timing.schedule.schedules import make_schedule
+from workbench.analysis.timing.tasks import Graph
 from workbench.core.platform.targets import find_target
 
 import nki.isa as nisa

@@ -9,7 +9,7 @@ import pytest
 
 import workbench as wb
 from tests.analysis.timing.small import streamed, tile
-from workbench.analysis.timing.views.idle import Idle, Idleness
+from workbench.analysis.timing.views.waits import Idle, Idleness
 from workbench.core.platform.targets import find_target
 
 import nki.isa as nisa

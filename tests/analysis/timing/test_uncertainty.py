@@ -4,7 +4,7 @@ import pytest
 
 import workbench as wb
 from tests.analysis.timing.small import streamed, tile
-from workbench.analysis.timing.schedule.schedules import make_schedule
+from workbench.analysis.timing.schedule import make_schedule
 from workbench.analysis.timing.uncertainty import latency_range
 from workbench.core.platform.targets import find_target
 

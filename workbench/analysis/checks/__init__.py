@@ -2,37 +2,107 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import contextlib
+import functools
+import io
+import linecache
+import re
+import tokenize
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
-from workbench.analysis.checks.allowances import mark_accepted, misspelt_allowances
+from workbench.analysis.checks.accumulation import check_accumulation, check_open_sums
+from workbench.analysis.checks.bad_reads import check_initialization, check_overlap, collect_notes
+from workbench.analysis.checks.capacity import check_capacity, check_hbm_capacity
 from workbench.analysis.checks.checked_run import CheckedRun
-from workbench.analysis.checks.compiler.collectives import check_collectives
-from workbench.analysis.checks.compiler.device_loops import check_device_loops
-from workbench.analysis.checks.compiler.float8 import check_float8
-from workbench.analysis.checks.compiler.names import check_names
-from workbench.analysis.checks.compiler.outputs import check_outputs
-from workbench.analysis.checks.compiler.python_subset import (
-    check_python_subset,
-    check_source_is_read,
+from workbench.analysis.checks.compiler import (
+    check_collectives,
+    check_device_loops,
+    check_float8,
+    check_names,
+    check_outputs,
 )
-from workbench.analysis.checks.cores.races import check_races
-from workbench.analysis.checks.cores.work import (
+from workbench.analysis.checks.cores import (
     check_degree,
     check_loops_agree,
+    check_races,
     check_work_is_split,
 )
 from workbench.analysis.checks.legacy_source import check_legacy_source
-from workbench.analysis.checks.memory.accumulation import check_accumulation
-from workbench.analysis.checks.memory.capacity import check_capacity, check_hbm_capacity
-from workbench.analysis.checks.memory.initialization import check_initialization, collect_notes
-from workbench.analysis.checks.memory.open_sums import check_open_sums
-from workbench.analysis.checks.memory.overlap import check_overlap
+from workbench.analysis.checks.python_subset import check_python_subset, check_source_is_read
 from workbench.core.findings import Finding, Findings, Line, fold, urgency
 from workbench.core.platform.capabilities import Scope
 from workbench.core.process.temporary_settings import old_objects_unscanned
+from workbench.core.rules import Rule, why_unknown
 from workbench.core.trace import Trace
+
+_COMMENT = re.compile(r"#\s*workbench:\s*allow\s*\[([^\]]*)\]")
+
+UNKNOWN_ALLOWANCE = Rule(
+    "unknown-allowance",
+    "unknown-allowance",
+    "An allow comment names neither a rule nor a code",
+    "Copy the name in the finding's brackets, or remove the comment",
+    inherent="The comment accepts nothing",
+    runs=True,
+)
+
+
+def mark_accepted(findings: Iterable[Finding], sources: Mapping[str, str]) -> Findings:
+    """A comment counts on any line of a finding's stack. A file not in `sources` is read."""
+
+    @functools.cache
+    def allowed_in(file: str) -> dict[int, set[str]]:
+        if file not in sources:
+            linecache.checkcache(file)
+        return _names_by_line(sources.get(file) or "".join(linecache.getlines(file)))
+
+    return Findings(
+        replace(finding, accepted=True)
+        if any(finding.is_in(allowed_in(file).get(line, ())) for file, line in finding.stack)
+        else finding
+        for finding in findings
+    )
+
+
+def misspelt_allowances(sources: Mapping[str, str], reached: Iterable[Line]) -> list[Finding]:
+    """Of the comments on the `reached` lines, as the rest of a file may serve other kernels."""
+    doubtful = {
+        file: _names_by_line(text)
+        for file, text in sources.items()
+        if any(map(why_unknown, _names_in(text)))
+    }
+    return [
+        UNKNOWN_ALLOWANCE.warning(f"allow[{name}] accepts nothing: {problem}", [(file, line)])
+        for file, line in (sorted(set(reached)) if doubtful else ())
+        for name in sorted(doubtful.get(file, {}).get(line, ()))
+        if (problem := why_unknown(name))
+    ]
+
+
+def _names_in(text: str) -> list[str]:
+    return " ".join(_COMMENT.findall(text)).replace(",", " ").split()
+
+
+def _names_by_line(text: str) -> dict[int, set[str]]:
+    """Formatters move comments, so one holds for its whole statement, and a def's decorators."""
+    by_line: dict[int, set[str]] = {}
+    if not _COMMENT.search(text):
+        return by_line
+    names: set[str] = set()
+    start = 0
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):  # edited since it was imported
+        for token in tokenize.generate_tokens(io.StringIO(text).readline):
+            if token.type == tokenize.COMMENT:
+                names.update(_names_in(token.string))
+            elif token.type == tokenize.NEWLINE and not token.line.lstrip().startswith("@"):
+                by_line.update(dict.fromkeys(range(start, token.end[0] + 1), names))
+                names, start = set(), 0
+            elif token.string.strip():
+                start = start or token.start[0]
+    return by_line
 
 
 class Check(NamedTuple):

@@ -12,9 +12,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from workbench.analysis.checks.checked_run import Breaches, CheckedRun
-from workbench.analysis.checks.wording import describe
-from workbench.analysis.source.kernel_source import Sources, called_name
+from workbench.analysis.checks.checked_run import Breaches, CheckedRun, describe
+from workbench.analysis.source import Sources, called_name
 from workbench.core.findings import Finding, Stack
 from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, Trace

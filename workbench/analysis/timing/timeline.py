@@ -11,21 +11,16 @@ from pathlib import Path
 import numpy as np
 
 from workbench.analysis.timing.advice import Advice, advise
-from workbench.analysis.timing.advice.trials import Trials
 from workbench.analysis.timing.costs.compute import matmul_flops
-from workbench.analysis.timing.costs.tasks import DISPLAY_NAMES, ENGINES
-from workbench.analysis.timing.schedule.schedules import Schedule, make_schedule
+from workbench.analysis.timing.schedule import Schedule, make_schedule
+from workbench.analysis.timing.tasks import DISPLAY_NAMES, ENGINES
+from workbench.analysis.timing.trials import Trials, WhatIf
 from workbench.analysis.timing.uncertainty import Range, latency_range
 from workbench.analysis.timing.views import lanes
-from workbench.analysis.timing.views.breakdown import Breakdown, breakdown
-from workbench.analysis.timing.views.critical_path import CriticalPath, critical_path
-from workbench.analysis.timing.views.difference import Difference
-from workbench.analysis.timing.views.floor import floor_ns
-from workbench.analysis.timing.views.idle import Idleness, idleness
-from workbench.analysis.timing.views.occupancy import Occupancy, occupancy
-from workbench.analysis.timing.views.perfetto import perfetto
-from workbench.analysis.timing.views.roofline import Roofline, roofline
-from workbench.analysis.timing.what_if import WhatIf
+from workbench.analysis.timing.views.bounds import Roofline, floor_ns, roofline
+from workbench.analysis.timing.views.breakdown import Breakdown, Difference, breakdown
+from workbench.analysis.timing.views.lanes import Occupancy, occupancy, perfetto
+from workbench.analysis.timing.views.waits import CriticalPath, Idleness, critical_path, idleness
 from workbench.core import text
 from workbench.core.arguments import integer
 from workbench.core.findings import Finding, Findings

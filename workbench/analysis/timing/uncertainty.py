@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.analysis.timing.costs.instructions import tasks_alone
-from workbench.analysis.timing.costs.tasks import ARRAY_HALF, LANES
-from workbench.analysis.timing.passes.engines import may_move
-from workbench.analysis.timing.schedule.schedules import Schedule
+from workbench.analysis.timing.costs import tasks_alone
+from workbench.analysis.timing.passes import may_move
+from workbench.analysis.timing.schedule import Schedule
+from workbench.analysis.timing.tasks import ARRAY_HALF, LANES
 from workbench.core import text
 
 # How far each kind of figure may be off: factors for the fast and for the slow end.

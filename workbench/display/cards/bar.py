@@ -6,9 +6,9 @@ from pathlib import PurePath
 
 from markupsafe import Markup
 
-from workbench.analysis.profiles.profile import MeasuredInstruction
+from workbench.analysis.profiles import MeasuredInstruction
 from workbench.analysis.timing import Timeline
-from workbench.analysis.timing.costs.tasks import DISPLAY_NAMES
+from workbench.analysis.timing.tasks import DISPLAY_NAMES
 from workbench.analysis.timing.views.waits import link
 from workbench.core.findings import short_place
 from workbench.core.showable import Card, Facts, code, quiet

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.patches import Patch
 
-from workbench.analysis.profiles.profile import Profile
-from workbench.analysis.timing.costs.tasks import DISPLAY_NAMES, LANES
+from workbench.analysis.profiles import Profile
+from workbench.analysis.timing.tasks import DISPLAY_NAMES, LANES
 from workbench.core import text
 from workbench.core.arguments import integer
 from workbench.display.plots.lanes import LANE_COLOURS

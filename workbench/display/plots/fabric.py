@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.patches import Circle, FancyArrowPatch
 
-from workbench.analysis.timing.fabric.topology import Hop, Topology, cables
+from workbench.analysis.timing.topology import Hop, Topology, cables
 from workbench.core import text
 from workbench.display.plots.style import BLUE, GREY, RED, Picture, figure
 from workbench.operations.all_reduce import AllReduce

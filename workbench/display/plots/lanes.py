@@ -10,7 +10,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.patches import Patch
 
 from workbench.analysis.timing import Timeline
-from workbench.analysis.timing.costs.tasks import DISPLAY_NAMES, LANES
+from workbench.analysis.timing.tasks import DISPLAY_NAMES, LANES
 from workbench.analysis.timing.views.lanes import busy_between, used_lanes
 from workbench.core import text
 from workbench.display.plots.style import ENGINE_COLOURS, GREY, PALETTE, RED, Picture, literal

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.analysis.profiles.profile import Profile
+from workbench.analysis.profiles import Profile
 from workbench.core import text
 from workbench.core.arguments import integer
 from workbench.core.trace import ON_CHIP

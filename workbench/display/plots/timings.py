@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from workbench.analysis.profiles.profile import Profile
+from workbench.analysis.profiles import Profile
 from workbench.analysis.timing import Timeline
 from workbench.analysis.timing.timeline import timeline_of
 from workbench.core.text import duration

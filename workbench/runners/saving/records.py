@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from workbench.analysis.source.kernel_source import functions_around
+from workbench.analysis.source import functions_around
 from workbench.core.findings import Finding, Findings
 from workbench.core.process.files import from_record
 from workbench.core.trace import Buffer, DeviceLoop, Instruction, Region, Trace

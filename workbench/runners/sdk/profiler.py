@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.analysis.profiles.loading import read_profile
-from workbench.analysis.profiles.profile import Profile
+from workbench.analysis.profiles import Profile, read_profile
 from workbench.core.findings import WARNING, Finding
 from workbench.core.platform.environment import variable
 from workbench.runners.run import Measurement

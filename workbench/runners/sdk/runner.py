@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.analysis.lnc.degrees import check_lnc
+from workbench.analysis.lnc import check_lnc
 from workbench.core.findings import ERROR, WARNING, Finding, KernelError
 from workbench.core.platform.capabilities import LEGACY
 from workbench.core.platform.environment import find_devices, switch, timeout_seconds

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
-from workbench.analysis.source.kernel_source import FunctionNode, Sources
+from workbench.analysis.source import FunctionNode, Sources
 from workbench.core.process.user_code import codes_in
 
 

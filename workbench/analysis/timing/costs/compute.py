@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from workbench.analysis.timing.costs.tasks import (
+from workbench.analysis.timing.tasks import (
     ARRAY_HALF,
     GPSIMD,
     PSUM_PORT,

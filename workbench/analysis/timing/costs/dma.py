@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from workbench.analysis.timing.costs.tasks import (
+from workbench.analysis.timing.tasks import (
     FIRST_DMA_ENGINE,
     GPSIMD,
     GPSIMD_DMA,

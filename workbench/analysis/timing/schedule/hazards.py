@@ -1,21 +1,213 @@
-"""Which earlier tasks an access to memory must wait for."""
+"""Which earlier tasks an access to memory must wait for.
+
+Accesses are logged in order of time, in nested blocks. An access that meets all of a block waits
+for one node that stands for the block. Views count as the rectangles around them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import functools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
-from workbench.analysis.timing.schedule.access_logs import AccessLogs
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
 from workbench.analysis.timing.schedule.allocation import TrackedTile
-from workbench.analysis.timing.schedule.graph import Graph
-from workbench.analysis.timing.schedule.overlaps import (
-    Box,
-    Pattern,
-    boxes_around,
-    byte_axes,
-    neighbours,
-)
+from workbench.analysis.timing.tasks import JOIN, ORDER, Graph
 from workbench.core.platform.targets import Target
 from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region, Trace, whole
+
+# Past this effort NumPy gives up on a pair of patterns, and they count as overlapping.
+_SOLVER_WORK = 10_000
+_FEW = 24
+
+Axes = tuple[tuple[int, int], ...]
+
+
+class Pattern(NamedTuple):
+    """Bytes of a flat memory: a count and a positive stride for each axis, innermost first."""
+
+    offset: int
+    axes: Axes
+
+
+class Box(NamedTuple):
+    top: int
+    bottom: int
+    left: int
+    right: int
+    full: bool  # whether the pattern touches every byte of the box
+
+    def meets(self, other: Box) -> bool:
+        rows = self.top < other.bottom and other.top < self.bottom
+        return rows and self.left < other.right and other.left < self.right
+
+    def covers(self, other: Box) -> bool:
+        rows = self.top <= other.top and other.bottom <= self.bottom
+        return self.full and rows and self.left <= other.left and other.right <= self.right
+
+
+@functools.lru_cache(maxsize=4096)
+def byte_axes(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, Axes]:
+    """From strides in bytes: the shift to the lowest byte, and the axes, merged if they adjoin."""
+    shift = sum((n - 1) * s for n, s in zip(shape, strides, strict=True) if s < 0)
+    steps = sorted((abs(s), n) for n, s in zip(shape, strides, strict=True))
+    axes = [(itemsize, 1)]
+    for stride, count in steps:
+        inner_count, inner_stride = axes[-1]
+        if count > 1 and stride == inner_count * inner_stride:
+            axes[-1] = (inner_count * count, inner_stride)
+        elif count > 1 and stride:
+            axes.append((count, stride))
+    return shift, tuple(axes)
+
+
+def boxes_around(patterns: Sequence[Pattern]) -> list[Box]:
+    pitch = max(pattern.axes[-1][1] for pattern in patterns)
+    return [_box(pattern, pitch) for pattern in patterns]
+
+
+def neighbours(patterns: Sequence[Pattern], most: float = math.inf) -> list[list[int]] | None:
+    """For each pattern, the others that it overlaps. None if over `most` pairs come close."""
+    boxes = boxes_around(patterns)
+    found: list[list[int]] = [[] for _ in patterns]
+    for pairs, (a, b) in enumerate(_boxes_that_meet(boxes)):
+        if pairs >= most:
+            return None
+        gap = patterns[b].offset - patterns[a].offset
+        if (boxes[a].full and boxes[b].full) or _share(patterns[a].axes, patterns[b].axes, gap):
+            found[a].append(b)
+            found[b].append(a)
+    return found
+
+
+def _box(pattern: Pattern, pitch: int) -> Box:
+    """The rectangle around a pattern, with the memory laid out in rows of `pitch` bytes."""
+    top, left = divmod(pattern.offset, pitch)
+    height = width = touched = 1
+    for count, stride in pattern.axes:
+        touched *= count
+        if stride % pitch:
+            width += (count - 1) * stride
+        else:
+            height += (count - 1) * stride // pitch
+    if left + width > pitch:
+        whole_rows = len(pattern.axes) == 1 and left == 0 and width % pitch == 0
+        return Box(top, top + height + (left + width - 1) // pitch, 0, pitch, whole_rows)
+    return Box(
+        top, top + height, left, left + width, len(pattern.axes) <= 2 and touched == height * width
+    )
+
+
+def _boxes_that_meet(boxes: list[Box]) -> Iterator[tuple[int, int]]:
+    if len(boxes) <= _FEW:
+        for a, one in enumerate(boxes):
+            for b, other in enumerate(boxes[:a]):
+                if one.meets(other):
+                    yield a, b
+        return
+    edges = np.array(boxes, np.int64).T
+    # Sweep along whichever axis separates the boxes better, and test the other in bulk.
+    sweeps = []
+    for along, across in ((0, 2), (2, 0)):
+        order = np.argsort(edges[along], kind="stable")
+        reach = np.searchsorted(edges[along][order], edges[along + 1][order])
+        sweeps.append((int(reach.sum()), across, order, reach))
+    _, across, order, reach = min(sweeps, key=lambda sweep: sweep[0])
+    low, high = edges[across][order], edges[across + 1][order]
+    for a in np.flatnonzero(reach > np.arange(len(boxes)) + 1).tolist():
+        later = slice(a + 1, reach[a])
+        for b in order[later][(low[later] < high[a]) & (low[a] < high[later])].tolist():
+            yield int(order[a]), b
+
+
+@functools.lru_cache(maxsize=4096)
+def _share(first: Axes, second: Axes, gap: int) -> bool:
+    """Whether two patterns, `gap` bytes apart, meet. The views below are never read."""
+    origins = as_strided(np.zeros(1, np.uint8), (2,), (gap,))
+    one, other = (
+        as_strided(origin, [count for count, _ in axes], [stride for _, stride in axes])
+        for origin, axes in ((origins[:1], first), (origins[1:], second))
+    )
+    return bool(np.may_share_memory(one, other, max_work=_SOLVER_WORK))  # type: ignore[arg-type]
+
+
+_FAN_OUT = 4
+# After opening this many blocks, a search waits for the whole of each other block that it meets.
+_MOST_OPENED = 48
+
+
+class _Block:
+    __slots__ = ("around", "newest", "node", "parts", "shared")
+
+    def __init__(self, around: Box, shared: Box, node: int, parts: list[_Block]) -> None:
+        self.around = around  # the smallest box that holds all its parts
+        # The parts' innermost edges, which cross where the parts have no common byte. Either way,
+        # a box that passes `meets` against these edges meets every part.
+        self.shared = shared
+        self.node = node  # -1 until a block of several is waited for
+        self.newest: int = parts[-1].newest if parts else node
+        self.parts = parts
+
+
+def _joined(parts: list[_Block]) -> _Block:
+    tops, bottoms, lefts, rights, _ = zip(*[part.around for part in parts], strict=True)
+    around = Box(min(tops), max(bottoms), min(lefts), max(rights), False)
+    tops, bottoms, lefts, rights, _ = zip(*[part.shared for part in parts], strict=True)
+    return _Block(around, Box(max(tops), min(bottoms), max(lefts), min(rights), False), -1, parts)
+
+
+class _Log:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._blocks: list[_Block] = []  # the oldest first
+        self._count = 0
+
+    def append(self, box: Box, node: int) -> None:
+        self._blocks.append(_Block(box, box, node, []))
+        count = self._count = self._count + 1
+        while count % _FAN_OUT == 0:
+            count //= _FAN_OUT
+            self._blocks[-_FAN_OUT:] = [_joined(self._blocks[-_FAN_OUT:])]
+
+    def meeting(self, box: Box, since: int, position: int, hides: bool) -> tuple[list[int], int]:
+        """The nodes after `since` that meet `box`, and the last that covers it if one `hides`."""
+        found, opened, pending = [], 0, self._blocks.copy()
+        while pending and (block := pending.pop()).newest > since:
+            if not box.meets(block.around):
+                continue
+            if not block.parts or box.meets(block.shared) or opened == _MOST_OPENED:
+                found.append(self._node(block, position))
+                if hides and block.around.covers(box):
+                    return found, block.node
+            else:
+                opened += 1
+                pending += block.parts
+        return found, since
+
+    def _node(self, block: _Block, position: int) -> int:
+        if block.node < 0:
+            waits = [(self._node(part, position), ORDER) for part in block.parts]
+            block.node = self._graph.add(JOIN, position, waits)
+        return block.node
+
+
+class AccessLogs:
+    """The reads and the writes of one such memory."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.reads, self.writes = _Log(graph), _Log(graph)
+
+    def writers(self, box: Box, own_writer: int, position: int) -> list[int]:
+        found, _ = self.writes.meeting(box, own_writer - 1, position, hides=True)
+        return found
+
+    def users(self, box: Box, own_writer: int, position: int) -> list[int]:
+        found, since = self.writes.meeting(box, own_writer - 1, position, hides=True)
+        return found + self.reads.meeting(box, since, position, hides=False)[0]
+
 
 # If an access would have to look at more places than this, on average, its memory is logged.
 _MOST_LOOKS = 64

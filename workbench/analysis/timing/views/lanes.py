@@ -1,14 +1,24 @@
-"""The schedule as lanes: for drawing, and as a text chart."""
+"""The schedule along a time axis: for drawing, as a text chart, and for Perfetto."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.analysis.timing.costs.tasks import DISPLAY_NAMES, LANES
-from workbench.analysis.timing.schedule.schedules import Schedule, merged
+from workbench.analysis import lifetimes
+from workbench.analysis.timing.schedule import Schedule, merged
+from workbench.analysis.timing.tasks import DATA, DISPLAY_NAMES, LANES
+from workbench.analysis.timing.views.breakdown import place_of
+from workbench.analysis.timing.views.waits import cause_of, link
 from workbench.core import text
+from workbench.core.arguments import one_of
+from workbench.core.showable import Card, Showable, Table
+from workbench.core.trace import ON_CHIP
 
 _SHADES = " .:+#"
 
@@ -60,3 +70,156 @@ def chart(schedule: Schedule, width: int) -> str:
         lines.append(f"{lane.label:<{margin}} |{''.join(_SHADES[level] for level in levels)}|")
     end = f"{text.duration(schedule.total_ns)} modelled"
     return "\n".join([*lines, f"{'':<{margin}} 0{end:>{width + 1}}"])
+
+
+class Usage(NamedTuple):
+    """One memory of one core: `used_bytes[i]` in each partition, from `moments_ns[i]` on."""
+
+    space: str
+    rank: int
+    core: int
+    capacity_bytes: int
+    moments_ns: np.ndarray
+    used_bytes: np.ndarray
+
+    @property
+    def peak_bytes(self) -> float:
+        return float(self.used_bytes.max(initial=0.0))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Occupancy(Showable):
+    """A tile takes space from the start of its first instruction to the end of its last."""
+
+    memories: tuple[Usage, ...]
+    total_ns: float
+
+    def peak_bytes(self, space: str) -> float:
+        """The most that any core holds in one partition of "sbuf" or "psum"."""
+        one_of("space", space, ON_CHIP)
+        return max(usage.peak_bytes for usage in self.memories if usage.space == space)
+
+    def _card(self) -> Card:
+        several_ranks = self.memories[-1].rank > 0
+        rows = []
+        for usage in self.memories:
+            mean = usage.used_bytes[:-1] @ np.diff(usage.moments_ns) / (self.total_ns or 1.0)
+            rank = f"rank {usage.rank} " if several_ranks else ""
+            sizes = map(text.size, (usage.peak_bytes, mean, usage.capacity_bytes))
+            rows.append([f"{rank}core {usage.core} {usage.space.upper()}", *sizes])
+        header = ["each partition of", "peak (modelled)", "mean", "capacity"]
+        return Card("SBUF and PSUM in use", Table(header, rows, right=(1, 2, 3)), headline="")
+
+
+def occupancy(schedule: Schedule) -> Occupancy:
+    trace, target = schedule.trace, schedule.target
+    starts, ends = schedule.starts.tolist(), schedule.ends.tolist()
+    stays = defaultdict(list)
+    for buffer, nodes in schedule.stays:
+        stays[buffer.memory].append((buffer, nodes))
+    memories = []
+    for rank, core in np.ndindex(trace.ranks, trace.lnc):
+        for space in ON_CHIP:
+            own = stays[rank, core, space]
+            moments, used = lifetimes.occupancy(
+                [lifetimes.Lifetime(buffer, nodes[0], nodes[-1]) for buffer, nodes in own],
+                [min(starts[node] for node in nodes) for _, nodes in own],
+                [max(ends[node] for node in nodes) for _, nodes in own],
+                target,
+            )
+            capacity = lifetimes.capacity(space, target)
+            memories.append(Usage(space, rank, core, capacity, moments, used))
+    return Occupancy(tuple(memories), schedule.total_ns)
+
+
+VERSION = 2
+
+Event = dict[str, Any]
+
+
+def perfetto(schedule: Schedule) -> dict[str, Any]:
+    """The Trace Event format: a process for each core, and a thread for each lane."""
+    trace = schedule.trace
+    events = []
+    for core in range(schedule.core_count):
+        name = f"{trace.kernel} {schedule.core_name(core)}".strip()
+        events.append(_naming("process_name", core, 0, f"{name} (modelled)"))
+    thread = 0
+    slices: dict[int, Event] = {}  # by node
+    for lane in used_lanes(schedule):
+        for number, nodes in enumerate(_without_overlap(schedule, lane.nodes)):
+            thread += 1
+            name = DISPLAY_NAMES[lane.name] + (f" {number + 1}" if number else "")
+            events.append(_naming("thread_name", lane.core, thread, name))
+            slices.update(zip(nodes, _slices(schedule, lane, nodes, thread), strict=True))
+    events += [*slices.values(), *_arrows(schedule, slices), *_counters(schedule)]
+    about = {"kernel": trace.kernel, "target": trace.target, "lnc": trace.lnc, "times": "modelled"}
+    about |= {"total_ns": schedule.total_ns, "version": VERSION}
+    return {"traceEvents": events, "displayTimeUnit": "ns", "otherData": about}
+
+
+def _naming(what: str, core: int, thread: int, name: str) -> Event:
+    return {"ph": "M", "name": what, "pid": core + 1, "tid": thread, "args": {"name": name}}
+
+
+def _without_overlap(schedule: Schedule, nodes: np.ndarray) -> list[list[int]]:
+    """Perfetto drops slices that partly overlap on one thread, so concurrent DMAs get their own."""
+    nodes = nodes[np.argsort(schedule.starts[nodes], kind="stable")]
+    threads: list[list[int]] = []
+    free_at: list[tuple[float, int]] = []
+    times = schedule.starts[nodes].tolist(), schedule.ends[nodes].tolist()
+    for node, start, end in zip(nodes.tolist(), *times, strict=True):
+        if free_at and free_at[0][0] <= start:
+            thread = heapq.heappop(free_at)[1]
+        else:
+            thread = len(threads)
+            threads.append([])
+        threads[thread].append(node)
+        heapq.heappush(free_at, (end, thread))
+    return threads
+
+
+def _slices(schedule: Schedule, lane: Lane, nodes: list[int], thread: int) -> Iterator[Event]:
+    # Perfetto counts whole nanoseconds. Ending each slice half of one early keeps rounding, there
+    # or in any other reader, from making neighbours overlap.
+    starts, ends = (np.round(t[nodes]).tolist() for t in (schedule.starts, schedule.ends))
+    positions = schedule.positions[nodes].tolist()
+    for node, position, start, end in zip(nodes, positions, starts, ends, strict=True):
+        instruction = schedule.trace[position]
+        details = {"position": position, "line": place_of(instruction)}
+        details |= {"stage": instruction.stage, "instruction": repr(instruction)}
+        details["waited"] = link(schedule, node).reason
+        yield {
+            "ph": "X",
+            "name": "spill" if node in schedule.spills else instruction.name or instruction.op,
+            "cat": lane.name,
+            "pid": lane.core + 1,
+            "tid": thread,
+            "ts": start / 1000,
+            "dur": max(end - start - 0.5, 0.0) / 1000,
+            "args": details,
+        }
+
+
+def _arrows(schedule: Schedule, slices: Mapping[int, Event]) -> Iterator[Event]:
+    """To each task, from other threads: from what it reads, and from what held it up."""
+    number = 0
+    for node, end in slices.items():
+        read = (earlier for earlier, why in schedule.graph.waits[node] if why == DATA)
+        for earlier in dict.fromkeys((cause_of(schedule, node), *read)):
+            if (start := slices.get(earlier)) and start["tid"] != end["tid"]:
+                number += 1
+                flow = {"name": "waits for", "cat": "dependency", "id": number, "bp": "e"}
+                for phase, event in (("s", start), ("f", end)):
+                    inside = {"ts": event["ts"] + event["dur"] / 2}
+                    yield flow | {"ph": phase, "pid": event["pid"], "tid": event["tid"]} | inside
+
+
+def _counters(schedule: Schedule) -> Iterator[Event]:
+    for usage in occupancy(schedule).memories:
+        track = {"ph": "C", "name": usage.space.upper()}
+        process = {"pid": usage.rank * schedule.trace.lnc + usage.core + 1}
+        for moment, used in zip(usage.moments_ns.tolist(), usage.used_bytes.tolist(), strict=True):
+            yield (
+                track | process | {"ts": round(moment) / 1000, "args": {"bytes a partition": used}}
+            )

@@ -1,20 +1,37 @@
-"""What each task of a schedule waited for."""
+"""What each task waited for: the chain that sets the total, and why each engine is idle."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from workbench.analysis.timing.costs.tasks import DISPLAY_NAMES, GPSIMD, LANES, PSUM_PORT, SBUF_PORT
-from workbench.analysis.timing.schedule import graph
-from workbench.analysis.timing.schedule.schedules import Schedule
+import numpy as np
+
+from workbench.analysis.timing import tasks
+from workbench.analysis.timing.schedule import Schedule
 from workbench.analysis.timing.schedule.simulation import BUSY
+from workbench.analysis.timing.tasks import (
+    DISPLAY_NAMES,
+    ENGINES,
+    GPSIMD,
+    LANES,
+    PSUM_PORT,
+    SBUF_PORT,
+)
+from workbench.analysis.timing.views.breakdown import place_of
+from workbench.core import text
+from workbench.core.arguments import one_of
+from workbench.core.findings import short_place
+from workbench.core.showable import Card, Showable, Table
 from workbench.core.trace import Instruction
 
 _REASONS = {
-    graph.ISSUE: "waits for its descriptors",
-    graph.SBUF_SPACE: "waits for free SBUF",
-    graph.PSUM_SPACE: "waits for a free PSUM bank",
-    graph.MEETING: "waits for the other cores",
+    tasks.ISSUE: "waits for its descriptors",
+    tasks.SBUF_SPACE: "waits for free SBUF",
+    tasks.PSUM_SPACE: "waits for a free PSUM bank",
+    tasks.MEETING: "waits for the other cores",
 }
 
 
@@ -60,13 +77,13 @@ def _reason(schedule: Schedule, node: int, cause: int) -> str:
     why, other = int(schedule.reasons[node]), DISPLAY_NAMES[LANES[schedule.lanes[cause]]]
     if node in schedule.spills:
         return "spills or reloads a tile that does not fit"
-    if why == BUSY or (why == graph.ORDER and schedule.lanes[node] == schedule.lanes[cause]):
+    if why == BUSY or (why == tasks.ORDER and schedule.lanes[node] == schedule.lanes[cause]):
         return _held(schedule, node, cause, other)
-    if why == graph.DATA:
+    if why == tasks.DATA:
         return (
             "waits for a spilled tile" if cause in schedule.spills else f"needs data from {other}"
         )
-    if why == graph.ORDER:
+    if why == tasks.ORDER:
         return f"writes where {other} was reading or writing"
     return _REASONS.get(why, "waits its turn in the engine's queue")
 
@@ -80,3 +97,125 @@ def _held(schedule: Schedule, node: int, cause: int, other: str) -> str:
     if shared & PSUM_PORT:
         return f"{other} holds the PSUM port"
     return "GpSimd both computes and issues DMAs" if shared & GPSIMD else f"{other} is busy"
+
+
+SHOWN_ROWS = 12
+
+
+class CriticalPath(Sequence[Link], Showable):
+    """Links in order of time, from the launch to the task whose result lands last."""
+
+    def __init__(self, links: list[Link], total_ns: float) -> None:
+        self._links = links
+        self.total_ns = total_ns
+
+    def __len__(self) -> int:
+        return len(self._links)
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._links[position]
+
+    def _card(self) -> Card:
+        """Links with one line, lane and reason fold into a row. The costliest rows, in order."""
+        groups: dict[tuple[str, str, str, str], list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
+        for task in self._links:
+            sums = groups[place_of(task.instruction), task.instruction.op, task.lane, task.reason]
+            sums[0] += 1
+            sums[1] += task.wait_ns
+            sums[2] += task.end_ns - task.start_ns
+        shown = sorted(groups, key=lambda key: -round(sum(groups[key][1:]), 3))[:SHOWN_ROWS]
+        rows = [
+            [key[0], key[1], DISPLAY_NAMES[key[2]], *self._sums(*sums), key[3]]
+            for key, sums in groups.items()
+            if key in shown
+        ]
+        if rest := [sums for key, sums in groups.items() if key not in shown]:
+            rows.append(["other lines", "", "", *self._sums(*np.sum(rest, axis=0)), ""])
+        header = ["line", "instruction", "lane", "count", "waiting", "running", "share", "why"]
+        title = f"Critical path: {len(self):,} steps, {text.duration(self.total_ns)} modelled"
+        return Card(title, Table(header, rows, right=(3, 4, 5, 6)))
+
+    def _sums(self, count: float, wait_ns: float, run_ns: float) -> list[str]:
+        share = f"{(wait_ns + run_ns) / self.total_ns:.0%}"
+        return [f"{count:,.0f}", text.duration(wait_ns), text.duration(run_ns), share]
+
+
+def critical_path(schedule: Schedule) -> CriticalPath:
+    if not schedule.is_task.any():
+        return CriticalPath([], schedule.total_ns)
+    links = []
+    node = int(np.argmax(np.where(schedule.is_task, schedule.done, -1.0)))
+    while node >= 0:
+        links.append(link(schedule, node))
+        node = cause_of(schedule, node)
+    return CriticalPath(links[::-1], schedule.total_ns)
+
+
+SHOWN_IDLE_ROWS = 4  # for each engine
+
+
+class Idle(NamedTuple):
+    """An engine's modelled time without work, for one reason."""
+
+    engine: str
+    idle_ns: float
+    reason: str
+    file: str  # of the line that it waits for; empty for the launch and the end
+    line: int
+    source: str
+
+
+@dataclass(frozen=True, repr=False)
+class Idleness(Showable):
+    """An engine's rows and its `busy_ns` add up to the total. Index it by engine."""
+
+    rows: tuple[Idle, ...]
+
+    def __iter__(self) -> Iterator[Idle]:
+        return iter(self.rows)
+
+    def __getitem__(self, engine: str) -> list[Idle]:
+        one_of("engine", engine, ENGINES)
+        return [row for row in self.rows if row.engine == engine]
+
+    def _card(self) -> Card:
+        rows = []
+        for engine in ENGINES:
+            name, own = DISPLAY_NAMES[engine], self[engine]
+            for row in own[:SHOWN_IDLE_ROWS]:
+                place = short_place(row.file, row.line) if row.file else ""
+                rows.append([name, text.duration(row.idle_ns), row.reason, place, row.source[:60]])
+            if rest := own[SHOWN_IDLE_ROWS:]:
+                rest_ns = sum(row.idle_ns for row in rest)
+                rows.append([name, text.duration(rest_ns), f"and {len(rest):,} more", "", ""])
+        header = ["engine", "idle (modelled)", "why", "waits for", "source"]
+        return Card(
+            "Why each engine is idle", Table(header, rows, right=[1], code=[4]), headline=""
+        )
+
+
+def idleness(schedule: Schedule) -> Idleness:
+    return Idleness(tuple(row for engine in ENGINES for row in _rows(schedule, engine)))
+
+
+def _rows(schedule: Schedule, engine: str) -> Iterator[Idle]:
+    """On the core where it is busiest. Each gap counts against what the next task waited for."""
+    own, trace = schedule.on_engine(engine), schedule.trace
+    if not own.any():
+        return
+    busiest = schedule.busy_by_core(own).argmax()
+    nodes = np.flatnonzero(own & (schedule.cores == busiest))
+    nodes = nodes[np.argsort(schedule.starts[nodes], kind="stable")]
+    launch_ns = schedule.launch_ns
+    busy_until = np.maximum.accumulate(np.r_[launch_ns, schedule.ends[nodes]])
+    gaps = schedule.starts[nodes] - busy_until[:-1]
+    times: dict[tuple[str, str, int], float] = defaultdict(float)
+    times["waits for the launch", "", 0] = launch_ns
+    times["has finished its work", "", 0] = schedule.total_ns - float(busy_until[-1])
+    for node, gap in zip(nodes[gaps > 0].tolist(), gaps[gaps > 0].tolist(), strict=True):
+        task = link(schedule, node)
+        awaited = None if task.waits_for is None else trace[task.waits_for]
+        times[(task.reason, awaited.file, awaited.line) if awaited else (task.reason, "", 0)] += gap
+    for (reason, file, line), ns in sorted(times.items(), key=lambda item: -round(item[1], 3)):
+        if ns > 0:
+            yield Idle(engine, ns, reason, file, line, trace.source_line(file, line))

@@ -1,0 +1,214 @@
+"""Sums in PSUM: a matmul must start each, and nothing may disturb one that is open."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from workbench.analysis.checks.checked_run import Breaches, CheckedRun, describe, line_of, locate
+from workbench.core.elements import ElementMap, ElementMaps
+from workbench.core.platform.capabilities import PSUM_PRELOAD
+from workbench.core.platform.targets import Target
+from workbench.core.rules import Rule
+from workbench.core.trace import Buffer, Instruction, Region, whole
+
+UNSTARTED_SUM = Rule(
+    "unstarted-psum-sum",
+    "psum-accumulate",
+    "A matmul adds onto PSUM that no matmul wrote. On trn3, any earlier write will do",
+    "Start the sum with accumulate=False, as in accumulate=(k > 0), and add any initial values "
+    "afterwards",
+    runs=True,
+)
+LOST_PRELOAD = Rule(
+    "lost-psum-preload",
+    "psum-accumulate",
+    "A matmul with the default `accumulate` overwrites values that were put in PSUM for it",
+    "Add them afterwards",
+    runs=True,
+)
+
+# What last wrote an element. Adding is defined only onto the highest.
+_NOTHING, _OTHER_ENGINE, _MATMUL = range(3)
+
+
+class _LastWriters:
+    """What last wrote each element of PSUM. A tile that is written only whole needs no map."""
+
+    def __init__(self, target: Target) -> None:
+        self._maps = ElementMaps(target, np.uint8)
+        self._whole: dict[Buffer, tuple[Region, int]] = {}
+
+    def record(self, region: Region, writer: int) -> None:
+        if region.indirect and region.is_unresolved:
+            region, writer = whole(region.buffer), _MATMUL
+        if region.buffer.address is None and region.covers_buffer:
+            self._whole[region.buffer] = region, writer
+        else:
+            self._map(region.buffer).set(region, writer)
+
+    def unless_all_matmul(self, region: Region) -> np.ndarray | None:
+        if self._whole.get(region.buffer, (region, _NOTHING))[1] == _MATMUL:
+            return None
+        cells = self._map(region.buffer).get(region)
+        return cells if np.count_nonzero(cells != _MATMUL) else None
+
+    def release(self, buffer: Buffer) -> None:
+        self._maps.release(buffer)
+        self._whole.pop(buffer, None)
+
+    def _map(self, buffer: Buffer) -> ElementMap:
+        if buffer in self._whole:
+            self._maps[buffer].set(*self._whole.pop(buffer))
+        return self._maps[buffer]
+
+
+def check_accumulation(run: CheckedRun) -> Breaches:
+    trace, target, found = run.trace, run.target, Breaches(run)
+    last_use = {life.buffer: life.last for life in run.lives if life.buffer.space == "psum"}
+    if not last_use:
+        return found
+    other_engine = _MATMUL if PSUM_PRELOAD.on(target) else _OTHER_ENGINE
+    writers = _LastWriters(target)
+    preloads: dict[Buffer, Instruction] = {}  # values from other engines that nothing has read
+    for position, instruction in enumerate(trace.instructions):
+        for region in instruction.reads if preloads else ():
+            preloads.pop(region.buffer, None)
+        for region in instruction.writes:
+            if region.buffer.space != "psum":
+                continue
+            if instruction.engine != "tensor":
+                preloads[region.buffer] = instruction
+            elif preload := preloads.pop(region.buffer, None):
+                lost = _discards(instruction, preload)
+                if lost and found.is_new(LOST_PRELOAD, instruction):
+                    found.explain(*_explain_discard(instruction, preload, target))
+            if instruction.adds:
+                cells = writers.unless_all_matmul(region)
+                if cells is None:
+                    continue
+                # Left to itself, the compiler overwrites what has not been written.
+                inferred = instruction.accumulate is None
+                undefined = cells == _OTHER_ENGINE if inferred else cells != _MATMUL
+                if undefined.any() and found.is_new(UNSTARTED_SUM, instruction):
+                    found.explain(_explain(instruction, region, cells, undefined, target))
+            writers.record(region, _MATMUL if instruction.engine == "tensor" else other_engine)
+        for region in instruction.reads:
+            if last_use.get(region.buffer) == position:
+                writers.release(region.buffer)
+    return found
+
+
+def _discards(matmul: Instruction, preload: Instruction) -> bool:
+    """Whether a matmul that was not told to overwrite does so, where values were put for it."""
+    if matmul.accumulate is not None or matmul.adds or preload.fills_zero:
+        return False
+    ours, theirs = matmul.writes[0], preload.writes[0]
+    same_rows = ours.first_partition == theirs.first_partition and ours.itemsize == theirs.itemsize
+    return same_rows and ours.spans_meet(theirs)
+
+
+def _explain_discard(matmul: Instruction, preload: Instruction, target: Target) -> tuple[str, str]:
+    problem = (
+        f"{matmul.op} starts a new sum, so the values that {preload.op} at "
+        f"{line_of(preload, matmul.file)} put in PSUM are lost"
+    )
+    if PSUM_PRELOAD.on(target):
+        return problem, "Pass accumulate=True to add onto them"
+    return problem, f"On {target.name} a matmul cannot add onto them: add them afterwards"
+
+
+def _explain(
+    matmul: Instruction, region: Region, cells: np.ndarray, undefined: np.ndarray, target: Target
+) -> str:
+    start = f"{matmul.op} adds onto {describe(region.buffer, matmul.file)} where"
+    where = locate(region, undefined)
+    if (cells[undefined] == _NOTHING).any():
+        return f"{start} nothing has written ({where}), which is undefined"
+    return f"{start} the last write was not a matmul ({where}), which is undefined on {target.name}"
+
+
+READ_TOO_SOON = Rule(
+    "psum-read-too-soon",
+    "NCC_ISCH714",
+    "A sum in PSUM is read, and a later matmul adds onto it",
+    "Read it only after its last matmul, or keep the partial sums in SBUF",
+)
+INTERLEAVED_SUMS = Rule(
+    "interleaved-psum-sums",
+    "psum-accumulate",
+    "A sum is started in a PSUM bank while another sum in that bank is still open",
+    "Give each sum a PSUM tile of its own, or finish one before starting the next",
+    runs=True,
+)
+SUMS_SIDE_BY_SIDE = Rule(
+    "psum-sums-side-by-side",
+    "psum-accumulate",
+    "A sum is started in a PSUM bank that holds an unread sum of several matmuls",
+    "Give each sum a PSUM tile of its own",
+    runs=True,
+)
+REUSED_WITHOUT_RESTART = Rule(
+    "psum-reused-without-restart",
+    "psum-accumulate",
+    "A matmul with the default `accumulate` adds onto a result that was already read",
+    "Pass accumulate=False to start a new sum, or accumulate=True to go on with it",
+    runs=True,
+)
+_RULES = (READ_TOO_SOON, INTERLEAVED_SUMS, SUMS_SIDE_BY_SIDE, REUSED_WITHOUT_RESTART)
+
+
+def check_open_sums(run: CheckedRun) -> Breaches:
+    found, bank_bytes = Breaches(run), run.target.psum_bank_bytes
+    if not any(rule.holds(run.trace) for rule in _RULES):
+        return found
+    # By (tile, first partition, bank): the matmul that last started a sum there.
+    starters: dict[tuple[Buffer, int, int], Instruction] = {}
+    started: set[tuple[Buffer, Hashable]] = set()
+    readers: dict[tuple[Buffer, Hashable], Instruction] = {}
+    # By tile, then by bank: the last matmul that added onto a sum since the tile was read.
+    unread: dict[Buffer, dict[Hashable, Instruction]] = {}
+    for instruction in run.trace:
+        for region in instruction.reads:
+            if region.buffer.space == "psum":
+                readers[region.buffer, region.layout] = instruction
+                unread.pop(region.buffer, None)
+        if instruction.engine != "tensor" or not instruction.writes:
+            continue
+        dst = instruction.writes[0]
+        place = dst.buffer, dst.layout
+        bank = dst.buffer, dst.first_partition, dst.span()[0] * dst.itemsize // bank_bytes
+        reader = readers.pop(place, None)
+        if not instruction.adds:
+            starters[bank] = instruction
+            started.add(place)
+            earlier = unread.get(dst.buffer, {}).get(bank)
+            beside = earlier and not dst.spans_meet(earlier.writes[0])
+            if earlier and beside and found.is_new(SUMS_SIDE_BY_SIDE, instruction):
+                here = instruction.file
+                found.explain(
+                    f"{instruction.op} starts a sum in {describe(dst.buffer, here)}, beside the "
+                    f"unread one from {line_of(earlier, here)}. On a device, that one has lost "
+                    "its first term"
+                )
+        elif place in started:
+            unread.setdefault(dst.buffer, {})[bank] = instruction
+            inferred = instruction.accumulate is None
+            if reader and inferred and found.is_new(REUSED_WITHOUT_RESTART, instruction):
+                read = f"{reader.op} at {line_of(reader, instruction.file)} has read"
+                found.explain(f"{instruction.op} adds onto the result that {read}")
+            if reader and found.is_new(READ_TOO_SOON, reader):
+                later = (
+                    f"{instruction.op} at {line_of(instruction, reader.file)} adds onto it later"
+                )
+                found.explain(f"{reader.op} reads {describe(dst.buffer, reader.file)}, but {later}")
+            other = starters[bank]
+            if not dst.spans_meet(other.writes[0]) and found.is_new(INTERLEAVED_SUMS, instruction):
+                here = instruction.file
+                found.explain(
+                    f"{instruction.op} goes on with a sum in {describe(dst.buffer, here)} after "
+                    f"{line_of(other, here)} started another in the same bank. "
+                    "On a device, all but the last such sum have come out wrong"
+                )
+    return found

@@ -1,1 +1,0 @@
-"""Checks of a launch on two cores."""

@@ -1,1 +1,0 @@
-"""Checks of what SBUF, PSUM and HBM hold."""

@@ -1,1 +1,0 @@
-"""Whether kernels, the compiler and the runtime agree on the LNC degree."""

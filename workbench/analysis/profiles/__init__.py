@@ -1,1 +1,0 @@
-"""Times that AWS's profiler measured on a device."""

@@ -1,1 +1,0 @@
-"""Finds and reads kernels' source, without running it."""
