@@ -12,7 +12,7 @@ from compare import best_seconds, peak_bytes, report
 
 import workbench as wb
 from workbench.core.process import frames
-from workbench.emulator.machine.cores import running
+from workbench.emulator.machine import cores
 
 import nki
 import nki.isa as nisa
@@ -119,7 +119,7 @@ def call_stacks() -> None:
         return add_into_new_tiles(x, times)
 
     def without_stacks(work: Callable[[], object]) -> None:
-        with patch.object(running, "users_frames", innermost_line):
+        with patch.object(cores, "users_frames", innermost_line):
             work()
 
     for shape in ((128, 8), TILE):

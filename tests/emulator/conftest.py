@@ -2,8 +2,7 @@
 
 import pytest
 
-from workbench.emulator.machine.calls.watching import Watcher
-from workbench.emulator.machine.replay import replay
+from workbench.emulator.machine.replay import Watcher, replay
 from workbench.runners import emulate
 
 

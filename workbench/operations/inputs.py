@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.core.platform.environment import MAX_INSTRUCTIONS_VARIABLE, max_instructions
 from workbench.core.values.arrays import Spec, as_array
-from workbench.emulator.machine.cores.faults import EMULATOR_LIMIT
+from workbench.emulator.machine.faults import EMULATOR_LIMIT
 from workbench.runners.run import Run
 from workbench.runners.settings import Settings
 

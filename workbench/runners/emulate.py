@@ -13,9 +13,9 @@ from workbench.core.findings import Findings, KernelError, fold
 from workbench.core.platform.environment import variable
 from workbench.core.trace import Trace
 from workbench.emulator.frontends.table import front_end_for
-from workbench.emulator.machine.cores.objects import NKIObject
 from workbench.emulator.machine.execution import execute, new_trace
-from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.machine.memory import Tensor
+from workbench.emulator.machine.objects import NKIObject
 from workbench.runners.launch_log import is_heard, log_launch
 from workbench.runners.non_finite import non_finite_findings
 from workbench.runners.run import Run

@@ -9,9 +9,9 @@ from typing import Any
 
 from workbench.core.arguments import integer
 from workbench.core.findings import Finding, grouped
-from workbench.emulator.frontends.nki.schedule_edges import Edges, with_edges
+from workbench.emulator.frontends.nki.front_end import Edges, with_edges
 from workbench.emulator.frontends.table import version_of
-from workbench.emulator.machine.cores.running import inside_kernel
+from workbench.emulator.machine.cores import inside_kernel
 from workbench.runners.emulate import emulate
 from workbench.runners.settings import emulator_settings
 

@@ -16,7 +16,7 @@ from workbench.core.values.arrays import Spec
 from workbench.core.values.nested import leaves
 from workbench.emulator.frontends.legacy.grid import cores_of, parse_grid, split_grid, with_grid
 from workbench.emulator.frontends.table import version_of
-from workbench.emulator.machine.cores.running import inside_kernel
+from workbench.emulator.machine.cores import inside_kernel
 from workbench.runners.emulate import emulate
 from workbench.runners.jit import Kernel, warn_of
 from workbench.runners.settings import emulator_settings

@@ -20,13 +20,8 @@ from workbench.core.rules import Rule
 from workbench.core.trace import Instruction, Region, Trace
 from workbench.core.values import dtypes
 from workbench.core.values.comparing import index_of_largest
-from workbench.emulator.machine.calls.watching import (
-    Operand,
-    Sampler,
-    Watcher,
-)
-from workbench.emulator.machine.memory.tensor import Tensor
-from workbench.emulator.machine.replay import Inputs, replay
+from workbench.emulator.machine.memory import Tensor
+from workbench.emulator.machine.replay import Inputs, Operand, Sampler, Watcher, replay
 from workbench.emulator.numerics.casts import to_float32
 
 NON_FINITE = Rule(

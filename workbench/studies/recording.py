@@ -17,12 +17,7 @@ from workbench.analysis.dependence import last_write
 from workbench.core.findings import ERROR, Finding, KernelError
 from workbench.core.trace import Trace
 from workbench.core.values.nested import copy_arrays
-from workbench.emulator.machine.calls.watching import (
-    Finished,
-    Operand,
-    Watcher,
-)
-from workbench.emulator.machine.replay import Inputs, replay
+from workbench.emulator.machine.replay import Finished, Inputs, Operand, Watcher, replay
 from workbench.runners.dispatch import run_emulated
 from workbench.runners.non_finite import NonFinite
 from workbench.runners.run import Run

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.emulator.machine.cores import limits
+from workbench.emulator.machine import cores
 
 import nki.language as nl
 
@@ -86,6 +86,6 @@ def test_only_a_long_run_shows_progress_and_not_into_a_log(monkeypatch, capsys, 
     monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
     wb.run(chain, X, 300)
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(limits, "_QUIET_SECONDS", -1.0)
+    monkeypatch.setattr(cores, "_QUIET_SECONDS", -1.0)
     wb.run(chain, X, 300)
     assert ("emulating chain" in capsys.readouterr().err) == is_terminal

@@ -13,7 +13,7 @@ from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import TARGETS
 from workbench.core.trace import TENSOR
 from workbench.emulator.frontends.nki.front_end import NkiFrontEnd
-from workbench.emulator.machine.calls.call import Call
+from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.execution import execute, new_trace
 from workbench.kernels.rng.multiply import mulhilo32
 

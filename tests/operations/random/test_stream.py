@@ -183,7 +183,7 @@ def test_a_draw_past_the_limit_is_refused_before_anything_is_computed(call, monk
         raise AssertionError("computed")
 
     monkeypatch.setenv("WORKBENCH_MAX_INSTRUCTIONS", "10000")
-    monkeypatch.setattr("workbench.emulator.machine.calls.call.Call.write", compute)
+    monkeypatch.setattr("workbench.emulator.machine.call.Call.write", compute)
     with pytest.raises(
         wb.KernelError, match=r"past the limit of 10,000.*WORKBENCH_MAX_INSTRUCTIONS"
     ):

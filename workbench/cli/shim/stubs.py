@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from workbench.core.process.user_code import package_of
-from workbench.emulator.machine.calls.call import NkiInstruction
-from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.machine.call import NkiInstruction
+from workbench.emulator.machine.memory import Tensor
 
 _IMPORTS = """\
 import builtins

@@ -20,7 +20,7 @@ from workbench.emulator.frontends.legacy.front_end import LegacyFrontEnd
 from workbench.emulator.frontends.legacy.modules import build_modules
 from workbench.emulator.frontends.nki.front_end import NkiFrontEnd
 from workbench.emulator.frontends.nki.namespaces import build_submodules, new_module
-from workbench.emulator.machine.cores.front_end import FrontEnd
+from workbench.emulator.machine.cores import FrontEnd
 
 
 class Api(NamedTuple):

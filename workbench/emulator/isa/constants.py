@@ -1,7 +1,8 @@
 """The enumerations and target queries of `nki.isa`, which are also `nki.isa.constants`."""
 
-from workbench.emulator.machine.calls.call import NkiInstruction
-from workbench.emulator.machine.calls.enums import (
+from workbench.emulator.machine.call import NkiInstruction
+from workbench.emulator.machine.cores import current_target
+from workbench.emulator.machine.enums import (
     dge_mode,
     dma_engine,
     engine,
@@ -10,7 +11,6 @@ from workbench.emulator.machine.calls.enums import (
     oob_mode,
     reduce_cmd,
 )
-from workbench.emulator.machine.cores.running import current_target
 
 __all__ = [
     "NkiInstruction",

@@ -10,16 +10,22 @@ from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import PARTITIONS, QUADRANT
 from workbench.core.rules import Rule
 from workbench.core.values import dtypes
-from workbench.emulator.machine.calls.call import Call
-from workbench.emulator.machine.cores.availability import has
-from workbench.emulator.machine.cores.faults import OPERAND, UNDEFINED
-from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.isa import matmul
+from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.cores import has
+from workbench.emulator.machine.faults import OPERAND, UNDEFINED
+from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts, products
-from workbench.emulator.numerics.operand_values import read_rows
-from workbench.emulator.rules import tensor_engine
-from workbench.emulator.rules.operands import PSUM, SBUF, expect_available, expect_shape
+from workbench.emulator.numerics.arithmetic import read_rows
+from workbench.emulator.rules.operands import (
+    PSUM,
+    SBUF,
+    Tile,
+    expect_available,
+    expect_shape,
+    takes,
+)
 from workbench.emulator.rules.placement import first_partition, gathers
-from workbench.emulator.rules.signature import Tile, takes
 
 __all__ = ["nc_matmul_mx", "quantize_mx"]
 
@@ -96,7 +102,7 @@ def quantize_mx(
 
 
 @takes(
-    tensor_engine.SIZES, tensor_engine.TILING, WHOLE_QUADRANTS, SCALE_START,
+    matmul.SIZES, matmul.TILING, WHOLE_QUADRANTS, SCALE_START,
     needs=capabilities.MICROSCALING,
     dst=Tile(PSUM, (dtypes.float32, dtypes.bfloat16)),
     stationary=Tile(SBUF, _PACKED), moving=Tile(SBUF, _PACKED),
@@ -117,10 +123,10 @@ def nc_matmul_mx(
     """`nc_matmul` of scaled MX tiles, contracting the partitions and each element's 4 values."""
     _expect_packed(call, "stationary", stationary, _PACKED)
     _expect_packed(call, "moving", moving, _PACKED)
-    tiling = tensor_engine.check_tiling(call, tile_position, tile_size, dst, stationary, moving)
+    tiling = matmul.check_tiling(call, tile_position, tile_size, dst, stationary, moving)
     if tiling["tile_size"] and tiling["tile_size"][1] != PARTITIONS:
         call.broke(OPERAND, f"it has no column tiling: tile_size[1] must be {PARTITIONS}")
-    tensor_engine.check_sizes(call, dst, stationary, moving, tiling["tile_size"])
+    matmul.check_sizes(call, dst, stationary, moving, tiling["tile_size"])
     if dst.shape[0] % 2:
         call.broke(
             OPERAND,

@@ -13,15 +13,13 @@ import numpy as np
 from workbench.core.platform import capabilities
 from workbench.core.rules import Rule
 from workbench.core.values import dtypes
-from workbench.emulator.machine.calls.call import Call
-from workbench.emulator.machine.cores.device_loops import OpenBody, WhileLoop
-from workbench.emulator.machine.cores.faults import OPERAND, UNDEFINED
-from workbench.emulator.machine.cores.registers import Register
-from workbench.emulator.machine.cores.running import current_core, report, stop, user_stack
-from workbench.emulator.machine.memory.tensor import Tensor
-from workbench.emulator.rules.operands import DMA_REACH
+from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.control_flow import OpenBody, Register, WhileLoop
+from workbench.emulator.machine.cores import current_core, report, stop, user_stack
+from workbench.emulator.machine.faults import OPERAND, UNDEFINED
+from workbench.emulator.machine.memory import Tensor
+from workbench.emulator.rules.operands import DMA_REACH, Tile, takes
 from workbench.emulator.rules.placement import COMPUTE_AT_RUN_TIME_OFFSET
-from workbench.emulator.rules.signature import Tile, takes
 
 __all__ = [
     "NkiScalar",

@@ -9,20 +9,22 @@ import numpy as np
 from workbench.core.platform import capabilities
 from workbench.core.rules import Rule
 from workbench.emulator.isa.collectives.exchange import REDUCTIONS
-from workbench.emulator.machine.calls import enums
-from workbench.emulator.machine.calls.call import Call
-from workbench.emulator.machine.cores.faults import DEADLOCK, OPERAND
-from workbench.emulator.machine.cores.running import Core
-from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.machine import enums
+from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.cores import Core
+from workbench.emulator.machine.faults import DEADLOCK, OPERAND
+from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.rules.operands import (
+    ANY_DTYPE,
     SBUF,
+    Tile,
     choose_engine,
     expect_alike,
     expect_member,
+    takes,
 )
 from workbench.emulator.rules.placement import GPSIMD_GROUP
-from workbench.emulator.rules.signature import ANY_DTYPE, Tile, takes
 
 __all__ = ["core_barrier", "sendrecv", "sendrecv_compute"]
 

@@ -12,10 +12,9 @@ from workbench.core.values import dtypes
 from workbench.core.values.arrays import PerRank, Spec, as_array, as_torch, is_array, is_torch
 from workbench.core.values.dtypes import DType, as_dtype
 from workbench.core.values.nested import map_parts, overlapping
-from workbench.emulator.machine.cores.faults import OPERAND
-from workbench.emulator.machine.cores.running import Core
-from workbench.emulator.machine.memory.storage import allocate
-from workbench.emulator.machine.memory.tensor import Tensor, tensor_over
+from workbench.emulator.machine.cores import Core
+from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.memory import Tensor, allocate, tensor_over
 
 
 def _is_foreign_dtype(value: Any) -> bool:

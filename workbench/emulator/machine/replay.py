@@ -3,27 +3,140 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from workbench.core.findings import Stack
 from workbench.core.platform.environment import Settings
 from workbench.core.platform.ops import OPS
 from workbench.core.process.temporary_settings import old_objects_unscanned
-from workbench.core.trace import Buffer, Trace, whole
+from workbench.core.trace import Buffer, Instruction, Region, Trace, whole
 from workbench.core.values.arrays import PerRank
-from workbench.emulator.machine.calls.call import Issue
-from workbench.emulator.machine.calls.recorded_operands import as_json, bound, named_by
-from workbench.emulator.machine.calls.watching import Finished, Watcher
-from workbench.emulator.machine.cores.faults import NOT_EMULATED
-from workbench.emulator.machine.cores.front_end import FrontEnd
-from workbench.emulator.machine.cores.registers import NEEDS_DATA
-from workbench.emulator.machine.cores.running import Core, Machine
-from workbench.emulator.machine.cores.steps import Bindings, Block, Step, flattened
+from workbench.emulator.machine.call import Call, Issue, as_json, bound, named_by
+from workbench.emulator.machine.control_flow import NEEDS_DATA
+from workbench.emulator.machine.cores import (
+    Bindings,
+    Block,
+    Core,
+    FrontEnd,
+    Machine,
+    Step,
+    flattened,
+)
+from workbench.emulator.machine.faults import NOT_EMULATED
 from workbench.emulator.machine.host_values import HostValues
-from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.machine.memory import Tensor, index_in_use
+
+Role = Literal["read", "kept", "written"]  # kept is what dst held before
+
+
+class Operand(NamedTuple):
+    position: int
+    role: Role
+    number: int  # among the instruction's reads, or its writes
+
+
+class Finished(BaseException):
+    """Raised by a watcher that has seen enough."""
+
+
+class WatchedCall(Call):
+    def __init__(self, watcher: Watcher, op: str, core: Core, attrs: dict[str, Any]) -> None:
+        super().__init__(op, core, attrs)
+        self.watcher = watcher
+        self.writes: tuple[Tensor, ...] | None = None  # until it has been issued
+        self._outer_error = sys.exception()
+
+    @property
+    def instruction(self) -> Instruction:
+        return self.core.machine.trace[self._position]
+
+    def issue(
+        self,
+        engine: str,
+        reads: tuple[Tensor, ...],
+        writes: tuple[Tensor, ...],
+        *rest: Any,
+        **attrs: Any,
+    ) -> bool:
+        computes = super().issue(engine, reads, writes, *rest, **attrs)
+        if self.watcher.needed is not None and self._position not in self.watcher.needed:
+            return False
+        self.writes = writes
+        self.prepare(reads, writes)
+        if self.watcher.wants(self._position):
+            indices = (index_in_use(tensor) for tensor in reads + writes if tensor._indirection)
+            self._show("read", (*reads, *(i for i in indices if isinstance(i, Tensor))))
+            self._show("kept", writes[:1])
+        return computes
+
+    def prepare(self, reads: tuple[Tensor, ...], writes: tuple[Tensor, ...]) -> None:
+        """Called once the instruction is in the trace, before it computes."""
+
+    def _show(self, role: Role, tensors: tuple[Tensor, ...]) -> None:
+        for number, tensor in enumerate(tensors):
+            operand = Operand(self._position, role, number)
+            if self.watcher.wants_operand(operand):
+                self.watcher.see(operand, self.read(tensor))
+
+    def _finish(self) -> None:
+        super()._finish()
+        failed = sys.exception() is not self._outer_error
+        if self.writes is not None and not failed and self.watcher.wants(self._position):
+            self._show("written", self.writes)
+            self.watcher.done(self._position)
+
+
+class Watcher:
+    """Makes each instruction's `Call` in a replay, and so sees what that reads and writes."""
+
+    trace: Trace  # the one that is replayed
+    needed: Container[int] | None = None  # if set, other instructions skip their arithmetic
+
+    def new_call(self, op: str, core: Core, attrs: dict[str, Any]) -> Call:
+        return WatchedCall(self, op, core, attrs)
+
+    def wants(self, position: int) -> bool:
+        return True
+
+    def wants_operand(self, operand: Operand) -> bool:
+        return operand.role != "kept"
+
+    def see(self, operand: Operand, values: np.ndarray) -> None:
+        """`values` may be a view, which the kernel will change."""
+
+    def done(self, position: int) -> None:
+        """All of the instruction's operands have been seen."""
+
+    def end(self, results: list[tuple[Region, Tensor]]) -> None:
+        """The outputs and the arguments, each under its region in `trace`."""
+
+
+class Sampler(Watcher):
+    """Keeps chosen elements of chosen operands, which are given as flat indices."""
+
+    def __init__(
+        self, chosen: Mapping[Operand, np.ndarray], needed: Container[int] | None = None
+    ) -> None:
+        self.needed = needed
+        self.values: dict[Operand, np.ndarray] = {}
+        self._chosen = chosen
+        self._positions = {operand.position for operand in chosen}
+
+    def wants(self, position: int) -> bool:
+        return position in self._positions
+
+    def wants_operand(self, operand: Operand) -> bool:
+        return operand in self._chosen
+
+    def see(self, operand: Operand, values: np.ndarray) -> None:
+        self.values[operand] = values.flat[self._chosen[operand]].astype(np.float64)
+
 
 Inputs = tuple[Sequence[Any], Mapping[str, Any]]  # a kernel's arguments, by position and by name
 

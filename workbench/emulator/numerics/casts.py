@@ -11,9 +11,9 @@ import numpy as np
 from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
-from workbench.emulator.machine.calls.call import Call
-from workbench.emulator.machine.cores.faults import OPERAND, UNDEFINED
-from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.faults import OPERAND, UNDEFINED
+from workbench.emulator.machine.memory import Tensor
 
 EXACT_LIMIT = 2**24  # float32 holds every integer up to here
 

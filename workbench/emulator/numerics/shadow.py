@@ -18,11 +18,10 @@ from workbench.core.findings import Line
 from workbench.core.platform.ops import OPS
 from workbench.core.trace import Region
 from workbench.core.values import dtypes
-from workbench.emulator.machine.calls.call import Call
-from workbench.emulator.machine.calls.watching import Operand, Sampler, WatchedCall
-from workbench.emulator.machine.cores.running import Core
-from workbench.emulator.machine.memory.storage import Storage
-from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.cores import Core
+from workbench.emulator.machine.memory import Storage, Tensor
+from workbench.emulator.machine.replay import Operand, Sampler, WatchedCall
 from workbench.emulator.numerics.casts import EXACT
 from workbench.emulator.numerics.operators import OPERATORS
 

@@ -11,9 +11,9 @@ from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import PARTITIONS, QUADRANT
 from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP
-from workbench.emulator.machine.calls.call import Call
-from workbench.emulator.machine.cores.faults import OPERAND, UNDEFINED
-from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.faults import OPERAND, UNDEFINED
+from workbench.emulator.machine.memory import Tensor
 
 GPSIMD_GROUP = 16  # the partitions of one GpSimd processor
 

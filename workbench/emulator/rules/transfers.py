@@ -8,11 +8,11 @@ from workbench.core.platform import capabilities
 from workbench.core.platform.targets import GIB, PARTITIONS
 from workbench.core.rules import Rule
 from workbench.core.text import size
-from workbench.emulator.machine.calls import enums
-from workbench.emulator.machine.calls.call import Call
-from workbench.emulator.machine.cores.availability import has
-from workbench.emulator.machine.cores.faults import OPERAND
-from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.machine import enums
+from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.cores import has
+from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.rules.operands import HBM, expect_available, expect_member
 from workbench.emulator.rules.placement import index_tile
 

@@ -10,13 +10,12 @@ from workbench.core.platform import capabilities
 from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP
 from workbench.core.values.dtypes import DType
-from workbench.emulator.machine.cores.availability import require
-from workbench.emulator.machine.cores.faults import OUT_OF_BOUNDS
-from workbench.emulator.machine.cores.objects import DynamicSlice
-from workbench.emulator.machine.cores.registers import Register
-from workbench.emulator.machine.cores.running import report, stop, user_stack
-from workbench.emulator.machine.memory.layout import Layout, LayoutError, rescale
-from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.machine.control_flow import Register
+from workbench.emulator.machine.cores import report, require, stop, user_stack
+from workbench.emulator.machine.faults import OUT_OF_BOUNDS
+from workbench.emulator.machine.layout import Layout, LayoutError, rescale
+from workbench.emulator.machine.memory import Tensor
+from workbench.emulator.machine.objects import DynamicSlice
 from workbench.emulator.rules.operands import MEMORY
 from workbench.emulator.rules.placement import PARTITION_STEP
 

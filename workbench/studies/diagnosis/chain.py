@@ -14,7 +14,7 @@ from workbench.core.findings import Line
 from workbench.core.trace import Instruction, Region, Trace, whole
 from workbench.core.values.comparing import index_of_largest
 from workbench.core.values.dtypes import FLOATS, as_dtype
-from workbench.emulator.machine.calls.watching import Operand
+from workbench.emulator.machine.replay import Operand
 from workbench.runners.non_finite import in_words, only_moves, operand_of, operands_in_words
 from workbench.studies.correctness import box_around
 

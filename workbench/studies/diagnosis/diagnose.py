@@ -14,8 +14,7 @@ from workbench.core.process.frames import brief_interrupts
 from workbench.core.trace import Region, Trace
 from workbench.core.values.comparing import index_of_largest, mismatches
 from workbench.core.values.dtypes import NARROW_FLOATS
-from workbench.emulator.machine.calls.watching import Sampler
-from workbench.emulator.machine.replay import Inputs, replay
+from workbench.emulator.machine.replay import Inputs, Sampler, replay
 from workbench.emulator.numerics.shadow import Shadow
 from workbench.runners.dispatch import LAUNCH_OPTIONS, is_operation, plain_call
 from workbench.runners.non_finite import NON_FINITE, NonFinite, findings_at

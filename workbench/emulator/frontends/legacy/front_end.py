@@ -22,9 +22,8 @@ from workbench.emulator.frontends.legacy.tensors.memory import Memory
 from workbench.emulator.frontends.legacy.tensors.promotion import numpy_dtype
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.tensor import NkiTensor
-from workbench.emulator.machine.cores.front_end import FrontEnd
-from workbench.emulator.machine.cores.running import current_core
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
+from workbench.emulator.machine.cores import FrontEnd, current_core
+from workbench.emulator.machine.memory import Tensor as Tile
 
 
 class LegacyFrontEnd(FrontEnd):

@@ -11,7 +11,7 @@ from typing import Any
 
 from workbench.core.arguments import integer
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.machine.cores.running import report
+from workbench.emulator.machine.cores import report
 
 Factor = tuple[int, bool]  # a size, and whether it is spread over cores
 Grid = tuple[tuple[Factor, ...], ...]  # each axis's factors, the major one first

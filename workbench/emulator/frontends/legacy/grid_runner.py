@@ -19,8 +19,8 @@ from workbench.emulator.frontends.legacy.kernel_state import (
     Program,
 )
 from workbench.emulator.frontends.nki.lowering import converted, like, nisa
-from workbench.emulator.machine.cores.running import user_stack
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
+from workbench.emulator.machine.cores import user_stack
+from workbench.emulator.machine.memory import Tensor as Tile
 
 
 class ProgramId(int):

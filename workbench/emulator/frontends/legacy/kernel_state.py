@@ -12,7 +12,7 @@ from workbench.core.findings import Stack
 from workbench.core.rules import Rule
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import Grid
-from workbench.emulator.machine.cores.running import Core, current_core, user_stack
+from workbench.emulator.machine.cores import Core, current_core, user_stack
 
 STATE_KEY = "legacy_launch"
 

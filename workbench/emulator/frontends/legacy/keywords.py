@@ -8,7 +8,7 @@ from typing import Any
 
 from workbench.core.arguments import suggest
 from workbench.core.rules import Rule
-from workbench.emulator.machine.cores.running import report
+from workbench.emulator.machine.cores import report
 
 # Public kernels pass these to steer the compiler. They change no value.
 HINTS = {

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from workbench.emulator.frontends.legacy.modules import PACKAGE
 from workbench.emulator.frontends.nki.namespaces import submodule
-from workbench.emulator.frontends.nki.removed_names import KEYWORDS, NAMES
+from workbench.emulator.frontends.nki.signatures import KEYWORDS, NAMES
 
 _LAUNCHERS = ("jit", "baremetal", "benchmark", "profile", "trace", "nki_jit")
 _NOT_TENSORS = (

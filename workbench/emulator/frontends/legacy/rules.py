@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NoReturn
 
 from workbench.core.rules import Rule
-from workbench.emulator.machine.cores import faults
-from workbench.emulator.machine.cores.running import stop
+from workbench.emulator.machine import faults
+from workbench.emulator.machine.cores import stop
 
 
 def invalid(problem: str) -> NoReturn:

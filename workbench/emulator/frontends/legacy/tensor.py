@@ -20,9 +20,9 @@ from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype,
 from workbench.emulator.frontends.legacy.tensors.subscripts import ShiftedTile, subscript
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import is_number
-from workbench.emulator.machine.calls.enums import INPUT_HBM, MemoryRegion
-from workbench.emulator.machine.cores.running import stop
-from workbench.emulator.machine.memory import layout
+from workbench.emulator.machine import layout
+from workbench.emulator.machine.cores import stop
+from workbench.emulator.machine.enums import INPUT_HBM, MemoryRegion
 from workbench.emulator.numerics.operators import name_of
 
 

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from workbench.core.arguments import suggest
-from workbench.emulator.frontends.nki.removed_names import NAMES as LEGACY_NAMES
+from workbench.emulator.frontends.nki.signatures import NAMES as LEGACY_NAMES
 
 # The package or file behind each module, parents before children.
 _SOURCES = {

@@ -1,24 +1,32 @@
-"""What all collectives share: their operand rules, and how the ranks' values change hands."""
+"""What all collectives share: their groups, their operand rules, and how values change hands."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from workbench.core.arguments import integer
 from workbench.core.platform import capabilities
 from workbench.core.platform.ops import OPS
 from workbench.core.rules import Rule
 from workbench.core.text import size
 from workbench.core.values.dtypes import DType
-from workbench.emulator.machine.calls.call import Call
-from workbench.emulator.machine.cores.faults import OPERAND
-from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.isa.registers import VirtualRegister
+from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.cores import Core, current_core, stop
+from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.memory import Tensor
+from workbench.emulator.machine.objects import NKIObject
 from workbench.emulator.numerics import casts
 from workbench.emulator.rules.operands import expect_available, expect_in
 from workbench.emulator.rules.transfers import check_priority
+
+__all__ = ["ReplicaGroup", "collective_permute_implicit_current_processing_rank_id", "rank_id"]
 
 REDUCTIONS = {"add": np.add, "minimum": np.minimum, "maximum": np.maximum}
 
@@ -214,3 +222,56 @@ def _expect_agreement(call: Call, group: tuple[int, ...], requests: list[str]) -
                 f"rank {group[0]} calls {requests[0]} where rank {rank} calls {request}. "
                 "The ranks of a group must make the same calls in the same order",
             )
+
+
+MAX_CHANNELS = 4
+
+
+@dataclass(init=False, unsafe_hash=True)
+class ReplicaGroup(NKIObject):
+    """Disjoint lists of ranks. The ranks of each list run a collective among themselves."""
+
+    value: tuple[tuple[int, ...], ...]
+
+    def __init__(self, value: Iterable[Iterable[int]]) -> None:
+        try:
+            lists = [list(ranks) for ranks in value]
+        except TypeError:
+            raise TypeError(
+                f"ReplicaGroup takes lists of ranks, such as [[0, 1], [2, 3]], not {value!r}"
+            ) from None
+        self.value = tuple(tuple(integer("each rank", rank) for rank in ranks) for ranks in lists)
+        if not lists or not all(lists):
+            raise ValueError(f"ReplicaGroup needs at least one rank in each list, not {lists}")
+        rank, uses = Counter(rank for ranks in self.value for rank in ranks).most_common(1)[0]
+        if uses > 1:
+            raise ValueError(f"ReplicaGroup lists rank {rank} {uses} times; lists must not overlap")
+
+
+def own_group(core: Core, op: str, replica_group: Any) -> tuple[int, ...]:
+    """The list that holds this core's rank."""
+    if not isinstance(replica_group, ReplicaGroup):
+        stop(
+            OPERAND,
+            f"{op}: replica_group must be a ReplicaGroup([[0, 1, ...]]), not {replica_group!r}",
+        )
+    for ranks in replica_group.value:
+        if core.rank in ranks:
+            return ranks
+    stop(OPERAND, f"{op}: rank {core.rank} is in no list of {replica_group}. Add it")
+
+
+def rank_id(name: str | None = None) -> VirtualRegister:
+    """This rank's number, in a register: use it as a `scalar_offset`."""
+    return VirtualRegister(current_core().rank)
+
+
+def collective_permute_implicit_current_processing_rank_id(
+    iteration_id: int, replica_group: ReplicaGroup, channel_id: int = 0, name: str | None = None
+) -> VirtualRegister:
+    """In a register, the place in the ring of the rank whose data is here after so many steps."""
+    core = current_core()
+    ring = own_group(core, "collective_permute_implicit_current_processing_rank_id", replica_group)
+    integer("channel_id", channel_id, 0, MAX_CHANNELS - 1)
+    steps = integer("iteration_id", iteration_id)
+    return VirtualRegister((ring.index(core.rank) - steps) % len(ring))

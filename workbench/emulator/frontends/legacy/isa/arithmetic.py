@@ -35,9 +35,9 @@ from workbench.emulator.frontends.nki.lowering import (
     new_tile,
     nisa,
 )
-from workbench.emulator.machine.calls import enums
-from workbench.emulator.machine.cores.running import current_core, report
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
+from workbench.emulator.machine import enums
+from workbench.emulator.machine.cores import current_core, report
+from workbench.emulator.machine.memory import Tensor as Tile
 from workbench.emulator.numerics.operators import OPERATORS, name_of
 
 __all__ = ["activation", "activation_reduce", "dropout", "tensor_scalar", "tensor_tensor"]

@@ -12,13 +12,7 @@ from workbench.emulator.isa.constants import (
     unknown_engine,
     vector_engine,
 )
-from workbench.emulator.machine.calls.enums import (
-    dge_mode,
-    engine,
-    nc_version,
-    oob_mode,
-    reduce_cmd,
-)
+from workbench.emulator.machine.enums import dge_mode, engine, nc_version, oob_mode, reduce_cmd
 
 __all__ = [
     "dge_mode",

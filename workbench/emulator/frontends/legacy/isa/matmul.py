@@ -17,9 +17,9 @@ from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype
 from workbench.emulator.frontends.legacy.tensors.results import Operation, compute, hold
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import converted, in_sbuf, nisa
-from workbench.emulator.machine.calls import enums
-from workbench.emulator.machine.cores.running import current_core
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
+from workbench.emulator.machine import enums
+from workbench.emulator.machine.cores import current_core
+from workbench.emulator.machine.memory import Tensor as Tile
 
 __all__ = ["nc_matmul", "nc_transpose"]
 

@@ -14,10 +14,10 @@ from workbench.emulator.frontends.legacy.tensors.operands import operator_of, ti
 from workbench.emulator.frontends.legacy.tensors.results import Operation, compute, hold
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import in_dtype, new_tile, nisa
-from workbench.emulator.machine.calls import enums
-from workbench.emulator.machine.cores.running import report
-from workbench.emulator.machine.memory.layout import TRANSPOSE_AXES
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
+from workbench.emulator.machine import enums
+from workbench.emulator.machine.cores import report
+from workbench.emulator.machine.layout import TRANSPOSE_AXES
+from workbench.emulator.machine.memory import Tensor as Tile
 
 __all__ = [
     "builtin_custom_op",

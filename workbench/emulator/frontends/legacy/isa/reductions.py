@@ -18,7 +18,7 @@ from workbench.emulator.frontends.legacy.tensors.operands import (
 from workbench.emulator.frontends.legacy.tensors.results import compute
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import in_sbuf, nisa
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
+from workbench.emulator.machine.memory import Tensor as Tile
 from workbench.emulator.rules.placement import GPSIMD_GROUP
 
 __all__ = ["local_gather", "sequence_bounds", "tensor_partition_reduce", "tensor_reduce"]

@@ -29,9 +29,9 @@ from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype
 from workbench.emulator.frontends.legacy.tensors.results import compute
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import in_dtype, in_sbuf, is_number, nisa
-from workbench.emulator.machine.calls import enums
-from workbench.emulator.machine.cores.running import stop
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
+from workbench.emulator.machine import enums
+from workbench.emulator.machine.cores import stop
+from workbench.emulator.machine.memory import Tensor as Tile
 
 __all__ = [
     "affine_select",

@@ -19,8 +19,8 @@ from workbench.emulator.frontends.legacy.tensors.operands import rows_of, tile_o
 from workbench.emulator.frontends.legacy.tensors.results import compute
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import nisa
-from workbench.emulator.machine.cores.running import report
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
+from workbench.emulator.machine.cores import report
+from workbench.emulator.machine.memory import Tensor as Tile
 from workbench.emulator.numerics.operators import name_of
 
 

@@ -23,7 +23,7 @@ from workbench.emulator.frontends.legacy.tensors.operands import tile_of
 from workbench.emulator.frontends.legacy.tensors.subscripts import ShiftedTile
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.language import control as current
-from workbench.emulator.frontends.nki.language.memory import tile_size
+from workbench.emulator.frontends.nki.language.creation import tile_size
 from workbench.emulator.frontends.nki.lowering import is_number
 
 __all__ = [

@@ -24,9 +24,9 @@ from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.language import creation as current
 from workbench.emulator.frontends.nki.lowering import is_number, nisa
-from workbench.emulator.machine.calls.enums import MemoryRegion
-from workbench.emulator.machine.cores.running import report, user_stack
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
+from workbench.emulator.machine.cores import report, user_stack
+from workbench.emulator.machine.enums import MemoryRegion
+from workbench.emulator.machine.memory import Tensor as Tile
 
 __all__ = [
     "empty_like",

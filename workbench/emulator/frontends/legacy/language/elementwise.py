@@ -24,7 +24,7 @@ from workbench.emulator.frontends.legacy.tensors.operands import (
 )
 from workbench.emulator.frontends.legacy.tensors.results import compute, defaulting_to
 from workbench.emulator.frontends.legacy.tensors.view import View
-from workbench.emulator.frontends.nki import composites, lowering
+from workbench.emulator.frontends.nki import lowering
 from workbench.emulator.frontends.nki.lowering import (
     in_dtype,
     is_number,
@@ -32,7 +32,7 @@ from workbench.emulator.frontends.nki.lowering import (
     op,
     with_scalar,
 )
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
+from workbench.emulator.machine.memory import Tensor as Tile
 
 _ARITHMETIC = (
     *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
@@ -129,7 +129,7 @@ def by_recipe(
 def _composite(name: str) -> Callable[..., View]:
     def function(x: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:
         """Elementwise, in several instructions."""
-        recipe, x = getattr(composites, name), tile_of(x, "x")
+        recipe, x = getattr(lowering, name), tile_of(x, "x")
         if name in _ROUNDINGS and x._dtype.is_integer:
             return tensor_copy(x, dtype=dtype, mask=mask)
         return by_recipe(lambda tile: recipe(tile, dtypes.float32), x, dtype, mask)

@@ -17,7 +17,7 @@ from workbench.emulator.frontends.legacy.tensors.memory import Memory
 from workbench.emulator.frontends.legacy.tensors.operands import operator_of, tile_of
 from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype
 from workbench.emulator.frontends.legacy.tensors.view import View
-from workbench.emulator.machine.cores.running import user_stack
+from workbench.emulator.machine.cores import user_stack
 
 __all__ = ["loop_reduce"]
 

@@ -20,9 +20,9 @@ from workbench.emulator.frontends.legacy.tensors.operands import tile_of, whole_
 from workbench.emulator.frontends.legacy.tensors.results import compute
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import in_dtype, in_sbuf, is_number, nisa
-from workbench.emulator.machine.calls.enums import dge_mode, oob_mode
-from workbench.emulator.machine.cores.running import report, stop
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
+from workbench.emulator.machine.cores import report, stop
+from workbench.emulator.machine.enums import dge_mode, oob_mode
+from workbench.emulator.machine.memory import Tensor as Tile
 
 __all__ = [
     "atomic_rmw",

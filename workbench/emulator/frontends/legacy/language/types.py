@@ -12,8 +12,8 @@ from numpy import bool_, float16, float32, int8, int16, int32, uint8, uint16, ui
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.legacy.isa.constants import fp32
 from workbench.emulator.frontends.legacy.tensors.promotion import TFLOAT32, machine_dtype
-from workbench.emulator.frontends.nki.language.memory import tile_size
-from workbench.emulator.machine.calls.enums import MemoryRegion
+from workbench.emulator.frontends.nki.language.creation import tile_size
+from workbench.emulator.machine.enums import MemoryRegion
 from workbench.emulator.numerics.casts import round_to_tfloat32
 
 __all__ = [

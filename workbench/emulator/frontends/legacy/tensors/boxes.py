@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.tensors.indices import INTEGERS, Index, Mask, Shape
-from workbench.emulator.machine.cores.running import stop
+from workbench.emulator.machine.cores import stop
 
 Box = tuple[range, ...] | None  # the positions along each axis; None is all of them
 WHOLE: Sequence[Box] = (None,)

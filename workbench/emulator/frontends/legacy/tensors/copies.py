@@ -16,7 +16,7 @@ from workbench.emulator.frontends.legacy.tensors.memory import WRITE
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki import lowering
 from workbench.emulator.frontends.nki.lowering import converted, nisa
-from workbench.emulator.machine.cores.running import report, stop
+from workbench.emulator.machine.cores import report, stop
 
 T = TypeVar("T")
 

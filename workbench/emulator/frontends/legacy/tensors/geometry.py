@@ -12,8 +12,8 @@ from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.tensors.indices import Index, Mask, Shape
 from workbench.emulator.frontends.legacy.tensors.memory import Memory
-from workbench.emulator.machine.cores.running import stop
-from workbench.emulator.machine.memory import layout
+from workbench.emulator.machine import layout
+from workbench.emulator.machine.cores import stop
 
 Term = tuple[int, int, int]  # an old dimension moves, along a new axis, by a step
 

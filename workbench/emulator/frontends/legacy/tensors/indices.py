@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.machine.cores.running import report, stop, user_stack
+from workbench.emulator.machine.cores import report, stop, user_stack
 
 Shape = tuple[int, ...]
 ALL = slice(None)

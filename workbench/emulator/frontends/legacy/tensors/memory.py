@@ -14,7 +14,7 @@ from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy.kernel_state import CoreLaunch
 from workbench.emulator.frontends.legacy.tensors.indices import Shape
 from workbench.emulator.frontends.nki.lowering import fill, new_tile
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
+from workbench.emulator.machine.memory import Tensor as Tile
 
 # What an instruction does with a view. An update keeps some of it; a product is a matmul's result.
 READ, UPDATE, WRITE, PRODUCT = range(4)

@@ -29,9 +29,9 @@ from workbench.emulator.frontends.nki.lowering import (
     nisa,
     op,
 )
-from workbench.emulator.machine.calls.enums import reduce_cmd
-from workbench.emulator.machine.cores.running import report
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
+from workbench.emulator.machine.cores import report
+from workbench.emulator.machine.enums import reduce_cmd
+from workbench.emulator.machine.memory import Tensor as Tile
 
 # NumPy's other names for an operator.
 _OPERATORS = {"amax": np.maximum, "amin": np.minimum, "prod": np.multiply, "remainder": op.mod}

@@ -31,7 +31,7 @@ from workbench.emulator.frontends.legacy.tensors.memory import PRODUCT, Memory
 from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype, promote
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import op
-from workbench.emulator.machine.cores.running import current_core, user_stack
+from workbench.emulator.machine.cores import current_core, user_stack
 
 
 @dataclass(slots=True)

@@ -17,7 +17,7 @@ from workbench.emulator.frontends.legacy.tensors.indices import (
     slice_range,
 )
 from workbench.emulator.frontends.legacy.tensors.view import View
-from workbench.emulator.machine.cores.running import report, stop
+from workbench.emulator.machine.cores import report, stop
 
 V = TypeVar("V", bound=View)
 

@@ -12,9 +12,9 @@ from workbench.emulator.frontends.legacy.tensors.geometry import Gather, Geometr
 from workbench.emulator.frontends.legacy.tensors.indices import Shape
 from workbench.emulator.frontends.legacy.tensors.memory import READ, UPDATE, WRITE, Block
 from workbench.emulator.frontends.nki.lowering import broadcast, converted
-from workbench.emulator.machine.cores.running import report, stop
-from workbench.emulator.machine.memory.tensor import Indirection
-from workbench.emulator.machine.memory.tensor import Tensor as Tile
+from workbench.emulator.machine.cores import report, stop
+from workbench.emulator.machine.memory import Indirection
+from workbench.emulator.machine.memory import Tensor as Tile
 
 
 class View(Geometry):

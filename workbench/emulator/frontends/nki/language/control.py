@@ -15,19 +15,19 @@ from workbench.emulator.frontends.nki.lowering import expect_tensor, integers
 from workbench.emulator.frontends.nki.signatures import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.isa.registers import VirtualRegister, require_parser
-from workbench.emulator.machine.calls.call import on_device
-from workbench.emulator.machine.cores.availability import require
-from workbench.emulator.machine.cores.device_loops import CountedLoop, OpenBody, WhileLoop
-from workbench.emulator.machine.cores.faults import OPERAND
-from workbench.emulator.machine.cores.objects import DynamicSlice
-from workbench.emulator.machine.cores.running import (
+from workbench.emulator.machine.call import on_device
+from workbench.emulator.machine.control_flow import CountedLoop, OpenBody, WhileLoop
+from workbench.emulator.machine.cores import (
+    Bindings,
     current_core,
     inside_kernel,
     report,
+    require,
     stop,
     user_stack,
 )
-from workbench.emulator.machine.cores.steps import Bindings
+from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.objects import DynamicSlice
 
 __all__ = [
     "affine_range",

@@ -1,4 +1,4 @@
-"""New tensors."""
+"""New tensors, and questions about the memories that hold them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from workbench.core.platform.targets import PARTITIONS, QUADRANT
+from workbench.core.platform import capabilities
+from workbench.core.platform.targets import PARTITIONS, QUADRANT, TARGETS
 from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP
 from workbench.core.values import dtypes
@@ -26,23 +27,23 @@ from workbench.emulator.frontends.nki.lowering import (
 )
 from workbench.emulator.frontends.nki.signatures import REMOVED_FORM, public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
-from workbench.emulator.machine.calls.enums import MemoryRegion
-from workbench.emulator.machine.cores.faults import OPERAND
-from workbench.emulator.machine.cores.running import current_core, report, stop
-from workbench.emulator.machine.memory.storage import allocate, allocate_shared
-from workbench.emulator.machine.memory.tensor import tensor_over
+from workbench.emulator.machine.cores import (
+    current_core,
+    current_target,
+    inside_kernel,
+    report,
+    require,
+    stop,
+)
+from workbench.emulator.machine.enums import MemoryRegion
+from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.memory import allocate, allocate_shared, tensor_over
+from workbench.emulator.machine.objects import NKIObject
 
 __all__ = [
-    "full",
-    "ndarray",
-    "ones",
-    "rand",
-    "random_seed",
-    "shared_constant",
-    "shared_identity_matrix",
-    "zeros",
-    "zeros_like",
-]
+    "full", "is_hbm", "is_on_chip", "is_psum", "is_sbuf", "ndarray", "ones", "rand", "random_seed",
+    "shared_constant", "shared_identity_matrix", "tile_size", "zeros", "zeros_like",
+]  # fmt: skip
 
 _SBUF = MemoryRegion.sbuf
 
@@ -204,3 +205,69 @@ def _uniform(tile: NkiTensor) -> None:
     nisa.rng(words)
     steps = with_scalar(words, op.right_shift, 32 - bits, dtype=dtypes.uint32)
     nisa.tensor_scalar(tile, steps, op.multiply, 2.0**-bits)
+
+
+_FLOAT32_BYTES = 4
+_HELD_BACK_BYTES = 8  # Tilebench read an sbuf_fmax_bytes of 212,984 on trn2
+_FIRST = TARGETS["trn1"]  # the sizes that are constants hold on every target
+_IN_BYTES = "sbuf_size_bytes sbuf_fmax sbuf_fmax_bytes psum_bank_fmax psum_bank_fmax_bytes"
+_LATER_SIZES = {
+    **dict.fromkeys(_IN_BYTES.split(), capabilities.TILE_SIZE_IN_BYTES),
+    "psum_num_banks": capabilities.PSUM_BANK_COUNT,
+}
+
+
+def is_sbuf(buffer: MemoryRegion) -> bool:
+    return buffer is MemoryRegion.sbuf
+
+
+def is_psum(buffer: MemoryRegion) -> bool:
+    return buffer is MemoryRegion.psum
+
+
+def is_on_chip(buffer: MemoryRegion) -> bool:
+    return is_sbuf(buffer) or is_psum(buffer)
+
+
+def is_hbm(buffer: MemoryRegion) -> bool:
+    return buffer in (MemoryRegion.private_hbm, MemoryRegion.shared_hbm)
+
+
+class _TileSize(NKIObject):
+    """Limits on tiles. A name that ends in fmax counts float32 elements in one partition."""
+
+    pmax = PARTITIONS
+    psum_bank_fmax_bytes = _FIRST.psum_bank_bytes
+    psum_bank_fmax = psum_fmax = _FIRST.psum_bank_bytes // _FLOAT32_BYTES
+    gemm_stationary_fmax = _FIRST.matmul_stationary_max
+    gemm_moving_fmax = _FIRST.matmul_moving_max
+    bn_stats_fmax = 512
+    psum_min_align = sbuf_min_align = _FLOAT32_BYTES
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _LATER_SIZES and inside_kernel():
+            require(_LATER_SIZES[name], f"nl.tile_size.{name}")
+        return super().__getattribute__(name)
+
+    @property
+    def psum_num_banks(self) -> int:
+        return current_target().psum_banks
+
+    @property
+    def sbuf_size_bytes(self) -> int:
+        return current_target().sbuf_partition_bytes * PARTITIONS
+
+    @property
+    def sbuf_fmax_bytes(self) -> int:
+        return current_target().sbuf_usable_bytes - _HELD_BACK_BYTES
+
+    @property
+    def sbuf_fmax(self) -> int:
+        return self.sbuf_fmax_bytes // _FLOAT32_BYTES
+
+    @property
+    def total_available_sbuf_size(self) -> int:
+        return current_target().sbuf_usable_bytes
+
+
+tile_size = _TileSize()

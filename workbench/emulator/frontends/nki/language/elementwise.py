@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from workbench.core.platform import capabilities
 from workbench.core.rules import Rule
 from workbench.core.values import dtypes
-from workbench.emulator.frontends.nki import composites
+from workbench.emulator.frontends.nki import lowering
 from workbench.emulator.frontends.nki.lowering import (
     activated,
     broadcast_together,
@@ -24,9 +24,8 @@ from workbench.emulator.frontends.nki.lowering import (
 )
 from workbench.emulator.frontends.nki.signatures import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
-from workbench.emulator.machine.cores.availability import has
-from workbench.emulator.machine.cores.faults import OPERAND
-from workbench.emulator.machine.cores.running import report, stop
+from workbench.emulator.machine.cores import has, report, stop
+from workbench.emulator.machine.faults import OPERAND
 
 _BINARY = (
     *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
@@ -99,14 +98,14 @@ _UNARY: dict[str, Callable[[NkiTensor, Any], NkiTensor]] = {
     "rsqrt": _rsqrt,
     "invert": _invert,
     "negative": lambda x, dtype: with_scalar(x, op.multiply, -1.0, dtype=dtype),
-    "logical_not": composites.logical_not,
-    "reciprocal": composites.reciprocal,
-    "floor": composites.floor,
-    "ceil": composites.ceil,
-    "trunc": composites.trunc,
-    "sin": composites.sin,
-    "cos": composites.cos,
-    "tan": composites.tan,
+    "logical_not": lowering.logical_not,
+    "reciprocal": lowering.reciprocal,
+    "floor": lowering.floor,
+    "ceil": lowering.ceil,
+    "trunc": lowering.trunc,
+    "sin": lowering.sin,
+    "cos": lowering.cos,
+    "tan": lowering.tan,
 }
 
 

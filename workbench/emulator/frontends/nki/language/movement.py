@@ -23,10 +23,9 @@ from workbench.emulator.frontends.nki.lowering import (
 )
 from workbench.emulator.frontends.nki.signatures import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
-from workbench.emulator.machine.cores.availability import has
-from workbench.emulator.machine.cores.faults import NOT_EMULATED, OPERAND
-from workbench.emulator.machine.cores.running import report, stop
-from workbench.emulator.machine.memory.layout import LayoutError
+from workbench.emulator.machine.cores import has, report, stop
+from workbench.emulator.machine.faults import NOT_EMULATED, OPERAND
+from workbench.emulator.machine.layout import LayoutError
 from workbench.emulator.rules.operands import MEMORY
 
 __all__ = [

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.core.platform import capabilities
 from workbench.core.values import dtypes
-from workbench.emulator.frontends.nki import composites
+from workbench.emulator.frontends.nki import lowering
 from workbench.emulator.frontends.nki.language import elementwise
 from workbench.emulator.frontends.nki.lowering import (
     activated,
@@ -25,9 +25,8 @@ from workbench.emulator.frontends.nki.lowering import (
 )
 from workbench.emulator.frontends.nki.signatures import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
-from workbench.emulator.machine.cores.availability import require
-from workbench.emulator.machine.cores.faults import OPERAND
-from workbench.emulator.machine.cores.running import report, stop
+from workbench.emulator.machine.cores import report, require, stop
+from workbench.emulator.machine.faults import OPERAND
 
 __all__ = ["all", "max", "mean", "min", "prod", "rms_norm", "softmax", "sum", "var"]
 
@@ -157,7 +156,7 @@ def softmax(x: NkiTensor, axis: Axis = -1, dtype: Any = None) -> NkiTensor:
     first = _first_reduced("softmax", x, axis)
     shifted = _apply(x, op.subtract, _reduce(x, op.maximum, first, _FLOAT32, True))
     weights = activated(shifted, op.exp)
-    scale = composites.reciprocal(_reduce(weights, op.add, first, _FLOAT32, True), _FLOAT32)
+    scale = lowering.reciprocal(_reduce(weights, op.add, first, _FLOAT32, True), _FLOAT32)
     return _apply(weights, op.multiply, scale, dtype or x.dtype)
 
 

@@ -22,8 +22,8 @@ from workbench.core.values.dtypes import (
     uint32,
 )
 from workbench.emulator.frontends.nki.tensor import NkiTensor
-from workbench.emulator.machine.calls.enums import MemoryRegion
-from workbench.emulator.machine.cores.objects import DynamicSlice, NKIObject
+from workbench.emulator.machine.enums import MemoryRegion
+from workbench.emulator.machine.objects import DynamicSlice, NKIObject
 
 __all__ = [
     "DType",

@@ -11,29 +11,32 @@ import numpy as np
 from workbench.core.platform import capabilities
 from workbench.core.platform.targets import PARTITIONS
 from workbench.core.values import dtypes
-from workbench.emulator.machine.calls import enums
-from workbench.emulator.machine.calls.call import Call
-from workbench.emulator.machine.cores.faults import OPERAND
-from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.machine import enums
+from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
-from workbench.emulator.numerics.integers import bits, store_bits
-from workbench.emulator.numerics.operand_values import (
+from workbench.emulator.numerics.arithmetic import (
     as_rows,
+    bits,
     read_like,
     read_per_partition,
     read_rows,
+    store_bits,
 )
 from workbench.emulator.rules.operands import (
     SBUF,
+    Column,
+    Tile,
     choose_engine,
     expect_available,
     expect_dtype,
     expect_in,
     expect_shape,
+    takes,
     tiles_among,
 )
 from workbench.emulator.rules.placement import first_partition
-from workbench.emulator.rules.signature import Column, Tile, takes
 
 __all__ = ["dropout", "rand2", "rand_get_state", "rand_set_state", "rng", "set_rng_seed"]
 

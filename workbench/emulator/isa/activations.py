@@ -9,33 +9,43 @@ import numpy as np
 from workbench.core.platform import capabilities
 from workbench.core.rules import Rule
 from workbench.core.values import dtypes
-from workbench.emulator.isa.arithmetic.fused_reduction import FusedReduction
-from workbench.emulator.machine.calls import enums
-from workbench.emulator.machine.calls.call import Call
-from workbench.emulator.machine.cores.faults import OPERAND
-from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.isa.reductions import FusedReduction
+from workbench.emulator.machine import enums
+from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
-from workbench.emulator.numerics.activation_functions import (
+from workbench.emulator.numerics.arithmetic import (
+    float_stages,
+    fused_multiply_add,
+    read_like,
+    read_per_partition,
+    small_integer_math,
+    store_checked,
+)
+from workbench.emulator.numerics.operators import (
     INACCURATE,
+    OPERATORS,
     OUT_OF_RANGE,
+    ChainLink,
     activate,
+    find_arithmetic,
     find_function,
 )
-from workbench.emulator.numerics.arithmetic import float_stages, fused_multiply_add, store_checked
-from workbench.emulator.numerics.integers import small_integer_math
-from workbench.emulator.numerics.operand_values import read_like, read_per_partition
-from workbench.emulator.numerics.operator_chain import ChainLink
-from workbench.emulator.numerics.operators import OPERATORS, find_arithmetic
 from workbench.emulator.rules.operands import (
+    FLOAT32_COLUMN,
+    LIKE_DST,
     SBUF,
+    Column,
+    Tile,
     choose_engine,
     expect_available,
     expect_dtype,
     expect_in,
+    takes,
     tiles_among,
 )
 from workbench.emulator.rules.placement import check_scalar_scatter
-from workbench.emulator.rules.signature import FLOAT32_COLUMN, LIKE_DST, Column, Tile, takes
 
 __all__ = ["activate2", "activation", "activation_reduce", "exponential"]
 

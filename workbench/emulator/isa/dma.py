@@ -10,23 +10,25 @@ from workbench.core.platform import capabilities
 from workbench.core.platform.capabilities import LEGACY
 from workbench.core.rules import Rule
 from workbench.core.values import dtypes
-from workbench.emulator.machine.calls import enums
-from workbench.emulator.machine.calls.call import Call
-from workbench.emulator.machine.cores.availability import has
-from workbench.emulator.machine.cores.faults import OPERAND
-from workbench.emulator.machine.memory.layout import TRANSPOSE_AXES
-from workbench.emulator.machine.memory.tensor import Tensor
+from workbench.emulator.machine import enums
+from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.cores import has
+from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.layout import TRANSPOSE_AXES
+from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.rules import transfers
 from workbench.emulator.rules.operands import (
+    ANY_DTYPE,
     DMA_REACH,
     HBM,
     SBUF,
+    Tile,
     expect_available,
     expect_in,
     expect_member,
+    takes,
 )
-from workbench.emulator.rules.signature import ANY_DTYPE, Tile, takes
 
 __all__ = ["dma_compute", "dma_copy", "dma_transpose"]
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import sys
+import time
+import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -13,15 +17,183 @@ import numpy as np
 from greenlet import getcurrent, greenlet
 
 from workbench.core.findings import Finding, KernelError, Stack
+from workbench.core.platform.capabilities import Scope
 from workbench.core.platform.environment import MAX_INSTRUCTIONS_VARIABLE, Settings, default_target
 from workbench.core.platform.targets import Target
 from workbench.core.process.frames import KnownPlaces, users_frames
 from workbench.core.rules import Rule
-from workbench.core.trace import Iterations, Trace
-from workbench.emulator.machine.cores.faults import DEADLOCK, EMULATOR_LIMIT
-from workbench.emulator.machine.cores.front_end import FrontEnd
-from workbench.emulator.machine.cores.limits import MemoryInUse, Progress
-from workbench.emulator.machine.cores.steps import Step
+from workbench.core.trace import Buffer, Iterations, Trace
+from workbench.emulator.machine.faults import DEADLOCK, EMULATOR_LIMIT
+
+
+class FrontEnd:
+    """A subclass names its tensor class, and overrides what its API does differently."""
+
+    tensor_type: type  # a subclass of the machine's `Tensor`
+    # Whether its functions promise NumPy's results, and choose a result's dtype by themselves.
+    follows_numpy = False
+
+    def call(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Run the kernel on the current core. Arrays among the arguments are tensors by now."""
+        return function(*args, **kwargs)
+
+    def check_argument(self, value: Any, name: str) -> None:
+        """Note what this API's compiler refuses of an argument, or a part, that is no array."""
+
+    def check_output(self, buffer: Buffer) -> list[Finding]:
+        """What is wrong with returning a view of this buffer."""
+        return []
+
+    def as_written(self, op: str) -> str:
+        """The running instruction's name for a message."""
+        return op
+
+    def mend_arguments(
+        self, op: str, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> dict[str, Any] | None:
+        """After an instruction's TypeError: the keywords to try again with, or None to raise it."""
+        return None
+
+
+_QUIET_SECONDS = 5.0  # of CPU time
+
+
+class MemoryInUse:
+    """Freed arrays are found only when room is short: a finaliser would swallow Ctrl-C."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._taken = 0
+        self._arrays: list[weakref.ref[np.ndarray]] = []
+
+    def take(self, size: int) -> np.ndarray | None:
+        """So many new bytes, or None if they would pass the limit."""
+        if self._taken + size > self.limit:
+            live = [array for held in self._arrays if (array := held()) is not None]
+            self._arrays = list(map(weakref.ref, live))
+            self._taken = sum(map(len, live))
+            if self._taken + size > self.limit:
+                return None
+        array = np.empty(size, np.uint8)
+        self._arrays.append(weakref.ref(array))
+        self._taken += size
+        return array
+
+
+class Progress:
+    """A count of instructions in a terminal or a notebook, once a launch has taken a while."""
+
+    def __init__(self, kernel: str) -> None:
+        self._kernel = kernel
+        self._quiet_until = time.thread_time() + _QUIET_SECONDS
+        self._bar: Any = None
+
+    def show(self, instructions: int) -> None:
+        if self._bar is not None:
+            self._bar.update(instructions - self._bar.n)
+        elif time.thread_time() > self._quiet_until:
+            from tqdm.auto import tqdm
+
+            title, unit = f"emulating {self._kernel}", " instructions"
+            self._bar = tqdm(
+                desc=title,
+                unit=unit,
+                initial=instructions,
+                mininterval=1,
+                leave=False,
+                disable=None,
+            )
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+class Step:
+    """An instruction, an allocation, a device loop, or something that steers those."""
+
+    __slots__ = ()
+
+    def perform(self, bindings: Bindings) -> None:
+        raise NotImplementedError
+
+    def uses(self) -> Iterable[Any]:
+        """The buffers and registers that it names."""
+        return ()
+
+    def changes(self) -> Iterable[Any]:
+        """Those of them that it writes."""
+        return ()
+
+
+class Allocation(Step):
+    __slots__ = ()
+    buffer: Buffer
+
+
+class Block(Step):
+    """A step that holds others. `kept` are its buffers that the kernel may use after it."""
+
+    body: list[Step]
+    kept: Container[Buffer] = ()
+
+    def deciders(self) -> Iterable[Any]:
+        """The registers that say how often the body runs."""
+        raise NotImplementedError
+
+    def uses(self) -> Iterator[Any]:
+        return (thing for step in self.body for thing in step.uses())
+
+
+def flattened(steps: Iterable[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        if isinstance(step, Block):
+            yield from flattened(step.body)
+
+
+class Bindings:
+    """What the buffers, registers and instructions that steps name are in this run of them."""
+
+    def __init__(self, core: Any, is_live: bool = False) -> None:
+        self.core = core
+        self.storages: dict[Buffer, Any] = {}
+        self.positions: dict[Step, int] = {}
+        self.computed: Container[Step] | None = None  # in an estimate, those that get values
+        # While the kernel's Python is still running, it must see what becomes of its registers.
+        self._registers: dict[Any, Any] | None = None if is_live else {}
+        self._endings: dict[int, dict[Step, list[Buffer]]] = {}
+
+    def register(self, recorded: Any) -> Any:
+        if self._registers is None:
+            return recorded
+        if recorded not in self._registers:
+            self._registers[recorded] = copy.copy(recorded)
+        return self._registers[recorded]
+
+    def perform(self, steps: Sequence[Step], kept: Container[Buffer]) -> None:
+        """Each buffer that they allocate is freed after its last use, unless it is `kept`."""
+        if id(steps) not in self._endings:
+            self._endings[id(steps)] = _last_uses(steps, kept)
+        endings = self._endings[id(steps)]
+        for step in steps:
+            if self.computed is not None:
+                self.core.computes = step in self.computed
+            step.perform(self)
+            for buffer in endings.get(step, ()):
+                del self.storages[buffer]
+
+
+def _last_uses(steps: Sequence[Step], kept: Container[Buffer]) -> dict[Step, list[Buffer]]:
+    last = {thing: step for step in steps for thing in step.uses()}
+    endings: dict[Step, list[Buffer]] = {}
+    for step in steps:
+        if isinstance(step, Allocation) and step.buffer not in kept:
+            endings.setdefault(last[step.buffer], []).append(step.buffer)
+    return endings
+
 
 _STEPS_PER_CONDITION = 20
 _ESTIMATE_ALLOWANCE = 4  # a run without arithmetic is quicker, so it may be this much longer
@@ -249,3 +421,40 @@ class Machine:
                     del pending[core]
         if not moved:
             raise KernelError(core._waiting for core in pending if core._waiting)
+
+
+LATER_CHIP = Rule(
+    "later-chip",
+    "invalid-operand",
+    "The kernel uses an instruction or a mode that came with a later chip",
+    "Choose that target, or do without it",
+)
+LATER_NKI = Rule(
+    "later-nki",
+    "wont-compile",
+    "The kernel uses a name or an argument that came with a later NKI version",
+    "Use a newer NKI",
+)
+
+
+def has(capability: Scope) -> bool:
+    trace = current_core().machine.trace
+    return capability.covers(trace.target, trace.nki_version)
+
+
+def require(
+    capability: Scope,
+    what: str,
+    instead: str = "",
+    broke: Callable[[Rule, str, str | None], None] = report,
+) -> None:
+    """Within an instruction, pass `call.broke`."""
+    trace = current_core().machine.trace
+    cure = f"Use {instead}" if instead else None
+    if not capability.on(trace.target):
+        problem = f"{what} exists on {capability.chips_in_words}, not on {trace.target}"
+        broke(LATER_CHIP, problem, cure)
+    if not capability.in_nki(trace.nki_version):
+        needed = capability.versions[0]
+        problem = f"{what} needs NKI {needed} or later, and this is {trace.nki_version}"
+        broke(LATER_NKI, problem, cure and f"{cure}, or a newer NKI")

@@ -1,1 +1,0 @@
-"""Instructions that compute on the Vector, Scalar and GpSimd engines."""

@@ -1,1 +1,0 @@
-"""Instructions that move data, or fill a tile."""

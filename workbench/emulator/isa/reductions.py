@@ -1,0 +1,396 @@
+"""Reductions and scans, and the engines' registers that fuse a reduction to other work."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from workbench.core.platform.targets import PARTITIONS
+from workbench.core.rules import Rule
+from workbench.core.values import dtypes
+from workbench.emulator.machine import enums
+from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.enums import reduce_cmd
+from workbench.emulator.machine.faults import OPERAND, UNDEFINED, UNWRITTEN_REGISTER
+from workbench.emulator.machine.memory import Tensor
+from workbench.emulator.numerics import casts
+from workbench.emulator.numerics.arithmetic import (
+    as_rows,
+    bits,
+    read_like,
+    read_per_partition,
+    read_rows,
+    store_bits,
+    store_computed,
+)
+from workbench.emulator.numerics.operators import (
+    REDUCTIONS,
+    ChainLink,
+    Operator,
+    apply_step,
+    expect_operand_for,
+    find_arithmetic,
+    find_operator,
+    reduce_along,
+)
+from workbench.emulator.rules.operands import (
+    BITVEC_CONVERSION,
+    FLOAT32_COLUMN,
+    LIKE_DST,
+    SBUF,
+    TWO_IN_PSUM,
+    Column,
+    Tile,
+    expect_bitvec,
+    expect_member,
+    expect_one_in_sbuf,
+    expect_shape,
+    takes,
+    tiles_among,
+)
+
+__all__ = [
+    "bn_aggr", "bn_stats", "tensor_partition_reduce", "tensor_reduce", "tensor_scalar_cumulative",
+    "tensor_tensor_scan",
+]  # fmt: skip
+
+BN_STATS_MAX = 512
+
+_ACROSS_PARTITIONS = ("add", "average", "maximum", "bitwise_or", "bitwise_and")
+
+
+LAST_AXES = Rule(
+    "reduce-of-inner-axes",
+    "invalid-operand",
+    "tensor_reduce is given other axes than the last free ones",
+    "Bring them to the end with .permute()",
+)
+BN_STATS_WIDTH = Rule(
+    "bn-stats-width",
+    "invalid-operand",
+    f"bn_stats is given more than {BN_STATS_MAX} elements in a partition",
+    "Take it in parts, and join their statistics with bn_aggr",
+)
+
+
+@takes(LAST_AXES, BITVEC_CONVERSION, dst=Tile(), data=Tile())
+def tensor_reduce(
+    call: Call,
+    dst: Tensor,
+    op: Any,
+    data: Tensor,
+    axis: int | Sequence[int],
+    negate: bool = False,
+    keepdims: bool = False,
+    name: str | None = None,
+) -> None:
+    """Reduce the last free axes of `data`."""
+    operator = _find_reduction(call, op, REDUCTIONS, dst, data)
+    if negate and operator.bitvec:
+        call.broke(OPERAND, f"negate is for arithmetic, not for nl.{operator.name}")
+    axes = _find_axes(call, axis, data)
+    kept = [dim for dim in range(data.ndim) if dim not in axes]
+    expect_shape(call, data.shape[0], math.prod(data.shape[dim] for dim in kept[1:]), dst=dst)
+    if call.issue(
+        "vector", (data,), (dst,), name, ops=(operator.name,), axis=axes, negate=bool(negate)
+    ):
+        values = call.read(data).transpose(*kept, *axes).reshape(dst.size, -1)
+        _reduce(call, dst, operator, values, 1, negate)
+
+
+@takes(BITVEC_CONVERSION, dst=Tile(SBUF), data=Tile(SBUF))
+def tensor_partition_reduce(
+    call: Call, dst: Tensor, op: Any, data: Tensor, name: str | None = None
+) -> None:
+    """Reduce across the partitions of `data`, into one."""
+    operator = _find_reduction(call, op, _ACROSS_PARTITIONS, dst, data)
+    expect_shape(call, 1, data._region.free_size, dst=dst)
+    if call.issue("gpsimd", (data,), (dst,), name, ops=(operator.name,)):
+        _reduce(call, dst, operator, read_rows(call, data), 0)
+
+
+def _find_reduction(
+    call: Call, op: Any, among: tuple[str, ...], dst: Tensor, data: Tensor
+) -> Operator:
+    operator = find_operator(call, op, among=among)
+    if operator.bitvec:
+        expect_bitvec(call, dst, data=data)
+    return operator
+
+
+def _find_axes(call: Call, axis: Any, data: Tensor) -> tuple[int, ...]:
+    stated = list(axis) if isinstance(axis, Sequence) else [axis]
+    rank = data.ndim
+    if not stated or not all(isinstance(n, int | np.integer) and -rank <= n < rank for n in stated):
+        call.stop(OPERAND, f"axis={axis!r} names no axes of a tile of shape {data.shape}")
+    axes = tuple(sorted({int(n) % rank for n in stated}))
+    if axes[0] == 0:
+        call.stop(
+            OPERAND,
+            "axis 0 is the partition axis, which Vector cannot reduce. "
+            "Use tensor_partition_reduce, or a matmul with ones",
+        )
+    if any(data.shape[dim] > 1 for dim in range(axes[0], rank) if dim not in axes):
+        call.broke(
+            LAST_AXES,
+            f"axis={axis!r} of shape {data.shape} must be the last free axes, with none left out",
+        )
+    return axes
+
+
+def _reduce(
+    call: Call,
+    dst: Tensor,
+    operator: Operator,
+    values: np.ndarray,
+    axis: int,
+    negate: bool = False,
+) -> None:
+    if operator.bitvec:
+        store_bits(call, dst, reduce_along(operator, bits(values, values.itemsize), axis))
+        return
+    sign = -1 if negate else 1
+    store_computed(call, dst, lambda x: sign * reduce_along(operator, x, axis), values)
+
+
+@takes(BN_STATS_WIDTH, dst=Tile(), data=Tile())
+def bn_stats(call: Call, dst: Tensor, data: Tensor, name: str | None = None) -> None:
+    """The count, mean and sum of squared deviations of the even elements, then of the odd."""
+    expect_shape(call, data.shape[0], 6, dst=dst)
+    if data._region.free_size > BN_STATS_MAX:
+        call.broke(
+            BN_STATS_WIDTH,
+            f"data has {data._region.free_size} elements in a partition and the limit is "
+            f"{BN_STATS_MAX}",
+        )
+    if not call.issue("vector", (data,), (dst,), name):
+        return
+    rows = casts.to_float32(read_rows(call, data))
+    columns = []
+    for half in (rows[:, 0::2], rows[:, 1::2]):
+        mean = half.sum(axis=1) / max(half.shape[1], 1)
+        squares = np.square(half - mean[:, None]).sum(axis=1)
+        columns += [np.full_like(mean, half.shape[1]), mean, squares]
+    casts.store(call, dst, np.stack(columns, axis=1))
+
+
+@takes(dst=Tile(), data=Tile())
+def bn_aggr(call: Call, dst: Tensor, data: Tensor, name: str | None = None) -> None:
+    """The mean and variance of everything that the `bn_stats` results in `data` describe."""
+    expect_shape(call, data.shape[0], 2, dst=dst)
+    if data._region.free_size % 3:
+        call.stop(
+            OPERAND,
+            f"data has {data._region.free_size} elements in a partition, but the results of "
+            "bn_stats come in threes",
+        )
+    if not call.issue("vector", (data,), (dst,), name):
+        return
+    rows = casts.to_float32(read_rows(call, data))
+    counts, means, squares = rows[:, 0::3], rows[:, 1::3], rows[:, 2::3]
+    total = counts.sum(axis=1)
+    mean = (counts * means).sum(axis=1) / total
+    variance = (squares + counts * np.square(means - mean[:, None])).sum(axis=1) / total
+    casts.store(call, dst, np.stack([mean, variance], axis=1))
+
+
+_SPLIT_THE_SUM = "Reduce fewer elements at a time, and combine the parts with tensor_tensor"
+
+
+@dataclass
+class _Registers:
+    values: np.ndarray = field(default_factory=lambda: np.zeros(PARTITIONS, np.float32))
+    started: bool = False
+    disturbed_by: str = ""  # an idle Vector instruction since the last start
+
+
+class FusedReduction:
+    """One instruction's use of its engine's registers. Make it before `issue`, `run` it after."""
+
+    def __init__(
+        self,
+        call: Call,
+        engine: str,
+        data: Tensor,
+        operator: Operator,
+        command: reduce_cmd,
+        commands: Collection[str],
+        result: Tensor | None = None,
+        initial: Any = None,
+    ) -> None:
+        command = expect_member(call, reduce_cmd, "reduce_cmd", command)
+        if command.name not in commands:
+            call.broke(
+                OPERAND,
+                f"reduce_cmd cannot be {command.name}. It takes {', '.join(commands)}",
+            )
+        if result is not None:
+            expect_shape(call, data.shape[0], 1, reduce_res=result)
+        self.call, self.operator, self.command = call, operator, command
+        self.result, self.initial, self.partitions = result, initial, data.shape[0]
+        self.writes = () if result is None else (result,)
+        self.idle = command is reduce_cmd.idle and result is None
+        self.attrs: dict[str, Any] = {"reduce_cmd": command.name}
+        if command is not reduce_cmd.idle:
+            self.attrs["reduce_op"] = operator.name
+        key = f"{engine}_registers"
+        self.registers = call.core.state.get(key) or call.core.state.setdefault(key, _Registers())
+        if not call.core.only_records:
+            self._follow_command(engine)
+
+    def _follow_command(self, engine: str) -> None:
+        registers, command = self.registers, self.command
+        if command not in (reduce_cmd.idle, reduce_cmd.reduce):
+            registers.started, registers.disturbed_by = True, ""
+            return
+        if command is reduce_cmd.idle and engine == "vector":
+            registers.disturbed_by = self.call.op
+        if self.idle:
+            return
+        start = "Start the reduction with reduce_cmd=nisa.reduce_cmd.reset_reduce"
+        if not registers.started:
+            self.call.broke(
+                UNWRITTEN_REGISTER,
+                f"reduce_cmd.{command.name} uses the {engine} engine's reduction registers, "
+                f"which nothing has reset. {start}",
+            )
+        elif registers.disturbed_by:
+            self.call.broke(
+                UNDEFINED,
+                f"{registers.disturbed_by} ran with reduce_cmd.idle, which may change the vector "
+                f"engine's reduction registers; the emulator keeps them. {start}",
+            )
+
+    def start(self) -> np.ndarray:
+        """The registers in use, reset or loaded as the command says. Assign to change them."""
+        if len(self.registers.values) < self.partitions:
+            self.registers.values = np.resize(self.registers.values, self.partitions)
+        self.registers.values = casts.to_float32(self.registers.values)
+        held = self.registers.values[: self.partitions]
+        if self.command is reduce_cmd.load_reduce:
+            held[:, None] = casts.to_float32(read_per_partition(self.call, self.initial))
+        elif self.command in (reduce_cmd.reset, reduce_cmd.reset_reduce):
+            held[:] = self.operator.identity
+        return held
+
+    def run(self, values: np.ndarray, negate: bool = False) -> np.ndarray | None:
+        """Reduce float32 results into the registers. Returns what `read_out` must be given."""
+        if self.idle:
+            return None
+        held = self.start()
+        if self.command not in (reduce_cmd.idle, reduce_cmd.reset) and values.size:
+            rows, before = as_rows(values), held.copy()
+            held[:] = self._reduce(before, rows)
+            if self.result is not None and self.result.dtype.is_integer:
+                self._check_exactness(before, rows, held)
+        return -held if negate else held
+
+    def read_out(self, held: np.ndarray | None) -> None:
+        """Write reduce_res. That comes after dst, which it may overlap."""
+        if self.result is not None and held is not None:
+            casts.store(self.call, self.result, held)
+
+    def _reduce(self, held: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return self.operator.apply(held, reduce_along(self.operator, rows, 1))
+
+    def _check_exactness(self, before: np.ndarray, rows: np.ndarray, after: np.ndarray) -> None:
+        exact = self._reduce(before.astype(np.float64), rows.astype(np.float64))
+        lost = (exact != after) & np.isfinite(after) & (rows == np.rint(rows)).all(axis=1)
+        if lost.any():
+            first, got = f"{exact[lost][0]:.0f}", f"{after[lost][0]:.0f}"
+            casts.report_lost_bits(self.call, first, got, int(lost.sum()), _SPLIT_THE_SUM)
+
+
+_CUMULATIVE = ("add", "subtract", "multiply", "maximum", "minimum")
+_CUMULATIVE_DTYPES = (*dtypes.NARROW_FLOATS, dtypes.float32, *dtypes.NARROW_INTEGERS)
+
+
+@takes(TWO_IN_PSUM, dst=Tile(), data0=LIKE_DST, data1=LIKE_DST, initial=Column(optional=False))
+def tensor_tensor_scan(
+    call: Call,
+    dst: Tensor,
+    data0: Tensor,
+    data1: Tensor,
+    initial: float | Tensor,
+    op0: Any,
+    op1: Any,
+    reverse0: bool = False,
+    reverse1: bool = False,
+    name: str | None = None,
+) -> None:
+    """`dst[i] = (data0[i] <op0> dst[i - 1]) <op1> data1[i]`, carried in float32 from `initial`."""
+    expect_one_in_sbuf(call, data0=data0, data1=data1)
+    first = ChainLink(find_arithmetic(call, op0, "op0"), None, reverse0)
+    second = ChainLink(find_arithmetic(call, op1, "op1"), None, reverse1)
+    for step in (first, second):
+        if step.operator.unary and step.operator.name != "bypass":
+            call.broke(OPERAND, f"nl.{step.operator.name} is not a binary operator")
+    ops = (first.operator.name, second.operator.name)
+    if not call.issue("vector", tiles_among(data0, data1, initial), (dst,), name, ops=ops):
+        return
+
+    def scan(left: np.ndarray, right: np.ndarray, start: Any) -> np.ndarray:
+        result = np.empty(left.T.shape, left.dtype)
+        state = np.reshape(start, -1)
+        for at, (a, b) in enumerate(zip(left.T.copy(), right.T.copy(), strict=True)):
+            state = result[at] = apply_step(second, apply_step(first, a, state), b)
+        return result.T
+
+    rows = (as_rows(read_like(call, tile, dst)) for tile in (data0, data1))
+    store_computed(call, dst, scan, *rows, read_per_partition(call, initial))
+
+
+@takes(
+    dst=Tile(dtypes=_CUMULATIVE_DTYPES),
+    src=Tile(dtypes=_CUMULATIVE_DTYPES, like="dst"),
+    imm0=FLOAT32_COLUMN,
+    imm1=FLOAT32_COLUMN,
+)
+def tensor_scalar_cumulative(
+    call: Call,
+    dst: Tensor,
+    src: Tensor,
+    op0: Any,
+    op1: Any,
+    imm0: float | Tensor,
+    imm1: float | Tensor | None = None,
+    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.reset_reduce,
+    name: str | None = None,
+) -> None:
+    """`dst[i] = register = (src[i] <op0> imm0) <op1> register`. `load_reduce` starts at `imm1`."""
+    if imm1 is None and reduce_cmd is enums.reduce_cmd.load_reduce:
+        call.broke(OPERAND, "reduce_cmd.load_reduce needs imm1, the value to load")
+    first = find_arithmetic(call, op0, "op0")
+    second = find_arithmetic(call, op1, "op1", _CUMULATIVE)
+    expect_operand_for(call, first, "imm0", imm0)
+    commands = ("reset_reduce", "reduce", "load_reduce")
+    reduction = FusedReduction(call, "vector", dst, second, reduce_cmd, commands, initial=imm1)
+    if not call.issue(
+        "vector", tiles_among(src, imm0, imm1), (dst,), name,
+        ops=(first.name, second.name), **reduction.attrs,
+    ):  # fmt: skip
+        return
+    held = reduction.start()
+    result = store_computed(
+        call,
+        dst,
+        lambda values, operand, start: _accumulate(second, first.apply(values, operand), start),
+        as_rows(read_like(call, src, dst)),
+        read_per_partition(call, imm0),
+        held,
+    )
+    if result.size:
+        held[:] = result[:, -1]
+
+
+def _accumulate(operator: Operator, terms: np.ndarray, start: np.ndarray) -> np.ndarray:
+    running = np.column_stack([start, terms])
+    if type(operator.apply) is np.ufunc and operator.name != "subtract":
+        return operator.apply.accumulate(running, axis=1)[:, 1:]
+    for at in range(1, running.shape[1]):
+        running[:, at] = operator.apply(running[:, at], running[:, at - 1])
+    return running[:, 1:]

@@ -1,1 +1,0 @@
-"""One instruction as it executes."""

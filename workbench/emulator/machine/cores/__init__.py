@@ -1,1 +1,0 @@
-"""The running cores, with their limits, loops and registers."""

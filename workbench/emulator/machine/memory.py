@@ -1,0 +1,433 @@
+"""The memory behind tensors, and the strided views of it that instructions take as operands."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self, cast
+
+import numpy as np
+
+from workbench.core.findings import Finding, KernelError
+from workbench.core.platform.environment import MAX_BYTES_VARIABLE
+from workbench.core.platform.targets import PARTITIONS
+from workbench.core.trace import ON_CHIP, Buffer, Region, new_region, whole
+from workbench.core.values.dtypes import DType, as_dtype
+from workbench.emulator.machine import layout
+from workbench.emulator.machine.control_flow import Register
+from workbench.emulator.machine.cores import Allocation, Bindings, Core, Machine, stop, user_stack
+from workbench.emulator.machine.faults import EMULATOR_LIMIT, OPERAND, OUT_OF_BOUNDS
+from workbench.emulator.machine.layout import Layout
+
+# What AWS's simulator leaves in fresh integer tiles. Float tiles hold NaN.
+_FRESH_INTEGER = 4
+
+
+class Storage:
+    """A buffer's bytes. They are freed with its last tensor; the trace keeps only the `Buffer`."""
+
+    __slots__ = (
+        "__weakref__", "_pitch", "buffer", "bytes", "machine", "products", "shadow", "widened",
+        "written",
+    )  # fmt: skip
+
+    def __init__(self, machine: Machine, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self.bytes: Any = None  # stays None in a run that skips the arithmetic
+        self.shadow: Any = None  # exact values, in a run that diagnoses
+        self.written = False
+        self.products: Any = None  # in PSUM, which bytes matmuls have written
+        self.widened: dict[Any, np.ndarray] = {}  # float32 copies of views, until the next write
+        self.machine = machine
+        self._pitch = buffer.row_bytes
+
+    def reserve(self, contents: np.ndarray | None, is_first_pass: bool = False) -> None:
+        size, memory = self.buffer.nbytes, self.machine.memory
+        dtype = cast(DType, self.buffer.dtype)
+        if is_first_pass and self.buffer.space in ON_CHIP and self.machine.ranks == 1:
+            self.bytes = self.machine.tiles.take(size)
+            if self.bytes is None:
+                self.machine.go_on_without_values()
+                return
+        else:
+            self.bytes = memory.take(size)
+        if self.bytes is None:
+            stop(
+                EMULATOR_LIMIT,
+                f"a {self.buffer.dtype} tensor of shape {self.buffer.shape} takes {size:,} bytes, "
+                f"which brings the kernel past the limit of {memory.limit:,}. "
+                f"If that size is meant, raise {MAX_BYTES_VARIABLE}",
+            )
+        if contents is None:
+            bits = _fresh_bits(dtype)
+            self.bytes.view(bits.dtype).fill(bits)
+        else:
+            self.bytes.view(dtype.storage).reshape(contents.shape or -1)[...] = contents
+
+    def take_over(self, later: Storage) -> None:
+        """A tile that outlives its loop holds what the last iteration left in it."""
+        if self.bytes is not None and later.bytes is not None and self.buffer.address is None:
+            self.bytes[...] = later.bytes
+            self.widened.clear()
+
+    def check_view_size(self, region: Region) -> None:
+        """A view that repeats elements can be far larger than its buffer, and as slow to use."""
+        options = self.machine.options
+        if options.computes and region.nbytes > options.max_bytes:
+            stop(
+                EMULATOR_LIMIT,
+                f"a view of shape {region.shape} spans {region.nbytes:,} bytes, past the limit of "
+                f"{options.max_bytes:,}. If that size is meant, raise {MAX_BYTES_VARIABLE}",
+            )
+
+    def place(self, memory: np.ndarray, partition: int, byte: int) -> None:
+        """Live inside `memory`, so that tiles at one address overlap as they do on the device."""
+        self._pitch = memory.shape[1]
+        self.bytes = memory.reshape(-1)[partition * self._pitch + byte :]
+
+    def view(self, region: Region, dtype: DType) -> np.ndarray:
+        """The region's elements in place, without regard to any indirection."""
+        start, strides = region.in_bytes(self._pitch)
+        return np.ndarray(region.shape, dtype.storage, self.bytes, start, strides)
+
+
+@dataclass(slots=True, eq=False)
+class _Allocation(Allocation):
+    buffer: Buffer
+    contents: np.ndarray | None
+    is_shared: bool
+
+    def uses(self) -> Iterable[Any]:
+        return (self.buffer,)
+
+    changes = uses
+
+    def perform(self, bindings: Bindings) -> None:
+        old, core = self.buffer, bindings.core
+        core.pinned_stack, dtype = old.stack, as_dtype(old.dtype)
+        if self.is_shared:
+            storage = allocate_shared(core, old.shape, dtype, old.name, self.contents)
+        else:
+            place = old.space, old.name, old.address, old.role
+            storage = allocate(core, old.shape, dtype, *place, self.contents)
+        bindings.storages[old] = storage
+
+
+def _recorded(core: Core, storage: Storage, contents: Any, is_shared: bool) -> Storage:
+    if core.steps is not None:
+        kept = None if contents is None else contents.copy()
+        core.steps.append(_Allocation(storage.buffer, kept, is_shared))
+        if core.open_body is not None:
+            core.open_body.hold(storage)
+    return storage
+
+
+def allocate(
+    core: Core,
+    shape: tuple[int, ...],
+    dtype: DType,
+    space: str,
+    name: str = "",
+    address: tuple[int, int] | None = None,
+    role: str = "local",
+    contents: np.ndarray | None = None,
+) -> Storage:
+    storage = _new_storage(core, shape, dtype, space, name, address, role, contents)
+    return storage if role == "input" else _recorded(core, storage, contents, False)
+
+
+def _new_storage(
+    core: Core,
+    shape: tuple[int, ...],
+    dtype: DType,
+    space: str,
+    name: str,
+    address: tuple[int, int] | None,
+    role: str,
+    contents: np.ndarray | None,
+) -> Storage:
+    machine = core.machine
+    machine.step()
+    partitions = shape[0] if space in ON_CHIP else 1
+    row_bytes = math.prod(shape[space in ON_CHIP :]) * dtype.itemsize
+    buffers = machine.trace.buffers
+    stack = machine.kernel_place if role == "input" else user_stack()
+    buffer = Buffer(
+        len(buffers), name, space, shape, dtype, partitions, row_bytes, role, address,
+        core.index, core.rank, stack, core.loops,
+    )  # fmt: skip
+    buffers.append(buffer)
+    storage = Storage(machine, buffer)
+    if core.computes and not _place_at_address(core, storage):
+        storage.reserve(contents, is_first_pass=core.steps is not None)
+    return storage
+
+
+@functools.cache
+def _fresh_bits(dtype: DType) -> np.ndarray:
+    """As an unsigned integer, with which NumPy fills many times as fast as with a narrow float."""
+    value = _FRESH_INTEGER if dtype.storage.kind in "iu" else np.nan
+    return np.array(value, dtype.storage).view(f"u{dtype.itemsize}")
+
+
+def allocate_shared(
+    core: Core, shape: tuple[int, ...], dtype: DType, name: str, contents: np.ndarray | None = None
+) -> Storage:
+    """Shared HBM: the same allocation on each core of a rank gives the same memory."""
+    role = "local" if contents is None else "constant"
+    if core.options.lnc == 1:
+        return allocate(core, shape, dtype, "shared_hbm", name, None, role, contents)
+    data = None if contents is None else contents.tobytes()
+    key = core.next_visit(("shared_hbm", core.rank, name, shape, dtype, data))
+    if key not in core.machine.shared:
+        storage = _new_storage(core, shape, dtype, "shared_hbm", name, None, role, contents)
+        core.machine.shared[key] = storage
+    return _recorded(core, core.machine.shared[key], contents, True)
+
+
+def _place_at_address(core: Core, storage: Storage) -> bool:
+    """A tile that does not fit at its address gets memory of its own; a check reports it."""
+    buffer = storage.buffer
+    if buffer.address is None or (width := buffer.shared_pitch(core.target)) is None:
+        return False
+    if buffer.space not in core.state:
+        # All ones is NaN in every float type.
+        core.state[buffer.space] = np.full((PARTITIONS, width), 0xFF, np.uint8)
+    storage.place(core.state[buffer.space], *buffer.address)
+    return True
+
+
+@dataclass(frozen=True)
+class Indirection:
+    """A run-time addition to a view's offset: each value of `index`, times `stride`."""
+
+    kind: str  # scalar, vector or free
+    index: Tensor | Register
+    stride: int
+    last: int | None = None  # the greatest valid index, where less than the buffer bounds it
+
+
+class Tensor:
+    """A view of SBUF, PSUM or HBM. On chip, dimension 0 runs across partitions.
+
+    A front end subclasses it with the methods that its kernels call. What they must not see here
+    starts with an underscore.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        region: Region,
+        dtype: DType,
+        indirection: Indirection | None = None,
+    ) -> None:
+        self._storage = storage
+        self._region = region
+        self._indirection = indirection
+        self._array: np.ndarray | None = None
+        # Kernels make empty or overlong views and then skip them, so only a use is a fault.
+        self._fault: Finding | None = None
+        self._space = region.buffer.space
+        self.dtype = dtype
+        self.shape = region.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self._region.strides
+
+    @property
+    def offset(self) -> int:
+        return self._region.offset
+
+    @property
+    def name(self) -> str:
+        return self._region.buffer.name
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def is_contiguous(self) -> bool:
+        """Whether the view is dense and row-major: within each partition, if on chip."""
+        first = self._space in ON_CHIP
+        return layout.is_dense(self.shape[first:], self.strides[first:])
+
+    def is_indirect(self) -> bool:
+        """Whether the view has an index that is known only at run time."""
+        return self._indirection is not None
+
+    def __getitem__(self, key: Any) -> Self:
+        raise NotImplementedError("each front end has its own rules of indexing")
+
+    def _has_values(self) -> bool:
+        return self._storage.machine.computes and not (self._indirection or self._fault)
+
+    def _describe(self) -> str:
+        return f"a {self.shape} {self.dtype} tensor in {self._space}"
+
+    def _elements(self) -> np.ndarray:
+        if self._array is None:
+            if self._fault is not None:
+                raise KernelError([self._fault])
+            self._array = self._storage.view(self._region, self.dtype)
+        return self._array
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self.shape, self._region.strides, self._region.offset)
+
+    def _restride(
+        self,
+        shape: Any,
+        strides: Any,
+        offset: int | None = None,
+        dtype: DType | None = None,
+        indirection: Indirection | None = None,
+    ) -> Self:
+        dtype = dtype or self.dtype
+        indirection = indirection or self._indirection
+        if len(shape) < 2 and (not shape or self._space in ON_CHIP):
+            shape, strides = (*shape, 1), (*strides, 1)
+        buffer, kind = self._region.buffer, indirection.kind if indirection else ""
+        offset = self._region.offset if offset is None else offset
+        region = new_region(
+            (buffer, dtype, dtype.itemsize, tuple(shape), tuple(strides), offset, kind, None)
+        )
+        view = type(self)(self._storage, region, dtype, indirection)
+        view._fault = self._fault
+        return view
+
+    def _refuse(self, message: str) -> NoReturn:
+        stop(OPERAND, f"{self._describe()}: {message}")
+
+
+def tensor_over(storage: Storage, dtype: DType) -> Any:
+    """The whole buffer, in the tensor class of the running kernel's front end."""
+    return storage.machine.front_end.tensor_type(storage, whole(storage.buffer), dtype)
+
+
+# How many partitions share one list of offsets from `.indirect()`.
+_TENSOR_ENGINE_GROUP = 32
+_GROUP = 16
+
+
+def index_in_use(tensor: Tensor) -> Tensor | Register:
+    """The part of a view's index that is read: a pattern may have fewer rows than indices."""
+    assert tensor._indirection is not None
+    kind, index = tensor._indirection.kind, tensor._indirection.index
+    if kind != "vector" or isinstance(index, Register):
+        return index
+    rows, partitions = tensor.shape[0], index.shape[0]
+    if rows > index.size:
+        stop(
+            OPERAND,
+            f"the pattern has {rows} rows, but vector_offset, of shape {index.shape}, has only "
+            f"{index.size} indices",
+        )
+    return index[:rows, : -(-rows // partitions)] if rows < index.size else index
+
+
+class Resolved:
+    """An indirect view with its indices read. `kept` marks those that are within bounds."""
+
+    def __init__(self, tensor: Tensor, skip_out_of_bounds: bool, engine: str = "dma") -> None:
+        indirection, region = tensor._indirection, tensor._region
+        assert indirection is not None
+        self.tensor = tensor
+        self.indices = _read_indices(tensor, engine)
+        shifts = self.indices * indirection.stride
+        low, high = region.span()
+        elements = region.buffer.row_bytes // region.itemsize
+        self.kept = (self.indices >= 0) & (low + shifts >= 0) & (high + shifts <= elements)
+        last = (elements - high) // max(indirection.stride, 1)
+        if indirection.last is not None:
+            self.kept &= self.indices <= indirection.last
+            last = indirection.last
+        if not skip_out_of_bounds and not self.kept.all():
+            self._refuse(last, engine)
+        self.shifts = shifts if region.indirect == "free" else shifts[self.kept]
+        recorded = np.unique(shifts) if region.indirect == "free" else self.shifts
+        self.region = region._replace(shifts=recorded)
+
+    def _refuse(self, last: int, engine: str) -> None:
+        indirection = self.tensor._indirection
+        assert indirection is not None
+        at = np.unravel_index(np.argmin(self.kept), self.kept.shape)
+        place = ""
+        if isinstance(indirection.index, Tensor) and indirection.kind != "scalar":
+            place = f" in partition {at[0] % indirection.index.shape[0]}"
+        valid = f"outside 0 to {last}" if last >= 0 else "and the pattern fits the tensor at none"
+        skip = ", or pass oob_mode=nisa.oob_mode.skip to drop its transfer"
+        stop(
+            OUT_OF_BOUNDS,
+            f"the index{place} is {self.indices[at]}, {valid}. "
+            f"Fix the index{skip if engine == 'dma' else ''}",
+        )
+
+    def _view(self, region: Region) -> np.ndarray:
+        return self.tensor._storage.view(region, self.tensor.dtype)
+
+    def _target(self) -> tuple[np.ndarray, Any]:
+        """An array over the buffer, and the key that picks the view's elements from it."""
+        region = self.tensor._region
+        first = int(self.shifts.min())
+        reach = int(self.shifts.max()) - first + 1
+        region = region._replace(offset=region.offset + first)
+        if region.indirect == "scalar":
+            return self._view(region), ...
+        if region.indirect == "vector":
+            # Row i of this array is the pattern, shifted by i elements.
+            shape, strides = (reach, *region.shape[1:]), (1, *region.strides[1:])
+            return self._view(region._replace(shape=shape, strides=strides)), self.shifts - first
+        partitions = region.shape[0]
+        rows = region._replace(shape=(partitions, reach), strides=(region.strides[0], 1))
+        return self._view(rows), (np.arange(partitions)[:, None], self.shifts - first)
+
+    def read(self) -> np.ndarray:
+        """The view's values, with zeros for indices that were skipped."""
+        values = np.zeros(self.tensor.shape, self.tensor.dtype.storage)
+        if self.shifts.size:
+            array, key = self._target()
+            values[... if self.kept.all() else self.kept] = array[key]
+        return values
+
+    def write(self, values: np.ndarray) -> None:
+        if self.shifts.size:
+            array, key = self._target()
+            values = np.broadcast_to(values, self.tensor.shape)
+            array[key] = values if self.kept.all() else values[self.kept]
+
+    def repeats(self) -> tuple[int, np.ndarray] | None:
+        """An index that occurs more than once within bounds, and the rows where it does."""
+        values, counts = np.unique(self.indices[self.kept], return_counts=True)
+        if counts.max(initial=0) < 2:
+            return None
+        repeated = int(values[np.argmax(counts > 1)])
+        return repeated, np.flatnonzero(self.indices == repeated)
+
+
+def _read_indices(tensor: Tensor, engine: str) -> np.ndarray:
+    index = index_in_use(tensor)
+    if isinstance(index, Register):
+        return np.array([index.value], np.int64)
+    values = index._elements().astype(np.int64).reshape(index.shape[0], -1)
+    if tensor._region.indirect != "free":
+        return values.T.reshape(-1)[: tensor.shape[0]]
+    # Each group of partitions reads its own offsets, down each column of the index in turn.
+    group = _TENSOR_ENGINE_GROUP if engine == "tensor" else _GROUP
+    partitions, count = tensor.shape
+    step = np.arange(count)
+    rows = np.arange(partitions)[:, None] // group * group + step % group
+    if rows.max() >= partitions or count > group * values.shape[1]:
+        stop(
+            OPERAND,
+            f"an index of shape {index.shape} does not hold {count} offsets for each group of "
+            f"{group} partitions. Pass a smaller num_elem, or a larger index",
+        )
+    return values[rows, step // group]

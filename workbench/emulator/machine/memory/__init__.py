@@ -1,1 +1,0 @@
-"""Buffers, and views of them."""
