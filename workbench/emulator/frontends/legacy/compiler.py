@@ -12,8 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.grid import split_grid, with_grid
-from workbench.emulator.frontends.legacy.kernel_state import current_program, flushed_program
+from workbench.emulator.frontends.legacy.grid import (
+    current_program,
+    flushed_program,
+    split_grid,
+    with_grid,
+)
 from workbench.emulator.frontends.nki.language import control
 from workbench.emulator.machine.cores import current_core
 from workbench.emulator.machine.enums import MemoryRegion

@@ -14,13 +14,17 @@ from workbench.core.trace import ON_CHIP, Buffer, Trace
 from workbench.core.values.dtypes import DType
 from workbench.core.values.nested import leaves, map_leaves
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.grid import points_on, sizes_of, split_grid
-from workbench.emulator.frontends.legacy.grid_runner import run_points
-from workbench.emulator.frontends.legacy.kernel_state import CoreLaunch, flushed_program
+from workbench.emulator.frontends.legacy.grid import (
+    CoreLaunch,
+    flushed_program,
+    points_on,
+    run_points,
+    sizes_of,
+    split_grid,
+)
 from workbench.emulator.frontends.legacy.tensor import Tensor
-from workbench.emulator.frontends.legacy.tensors.memory import Memory
 from workbench.emulator.frontends.legacy.tensors.promotion import numpy_dtype
-from workbench.emulator.frontends.legacy.tensors.view import View
+from workbench.emulator.frontends.legacy.tensors.view import Memory, View
 from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.machine.cores import FrontEnd, current_core
 from workbench.emulator.machine.memory import Tensor as Tile

@@ -3,28 +3,66 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from types import ModuleType
 from typing import Any, NoReturn
 
 from workbench.core.arguments import suggest
+from workbench.core.rules import Rule
 from workbench.emulator.frontends.legacy import compiler
-from workbench.emulator.frontends.legacy.isa import arithmetic, constants, matmul, selection, table
-from workbench.emulator.frontends.legacy.isa import movement as isa_movement
-from workbench.emulator.frontends.legacy.isa import reductions as isa_reductions
-from workbench.emulator.frontends.legacy.keywords import with_keywords_checked
+from workbench.emulator.frontends.legacy.isa import arithmetic, constants, movement, table
 from workbench.emulator.frontends.legacy.language import annotations as typing_names
 from workbench.emulator.frontends.legacy.language import (
     control,
     creation,
     elementwise,
-    loop_reduction,
-    movement,
     reductions,
     types,
 )
 from workbench.emulator.frontends.legacy.tensor import Tensor
 from workbench.emulator.frontends.legacy.tensors.indices import Index
 from workbench.emulator.frontends.nki.namespaces import new_module
+from workbench.emulator.machine.cores import report
+
+# Public kernels pass these to steer the compiler. They change no value.
+HINTS = {
+    "asynchronous",
+    "dge_mode",
+    "directives",
+    "engine",
+    "lazy_initialization",
+    "name",
+    "parallel_reduce",
+    "precise_schedule",
+}
+
+IGNORED_KEYWORD = Rule(
+    "legacy-ignored-keyword",
+    "unverified-semantics",
+    "A function of neuronxcc.nki is given a keyword that is neither a parameter nor a known hint",
+    inherent="The emulator ignores it, and AWS does not say what its compiler does",
+    runs=True,
+)
+
+
+def with_keywords_checked(value: Any) -> Any:
+    """A function that takes `**hints` then reports any other keyword. All else stays as it is."""
+    parameters = inspect.signature(value).parameters if inspect.isfunction(value) else ()
+    if "hints" not in parameters:
+        return value
+    own = [name for name in parameters if name != "hints"]
+    known = HINTS.union(own)
+
+    @functools.wraps(value)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for keyword in () if known.issuperset(kwargs) else sorted(kwargs.keys() - known):
+            problem = f"{value.__name__} has no parameter {keyword!r}, so the emulator ignores it"
+            cure = "Assign the result instead, as in dst[...] = op(...)" * (keyword == "dst")
+            report(IGNORED_KEYWORD, problem + suggest(keyword, own), cure)
+        return value(*args, **kwargs)
+
+    return call
+
 
 PACKAGE = "neuronxcc.nki"
 
@@ -62,13 +100,10 @@ def _public(*files: ModuleType) -> dict[str, Any]:
 
 def build_modules() -> dict[str, ModuleType]:
     """Each module by its full name, parents before children."""
-    isa = (arithmetic, constants, matmul, isa_movement, isa_reductions, selection, table)
     below = {
-        ".language": _public(
-            control, creation, elementwise, loop_reduction, movement, reductions, types
-        ),
+        ".language": _public(control, creation, elementwise, reductions, types),
         ".language.constants": _public(types),
-        ".isa": _public(*isa),
+        ".isa": _public(arithmetic, constants, movement, table),
         ".isa.constants": _public(constants),
         ".typing": _public(typing_names),
         ".compiler": _public(compiler),

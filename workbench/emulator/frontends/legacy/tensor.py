@@ -9,11 +9,11 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.kernel_state import current_program, flushed_program
-from workbench.emulator.frontends.legacy.language import elementwise, movement
+from workbench.emulator.frontends.legacy.grid import current_program, flushed_program
+from workbench.emulator.frontends.legacy.language import creation, elementwise
 from workbench.emulator.frontends.legacy.language.creation import parse_shape
 from workbench.emulator.frontends.legacy.language.elementwise import combine
-from workbench.emulator.frontends.legacy.tensors import copies
+from workbench.emulator.frontends.legacy.tensors import results
 from workbench.emulator.frontends.legacy.tensors.indices import Index, Mask
 from workbench.emulator.frontends.legacy.tensors.operands import operator_of, tile_of
 from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype, numpy_dtype
@@ -106,11 +106,11 @@ class Tensor(View):
     def _assign(self, value: Any, is_ours: bool = False) -> None:
         if is_number(value):
             flushed_program()
-            copies.fill(self, value)
+            results.fill(self, value)
         elif not ((held := current_program().held) and held.take(self, value, is_ours=is_ours)):
             tile = tile_of(value, "the value")
             flushed_program()
-            copies.copy(self._as_tile(), tile)
+            results.copy(self._as_tile(), tile)
 
     def assert_shape(self, shape: Any) -> Self:
         assert self.shape == tuple(shape), f"the tensor has shape {self.shape}, not {tuple(shape)}"
@@ -118,13 +118,13 @@ class Tensor(View):
 
     def astype(self, dtype: Any) -> View:
         """A copy in another dtype."""
-        return movement.copy(self, dtype=dtype)
+        return creation.copy(self, dtype=dtype)
 
     def broadcast_to(self, shape: Any) -> View:
-        return movement.broadcast_to(self, shape)
+        return creation.broadcast_to(self, shape)
 
     def expand_dims(self, axis: Any) -> View:
-        return movement.expand_dims(self, axis)
+        return creation.expand_dims(self, axis)
 
     def reshape(self, shape: Any, *more: int) -> Self:
         """The same elements in a new shape. On chip, the partition dimension stays as it is."""
@@ -200,7 +200,7 @@ class Tensor(View):
         return elementwise.invert(self)
 
     def __matmul__(self, other: Any) -> View:
-        return movement.matmul(self, other)
+        return creation.matmul(self, other)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         """`np.exp(tile)` is `nl.exp(tile)`. This also serves `np.float32(2) * tile`."""

@@ -14,7 +14,7 @@ from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.tensors import operands
-from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of, free_axes_of
+from workbench.emulator.frontends.legacy.tensors.indices import Box, boxes_of, free_axes_of
 from workbench.emulator.frontends.legacy.tensors.operands import rows_of, tile_of, whole_rows
 from workbench.emulator.frontends.legacy.tensors.results import compute
 from workbench.emulator.frontends.legacy.tensors.view import View

@@ -11,10 +11,9 @@ from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.isa import arithmetic
-from workbench.emulator.frontends.legacy.isa.movement import tensor_copy
-from workbench.emulator.frontends.legacy.isa.selection import memset
+from workbench.emulator.frontends.legacy.isa.movement import memset, tensor_copy
 from workbench.emulator.frontends.legacy.isa.table import reciprocal_of
-from workbench.emulator.frontends.legacy.tensors.boxes import Box
+from workbench.emulator.frontends.legacy.tensors.indices import Box
 from workbench.emulator.frontends.legacy.tensors.operands import (
     alike,
     column_of,

@@ -11,17 +11,14 @@ import numpy as np
 
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.grid_runner import reduce_over_points
+from workbench.emulator.frontends.legacy.grid import flushed_program, reduce_over_points
+from workbench.emulator.frontends.legacy.isa.arithmetic import free_axes, tensor_reduce
 from workbench.emulator.frontends.legacy.isa.movement import tensor_copy
-from workbench.emulator.frontends.legacy.isa.reductions import free_axes, tensor_reduce
-from workbench.emulator.frontends.legacy.kernel_state import flushed_program
 from workbench.emulator.frontends.legacy.language.elementwise import by_recipe, combine
-from workbench.emulator.frontends.legacy.tensors.boxes import boxes_of, spelt_out
-from workbench.emulator.frontends.legacy.tensors.indices import Mask
-from workbench.emulator.frontends.legacy.tensors.memory import Memory
+from workbench.emulator.frontends.legacy.tensors.indices import Mask, boxes_of, spelt_out
 from workbench.emulator.frontends.legacy.tensors.operands import alike, operator_of, tile_of
 from workbench.emulator.frontends.legacy.tensors.results import defaulting_to
-from workbench.emulator.frontends.legacy.tensors.view import View
+from workbench.emulator.frontends.legacy.tensors.view import Memory, View
 from workbench.emulator.frontends.nki.language import reductions as current
 
 __all__ = [

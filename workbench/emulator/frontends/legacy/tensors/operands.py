@@ -12,8 +12,15 @@ import numpy as np
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.tensors.boxes import Box, boxes_of, free_axes_of, spelt_out
-from workbench.emulator.frontends.legacy.tensors.indices import Index, Mask, Shape
+from workbench.emulator.frontends.legacy.tensors.indices import (
+    Box,
+    Index,
+    Mask,
+    Shape,
+    boxes_of,
+    free_axes_of,
+    spelt_out,
+)
 from workbench.emulator.frontends.legacy.tensors.promotion import (
     dtype_of_number,
     machine_dtype,

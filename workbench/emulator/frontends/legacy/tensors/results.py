@@ -1,4 +1,4 @@
-"""Where a call's result goes.
+"""Where a call's result goes, and how one view is written to another.
 
 `t[...] = op(...)` and `t += matmul(...)` are one instruction each, yet Python makes the call before
 it shows the destination. So a call is held back until the next one, by when its result has been
@@ -9,9 +9,11 @@ destination's values are the same either way.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from workbench.core.findings import Stack
 from workbench.core.platform import capabilities
@@ -19,19 +21,129 @@ from workbench.core.trace import ASSIGNED_RESULT, ON_CHIP
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.kernel_state import (
-    Program,
-    current_program,
-    flushed_program,
+from workbench.emulator.frontends.legacy.grid import Program, current_program, flushed_program
+from workbench.emulator.frontends.legacy.tensors.indices import (
+    WHOLE,
+    Box,
+    Mask,
+    Shape,
+    boxes_of,
+    sliced,
 )
-from workbench.emulator.frontends.legacy.tensors import copies
-from workbench.emulator.frontends.legacy.tensors.boxes import WHOLE, Box, boxes_of
-from workbench.emulator.frontends.legacy.tensors.indices import Shape
-from workbench.emulator.frontends.legacy.tensors.memory import PRODUCT, Memory
 from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype, promote
-from workbench.emulator.frontends.legacy.tensors.view import View
-from workbench.emulator.frontends.nki.lowering import op
-from workbench.emulator.machine.cores import current_core, user_stack
+from workbench.emulator.frontends.legacy.tensors.view import PRODUCT, WRITE, Memory, View
+from workbench.emulator.frontends.nki import lowering
+from workbench.emulator.frontends.nki.lowering import converted, nisa, op
+from workbench.emulator.machine.cores import current_core, report, stop, user_stack
+
+T = TypeVar("T")
+
+
+def in_turn(dst: View, parts: Sequence[T]) -> Iterable[T]:
+    """The parts of one operation, all of which must read `dst` as it was before the first."""
+    return _while_writing(dst, parts) if len(parts) > 1 and dst._on_chip else parts
+
+
+def _while_writing(dst: View, parts: Sequence[T]) -> Iterator[T]:
+    program = current_program()
+    program.writing = dst
+    try:
+        yield from parts
+    finally:
+        program.writing = None
+        program.before_writing.clear()
+
+
+def _same_rows(dst: View, src: View) -> bool:
+    """Whether an instruction can take both as they are, walking each in its own order."""
+    return dst.size == src.size and (
+        dst.shape[0] == src.shape[0] or not (dst._on_chip and src._on_chip)
+    )
+
+
+def check_shapes(dst: View, src: View) -> None:
+    if dst.shape != src.shape and not _same_rows(dst, src) and src._fitted(dst.shape) is None:
+        problem = f"the value has shape {src.shape}, and its destination {dst.shape}"
+        stop(rules.SMALLER_DESTINATION, problem)
+
+
+def paired(dst: View, src: View, mask: Any = None) -> tuple[View, View]:
+    """Both at one shape, where views allow it. That is a stored tile's, if it suits the mask."""
+    if dst.shape == src.shape:
+        return dst, src
+    check_shapes(dst, src)
+    follows_src = src._on_chip and not dst._on_chip
+    if isinstance(mask, Mask) and len(dst.shape) != len(src.shape):
+        follows_src = max(index.ndim for index, _ in mask.tests) == len(src.shape)
+    if follows_src and dst.size == src.size and (shaped := dst._fitted(src.shape)) is not None:
+        return shaped, src
+    fitted = src._fitted(dst.shape)
+    if fitted is not None:
+        return dst, fitted
+    shaped = dst._fitted(src.shape)
+    return dst if shaped is None else shaped, src
+
+
+def parts_of(dst: View, src: View, boxes: Sequence[Box]) -> Sequence[Box]:
+    """The boxes of a transfer between paired views, cut so that each is one instruction."""
+    boxes = sliced(
+        boxes, dst.shape, dst._axes_of_many_instructions() + src._axes_of_many_instructions()
+    )
+    if dst.shape != src.shape and any(boxes):
+        rules.not_emulated(f"a part of a copy from shape {src.shape} to {dst.shape}: reshape one")
+    return boxes
+
+
+def _carried(boxes: Sequence[Box], old: Shape, new: Shape) -> Sequence[Box]:
+    """Boxes of a value as boxes of what it is broadcast to. Other axes are taken whole."""
+    if old == new:
+        return boxes
+    moved = [
+        box and tuple(box[a] if old[a : a + 1] == (n,) else range(n) for a, n in enumerate(new))
+        for box in boxes
+    ]
+    return list(dict.fromkeys(moved))
+
+
+def copy(dst: View, src: View, boxes: Sequence[Box] = WHOLE) -> None:
+    """`dst[...] = src`, within `boxes` of `src`."""
+    if dst._on_chip and (dst._gather or src._gather):
+        report(rules.INDIRECT_OPERAND, "this assignment copies through a tile's indices")
+    shape = src.shape
+    dst, src = paired(dst, src)
+    for box in in_turn(dst, parts_of(dst, src, _carried(boxes, shape, src.shape))):
+        tile = src._read(box)
+        if tile._space == "psum" and not dst._on_chip:
+            tile = converted(tile, dst._dtype)
+        lowering.assign(dst._write(box), tile)
+
+
+def accumulate(dst: View, operator: Any, src: View, boxes: Sequence[Box] = WHOLE) -> None:
+    """`dst = dst <operator> src`, which the iterations of a parallel loop may all do."""
+    shape = src.shape
+    dst, src = paired(dst, src)
+    program = current_program()
+    program.reducing = dst._memory
+    for box in in_turn(dst, parts_of(dst, src, _carried(boxes, shape, src.shape))):
+        total, term = dst._read(box), src._read(box)
+        if total._space == term._space == "psum":
+            term = converted(term, None)
+        nisa.tensor_tensor(dst._write(box), total, term, operator)
+    program.reducing = None
+
+
+def fill(dst: View, value: Any, boxes: Sequence[Box] = WHOLE) -> None:
+    """`dst[...] = value`, block by block."""
+    if axis := dst._partition_axis:
+        terms = [(dim, dim - axis, 1) for dim in range(axis, len(dst.shape))]
+        for at in np.ndindex(dst.shape[:axis]):
+            fill(dst._mapped(dst.shape[axis:], terms, at), value, boxes)
+        return
+    for box in sliced(boxes, dst.shape, dst._axes_of_many_instructions()):
+        tile, block = dst._access(box, WRITE)
+        lowering.fill(tile, value)
+        clears = tile.size == math.prod(dst._memory.tile_shape)
+        block.preloaded = value != 0 or (block.preloaded and not clears)
 
 
 @dataclass(slots=True)
@@ -91,7 +203,7 @@ class Operation:
         return dst._dtype is self.dtype or (self.converts and not self.rounds)
 
     def write(self, dst: View, adds: bool = False) -> None:
-        for box, part in copies.in_turn(dst, self.parts()):
+        for box, part in in_turn(dst, self.parts()):
             if not self.on_tensor_engine:
                 self.emit(dst._update(part) if self.skips else dst._write(part), box)
                 continue
@@ -123,7 +235,7 @@ class HeldCall:
             self.is_named = True
             return False
         self.dst, self.adds, self.dst_stack = dst._as_tile(), adds, user_stack()
-        copies.check_shapes(self.dst, value)
+        check_shapes(self.dst, value)
         self.is_named = not is_ours and self.dst_stack != self.stack[-len(self.dst_stack) :]
         return True
 
@@ -156,9 +268,9 @@ class HeldCall:
         program.launch.core.pinned_stack = self.dst_stack
         parts = [part for _, part in self.operation.parts()]
         if self.adds:
-            copies.accumulate(dst, op.add, src, parts)
+            accumulate(dst, op.add, src, parts)
         else:
-            copies.copy(dst, src, parts)
+            copy(dst, src, parts)
 
     def _write_unrounded(self, program: Program, result: View, dst: View) -> View:
         """Compute into a tile from which both the result and `dst` are rounded only once."""
@@ -170,7 +282,7 @@ class HeldCall:
             memory = Memory(program.launch, result.shape, wide, result._memory.space, self.stack)
             tile = View._over(memory)
             parts = [part for _, part in self.operation.parts()]
-            result._memory.restore = lambda named: copies.copy(View._over(named), tile, parts)
+            result._memory.restore = lambda named: copy(View._over(named), tile, parts)
         tile._memory.name = ASSIGNED_RESULT
         self.operation.write(tile)
         return tile
@@ -190,7 +302,7 @@ class HeldCall:
         if is_kept and operation.repeats_from:
             operation.write(result)
         elif is_kept and promote(dst._dtype, memory.dtype) is dst._dtype:
-            copies.copy(result, dst, [part for _, part in operation.parts()])
+            copy(result, dst, [part for _, part in operation.parts()])
         else:
             rules.not_emulated(
                 f"this reads the result of line {self.stack[0][1]}, which went straight into "

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.tensors.geometry import Gather, Overhang, Term
 from workbench.emulator.frontends.legacy.tensors.indices import (
     ALL,
     INTEGERS,
@@ -16,7 +15,7 @@ from workbench.emulator.frontends.legacy.tensors.indices import (
     common_shape,
     slice_range,
 )
-from workbench.emulator.frontends.legacy.tensors.view import View
+from workbench.emulator.frontends.legacy.tensors.view import Gather, Overhang, Term, View
 from workbench.emulator.machine.cores import report, stop
 
 V = TypeVar("V", bound=View)
