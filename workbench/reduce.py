@@ -1,6 +1,6 @@
 """Sums values into bins, with any number of duplicate indices."""
 
-from workbench.operations.segment_sum import explain, segment_sum
+from workbench.operations.segment_sum import Choice, explain, segment_sum
 from workbench.operations.segment_sum.configs import (
     Auto,
     AutoBatched,
@@ -12,7 +12,6 @@ from workbench.operations.segment_sum.configs import (
     OneHot,
     Sorted,
 )
-from workbench.operations.segment_sum.explanation import Choice
 
 __all__ = [
     "Auto",

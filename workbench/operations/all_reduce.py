@@ -25,7 +25,7 @@ from workbench.core.arguments import integer, one_of
 from workbench.core.showable import Card, Facts, Showable
 from workbench.core.values.arrays import Spec
 from workbench.core.values.dtypes import as_dtype
-from workbench.operations.inputs import is_float, read_operand
+from workbench.operations.launching import is_float, read_operand
 
 _ALGORITHMS = {"hierarchical": fabric.hierarchical, "ring": fabric.ring}
 _MAX_MESSAGES = 2**22

@@ -13,8 +13,16 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .epilogue import TILE, Block, Operation, add_partial, finish_tile, load_operand, load_tiles
-from .second_pass import second_pass
+from .epilogue import (
+    TILE,
+    Block,
+    Operation,
+    add_partial,
+    finish_tile,
+    load_operand,
+    load_tiles,
+    second_pass,
+)
 
 COLUMNS = 512  # of a block: the float32 values in a PSUM bank
 CHUNK = 4  # K tiles in one DMA

@@ -1,4 +1,10 @@
-"""Segment sums by a plain one-hot: every point is compared with every bin."""
+"""Segment sums by a one-hot that never leaves the chip: a plain one, or one of two digits.
+
+With bin = high * radix + low, a sum is (high == h).T @ (value * (low == l)): about
+2 * sqrt(bins) comparisons a point where a plain one-hot makes `bins`. A small one-hot would
+leave most of the systolic array idle, so one matmul takes `group` columns of 128 points. That
+also crosses each column with the others, and only the blocks on the diagonal are kept.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +14,20 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .points import PARTITIONS, Piece, Reduction, blocks, load_bins, load_planes, pieces, tile
-from .totals import add_last_axis, total
+from .shared import (
+    PARTITIONS,
+    Grid,
+    Piece,
+    Reduction,
+    add_last_axis,
+    blocks,
+    load_bins,
+    load_planes,
+    pieces,
+    plane,
+    tile,
+    total,
+)
 
 
 @nki.jit
@@ -136,3 +154,181 @@ def store(reduction: Reduction, piece: Piece, sums: Any, first: int, count: int)
         [[reduction.bins, piece.planes], [1, count]], piece.offset + first
     )
     nisa.dma_copy(dst=partial, src=staged)
+
+
+FEW = 64  # an instruction on fewer elements a partition costs as much as on this many
+
+
+class Digits(nl.NKIObject):
+    """How a bin splits, which engines compare its digits, and the constants they compare with."""
+
+    def __init__(
+        self, reduction: Reduction, shift: int, on_scalar: int, narrow: bool, in_psum: bool
+    ) -> None:
+        self.shift = shift
+        self.radix = 1 << shift
+        self.highs = reduction.bins // self.radix
+        self.on_scalar = on_scalar  # how many values of the high digit go to the Scalar engine
+        self.narrow = narrow  # whether one broadcast comparison beats one for each value
+        self.in_psum = in_psum  # whether the low digit is read from PSUM
+        if on_scalar > 0:
+            self.negated_highs = ramp(0, on_scalar, -1)
+            self.one = ramp(1, 1, 1)
+        if narrow and on_scalar < self.highs:
+            self.other_highs = ramp(on_scalar, self.highs - on_scalar, 1)
+        if narrow and shift > 0:
+            self.lows = ramp(0, self.radix, 1)
+
+
+@nki.jit
+def blocked_kernel(
+    indices: Any,
+    values: Any,
+    window: Any,
+    layout: tuple[Any, ...],
+    rows_per_pass: int,
+    columns: int,
+    shift: int,
+    group: int,
+    on_scalar: int,
+    narrow: bool,
+    in_psum: bool,
+) -> Any:
+    """`shift` is log2 of the radix. `Digits` explains the last three options."""
+    reduction = Reduction(indices, values, window, layout)
+    digits = Digits(reduction, shift, on_scalar, narrow, in_psum)
+    for piece in pieces(reduction, rows_per_pass):
+        width = piece.planes * digits.radix * group
+        sums = []
+        for first in range(0, digits.highs * group, PARTITIONS):
+            height = min(PARTITIONS, digits.highs * group - first)
+            sums.append(nl.ndarray((height, width), dtype=nl.float32, buffer=nl.psum))
+        for grid in blocks(piece, columns):
+            bins = load_bins(reduction, grid)
+            high = high_digit(bins, digits)
+            weighted = weigh_low_digit(reduction, piece, grid, bins, digits)
+            hot = match_high_digit(high, digits, mask_type(weighted.dtype))
+            contract(sums, hot, weighted, group, grid.first > piece.first_point)
+        for number in range(len(sums)):
+            store_blocks(
+                reduction, piece, digits, diagonal(sums[number], group), number * PARTITIONS
+            )
+    return total(reduction)
+
+
+def high_digit(bins: Any, digits: Digits) -> Any:
+    if digits.radix == 1:
+        return bins
+    high = tile(bins.shape, bins.dtype)
+    nisa.tensor_scalar(high, bins, nl.right_shift, digits.shift)
+    return high
+
+
+def weigh_low_digit(
+    reduction: Reduction, piece: Piece, grid: Grid, bins: Any, digits: Digits
+) -> Any:
+    """(128, planes * radix, columns): each point's weights, at its low digit alone."""
+    radix, columns, depth = digits.radix, grid.columns, piece.planes
+    if radix == 1:
+        return load_planes(reduction, piece, grid)
+    low = low_digit(bins, digits)
+    shape = (PARTITIONS, depth * radix, columns)
+    if reduction.encoding == "count":
+        if digits.narrow:
+            return one_hot(low, digits.lows, nl.float16, True)
+        masks = tile(shape, nl.float16)
+        compare_each(masks, low, 0)
+        return masks
+    planes = load_planes(reduction, piece, grid)
+    if digits.narrow and not digits.in_psum and depth * columns <= FEW:
+        masks = one_hot(low, digits.lows, nl.float16, True)
+        return weigh(masks, planes, radix, True).reshape(shape)
+    weighted = tile(shape, planes.dtype)
+    each_low = low.ap([[columns, PARTITIONS], [0, depth], [1, columns]])
+    for digit in range(radix):
+        row = plane(weighted, radix, digit)
+        nisa.scalar_tensor_tensor(row, each_low, nl.equal, float(digit), nl.multiply, planes)
+    return weighted
+
+
+def low_digit(bins: Any, digits: Digits) -> Any:
+    low = tile(bins.shape, bins.dtype)
+    nisa.tensor_scalar(low, bins, nl.bitwise_and, digits.radix - 1)
+    if not digits.in_psum:
+        return low
+    # With one port to SBUF, Vector reads two operands in a cycle only if one is in PSUM.
+    widened = nl.ndarray(bins.shape, dtype=nl.float32, buffer=nl.psum)
+    nisa.tensor_copy(widened, low, nisa.engine.vector)
+    return widened
+
+
+def match_high_digit(high: Any, digits: Digits, dtype: Any) -> Any:
+    """(128, highs, columns). A dropped point's high digit matches none, or only the padding."""
+    hot = tile((PARTITIONS, digits.highs, high.shape[1]), dtype)
+    shared = digits.on_scalar
+    if not digits.narrow:
+        compare_each(hot, high, shared)
+    elif shared < digits.highs:
+        compare_all(hot[:, shared : digits.highs, :], high, digits.other_highs, True)
+    if shared > 0:
+        # Scalar cannot compare, but for whole numbers relu(1 - |x - digit|) is x == digit.
+        for digit in range(shared):
+            negated = digits.negated_highs[:, digit : digit + 1]
+            nisa.activation(hot[:, digit, :], nl.abs, high, bias=negated)
+        distances = hot[:, 0:shared, :]
+        nisa.activation(distances, nl.relu, distances, bias=digits.one, scale=-1.0)
+    return hot
+
+
+def compare_each(hot: Any, numbers: Any, first: int) -> None:
+    for digit in range(first, hot.shape[1]):
+        row = hot[:, digit, :]
+        nisa.tensor_scalar(row, numbers, nl.equal, float(digit), engine=nisa.engine.vector)
+
+
+def contract(sums: list[Any], hot: Any, weighted: Any, group: int, accumulate: bool) -> None:
+    # A group is every `steps`-th column, which gives each operand a single stride.
+    steps = hot.shape[2] // group
+    stationary = hot.reshape((PARTITIONS, hot.shape[1] * group, steps))
+    moving = weighted.reshape((PARTITIONS, weighted.shape[1] * group, steps))
+    for step in range(steps):
+        columns = moving[:, :, step]
+        for number in range(len(sums)):
+            first = number * PARTITIONS
+            nisa.nc_matmul(
+                sums[number],
+                stationary[:, first : first + sums[number].shape[0], step],
+                columns,
+                is_stationary_onezero=True,
+                accumulate=accumulate or step > 0,
+            )
+
+
+def diagonal(crossed: Any, group: int) -> Any:
+    """From (highs * group, width * group) in PSUM, the sum of the diagonal: (highs, width)."""
+    highs, width = crossed.shape[0] // group, crossed.shape[1] // group
+    row = width * group
+    staged = tile((highs * group, group, width), nl.float32)
+    by_column = crossed.ap([[row, highs * group], [1, group], [group, width]])
+    nisa.tensor_copy(staged, by_column, nisa.engine.vector)
+    if group == 1:
+        return staged
+    # Only a DMA can step through partitions and columns together, and only in HBM. A mask
+    # would not do: a block off the diagonal may have overflowed to inf.
+    spilled = nl.ndarray(staged.shape, dtype=nl.float32, buffer=nl.private_hbm)
+    nisa.dma_copy(dst=spilled, src=staged)
+    kept = tile((highs, group, width), nl.float32)
+    source = spilled.ap([[group * row, highs], [row + width, group], [1, width]])
+    nisa.dma_copy(dst=kept, src=source)
+    sums = tile((highs, width), nl.float32)
+    add_last_axis(sums, kept.ap([[row, highs], [1, width], [width, group]]), False)
+    return sums
+
+
+def store_blocks(
+    reduction: Reduction, piece: Piece, digits: Digits, sums: Any, first_high: int
+) -> None:
+    radix = digits.radix
+    pattern = [[radix, sums.shape[0]], [reduction.bins, piece.planes], [1, radix]]
+    partial = reduction.partials.ap(pattern, piece.offset + first_high * radix)
+    nisa.dma_copy(dst=partial, src=sums)

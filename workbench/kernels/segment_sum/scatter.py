@@ -12,8 +12,20 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .points import PARTITIONS, Grid, Piece, Reduction, blocks, load_bins, load_planes, pieces, tile
-from .totals import add_last_axis, spread, total
+from .shared import (
+    PARTITIONS,
+    Grid,
+    Piece,
+    Reduction,
+    add_last_axis,
+    blocks,
+    load_bins,
+    load_planes,
+    pieces,
+    spread,
+    tile,
+    total,
+)
 
 ZEROS = 2048  # elements per partition in each transfer that clears a table
 FOLD_ELEMENTS = 8192

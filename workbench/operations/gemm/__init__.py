@@ -12,23 +12,69 @@ from workbench.core.arguments import one_of
 from workbench.core.values.arrays import Spec
 from workbench.kernels.gemm.epilogue import TILE
 from workbench.kernels.gemm.tiled import COLUMNS, gemm_kernel
-from workbench.operations import inputs
-from workbench.operations.gemm import reference
-from workbench.operations.gemm.epilogue import WITH_TENSOR, Entry, operands, parse
+from workbench.operations import launching
 from workbench.operations.gemm.planning import (
     METHODS,
+    WITH_TENSOR,
+    Entry,
     choose_blocking,
     choose_transposer,
+    operands,
     pack,
+    parse,
     sizes_of,
 )
-from workbench.operations.inputs import BFLOAT16, DEVICE_FLOATS, FLOAT32, Operand, convert, dtype_of
-from workbench.operations.launching import KernelCall, nothing_to_launch, run_operation
+from workbench.operations.launching import (
+    BFLOAT16,
+    DEVICE_FLOATS,
+    FLOAT32,
+    KernelCall,
+    Operand,
+    convert,
+    dtype_of,
+    nothing_to_launch,
+    run_operation,
+)
 from workbench.runners.dispatch import operation
 from workbench.runners.run import Run
 from workbench.runners.settings import Settings
 
 __all__ = ["gemm"]
+
+
+def gemm_in_float64(a: np.ndarray, b: np.ndarray, epilogue: Sequence[Entry]) -> np.ndarray:
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    per_k_tile = [entry for entry in epilogue if entry["scope"] == "k_tile"]
+    total = np.zeros((a.shape[0], b.shape[1]))
+    depth = TILE if per_k_tile else max(len(b), 1)
+    for tile, start in enumerate(range(0, len(b), depth)):
+        partial = a[:, start : start + depth] @ b[start : start + depth]
+        total += _apply(per_k_tile, partial, tile)
+    return _apply(epilogue[len(per_k_tile) :], total, 0)
+
+
+def _apply(entries: Sequence[Entry], x: np.ndarray, k_tile: int) -> np.ndarray:
+    from scipy.special import expit, ndtr  # slow to import, and only this runner needs it
+
+    for entry in entries:
+        match entry["op"]:
+            case "bias":
+                x = x + entry["bias"]
+            case "relu":
+                x = np.maximum(x, 0)
+            case "gelu":
+                x = np.where(x == -np.inf, 0, x) * ndtr(x)
+            case "sigmoid":
+                x = expit(x)
+            case "scale":
+                x = x * entry["factor"]
+            case "clamp":
+                x = np.clip(x, entry["lo"], entry["hi"])
+            case "add":
+                x = x + entry["other"]
+            case "dequant":
+                x = x * entry["scale"][k_tile]
+    return x
 
 
 @operation
@@ -54,13 +100,13 @@ def gemm(
     a, b, result_dtype = _read_matrices(a, b, dtype)
     m, n, k = sizes_of(a, b)
     entries = parse(epilogue, m, n, k, _read_operand)
-    inputs.expect_data(settings, a, b, *(x for op in WITH_TENSOR for x in operands(entries, op)))
+    launching.expect_data(settings, a, b, *(x for op in WITH_TENSOR for x in operands(entries, op)))
     if m * n == 0:
         return nothing_to_launch("gemm", np.empty((m, n), result_dtype), settings)
 
     def by_numpy() -> np.ndarray:
         with np.errstate(all="ignore"):
-            return reference.gemm(a, b, entries).astype(result_dtype)
+            return gemm_in_float64(a, b, entries).astype(result_dtype)
 
     def plan() -> KernelCall:
         return _plan(a, b, entries, result_dtype, method, settings)
@@ -77,7 +123,7 @@ def _plan(
         per_k_tile = 1 + sum(entry["scope"] == "k_tile" for entry in entries)
         per_tile = math.ceil(k / TILE) * per_k_tile + 2
         least = math.ceil(m / TILE) * math.ceil(n / COLUMNS) * per_tile
-        inputs.expect_within_limit(f"a {m} x {k} by {k} x {n} matmul", least)
+        launching.expect_within_limit(f"a {m} x {k} by {k} x {n} matmul", least)
     if k == 0:  # the chip has no empty tensors, but one term of zero gives the same sum
         a, b = np.zeros((m, 1), dtype_of(a)), np.zeros((1, n), dtype_of(a))
         entries = [entry for entry in entries if entry["scope"] != "k_tile"]
@@ -98,7 +144,7 @@ def _stack(tensors: list[Any]) -> Any:
 
 
 def _read_operand(field: str, given: Any) -> Operand:
-    tensor = inputs.read_reals(field, given)
+    tensor = launching.read_reals(field, given)
     # Narrow floats are worth keeping only in `other`, which is as large as the result.
     as_given = field == "other" and dtype_of(tensor) in DEVICE_FLOATS
     return tensor if as_given else convert(field, tensor, FLOAT32)
@@ -111,15 +157,15 @@ def _read_matrices(a: Any, b: Any, dtype: Any) -> tuple[Operand, Operand, np.dty
     given = {dtype_of(a), dtype_of(b)}
     widened = {BFLOAT16 if each.itemsize == 1 else each for each in given}
     shared = _only_device_float(widened)
-    result = _only_device_float(given) if dtype is None else inputs.read_device_float(dtype)
+    result = _only_device_float(given) if dtype is None else launching.read_device_float(dtype)
     return convert("a", a, shared), convert("b", b, shared), result
 
 
 def _read_matrix(name: str, given: Any) -> Operand:
-    matrix = inputs.read_reals(name, given)
+    matrix = launching.read_reals(name, given)
     dtype = dtype_of(matrix)
     # Python's integers have no width of their own, so a list of them reads as floats.
-    if inputs.is_whole(dtype) and dtype.itemsize > 1 and not isinstance(given, list | tuple):
+    if launching.is_whole(dtype) and dtype.itemsize > 1 and not isinstance(given, list | tuple):
         raise TypeError(
             f"{name} is {dtype}, but the Tensor engine multiplies floats, so the product could be "
             f"inexact. Pass {name}.astype(np.float32), or 8-bit integers"

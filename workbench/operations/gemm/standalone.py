@@ -9,12 +9,13 @@ from workbench.core.arguments import integer, one_of
 from workbench.core.platform.targets import find_target
 from workbench.kernels.gemm.tiled import gemm_kernel
 from workbench.operations.frameworks import FLOAT_BYTES, cast, dtype_name, launch_for, library_of
-from workbench.operations.gemm.epilogue import Entry, parse
 from workbench.operations.gemm.planning import (
     METHODS,
+    Entry,
     choose_blocking,
     choose_transposer,
     pack,
+    parse,
     sizes_of,
 )
 

@@ -14,8 +14,13 @@ from workbench.core.arguments import integer, one_of
 from workbench.core.platform.targets import PARTITIONS
 from workbench.core.values.arrays import Spec
 from workbench.kernels.rng import distributions, multiply, philox, threefry
-from workbench.operations.inputs import expect_data, read_operand
-from workbench.operations.launching import KernelCall, nothing_to_launch, run_operation
+from workbench.operations.launching import (
+    KernelCall,
+    expect_data,
+    nothing_to_launch,
+    read_operand,
+    run_operation,
+)
 from workbench.operations.random import reference
 from workbench.operations.random.planning import (
     conservative_advice,

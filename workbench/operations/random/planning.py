@@ -14,7 +14,7 @@ from workbench.core.platform.targets import PARTITIONS, Target
 from workbench.emulator.frontends.table import front_end_for
 from workbench.emulator.machine.execution import execute, new_trace
 from workbench.kernels.rng.tiles import PHILOX_METHODS, THREEFRY_METHODS
-from workbench.operations.inputs import expect_within_limit
+from workbench.operations.launching import expect_within_limit
 from workbench.runners.dispatch import unwrap
 from workbench.runners.settings import Settings
 

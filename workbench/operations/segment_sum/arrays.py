@@ -1,4 +1,4 @@
-"""From the caller's arrays to a kernel's arguments, and from its float32 sums to the result."""
+"""From the caller's arrays to a kernel's arguments, and from its sums or NumPy's to the result."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from workbench.core.values.arrays import PerRank, Spec
-from workbench.kernels.segment_sum.totals import HALF
-from workbench.operations.inputs import dtype_of, is_whole
+from workbench.kernels.segment_sum.shared import HALF
+from workbench.operations.launching import dtype_of, is_whole
 from workbench.operations.segment_sum.configs import Sorted
 from workbench.operations.segment_sum.plans.parts import Plan
 from workbench.operations.segment_sum.request import Request
@@ -136,3 +136,22 @@ def _cast_exactly(sums: np.ndarray, request: Request) -> np.ndarray:
             f"hold exactly. {'Pass dtype=np.int64' if wider else 'Sum fewer or smaller values'}"
         )
     return sums.astype(dtype) if is_whole(dtype) else rounded
+
+
+def segment_sum(request: Request) -> np.ndarray:
+    """It adds whole numbers exactly, and others in float64."""
+    start, length = request.start, request.length
+    values = np.ones((1, request.points), np.int8) if request.values is None else request.values
+    values = np.asarray(values).T if request.points_first else np.asarray(values)
+    if is_whole(values.dtype):
+        wide = np.dtype(object if values.dtype.itemsize == 8 else np.int64)
+    else:
+        wide = np.dtype(np.float64)
+    bins = np.asarray(request.indices, np.uint64)
+    kept = (bins >= start) & (bins < min(start + length, request.size))
+    places = (bins[kept] - start).astype(np.intp)
+    sums = np.zeros((len(values), length), wide)
+    with np.errstate(invalid="ignore"):  # inf - inf is NaN, as it should be
+        for row, terms in zip(sums, values, strict=True):
+            np.add.at(row, places, terms[kept].astype(wide))
+    return finish(sums, request)

@@ -13,8 +13,8 @@ import numpy as np
 from workbench.core.arguments import integer
 from workbench.core.platform.environment import max_instructions
 from workbench.core.values.arrays import Spec
-from workbench.kernels.segment_sum.points import FLOAT32_MAX
-from workbench.operations.inputs import (
+from workbench.kernels.segment_sum.shared import FLOAT32_MAX
+from workbench.operations.launching import (
     BFLOAT16,
     DEVICE_FLOATS,
     FLOAT32,
@@ -25,8 +25,7 @@ from workbench.operations.inputs import (
     read_dtype,
     read_reals,
 )
-from workbench.operations.segment_sum.configs import MAX_SIZE
-from workbench.operations.segment_sum.problem import Problem
+from workbench.operations.segment_sum.configs import MAX_SIZE, Problem
 from workbench.runners.settings import Settings
 
 MAX_SHARDS = 128

@@ -12,9 +12,8 @@ import numpy as np
 from workbench.core.arguments import integer, one_of
 from workbench.core.platform.targets import find_target
 from workbench.operations.frameworks import FLOAT_BYTES, cast, dtype_name, launch_for, library_of
-from workbench.operations.segment_sum.configs import MAX_SIZE, Method, Sorted, find_method
+from workbench.operations.segment_sum.configs import MAX_SIZE, Method, Problem, Sorted, find_method
 from workbench.operations.segment_sum.plans.choice import choose
-from workbench.operations.segment_sum.problem import Problem
 
 _SCALE = 2.0**64
 _HUGE = 2.0**96  # 2^31 values below it have a finite sum, and so have as many of it

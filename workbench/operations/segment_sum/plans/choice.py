@@ -21,10 +21,15 @@ from workbench.operations.segment_sum.configs import (
     Config,
     Method,
     OneHot,
+    Problem,
     Sorted,
 )
-from workbench.operations.segment_sum.plans.blocked import plan_blocked
-from workbench.operations.segment_sum.plans.onehot import plan_one_hot
+from workbench.operations.segment_sum.plans.in_hbm import (
+    plan_batched,
+    plan_scatter_set,
+    plan_sorted,
+)
+from workbench.operations.segment_sum.plans.on_chip import plan_blocked, plan_one_hot
 from workbench.operations.segment_sum.plans.parts import (
     DoesNotFitError,
     Plan,
@@ -32,9 +37,6 @@ from workbench.operations.segment_sum.plans.parts import (
     cheapest,
     powers_of_two,
 )
-from workbench.operations.segment_sum.plans.rows import plan_sorted
-from workbench.operations.segment_sum.plans.scatter import plan_batched, plan_scatter_set
-from workbench.operations.segment_sum.problem import Problem
 
 MOST_AUTOMATIC_BATCHES = 1024  # by then GpSimd, which issues every scatter, is never idle
 MOST_COLUMNS = 2048
