@@ -4,7 +4,7 @@ import pytest
 
 from workbench.core.platform.installed_sdk import find_sdk
 from workbench.runners.dispatch import usable_runners
-from workbench.runners.settings import emulator_settings
+from workbench.runners.emulate import emulator_settings
 
 
 @pytest.fixture(

@@ -10,8 +10,8 @@ import workbench as wb
 from tests.standins.kernels import X, scale
 from tests.standins.machine import DEVICE_NS
 from workbench.core.platform import installed_sdk
-from workbench.runners.sdk import profiler
-from workbench.runners.sdk.profiler import ProfilerError, parse_summary
+from workbench.runners.sdk import job
+from workbench.runners.sdk.job import ProfilerError, parse_summary
 
 
 def test_one_launch_gives_the_times_and_a_profile_at_the_users_lines(machine, monkeypatch):
@@ -34,7 +34,7 @@ def test_one_launch_gives_the_times_and_a_profile_at_the_users_lines(machine, mo
 
 def test_the_cores_are_timed_only_once_they_have_recovered_from_the_reset(machine, monkeypatch):
     monkeypatch.setenv("STANDIN_RAMP_NS", "600000000")
-    monkeypatch.setattr(profiler, "RAMP_SECONDS", 0.6)
+    monkeypatch.setattr(job, "RAMP_SECONDS", 0.6)
     assert wb.run(scale, X, runner="hardware").measured.device_ns == pytest.approx(DEVICE_NS)
 
 

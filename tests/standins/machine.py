@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from workbench.core.platform import environment, installed_sdk
-from workbench.runners.sdk import process, profiler, runner
+from workbench.runners.sdk import job, process, runner
 
 HERE = Path(__file__).parent
 DEVICE_NS = 12_500  # what the stand-in profiler reports
@@ -46,7 +46,7 @@ class Machine:
             (installed_sdk, "TOOLS_FOLDER", str(HERE / "tools")),
             (installed_sdk, "IMAGE_ENVIRONMENTS", str(folder / "opt" / "venv_*")),
             (installed_sdk, "LIBRARY_FOLDER", str(folder / "lib")),
-            (profiler, "RAMP_SECONDS", 0.0),
+            (job, "RAMP_SECONDS", 0.0),
         ]
         for constant in self.constants:
             monkeypatch.setattr(*constant)

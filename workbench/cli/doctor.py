@@ -32,9 +32,9 @@ from workbench.core.platform.installed_sdk import (
 )
 from workbench.core.release import __version__
 from workbench.runners.dispatch import RUNNERS, choose_settings, obstacle, usable_runners
-from workbench.runners.sdk.profiler import MEASURE_VARIABLE, PROFILERS
+from workbench.runners.emulate import Settings, emulator_settings
+from workbench.runners.sdk.job import MEASURE_VARIABLE, PROFILERS
 from workbench.runners.sdk.runner import check_variables
-from workbench.runners.settings import Settings, emulator_settings
 
 Row = tuple[str, str]
 

@@ -17,7 +17,7 @@ from workbench.analysis.lnc import Launch, check_launches, scan
 from workbench.cli.exec.formats import add_report_options, report_writer
 from workbench.core.findings import Finding
 from workbench.core.platform.capabilities import ALL_VERSIONS
-from workbench.runners.settings import Settings, emulator_settings
+from workbench.runners.emulate import Settings, emulator_settings
 
 _SUFFIXES = (".py", ".ipynb")
 _NOT_THE_USERS = ("site-packages", "node_modules")

@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     if importlib.util.find_spec("boto3") is None:
         raise ValueError("`workbench remote` needs boto3: pip install 'nki-workbench[remote]'")
 
-    from workbench.runners.remote.stages import Request, run_remotely
+    from workbench.runners.remote import Request, run_remotely
 
     options = arguments.warm, arguments.keep_running, arguments.region, arguments.profile
     return run_remotely(Request(arguments.name, command, seconds, *options, arguments.include))

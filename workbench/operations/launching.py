@@ -16,9 +16,9 @@ from workbench.core.trace import Trace
 from workbench.core.values.arrays import Spec, as_array
 from workbench.emulator.machine.faults import EMULATOR_LIMIT
 from workbench.runners.dispatch import RUNNERS, launch
+from workbench.runners.emulate import Settings
 from workbench.runners.run import Run
 from workbench.runners.sdk.failures import DEVICE_DIFFERS, FALLBACK
-from workbench.runners.settings import Settings
 
 
 class KernelCall(NamedTuple):

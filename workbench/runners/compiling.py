@@ -27,9 +27,9 @@ from workbench.runners.dispatch import (
     report_clashes,
     settings_for,
 )
+from workbench.runners.emulate import Settings
 from workbench.runners.sdk.failures import SET_UP_FAULTS, explained_by
 from workbench.runners.sdk.job import SdkJob, sdk_job
-from workbench.runners.settings import Settings
 
 _ESTIMATE = re.compile(r"Time-aware simulation time:\s*(\d+)")
 _OPCODE_ROW = re.compile(r"^[^\w\n]*([A-Z][A-Z\d_()x]+)[^\w\n]+(\d[\d,]*)[^\w\n]*$", re.MULTILINE)

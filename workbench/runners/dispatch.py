@@ -16,12 +16,10 @@ from workbench.core.process.frames import brief_interrupts, warn_the_caller
 from workbench.core.process.temporary_settings import old_objects_unscanned
 from workbench.core.values.arrays import PerRank
 from workbench.emulator.frontends.table import version_of
-from workbench.runners.emulate import emulate
-from workbench.runners.nki_objects import jit_parts
-from workbench.runners.rebind import for_emulator
+from workbench.runners.emulate import Settings, emulate, emulator_settings
+from workbench.runners.rebind import for_emulator, jit_parts
 from workbench.runners.run import Run
 from workbench.runners.sdk import runner as sdk_runner
-from workbench.runners.settings import Settings, emulator_settings
 
 if TYPE_CHECKING:
     from workbench.analysis.timing import Timeline

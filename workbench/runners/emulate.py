@@ -9,8 +9,12 @@ from typing import Any
 
 from workbench.analysis.checks import check
 from workbench.analysis.timing import schedule
+from workbench.core.arguments import integer, one_of
 from workbench.core.findings import Findings, KernelError, fold
-from workbench.core.platform.environment import variable
+from workbench.core.platform.capabilities import ALL_VERSIONS
+from workbench.core.platform.environment import Settings, default_lnc, default_target, variable
+from workbench.core.platform.installed_sdk import default_nki_version
+from workbench.core.platform.targets import Target, find_target
 from workbench.core.trace import Trace
 from workbench.emulator.frontends.table import front_end_for
 from workbench.emulator.machine.execution import execute, new_trace
@@ -19,7 +23,20 @@ from workbench.emulator.machine.objects import NKIObject
 from workbench.runners.launch_log import is_heard, log_launch
 from workbench.runners.non_finite import non_finite_findings
 from workbench.runners.run import Run
-from workbench.runners.settings import Settings
+
+
+def emulator_settings(
+    target: str | Target | None = None, lnc: int | None = None, nki_version: str | None = None
+) -> Settings:
+    """Settings for the emulator, with the environment's defaults for whatever is None."""
+    return Settings(
+        "emulator",
+        default_target() if target is None else find_target(target),
+        default_lnc() if lnc is None else integer("lnc", lnc, 1, 2),
+        default_nki_version()
+        if nki_version is None
+        else one_of("nki_version", nki_version, ALL_VERSIONS),
+    )
 
 
 def emulate(

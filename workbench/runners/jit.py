@@ -12,8 +12,7 @@ from workbench.core.findings import Finding, grouped
 from workbench.emulator.frontends.nki.front_end import Edges, with_edges
 from workbench.emulator.frontends.table import version_of
 from workbench.emulator.machine.cores import inside_kernel
-from workbench.runners.emulate import emulate
-from workbench.runners.settings import emulator_settings
+from workbench.runners.emulate import emulate, emulator_settings
 
 LAUNCHERS = ["jit", "simulate"]
 

@@ -17,9 +17,8 @@ from workbench.core.values.nested import leaves
 from workbench.emulator.frontends.legacy.grid import cores_of, parse_grid, split_grid, with_grid
 from workbench.emulator.frontends.table import version_of
 from workbench.emulator.machine.cores import inside_kernel
-from workbench.runners.emulate import emulate
+from workbench.runners.emulate import emulate, emulator_settings
 from workbench.runners.jit import Kernel, warn_of
-from workbench.runners.settings import emulator_settings
 
 LAUNCHERS = ["baremetal", "benchmark", "jit", "profile", "simulate_kernel", "trace"]
 

@@ -9,7 +9,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from tests.runners.remote.fake_ssm import FakeSsm
-from workbench.runners.remote import waiting
+from workbench.runners.remote import instance as waiting
 
 
 @pytest.fixture(scope="module")

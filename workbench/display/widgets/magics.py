@@ -16,7 +16,7 @@ from workbench.core.findings import Finding, FindingList, KernelError, count_fin
 from workbench.core.process.frames import brief_interrupts
 from workbench.core.process.user_code import package_of
 from workbench.core.showable import Card, Listing, Showable, Unprinted, as_text, badge, code, quiet
-from workbench.runners.nki_objects import jit_parts
+from workbench.runners.rebind import jit_parts
 from workbench.runners.run import Run
 from workbench.studies.correctness import Verdict
 from workbench.studies.diagnosis.diagnose import diagnose_if_quick

@@ -36,8 +36,8 @@ from workbench.operations.launching import (
     run_operation,
 )
 from workbench.runners.dispatch import operation
+from workbench.runners.emulate import Settings
 from workbench.runners.run import Run
-from workbench.runners.settings import Settings
 
 __all__ = ["gemm"]
 

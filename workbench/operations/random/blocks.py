@@ -29,8 +29,8 @@ from workbench.operations.random.planning import (
     refuse_too_many_tiles,
 )
 from workbench.runners.dispatch import operation
+from workbench.runners.emulate import Settings
 from workbench.runners.run import Run
-from workbench.runners.settings import Settings
 
 # Narrower than the stream's tiles, because every key word takes a whole tile here.
 _TILE_WIDTH = 512

@@ -29,8 +29,8 @@ from workbench.operations.launching import (
 from workbench.operations.random import planning, reference, states
 from workbench.operations.random.stream import MAX_VALUES
 from workbench.runners.dispatch import choose_settings
+from workbench.runners.emulate import Settings
 from workbench.runners.run import Run
-from workbench.runners.settings import Settings
 
 FARTHEST_TAIL = 30  # standard deviations
 _SHIFT = 4.0  # of the logarithm, where the normal's inverse takes the shortest polynomial

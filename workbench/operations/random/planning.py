@@ -16,7 +16,7 @@ from workbench.emulator.machine.execution import execute, new_trace
 from workbench.kernels.rng.tiles import PHILOX_METHODS, THREEFRY_METHODS
 from workbench.operations.launching import expect_within_limit
 from workbench.runners.dispatch import unwrap
-from workbench.runners.settings import Settings
+from workbench.runners.emulate import Settings
 
 GENERATOR_METHODS = {"philox": PHILOX_METHODS, "threefry": THREEFRY_METHODS}
 # Each keeps to forms that are known to work on a device.

@@ -15,8 +15,8 @@ from workbench.kernels.rng.tiles import LANE_WIDTH, LANES
 from workbench.operations.launching import KernelCall, nothing_to_launch, run_operation
 from workbench.operations.random import planning, reference, states
 from workbench.runners.dispatch import operation
+from workbench.runners.emulate import Settings
 from workbench.runners.run import Run
-from workbench.runners.settings import Settings
 
 MAX_VALUES = 2**30
 _MAX_TILE_WIDTH = 2560

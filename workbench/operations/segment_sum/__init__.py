@@ -29,8 +29,8 @@ from workbench.operations.segment_sum.plans.choice import FAMILIES, choose
 from workbench.operations.segment_sum.plans.parts import DoesNotFitError, Plan
 from workbench.operations.segment_sum.request import describe_problem, read_request
 from workbench.runners.dispatch import operation
+from workbench.runners.emulate import Settings, emulator_settings
 from workbench.runners.run import Run
-from workbench.runners.settings import Settings, emulator_settings
 
 
 @dataclass(frozen=True, repr=False)

@@ -26,7 +26,7 @@ from workbench.operations.launching import (
     read_reals,
 )
 from workbench.operations.segment_sum.configs import MAX_SIZE, Problem
-from workbench.runners.settings import Settings
+from workbench.runners.emulate import Settings
 
 MAX_SHARDS = 128
 

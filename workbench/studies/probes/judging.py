@@ -13,8 +13,8 @@ from workbench.core.release import __version__
 from workbench.core.text import duration
 from workbench.core.values.comparing import first_difference
 from workbench.runners.dispatch import choose_settings, launch
+from workbench.runners.emulate import Settings
 from workbench.runners.run import Run
-from workbench.runners.settings import Settings
 from workbench.studies.probes.catalogue import ACTIVATIONS, COMPILER, COSTS, Probe, all_probes
 from workbench.studies.probes.report import (
     AGREES,

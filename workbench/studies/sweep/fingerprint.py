@@ -29,7 +29,7 @@ from workbench.core.process.user_code import (
     plain,
 )
 from workbench.core.values.arrays import as_array
-from workbench.runners.nki_objects import Origins, jit_parts
+from workbench.runners.rebind import Origins, jit_parts
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)

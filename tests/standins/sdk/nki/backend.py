@@ -17,8 +17,7 @@ def execute(function, args, kwargs, lnc):
 
 
 def _emulate(function, args, kwargs, lnc):
-    from workbench.runners.emulate import emulate
-    from workbench.runners.settings import emulator_settings
+    from workbench.runners.emulate import emulate, emulator_settings
 
     version = os.environ.get("STANDIN_VERSION", "0.6")[:3]
     return emulate(function, args, kwargs, emulator_settings(None, lnc, version)).output
