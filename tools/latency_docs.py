@@ -11,8 +11,7 @@ from pathlib import Path
 import workbench as wb
 from workbench.core.platform.ops import OPS, Rate
 from workbench.core.platform.targets import INSTANCES, TARGETS, Instance, Target
-from workbench.studies.validation import STORED
-from workbench.studies.validation.report import Report
+from workbench.studies.validation import STORED, Report
 from workbench.studies.validation.timings import SOURCES
 
 DOCS = Path(__file__).parent.parent / "docs"

@@ -14,7 +14,7 @@ from workbench.analysis.lnc import check_lnc
 from workbench.core.findings import Finding, KernelError
 from workbench.core.release import __version__
 from workbench.core.values.arrays import PerRank, Spec
-from workbench.display.cards import registered  # noqa: F401
+from workbench.display import cards  # noqa: F401
 from workbench.runners.dispatch import estimate, run
 from workbench.runners.jit import FindingWarning
 from workbench.runners.run import Run

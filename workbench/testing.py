@@ -1,6 +1,6 @@
 """Assertions for kernels' tests. `pytest -p workbench.testing` also loads the pytest plugin."""
 
-from workbench.studies.assertions import assert_clean, assert_close
+from workbench.studies.correctness import assert_clean, assert_close
 
 __all__ = ["assert_clean", "assert_close"]
 

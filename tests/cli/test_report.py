@@ -11,8 +11,7 @@ from bs4 import BeautifulSoup
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from workbench.cli import main
-from workbench.display.reports.exporting import as_html
-from workbench.display.reports.parameters import share_out
+from workbench.display.reports import as_html, share_out
 
 ODD_NAME = "<img src=x onerror=alert(1)> {x} #1"
 PARAMETERS = 'size = 1\nversion = "0.7"\nshape = (1, 2)\nfast = True'

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.display.plots.multiply_steps import multiply_in_limbs, word
+from workbench.display.plots.multiply import multiply_in_limbs, word
 
 
 def from_the_kernel(a, b, bits):

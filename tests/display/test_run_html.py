@@ -13,7 +13,7 @@ from tests.small_kernels import count_up, double, ramp
 from workbench.core.findings import Findings
 from workbench.core.showable import Card, Facts, Listing, Table, Unprinted, badge, to_html
 from workbench.core.text import duration
-from workbench.display.cards.markup import tint
+from workbench.display.cards import tint
 from workbench.runners.run import Measurement
 
 

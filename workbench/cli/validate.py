@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     report = validate(outside=arguments.outside)
     print(report)
     if arguments.plot:
-        from workbench.display.plots.validation import validation
+        from workbench.display.plots.studies import validation
 
         validation(report).savefig(arguments.plot)
     return 0 if report.ok else 1

@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench.core.process.files import users_path
 from workbench.runners import saving
-from workbench.studies.sweep.journal import FORMAT, load_sweep
+from workbench.studies.sweep.result import FORMAT, load_sweep
 
 
 def load(path: str | os.PathLike[str]) -> Any:

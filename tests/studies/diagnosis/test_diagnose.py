@@ -4,8 +4,8 @@ import pytest
 import workbench as wb
 from tests.small_kernels import double, ramp
 from tests.studies.diagnosis.planted import BF16, CASES, X, stored
+from workbench.studies.correctness import try_kernel
 from workbench.studies.diagnosis import diagnose as module
-from workbench.studies.reference_run import try_kernel
 
 import nki.isa as nisa
 import nki.language as nl
@@ -186,6 +186,6 @@ def test_mistakes_are_named():
 
 def test_a_chain_that_is_cut_says_how_much_is_left_out(monkeypatch):
     found = diagnosed(next(name for name in CASES if CASES[name].cause == "logic"))
-    monkeypatch.setattr("workbench.studies.diagnosis.result._MOST_ROWS", 1)
+    monkeypatch.setattr("workbench.studies.diagnosis.diagnose._MOST_ROWS", 1)
     rest = f"and {len(found.lines) - 1} more"
     assert rest in repr(found) and rest in found._repr_html_()

@@ -8,7 +8,7 @@ import pytest
 import workbench as wb
 from tests.standins.machine import DEVICE_NS
 from workbench.runners.run import Measurement
-from workbench.studies.probes import judging
+from workbench.studies.probes import catalogue
 from workbench.studies.probes.catalogue import COMPILER, all_probes
 
 FIXTURE = Path(__file__).with_name("report-v1.json")
@@ -56,7 +56,7 @@ def test_through_the_worker(machine, tmp_path):
 
 
 def test_a_device_that_disagrees(machine, monkeypatch):
-    emulate = judging.launch
+    emulate = catalogue.launch
 
     def device(kernel, args, kwargs, settings):
         if settings.runner != "hardware":
@@ -70,7 +70,7 @@ def test_a_device_that_disagrees(machine, monkeypatch):
             run.output.view(np.uint32)[0, 0] += {"exp": 5, "log": 400}[args[1]]
         return run
 
-    monkeypatch.setattr(judging, "launch", device)
+    monkeypatch.setattr(catalogue, "launch", device)
     report = wb.probe("hardware", only=["multiply-overflow", "exp", "log", "vector-float32"])
     assert [r.name for r in report.disagreements] == ["multiply-overflow", "log", "vector-float32"]
     assert (report["exp"].max_ulp, report["log"].max_ulp) == (5, 400)

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from workbench.core.process.frames import brief_interrupts
 from workbench.core.showable import badge
-from workbench.display.cards.markup import html, image, pre
+from workbench.display.cards import html, image, pre
 from workbench.display.plots.style import Picture
 from workbench.display.widgets.saved_pictures import Bundle, with_still
 

@@ -18,10 +18,8 @@ from workbench.core.process.user_code import package_of
 from workbench.core.showable import Card, Listing, Showable, Unprinted, as_text, badge, code, quiet
 from workbench.runners.rebind import jit_parts
 from workbench.runners.run import Run
-from workbench.studies.correctness import Verdict
-from workbench.studies.diagnosis.diagnose import diagnose_if_quick
-from workbench.studies.diagnosis.result import Diagnosis, explanation
-from workbench.studies.reference_run import try_kernel
+from workbench.studies.correctness import Verdict, try_kernel
+from workbench.studies.diagnosis.diagnose import Diagnosis, diagnose_if_quick, explanation
 
 _USUAL_IMPORTS = {"np": "numpy", "nki": "nki", "nl": "nki.language", "nisa": "nki.isa"}
 

@@ -14,8 +14,8 @@ from workbench.core.arguments import integer, one_of
 from workbench.core.findings import Finding
 from workbench.core.process.frames import brief_interrupts
 from workbench.core.showable import Card
-from workbench.display.cards.instruction import step_card, step_title
-from workbench.display.cards.markup import html
+from workbench.display.cards import html
+from workbench.display.instruction_cards import step_card, step_title
 from workbench.display.plots.tiles import Cursor, Tile, draw_tiles, tile_name
 from workbench.display.widgets.explorer import FULL_WIDTH, LABEL_IN_FULL, WRAPPING, Explorer, button
 from workbench.display.widgets.saved_pictures import Bundle

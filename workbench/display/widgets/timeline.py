@@ -14,8 +14,8 @@ from matplotlib.patches import Rectangle
 
 from workbench.analysis.timing.views.waits import cause_of
 from workbench.core.showable import Card, quiet
-from workbench.display.cards.bar import measured_bar, modelled_bar
-from workbench.display.cards.markup import html
+from workbench.display.cards import html
+from workbench.display.instruction_cards import measured_bar, modelled_bar
 from workbench.display.plots.lanes import BAR_HEIGHT, Lanes
 from workbench.display.plots.style import Picture
 from workbench.display.plots.timeline import draw_timeline, draw_timelines

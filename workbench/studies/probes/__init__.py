@@ -22,7 +22,7 @@ def probe(
     device the report has the emulator's side alone. `probe.load(path)` opens a saved report.
     """
     # Imported late: the report's card brings this package into every `import workbench`.
-    from workbench.studies.probes.judging import run_probes
+    from workbench.studies.probes.catalogue import run_probes
 
     return run_probes(runner, target, only, nki_version)
 

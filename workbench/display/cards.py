@@ -1,4 +1,4 @@
-"""Draws the parts of a card as HTML. A plain string is always text; only `Markup` is markup.
+"""Draws results as HTML. A plain string is always text; only `Markup` is markup.
 
 Colours are inherited or translucent, so that they suit a light or a dark page. Styles are inline,
 as JupyterLab drops style sheets from the outputs of a notebook that has not been trusted yet.
@@ -6,13 +6,39 @@ as JupyterLab drops style sheets from the outputs of a notebook that has not bee
 
 from __future__ import annotations
 
+import linecache
+import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import singledispatch
+from itertools import chain, zip_longest
+from typing import Any
 
 from markupsafe import Markup
 
-from workbench.core.showable import Card, Facts, Listing, Meter, Span, Table, Unprinted, code, quiet
+from workbench.core.findings import (
+    Finding,
+    FindingList,
+    SharedFinding,
+    Stack,
+    grouped,
+    short_place,
+    tone_of,
+)
+from workbench.core.showable import (
+    Card,
+    Facts,
+    Listing,
+    Meter,
+    Span,
+    Table,
+    Unprinted,
+    badge,
+    code,
+    quiet,
+    to_html,
+)
+from workbench.studies.sweep.result import Sweep, draw
 
 # Okabe and Ito's colours. A tone always comes with words, so it never carries the meaning alone.
 _TONES = {
@@ -159,3 +185,67 @@ def _listing(listing: Listing) -> Markup:
             for number, text in enumerate(shown, start)
         )
     )
+
+
+_FINDINGS_IN_VIEW = 6
+_MOST_FINDINGS = 200
+_ADDRESS = re.compile(r"<https://([a-z0-9.-]+)(/[^\s<>]*)>")
+_MOST_CALLERS = 4
+
+
+def findings_html(listed: FindingList) -> Markup:
+    ordered = grouped(listed.findings)
+    shown: list[object] = [_finding(found, listed.sources) for found in ordered[:_MOST_FINDINGS]]
+    if len(ordered) > _MOST_FINDINGS:
+        shown.append(f"{len(ordered) - _MOST_FINDINGS:,} more are in .findings")
+    if len(shown) <= _FINDINGS_IN_VIEW:
+        return stacked(shown)
+    rest = Card(f"{len(ordered) - _FINDINGS_IN_VIEW:,} more", *shown[_FINDINGS_IN_VIEW:])
+    return stacked([*shown[:_FINDINGS_IN_VIEW], rest])
+
+
+def _finding(finding: Finding, sources: Mapping[str, str] | None) -> list[object]:
+    def source(file: str) -> str:
+        return "".join(linecache.getlines(file)) if sources is None else sources.get(file, "")
+
+    tone = "" if finding.accepted else tone_of([finding])
+    label = badge(f"{'accepted' if finding.accepted else finding.severity} {finding.label}", tone)
+    place = f" {short_place(finding.file, finding.line)}" if finding.file else ""
+    repeats = f", {finding.count:,} times" if finding.count > 1 else ""
+    return [
+        (label, quiet(place, repeats), " ", finding.message),
+        Listing(source(finding.file), finding.line, tone, around=0 if finding.accepted else 1),
+        quiet(f"called from {finding.callers}")
+        if isinstance(finding, SharedFinding)
+        else callers(finding.stack, source),
+        quiet("Evidence: ", _linked(finding.evidence)) if finding.evidence else None,
+    ]
+
+
+def callers(stack: Stack, source_of: Callable[[str], str]) -> list[object]:
+    """The lines that led to a stack's first, innermost first."""
+    parts: list[object] = []
+    for file, line in stack[1 : 1 + _MOST_CALLERS]:
+        parts += [quiet(f"called from {short_place(file, line)}"), Listing(source_of(file), line)]
+    if (hidden := len(stack) - 1 - _MOST_CALLERS) > 0:
+        parts.append(quiet(f"and from {hidden} more, which are in .stack"))
+    return parts
+
+
+def _linked(evidence: str) -> Markup:
+    """With each address as a link that shows its host. A stored run may hold any text here."""
+    link = Markup('<a href="https://{0}{1}" target="_blank" rel="noopener noreferrer">{0}</a>')
+    pieces = _ADDRESS.split(evidence)
+    links = map(link.format, pieces[1::3], pieces[2::3])
+    return Markup().join(chain.from_iterable(zip_longest(pieces[::3], links, fillvalue="")))
+
+
+to_html.register(Card, html)
+html.register(FindingList, findings_html)
+
+
+@draw.register
+def _picture(result: Sweep, x: str | None, y: str | None) -> Any:
+    from workbench.display.plots.studies import draw_sweep  # late, as it loads matplotlib
+
+    return draw_sweep(result, x, y)
