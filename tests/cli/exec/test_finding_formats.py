@@ -9,7 +9,7 @@ import pytest
 
 from workbench.cli import main
 
-STORED = Path(__file__).parents[1] / "fixtures" / "findings-2.json"
+STORED = Path(__file__).parents[2] / "fixtures" / "findings-2.json"
 PROGRAM = """\
 import os, nki, nki.language as nl
 def fresh():

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from tests.runners.test_shipping import FIRST_CELL, SECOND_CELL
+from tests.runners.sdk.test_shipping import FIRST_CELL, SECOND_CELL
 from tests.standins.machine import HERE
 
 WITH_AWS_NKI = """

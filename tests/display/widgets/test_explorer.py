@@ -74,7 +74,7 @@ def test_only_our_widgets_without_saved_state_become_stills():
 
 
 def test_installing_the_package_turns_the_server_extension_on():
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     wheel = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
     shared = wheel["targets"]["wheel"]["shared-data"]
     (ours,) = (file for file, to in shared.items() if "etc/jupyter/jupyter_server_config.d/" in to)
