@@ -89,7 +89,11 @@ class Storage:
 
     def view(self, region: Region, dtype: DType) -> np.ndarray:
         """The region's elements in place, without regard to any indirection."""
-        start, strides = region.in_bytes(self._pitch)
+        if dtype.itemsize == region.itemsize:
+            start, strides = region.in_bytes(self._pitch)
+        else:  # a shadow, whose elements are wider
+            start = region.offset * dtype.itemsize
+            strides = tuple(stride * dtype.itemsize for stride in region.strides)
         return np.ndarray(region.shape, dtype.storage, self.bytes, start, strides)
 
 
