@@ -218,7 +218,7 @@ def _check_scatter_add(call: Call, dst: Tensor) -> None:
     resolved = call.resolved(dst)
     if call.core.machine.trace.nki_version != LEGACY and (repeat := resolved.repeats()):
         _report_repeat(call, repeat, "Only one of their additions lands")
-    if call.core.options.lnc > 1 and not resolved.kept.all():
+    if call.core.settings.lnc > 1 and not resolved.kept.all():
         skipped = f"{np.count_nonzero(~resolved.kept)} of its {resolved.kept.size} rows"
         call.broke(SKIPPED_ADDITION, f"dst skips {skipped}. At LNC 2 that hangs some executions")
 

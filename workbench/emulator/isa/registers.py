@@ -62,7 +62,7 @@ PARSER_ONLY = Rule(
 
 
 def require_parser(what: str, instead: str) -> None:
-    if not capabilities.uses_parser(current_core().options.nki_version):
+    if not capabilities.uses_parser(current_core().settings.nki_version):
         cure = f"Use {instead}, or set NKI_COMPILER_FRONTEND=custom"
         report(PARSER_ONLY, f"{what} does not compile from NKI 0.7", cure)
 

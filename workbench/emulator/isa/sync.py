@@ -72,7 +72,7 @@ def core_barrier(
     """Wait for the other core, after which each may read what the other wrote to `data`."""
     if data._space == "sbuf":
         call.broke(BARRIER_FORM, "data is in sbuf but must be in shared_hbm")
-    if call.core.options.lnc == 1 and cores in (0, (0,), [0]):
+    if call.core.settings.lnc == 1 and cores in (0, (0,), [0]):
         call.broke(BARRIER_FORM, "it names one core, but joins two")
         members = [call.core]
     else:
@@ -135,9 +135,9 @@ def sendrecv_compute(
 
 def _both_cores(call: Call) -> list[Core]:
     core = call.core
-    if core.options.lnc < 2:
+    if core.settings.lnc < 2:
         call.broke(ONE_CORE, "it joins two cores, but the kernel runs at LNC 1")
-    return [core.machine.core(core.rank, index) for index in range(core.options.lnc)]
+    return [core.machine.core(core.rank, index) for index in range(core.settings.lnc)]
 
 
 def _exchange(

@@ -262,9 +262,9 @@ class Core:
         self.machine = machine
         self.rank = rank
         self.index = index
-        self.options = machine.options
-        self.target = machine.options.target
-        self.computes = machine.options.computes
+        self.settings = machine.settings
+        self.target = machine.settings.target
+        self.computes = machine.settings.computes
         self.new_call = getattr(machine.watcher, "new_call", None)
         self.steps: list[Step] | None = None  # where Python's calls are recorded
         self.open_body: Any = None  # the innermost device loop that Python is in
@@ -324,31 +324,33 @@ class Machine:
     """Everything that one launch shares. Nothing in it outlives the launch but the trace."""
 
     def __init__(
-        self, options: Settings, trace: Trace, front_end: FrontEnd, watcher: Any = None
+        self, settings: Settings, trace: Trace, front_end: FrontEnd, watcher: Any = None
     ) -> None:
         self.watcher = watcher
-        self.computes = options.computes
+        self.computes = settings.computes
         self.undecided: Stack = ()  # a loop whose count the first pass could not know
         self.front_end = front_end
-        self.options = options
+        self.settings = settings
         self.trace = trace
         self.ranks = trace.ranks
-        self.cores = [Core(self, r, i) for r in range(trace.ranks) for i in range(options.lnc)]
+        self.cores = [Core(self, r, i) for r in range(trace.ranks) for i in range(settings.lnc)]
         self.shared: dict[Hashable, Any] = {}
         self.meetings: dict[Hashable, Meeting] = {}
         self.scheduler = getcurrent()
         self.steps = 0
-        self.max_steps = options.max_instructions * (1 if options.computes else _ESTIMATE_ALLOWANCE)
+        self.max_steps = settings.max_instructions * (
+            1 if settings.computes else _ESTIMATE_ALLOWANCE
+        )
         self.progress = Progress(trace.kernel)
         self._next_look = 0
-        self.memory = MemoryInUse(options.max_bytes)
-        self.tiles = MemoryInUse(min(_MOST_TILE_BYTES, options.max_bytes // 8))
+        self.memory = MemoryInUse(settings.max_bytes)
+        self.tiles = MemoryInUse(min(_MOST_TILE_BYTES, settings.max_bytes // 8))
         self.kernel_place: Stack = ((trace.file, trace.line),)
         self.stacks: dict[Stack, Stack] = {}  # so that equal stacks are one object
         self.places: KnownPlaces = {}
 
     def core(self, rank: int, index: int) -> Core:
-        return self.cores[rank * self.options.lnc + index]
+        return self.cores[rank * self.settings.lnc + index]
 
     def go_on_without_values(self) -> None:
         """A replay will compute them, and it knows when each tile can be freed."""

@@ -49,7 +49,7 @@ class _Watch:
             return
         # One long NumPy call, as in a large instruction, holds the ticks up and counts as one.
         self.stalled_seconds += min(self.clock - earlier, _TICK_SECONDS)
-        limit = self.machine.options.max_python_seconds
+        limit = self.machine.settings.max_python_seconds
         if self.stalled_seconds >= limit and inside_kernel():
             message = (
                 f"Python has run for {limit:,} s without an instruction or an allocation. If a "

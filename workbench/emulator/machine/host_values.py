@@ -67,7 +67,7 @@ class HostValues:
         return self.inputs[-1][0]
 
     def _spec_tensor(self, spec: Spec, name: str) -> Tensor:
-        if self._core.options.computes:
+        if self._core.settings.computes:
             raise TypeError(f"{name} is a Spec, which has no data: pass an array, or use estimate")
         if name not in self._specs:
             self._specs[name] = self._new_input(spec, name)

@@ -74,12 +74,12 @@ class Storage:
 
     def check_view_size(self, region: Region) -> None:
         """A view that repeats elements can be far larger than its buffer, and as slow to use."""
-        options = self.machine.options
-        if options.computes and region.nbytes > options.max_bytes:
+        settings = self.machine.settings
+        if settings.computes and region.nbytes > settings.max_bytes:
             stop(
                 EMULATOR_LIMIT,
                 f"a view of shape {region.shape} spans {region.nbytes:,} bytes, past the limit of "
-                f"{options.max_bytes:,}. If that size is meant, raise {MAX_BYTES_VARIABLE}",
+                f"{settings.max_bytes:,}. If that size is meant, raise {MAX_BYTES_VARIABLE}",
             )
 
     def place(self, memory: np.ndarray, partition: int, byte: int) -> None:
@@ -181,7 +181,7 @@ def allocate_shared(
 ) -> Storage:
     """Shared HBM: the same allocation on each core of a rank gives the same memory."""
     role = "local" if contents is None else "constant"
-    if core.options.lnc == 1:
+    if core.settings.lnc == 1:
         return allocate(core, shape, dtype, "shared_hbm", name, None, role, contents)
     data = None if contents is None else contents.tobytes()
     key = core.next_visit(("shared_hbm", core.rank, name, shape, dtype, data))

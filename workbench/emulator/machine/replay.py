@@ -183,7 +183,7 @@ class Pass:
             return work(core, own_args, own_kwargs)
 
         try:
-            return machine.run(on_core)[:: machine.options.lnc]
+            return machine.run(on_core)[:: machine.settings.lnc]
         finally:
             # These refer back to the machine; clearing them frees the tensors at once.
             machine.shared.clear()

@@ -49,7 +49,7 @@ class LegacyFrontEnd(FrontEnd):
             return map_leaves(_to_machine, result)
 
         try:
-            result = run_points(launch, points_on(grid, core.index, core.options.lnc), body)
+            result = run_points(launch, points_on(grid, core.index, core.settings.lnc), body)
         finally:
             launch.shared_hbm.clear()  # those tensors refer to the launch, and would outlive it
         trace = core.machine.trace

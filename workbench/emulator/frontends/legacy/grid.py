@@ -281,7 +281,7 @@ def _reduce(
         first = shares[points[0]]
         core.pinned_stack = first.stack
         reduced = tuple(launch.grid[axis] for axis in first.axes)
-        cores = cores_of(reduced) if core.options.lnc > 1 else 1
+        cores = cores_of(reduced) if core.settings.lnc > 1 else 1
         if len(points) * cores != math.prod(sizes_of(reduced)):
             rules.invalid("some points of the launch grid do not reach this nl.all_reduce")
         total = converted(first.tile, None)

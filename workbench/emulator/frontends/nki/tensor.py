@@ -166,7 +166,7 @@ class NkiTensor(Tensor, PythonOperators):
 
     @property
     def buffer(self) -> MemoryRegion:
-        if self._region.buffer.role == "input" and self._storage.machine.options.lnc == 1:
+        if self._region.buffer.role == "input" and self._storage.machine.settings.lnc == 1:
             return INPUT_HBM
         return _MEMORY_REGIONS[self._space]
 

@@ -154,7 +154,7 @@ def exchange(
     if srcs[0]._space == "sbuf":
         _check_tile_size(call, srcs[0], len(group))
     shared = any(tensor._space == "shared_hbm" for tensor in srcs + dsts)
-    lanes = tuple(range(core.options.lnc)) if shared else (core.index,)
+    lanes = tuple(range(core.settings.lnc)) if shared else (core.index,)
     key, known = ("collective", group, lanes), core.machine.shared
     if key not in known:
         known[key] = [core.machine.core(rank, i) for rank in _running(call, group) for i in lanes]

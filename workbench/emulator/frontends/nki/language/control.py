@@ -88,12 +88,12 @@ def program_id(axis: int = 0) -> int:
 def num_programs(axes: int = 0) -> int:
     """How many cores the launch has: its LNC degree."""
     _check_axis(axes)
-    return current_core().options.lnc
+    return current_core().settings.lnc
 
 
 def program_ndim() -> int:
     """1 at LNC 2, and 0 at LNC 1, which has no launch grid."""
-    return int(current_core().options.lnc > 1)
+    return int(current_core().settings.lnc > 1)
 
 
 @public
