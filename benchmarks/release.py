@@ -65,7 +65,7 @@ def main(commit: str = RELEASE) -> None:
     archive = subprocess.check_output(["git", "archive", commit, "workbench"], cwd=ROOT)
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         tar.extractall(folder, filter="data")
-        turns = [(seconds_in(ROOT), seconds_in(folder)) for _ in range(2)]
+        turns = [(seconds_in(ROOT), seconds_in(folder)) for _ in range(4)]
     for name in turns[0][0]:
         now, then = (min(turn[side][name] for turn in turns) for side in (0, 1))
         report(f"{name}, against {commit}", now / then, "< 1" if "loop" in name else "<= 1.1")

@@ -57,7 +57,7 @@ def with_keywords_checked(value: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         for keyword in () if known.issuperset(kwargs) else sorted(kwargs.keys() - known):
             problem = f"{value.__name__} has no parameter {keyword!r}, so the emulator ignores it"
-            cure = "Assign the result instead, as in dst[...] = op(...)" * (keyword == "dst")
+            cure = "Assign the result instead, as in dst[...] = op(...)" if keyword == "dst" else ""
             report(IGNORED_KEYWORD, problem + suggest(keyword, own), cure)
         return value(*args, **kwargs)
 
