@@ -15,15 +15,8 @@ from workbench.analysis.source import magic_call, read_pieces
 from workbench.core.arguments import integer, one_of
 from workbench.core.findings import FindingList, Findings
 from workbench.core.platform.capabilities import ALL_VERSIONS, LNC_VARIABLE_SETS_KERNEL
-from workbench.core.platform.environment import (
-    FLAGS_VARIABLE,
-    LNC_FLAGS,
-    LNC_VARIABLE,
-    split_flags,
-    variable,
-    with_lnc,
-)
 from workbench.core.platform.environment import FLAGS_VARIABLE as FLAGS
+from workbench.core.platform.environment import LNC_FLAGS, split_flags, variable, with_lnc
 from workbench.core.platform.environment import LNC_VARIABLE as VARIABLE
 from workbench.core.platform.installed_sdk import default_nki_version
 from workbench.core.platform.targets import Target, find_target
@@ -326,7 +319,7 @@ def _degree(text: str, origin: str) -> Degree:
     return Degree(_number(text), origin)
 
 
-_SETTINGS = (LNC_VARIABLE, FLAGS_VARIABLE)
+_SETTINGS = (VARIABLE, FLAGS)
 _ENVIRON = ("os.environ", "environ")
 _COLLECTIONS = (ast.List, ast.Tuple, ast.Dict, ast.ListComp, ast.DictComp)
 _COLLECTION_MAKERS = ("list", "tuple", "dict", "sorted", "Sequential", "ModuleList")

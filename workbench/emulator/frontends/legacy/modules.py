@@ -45,22 +45,33 @@ IGNORED_KEYWORD = Rule(
 )
 
 
-def with_keywords_checked(value: Any) -> Any:
-    """A function that takes `**hints` then reports any other keyword. All else stays as it is."""
-    parameters = inspect.signature(value).parameters if inspect.isfunction(value) else ()
-    if "hints" not in parameters:
+def _taking_hints(value: Any) -> Any:
+    """AWS's functions take any keyword. One that is neither a parameter nor a hint is reported."""
+    if not inspect.isfunction(value):
         return value
-    own = [name for name in parameters if name != "hints"]
-    known = HINTS.union(own)
+    signature = inspect.signature(value)
+    own = frozenset(signature.parameters)
 
     @functools.wraps(value)
     def call(*args: Any, **kwargs: Any) -> Any:
-        for keyword in () if known.issuperset(kwargs) else sorted(kwargs.keys() - known):
-            problem = f"{value.__name__} has no parameter {keyword!r}, so the emulator ignores it"
-            cure = "Assign the result instead, as in dst[...] = op(...)" if keyword == "dst" else ""
-            report(IGNORED_KEYWORD, problem + suggest(keyword, own), cure)
+        for keyword in () if own.issuperset(kwargs) else sorted(kwargs.keys() - own):
+            del kwargs[keyword]
+            if keyword not in HINTS:
+                problem = (
+                    f"{value.__name__} has no parameter {keyword!r}, so the emulator ignores it"
+                )
+                cure = (
+                    "Assign the result instead, as in dst[...] = op(...)"
+                    if keyword == "dst"
+                    else ""
+                )
+                report(IGNORED_KEYWORD, problem + suggest(keyword, own), cure)
         return value(*args, **kwargs)
 
+    hints = inspect.Parameter("hints", inspect.Parameter.VAR_KEYWORD, annotation="Any")
+    vars(call)["__signature__"] = signature.replace(
+        parameters=[*signature.parameters.values(), hints]
+    )
     return call
 
 
@@ -93,17 +104,19 @@ def _module(name: str, names: dict[str, Any]) -> ModuleType:
 
 
 def _public(*files: ModuleType) -> dict[str, Any]:
-    return {
-        name: with_keywords_checked(getattr(file, name)) for file in files for name in file.__all__
-    }
+    return {name: getattr(file, name) for file in files for name in file.__all__}
+
+
+def _operations(*files: ModuleType) -> dict[str, Any]:
+    return {name: _taking_hints(value) for name, value in _public(*files).items()}
 
 
 def build_modules() -> dict[str, ModuleType]:
     """Each module by its full name, parents before children."""
     below = {
-        ".language": _public(control, creation, elementwise, reductions, types),
+        ".language": _operations(control, creation, elementwise, reductions) | _public(types),
         ".language.constants": _public(types),
-        ".isa": _public(arithmetic, constants, movement, table),
+        ".isa": _operations(arithmetic, movement, table) | _public(constants),
         ".isa.constants": _public(constants),
         ".typing": _public(typing_names),
         ".compiler": _public(compiler),

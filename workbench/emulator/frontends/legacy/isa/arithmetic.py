@@ -85,7 +85,6 @@ def activation(
     reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
     mask: Any = None,
     dtype: Any = None,
-    **hints: Any,
 ) -> View:
     """`op(data * scale + bias)` on the Scalar engine, which can also sum the results."""
     data = tile_of(data, "data")
@@ -122,7 +121,6 @@ def activation_reduce(
     scale: Any = 1.0,
     mask: Any = None,
     dtype: Any = None,
-    **hints: Any,
 ) -> View:
     """`activation`, with the sum of each partition's results in `reduce_res`."""
     return activation(
@@ -139,7 +137,6 @@ def tensor_tensor(
     dtype: Any = None,
     mask: Any = None,
     engine: enums.engine = ANY_ENGINE,
-    **hints: Any,
 ) -> View:
     """`data1 <op> data2`, in their promoted dtype."""
     given = tile_of(data1, "data1"), tile_of(data2, "data2")
@@ -198,7 +195,6 @@ def tensor_scalar(
     dtype: Any = None,
     mask: Any = None,
     engine: enums.engine = ANY_ENGINE,
-    **hints: Any,
 ) -> View:
     """`(data <op0> operand0) <op1> operand1`, each operand a number or a (P, 1) tile."""
     data, op0, op1 = tile_of(data, "data"), operator_of(op0), operator_of(op1)
@@ -223,7 +219,7 @@ def tensor_scalar(
     )  # fmt: skip
 
 
-def dropout(data: Any, prob: Any, *, mask: Any = None, dtype: Any = None, **hints: Any) -> View:
+def dropout(data: Any, prob: Any, *, mask: Any = None, dtype: Any = None) -> View:
     """`data` with each element zeroed with probability `prob`. The rest are not scaled."""
     data = tile_of(data, "data")
     rate = column_of(prob, "prob", data, across_partitions=True)
@@ -252,7 +248,6 @@ def tensor_reduce(
     dtype: Any = None,
     negate: bool = False,
     keepdims: bool = False,
-    **hints: Any,
 ) -> View:
     """Reduce free axes on the Vector engine."""
     data, op = tile_of(data, "data"), operator_of(op)
@@ -285,9 +280,7 @@ def tensor_reduce(
     )
 
 
-def tensor_partition_reduce(
-    op: Any, data: Any, *, mask: Any = None, dtype: Any = None, **hints: Any
-) -> View:
+def tensor_partition_reduce(op: Any, data: Any, *, mask: Any = None, dtype: Any = None) -> View:
     """Reduce across partitions, into one, on GpSimd."""
     data, op = tile_of(data, "data"), operator_of(op)
 
@@ -353,7 +346,6 @@ def nc_matmul(
     tile_size: tuple[int, ...] = (),
     mask: Any = None,
     perf_mode: str | None = "",
-    **hints: Any,
 ) -> View:
     """`stationary.T @ moving`, in PSUM. An operand may carry a mask of its own: `x[i < n]`."""
     left, right = tile_of(stationary, "stationary"), tile_of(moving, "moving")
@@ -419,12 +411,7 @@ def _masked_operands(left: View, right: View, left_mask: Any, right_mask: Any, m
 
 
 def nc_transpose(
-    data: Any,
-    *,
-    mask: Any = None,
-    dtype: Any = None,
-    engine: enums.engine = ANY_ENGINE,
-    **hints: Any,
+    data: Any, *, mask: Any = None, dtype: Any = None, engine: enums.engine = ANY_ENGINE
 ) -> View:
     """Swap the partitions with the flattened free axes: into PSUM, unless on the Vector engine."""
     data = tile_of(data, "data")

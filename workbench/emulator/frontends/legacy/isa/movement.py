@@ -79,12 +79,7 @@ def copying(
 
 
 def tensor_copy(
-    src: Any,
-    *,
-    mask: Any = None,
-    dtype: Any = None,
-    engine: enums.engine = ANY_ENGINE,
-    **hints: Any,
+    src: Any, *, mask: Any = None, dtype: Any = None, engine: enums.engine = ANY_ENGINE
 ) -> View:
     """A copy of a tile."""
 
@@ -98,13 +93,7 @@ tensor_copy_dynamic_src = tensor_copy  # any view may have a tile's value as its
 
 
 def tensor_copy_dynamic_dst(
-    *,
-    dst: Any,
-    src: Any,
-    mask: Any = None,
-    dtype: Any = None,
-    engine: enums.engine = ANY_ENGINE,
-    **hints: Any,
+    *, dst: Any, src: Any, mask: Any = None, dtype: Any = None, engine: enums.engine = ANY_ENGINE
 ) -> None:
     """Copy a tile to a view whose offset is the value of a tile."""
     dst, src = paired(tile_of(dst, "dst"), tile_of(src, "src"), mask)
@@ -122,7 +111,6 @@ def dma_copy(
     dst_rmw_op: Any = None,
     oob_mode: enums.oob_mode = enums.oob_mode.error,
     dge_mode: enums.dge_mode = enums.dge_mode.unknown,
-    **hints: Any,
 ) -> None:
     """Copy between HBM and SBUF. With `dst_rmw_op=np.add`, add to `dst` instead."""
     dst, src = paired(tile_of(dst, "dst"), tile_of(src, "src"), mask)
@@ -147,7 +135,6 @@ def dma_transpose(
     mask: Any = None,
     dtype: Any = None,
     dge_mode: enums.dge_mode = enums.dge_mode.unknown,
-    **hints: Any,
 ) -> View:
     """A copy in SBUF with the first and last dimensions exchanged. A mask is over `src`."""
     src = tile_of(src, "src")
@@ -172,13 +159,7 @@ def dma_transpose(
 
 
 def nc_stream_shuffle(
-    src: Any,
-    dst: Any,
-    shuffle_mask: Sequence[int],
-    *,
-    dtype: Any = None,
-    mask: Any = None,
-    **hints: Any,
+    src: Any, dst: Any, shuffle_mask: Sequence[int], *, dtype: Any = None, mask: Any = None
 ) -> None:
     """In each 32 partitions, partition i comes from `shuffle_mask[i]`. A mask is over `dst`."""
     src, dst = tile_of(src, "src"), tile_of(dst, "dst")
@@ -192,19 +173,13 @@ def nc_stream_shuffle(
         nisa.nc_stream_shuffle(dst._update(box), tile, list(shuffle_mask))
 
 
-def builtin_custom_op(function_name: str, *args: Any, **kwargs: Any) -> None:
+def builtin_custom_op(function_name: str, *args: Any) -> None:
     """Call compiled GpSimd code, which only a device can run."""
     rules.not_emulated(f"builtin_custom_op runs {function_name!r}, which is compiled GpSimd code")
 
 
 def memset(
-    shape: Any,
-    value: float,
-    dtype: Any,
-    *,
-    mask: Any = None,
-    engine: enums.engine = ANY_ENGINE,
-    **hints: Any,
+    shape: Any, value: float, dtype: Any, *, mask: Any = None, engine: enums.engine = ANY_ENGINE
 ) -> View:
     """A tile full of `value`. Its first dimension is the partitions, whatever `par_dim` marks."""
     shape = (*map(int, np.atleast_1d(shape)), 1)[: max(np.size(shape), 2)]
@@ -215,7 +190,7 @@ def memset(
     return compute(emit, shape, machine_dtype(dtype), dtype, mask, reaches=reach_of(engine))
 
 
-def iota(expr: Any, dtype: Any, *, mask: Any = None, **hints: Any) -> View:
+def iota(expr: Any, dtype: Any, *, mask: Any = None) -> View:
     """A tile of the values of an index tensor, or of one integer."""
     if isinstance(expr, INTEGERS):
         expr = Index((1, 1), (0, 0), int(expr))
@@ -225,13 +200,7 @@ def iota(expr: Any, dtype: Any, *, mask: Any = None, **hints: Any) -> View:
 
 
 def affine_select(
-    pred: Any,
-    on_true_tile: Any,
-    on_false_value: float,
-    *,
-    mask: Any = None,
-    dtype: Any = None,
-    **hints: Any,
+    pred: Any, on_true_tile: Any, on_false_value: float, *, mask: Any = None, dtype: Any = None
 ) -> View:
     """`on_true_tile` where `pred`, one comparison of index tensors, holds."""
     if isinstance(pred, bool | np.bool_):
@@ -268,7 +237,6 @@ def range_select(
     on_false_value: float = fp32.min,
     mask: Any = None,
     dtype: Any = None,
-    **hints: Any,
 ) -> View:
     """Keep the elements whose position, counted from `range_start`, passes both comparisons."""
     data = tile_of(on_true_tile, "on_true_tile")
@@ -299,7 +267,6 @@ def select_reduce(
     reverse_pred: bool = False,
     mask: Any = None,
     dtype: Any = None,
-    **hints: Any,
 ) -> None:
     """Write `on_true` where `predicate` is not zero, else `on_false`, a number or a (P, 1) tile."""
     dst, chosen, data = alike(
@@ -324,7 +291,6 @@ def tensor_copy_predicated(
     reverse_pred: bool = False,
     mask: Any = None,
     dtype: Any = None,
-    **hints: Any,
 ) -> None:
     """Copy `src`, a tile or a number, where `predicate` is not zero. The rest of `dst` stays."""
     sources = () if is_number(src) else (tile_of(src, "src"),)

@@ -102,14 +102,11 @@ def _instruction(name: str) -> Callable[..., View]:
             *(own[key] for key in positional.split()),
             *(own[key].replace(kind=Parameter.KEYWORD_ONLY) for key in keywords.split()),
             *(Parameter(key, Parameter.KEYWORD_ONLY, default=None) for key in ("mask", "dtype")),
-            Parameter("hints", Parameter.VAR_KEYWORD),
         ]
     )
 
     def function(*args: Any, **kwargs: Any) -> View:
-        given = signature.bind(*args, **kwargs).arguments
-        given.pop("hints", None)
-        return _hold(name, **given)
+        return _hold(name, **signature.bind(*args, **kwargs).arguments)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"It returns what `nki.isa.{name}` writes to `dst`.\n\n{current.__doc__}"

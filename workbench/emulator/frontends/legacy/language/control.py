@@ -98,7 +98,7 @@ def ds(start: Any, size: int) -> Any:
     return slice(start, start + size)
 
 
-def static_range(*args: int, **hints: Any) -> range:
+def static_range(*args: int) -> range:
     """Python's `range`. The compiler unrolls the loop."""
     indices: range = current.static_range(*args)
     return indices
@@ -166,7 +166,7 @@ def program_ndim() -> int:
     return len(current_program().launch.grid)
 
 
-def device_print(prefix: str, x: Any, *, mask: Any = None, **hints: Any) -> None:
+def device_print(prefix: str, x: Any, *, mask: Any = None) -> None:
     """Print a tensor's values at once, after the prefix. An estimate prints nothing."""
     view = None if is_number(x) else tile_of(x, "x")
     computes = flushed_program().launch.core.computes
@@ -247,9 +247,7 @@ def _refuse_partial_total(result: Memory) -> NoReturn:
     )
 
 
-def loop_reduce(
-    x: Any, op: Any, loop_indices: Any, *, dtype: Any = None, mask: Any = None, **hints: Any
-) -> View:
+def loop_reduce(x: Any, op: Any, loop_indices: Any, *, dtype: Any = None, mask: Any = None) -> View:
     """Reduce over loops: `total[...] = nl.loop_reduce(x, np.add, [i])`, or `total = ...`."""
     x = tile_of(x, "x")
     program, stack = flushed_program(), user_stack()

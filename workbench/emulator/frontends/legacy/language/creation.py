@@ -122,7 +122,7 @@ def _in_hbm(shape: Shape, dtype: Any, space: str, name: str, initial: Any) -> Me
     return memory
 
 
-def ndarray(shape: Any, dtype: Any, buffer: Any = None, name: str = "", **hints: Any) -> View:
+def ndarray(shape: Any, dtype: Any, buffer: Any = None, name: str = "") -> View:
     """A tensor that holds nothing yet, in SBUF unless `buffer` says otherwise."""
     return _tensor(_declare(shape, dtype, buffer, name))
 
@@ -134,7 +134,6 @@ def full(
     buffer: Any = None,
     name: str = "",
     lazy_initialization: bool = False,
-    **hints: Any,
 ) -> View:
     """A tensor with `fill_value` in every element. Each block is filled at its first use."""
     if not is_number(fill_value):
@@ -144,14 +143,16 @@ def full(
     return _tensor(memory)
 
 
-def zeros(shape: Any, dtype: Any, buffer: Any = None, name: str = "", **hints: Any) -> View:
+def zeros(
+    shape: Any, dtype: Any, buffer: Any = None, name: str = "", lazy_initialization: bool = False
+) -> View:
     """A tensor of zeros. In PSUM, a matmul that is added to all of it simply starts the sum."""
-    return full(shape, 0, dtype, buffer=buffer, name=name, **hints)
+    return full(shape, 0, dtype, buffer, name, lazy_initialization)
 
 
-def ones(shape: Any, dtype: Any, buffer: Any = None, name: str = "", **hints: Any) -> View:
+def ones(shape: Any, dtype: Any, buffer: Any = None, name: str = "") -> View:
     """A tensor of ones."""
-    return full(shape, 1, dtype, buffer=buffer, name=name, **hints)
+    return full(shape, 1, dtype, buffer, name)
 
 
 def _like(a: Any, dtype: Any) -> tuple[list[int], Any]:
@@ -161,21 +162,24 @@ def _like(a: Any, dtype: Any) -> tuple[list[int], Any]:
     return shape, a._dtype if dtype is None else dtype
 
 
-def empty_like(
-    a: Any, dtype: Any = None, *, buffer: Any = None, name: str = "", **hints: Any
-) -> View:
+def empty_like(a: Any, dtype: Any = None, *, buffer: Any = None, name: str = "") -> View:
     """A tensor with the shape of `a`, in SBUF unless `buffer` says otherwise."""
     return ndarray(*_like(a, dtype), buffer=buffer, name=name)
 
 
 def zeros_like(
-    a: Any, dtype: Any = None, *, buffer: Any = None, name: str = "", **hints: Any
+    a: Any,
+    dtype: Any = None,
+    *,
+    buffer: Any = None,
+    name: str = "",
+    lazy_initialization: bool = False,
 ) -> View:
     """Zeros with the shape of `a`, in SBUF unless `buffer` says otherwise."""
-    return zeros(*_like(a, dtype), buffer=buffer, name=name, **hints)
+    return zeros(*_like(a, dtype), buffer, name, lazy_initialization)
 
 
-def shared_constant(constant: Any, dtype: Any = None, **hints: Any) -> View:
+def shared_constant(constant: Any, dtype: Any = None) -> View:
     """A tensor in shared HBM that holds an array."""
     values = np.atleast_1d(constant if dtype is None else static_cast(constant, dtype))
     memory = _shared(lambda: current.shared_constant(values), values.shape)
@@ -184,18 +188,18 @@ def shared_constant(constant: Any, dtype: Any = None, **hints: Any) -> View:
     return _tensor(memory)
 
 
-def shared_identity_matrix(n: int, dtype: Any = np.uint8, **hints: Any) -> View:
+def shared_identity_matrix(n: int, dtype: Any = np.uint8) -> View:
     """An identity matrix in shared HBM."""
     return shared_constant(np.identity(n, np.float32), dtype)
 
 
-def rand(shape: Any, dtype: Any = np.float32, **hints: Any) -> View:
+def rand(shape: Any, dtype: Any = np.float32) -> View:
     """Uniform values in [0, 1). They have the device's distribution, but not its stream."""
     flushed_program()
     return _tensor(_holding(current.rand(parse_shape(shape)[0], machine_dtype(dtype))))
 
 
-def random_seed(seed: Any, *, mask: Any = None, **hints: Any) -> None:
+def random_seed(seed: Any, *, mask: Any = None) -> None:
     """Seed `rand` and `dropout`, from a number or from a tile of one element."""
     tile = full((1, 1), seed, dtypes.int32) if is_number(seed) else tile_of(seed, "seed")
     flushed_program()
@@ -216,21 +220,27 @@ def _matrix(view: View, label: str) -> View:
     return view
 
 
-def _descriptors(hints: dict[str, Any]) -> dge_mode:
-    return hints.get("dge_mode", dge_mode.unknown)
-
-
 def load(
-    src: Any, *, mask: Any = None, dtype: Any = None, mode: oob_mode = oob_mode.error, **hints: Any
+    src: Any,
+    *,
+    mask: Any = None,
+    dtype: Any = None,
+    mode: oob_mode = oob_mode.error,
+    dge_mode: dge_mode = dge_mode.unknown,
 ) -> View:
     """Copy from HBM to a tile in SBUF. `mode=oob_mode.skip` leaves out rows past the tensor."""
-    instruction = functools.partial(nisa.dma_copy, oob_mode=mode, dge_mode=_descriptors(hints))
+    instruction = functools.partial(nisa.dma_copy, oob_mode=mode, dge_mode=dge_mode)
     skips = mode is oob_mode.skip
     return movement.copying(instruction, _expect_hbm(src, "src"), dtype, mask, ("sbuf",), skips)
 
 
 def store(
-    dst: Any, value: Any, *, mask: Any = None, mode: oob_mode = oob_mode.error, **hints: Any
+    dst: Any,
+    value: Any,
+    *,
+    mask: Any = None,
+    mode: oob_mode = oob_mode.error,
+    dge_mode: dge_mode = dge_mode.unknown,
 ) -> None:
     """Copy a tile or a number to HBM. A tile in PSUM goes by way of SBUF."""
     dst = _expect_hbm(dst, "dst")
@@ -243,10 +253,10 @@ def store(
         report(rules.WRONG_MEMORY, "value is in HBM, but must be a tile")
     if value._memory.space == "psum":
         value = movement.tensor_copy(value, dtype=dst._dtype, mask=mask)
-    movement.dma_copy(dst=dst, src=value, mask=mask, oob_mode=mode, dge_mode=_descriptors(hints))
+    movement.dma_copy(dst=dst, src=value, mask=mask, oob_mode=mode, dge_mode=dge_mode)
 
 
-def atomic_rmw(dst: Any, value: Any, op: Any, *, mask: Any = None, **hints: Any) -> None:
+def atomic_rmw(dst: Any, value: Any, op: Any, *, mask: Any = None) -> None:
     """Add a tile or a number to rows of HBM. Rows that are named twice get both additions."""
     dst = _expect_hbm(dst, "dst")
     tile = memset(dst.shape, value, dst._dtype) if is_number(value) else tile_of(value, "value")
@@ -255,22 +265,22 @@ def atomic_rmw(dst: Any, value: Any, op: Any, *, mask: Any = None, **hints: Any)
     movement.dma_copy(dst=dst, src=tile, mask=mask, dst_rmw_op=op)
 
 
-def load_transpose2d(src: Any, *, mask: Any = None, dtype: Any = None, **hints: Any) -> View:
+def load_transpose2d(src: Any, *, mask: Any = None, dtype: Any = None) -> View:
     """Copy the transpose of a matrix in HBM to a tile in SBUF."""
     return movement.dma_transpose(_matrix(_expect_hbm(src, "src"), "src"), mask=mask, dtype=dtype)
 
 
-def copy(src: Any, *, mask: Any = None, dtype: Any = None, **hints: Any) -> View:
+def copy(src: Any, *, mask: Any = None, dtype: Any = None) -> View:
     """A copy of a tile, in SBUF unless it is assigned to PSUM."""
     return movement.tensor_copy(src, mask=mask, dtype=dtype)
 
 
-def transpose(x: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:
+def transpose(x: Any, *, dtype: Any = None, mask: Any = None) -> View:
     """A matrix's transpose, made by the Tensor engine."""
     return nc_transpose(_matrix(tile_of(x, "x"), "x"), dtype=dtype, mask=mask)
 
 
-def matmul(x: Any, y: Any, *, transpose_x: bool = False, mask: Any = None, **hints: Any) -> View:
+def matmul(x: Any, y: Any, *, transpose_x: bool = False, mask: Any = None) -> View:
     """`x @ y`, or `x.T @ y` with `transpose_x`, as float32 in PSUM."""
     if not transpose_x:
         own = getattr(x, "_mask", None)
@@ -294,7 +304,7 @@ def expand_dims(data: Any, axis: Any) -> View:
     return view
 
 
-def broadcast_to(src: Any, shape: Any, **hints: Any) -> View:
+def broadcast_to(src: Any, shape: Any) -> View:
     """A view of `shape`, with `src` repeated along its dimensions of size 1."""
     view, sizes = tile_of(src, "src"), parse_shape(shape)[0]
     if isinstance(src, View) and not src._on_chip and len(src.shape) < len(sizes):
@@ -305,9 +315,7 @@ def broadcast_to(src: Any, shape: Any, **hints: Any) -> View:
     return result
 
 
-def gather_flattened(
-    data: Any, indices: Any, *, mask: Any = None, dtype: Any = None, **hints: Any
-) -> View:
+def gather_flattened(data: Any, indices: Any, *, mask: Any = None, dtype: Any = None) -> View:
     """In each partition, the elements of `data` at `indices` into its flattened free dimensions."""
     data, indices = tile_of(data, "data"), tile_of(indices, "indices")
 

@@ -24,13 +24,7 @@ from workbench.emulator.frontends.legacy.tensors.operands import (
 from workbench.emulator.frontends.legacy.tensors.results import compute, defaulting_to
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki import lowering
-from workbench.emulator.frontends.nki.lowering import (
-    in_dtype,
-    is_number,
-    nisa,
-    op,
-    with_scalar,
-)
+from workbench.emulator.frontends.nki.lowering import in_dtype, is_number, nisa, op, with_scalar
 from workbench.emulator.machine.memory import Tensor as Tile
 
 _ARITHMETIC = (
@@ -94,7 +88,7 @@ def _is_scalar_operand(operand: Any, data: Any) -> bool:
 
 
 def _binary(name: str) -> Callable[..., View]:
-    def function(x: Any, y: Any, dtype: Any = None, mask: Any = None, **hints: Any) -> View:
+    def function(x: Any, y: Any, dtype: Any = None, mask: Any = None) -> View:
         """Elementwise, with NumPy's broadcasting. Either operand may be a number."""
         return combine(name, x, y, dtype, mask)
 
@@ -102,7 +96,7 @@ def _binary(name: str) -> Callable[..., View]:
 
 
 def _activation(name: str) -> Callable[..., View]:
-    def function(x: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:
+    def function(x: Any, *, dtype: Any = None, mask: Any = None) -> View:
         """Elementwise, on the Scalar engine."""
         return arithmetic.activation(getattr(op, name), x, dtype=dtype, mask=mask)
 
@@ -126,7 +120,7 @@ def by_recipe(
 
 
 def _composite(name: str) -> Callable[..., View]:
-    def function(x: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:
+    def function(x: Any, *, dtype: Any = None, mask: Any = None) -> View:
         """Elementwise, in several instructions."""
         recipe, x = getattr(lowering, name), tile_of(x, "x")
         if name in _ROUNDINGS and x._dtype.is_integer:
@@ -136,19 +130,19 @@ def _composite(name: str) -> Callable[..., View]:
     return function
 
 
-def negative(x: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:
+def negative(x: Any, *, dtype: Any = None, mask: Any = None) -> View:
     return arithmetic.tensor_scalar(x, op.multiply, -1.0, dtype=dtype, mask=mask)
 
 
-def reciprocal(x: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:
+def reciprocal(x: Any, *, dtype: Any = None, mask: Any = None) -> View:
     return reciprocal_of(x, dtype, mask)
 
 
-def logical_not(x: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:
+def logical_not(x: Any, *, dtype: Any = None, mask: Any = None) -> View:
     return combine("equal", x, 0, dtype, mask)
 
 
-def invert(x: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:
+def invert(x: Any, *, dtype: Any = None, mask: Any = None) -> View:
     """Flip every bit of an integer, or negate a bool."""
     x = tile_of(x, "x")
     if x._dtype is dtypes.bool_:
@@ -156,14 +150,12 @@ def invert(x: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View
     return arithmetic.tensor_scalar(x, op.invert, 0, dtype=dtype, mask=mask)
 
 
-def dropout(x: Any, rate: Any, *, dtype: Any = None, mask: Any = None, **hints: Any) -> View:
+def dropout(x: Any, rate: Any, *, dtype: Any = None, mask: Any = None) -> View:
     """`x` with each element zeroed with probability `rate`. The rest are not scaled."""
     return arithmetic.dropout(x, rate, dtype=dtype, mask=mask)
 
 
-def where(
-    condition: Any, x: Any, y: Any, *, dtype: Any = None, mask: Any = None, **hints: Any
-) -> View:
+def where(condition: Any, x: Any, y: Any, *, dtype: Any = None, mask: Any = None) -> View:
     """`x` where `condition` is not 0, and `y` elsewhere."""
     x, y = tile_or_number(x, "x"), tile_or_number(y, "y")
     tiles = [value for value in (x, y) if isinstance(value, View)]

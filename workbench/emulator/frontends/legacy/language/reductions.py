@@ -21,31 +21,14 @@ from workbench.emulator.frontends.legacy.tensors.results import defaulting_to
 from workbench.emulator.frontends.legacy.tensors.view import Memory, View
 from workbench.emulator.frontends.nki.language import reductions as current
 
-__all__ = [
-    "all",
-    "all_reduce",
-    "max",
-    "mean",
-    "min",
-    "prod",
-    "rms_norm",
-    "softmax",
-    "sum",
-    "var",
-]
+__all__ = ["all", "all_reduce", "max", "mean", "min", "prod", "rms_norm", "softmax", "sum", "var"]
 
 _FLOAT32 = dtypes.float32
 
 
 def _reduction(name: str, operator: Any) -> Callable[..., View]:
     def function(
-        x: Any,
-        axis: Any,
-        *,
-        dtype: Any = None,
-        mask: Any = None,
-        keepdims: bool = False,
-        **hints: Any,
+        x: Any, axis: Any, *, dtype: Any = None, mask: Any = None, keepdims: bool = False
     ) -> View:
         """Reduce free dimensions of a tile."""
         return tensor_reduce(operator, x, axis, dtype=dtype, mask=mask, keepdims=keepdims)
@@ -60,14 +43,12 @@ max = _reduction("max", np.maximum)
 min = _reduction("min", np.minimum)
 
 
-def all(x: Any, axis: Any, *, dtype: Any = bool, mask: Any = None, **hints: Any) -> View:
+def all(x: Any, axis: Any, *, dtype: Any = bool, mask: Any = None) -> View:
     """Whether no value along the axes is 0."""
     return min(combine("not_equal", x, 0, mask=mask), axis, dtype=dtype, mask=mask)
 
 
-def mean(
-    x: Any, axis: Any, *, dtype: Any = None, mask: Any = None, keepdims: bool = False, **hints: Any
-) -> View:
+def mean(x: Any, axis: Any, *, dtype: Any = None, mask: Any = None, keepdims: bool = False) -> View:
     """The mean over free dimensions, of the elements that a mask leaves."""
     x = tile_of(x, "x")
     axes = free_axes(x, axis)
@@ -90,9 +71,7 @@ def _kept(mask: Any, axes: list[int]) -> Any:
     return Mask(tuple(test for test in mask.tests if not any(test[0].steps[axes[0] :])))
 
 
-def var(
-    x: Any, axis: Any, *, dtype: Any = None, mask: Any = None, keepdims: bool = False, **hints: Any
-) -> View:
+def var(x: Any, axis: Any, *, dtype: Any = None, mask: Any = None, keepdims: bool = False) -> View:
     """The variance over free dimensions."""
     x = tile_of(x, "x")
     center = mean(x, axis, dtype=_FLOAT32, mask=mask, keepdims=True)
@@ -103,13 +82,7 @@ def var(
 
 
 def softmax(
-    x: Any,
-    axis: Any,
-    *,
-    dtype: Any = None,
-    compute_dtype: Any = None,
-    mask: Any = None,
-    **hints: Any,
+    x: Any, axis: Any, *, dtype: Any = None, compute_dtype: Any = None, mask: Any = None
 ) -> View:
     """`exp(x) / sum(exp(x))` over the last dimensions."""
     x = tile_of(x, "x")
@@ -128,7 +101,6 @@ def rms_norm(
     dtype: Any = None,
     compute_dtype: Any = None,
     mask: Any = None,
-    **hints: Any,
 ) -> View:
     """`x / sqrt(sum(x^2) / n + epsilon) * w`."""
     x, w = alike(tile_of(x, "x"), tile_of(w, "w"), across_partitions=True)
@@ -140,9 +112,7 @@ def rms_norm(
     return by_recipe(recipe, x, compute_dtype if dtype is None else dtype, mask, axes, w)
 
 
-def all_reduce(
-    x: Any, op: Any, program_axes: Any, *, dtype: Any = None, mask: Any = None, **hints: Any
-) -> View:
+def all_reduce(x: Any, op: Any, program_axes: Any, *, dtype: Any = None, mask: Any = None) -> View:
     """Reduce a tile over the points of the launch grid that differ only along `program_axes`."""
     x = tile_of(x, "x")
     program = flushed_program()
