@@ -1,4 +1,6 @@
-"""No public profile exists, so these tables are built from the documented schema."""
+"""The tables follow the documented schemas, and the JSON the layout of published profiles."""
+
+import json
 
 import pytest
 
@@ -16,7 +18,7 @@ ROWS = [
     instruction("Vector", CLOCK + 600, CLOCK + 650, "/my kernels/k.py:8", pcore_idx=1),
     instruction("Scalar", CLOCK + 50, CLOCK + 60, bir_debug_info_source_location="k.py:3"),
     instruction("Sync", CLOCK, CLOCK + 10, "k.py:5", "WRITE")
-    | {"dma_trigger_start_ts": CLOCK + 20, "dma_trigger_end_ts": CLOCK + 90},
+    | {"dma_trigger_start_ts": CLOCK + 20},
 ]
 TABLES = {
     "Instruction": ROWS,
@@ -45,7 +47,7 @@ def lines(profile):
 def test_times_by_engine_and_by_line(tmp_path):
     profile = load(tmp_path)
     assert profile.total_ns == pytest.approx(15_000)
-    busy = {"tensor": 500, "vector": 101, "scalar": 12, "sync": 10, "dma": 100}
+    busy = {"tensor": 500, "vector": 101, "scalar": 10, "sync": 10, "dma": 100}
     assert profile.busy_ns == pytest.approx(busy)
     assert list(lines(profile).items()) == list(BY_LINE.items())
     assert profile.by_line[1].file == "/my kernels/k.py"
@@ -66,9 +68,12 @@ def test_a_split_table_is_read_whole_and_a_lost_part_is_noted(tmp_path):
         ({"Summary": None}, "the total is unknown", True),
         ({"Instruction": None}, "nothing is known by line", False),
         ({"Instruction": [instruction("Vector", 0, 5)]}, "NKI_DEBUG_INFO=True", False),
-        ({"Metadata": metadata("10.0.0")}, "schema 10.0.0, newer", True),
+        ({"Metadata": metadata("26.0.0")}, "schema 26.0.0, newer", True),
         ({"Instruction": [{"engine": "x", "begin": 1}]}, "no column start_ts", False),
         ({"Instruction": [{"engine": "x", "start_ts": "1", "end_ts": "2"}]}, "numbers", False),
+        ({"DmaPacketAggregated": None}, "leave out DMA", True),
+        ({"DmaPacketAggregated": [{"start_ts": 1, "stop": 2}]}, "no column end_ts", True),
+        ({"Warning": [{"message": "Missing DMA metadata"}]}, "warns: Missing DMA", True),
     ],
 )
 def test_what_is_missing_gives_a_partial_result_and_a_note(tmp_path, changes, note, has_lines):
@@ -116,3 +121,68 @@ def test_measured_beside_modelled(tmp_path):
     pairs = {(pair.file, pair.line): pair for pair in both.lines}
     assert pairs[step.file, step.line].measured_ns == 123 and pairs["k.py", 7].modelled_ns is None
     assert "modelled / measured" in both._repr_html_()
+
+
+def test_a_long_transfer_is_charged_to_the_line_that_flow_names(tmp_path):
+    rows = [
+        instruction("GpSimd", 0, 50, "k.py:5", "DMA_INDIRECT", id=1),
+        instruction("GpSimd", 0, 70_000, "k.py:5", "DGE_DESCS_BUILD", id=2, sub_row=1),
+        instruction("Vector", 80_100, 80_500, "k.py:6", id=3),
+    ]
+    transfers = [
+        {"id": 9, "start_ts": 100, "end_ts": 80_100, "queue_type": "software_dynamic"},
+        {"id": 3, "start_ts": 0, "end_ts": 90, "queue_type": "instruction"},
+    ]
+    flow = [
+        {"in_id": 1, "out_id": 9, "in_table": "instruction", "out_table": "dma_block"},
+        {"in_id": 3, "out_id": 9, "in_table": "instruction", "out_table": "instruction"},
+    ]
+    tables = {"Instruction": rows, "DmaPacketAggregated": transfers, "Flow": flow}
+    profile = load(tmp_path, **tables, Summary=[{"total_time": 9e-5}])
+    assert list(lines(profile).items()) == [
+        (5, {"gpsimd": 50, "dma": 80_000}),
+        (6, {"vector": 400}),
+    ]
+    assert (profile.busy_ns["dma"], profile.notes) == (80_000, ())
+
+
+def report(ticks=1, **changes):
+    def row(start, duration, core, **more):
+        return {"timestamp": start * ticks, "duration": duration * ticks, "subgraph": core, **more}
+
+    matmul = {"label": "TensorMatrix", "subgroup": "Tensor", "opcode": "MATMUL"}
+    return {
+        "summary": [
+            {"total_time": 1e-6, "tensor_engine_active_time": 5e-7, "instance_type": "trn2.3xlarge"}
+        ],
+        "instruction": [
+            row(100, 300, "sg00", **matmul, nki_source_location="k.py:7"),
+            row(100, 200, "sg01", **matmul, nki_source_location="k.py:7"),
+        ],
+        "dma": [row(500, 40, "sg00", subgroup="Q0-E75"), row(520, 40, "sg00", subgroup="Q0-E76")],
+        "warnings": [{"message": "Missing HLO stats in the NEFF"}],
+        **changes,
+    }
+
+
+@pytest.mark.parametrize("ticks", [1, 1000])
+def test_json_gives_the_busiest_core_and_not_the_summarys_sum(tmp_path, ticks):
+    (tmp_path / "p.json").write_text(json.dumps(report(ticks)), encoding="utf-8-sig")
+    profile = wb.load_profile(tmp_path / "p.json")
+    assert (profile.total_ns, profile.instance_type) == (1000, "trn2.3xlarge")
+    assert profile.busy_ns == {"tensor": 300, "dma": 60} and lines(profile) == {7: {"tensor": 500}}
+    assert "HLO" not in repr(profile)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (json.dumps(report())[:50], "cut short"),
+        ("[1]", "--output-format=json"),
+        (json.dumps(report(metadata=[{"is_simulation": True}])), "not measured"),
+    ],
+)
+def test_json_that_is_no_measured_profile_is_refused(tmp_path, text, message):
+    (tmp_path / "p.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        wb.load_profile(tmp_path / "p.json")

@@ -1,4 +1,4 @@
-"""Parquet tables made from Neuron Explorer's documented schema 7.4.0. No device gave these."""
+"""Parquet tables made from Neuron Explorer's documented schemas. No device gave these."""
 
 import io
 import json
@@ -25,7 +25,7 @@ def instruction(engine, start, end, location=None, opcode="COPY", **more):
     return {"engine": engine, "opcode": opcode, **times, "nki_source_location": location, **more}
 
 
-def metadata(version="7.4.0"):
+def metadata(version="25.0.0"):
     return [{"profile_schema_version": version, "instance_type": "trn1.2xlarge"}]
 
 
@@ -33,21 +33,21 @@ def profile_like(run, folder, slower=1.25):
     """The profile of a device that takes `slower` times as long as the model says."""
     from workbench.analysis.profiles import load_profile
 
-    timeline, rows = run.timeline, []
+    timeline, rows, transfers = run.timeline, [], []
     for step, start, end in zip(run.trace, timeline.start_ns, timeline.end_ns, strict=True):
         start, end = round(start * slower), round(end * slower)
         place, core = f"{step.file}:{step.line}", {"pcore_idx": step.core}
         if step.engine == "dma":
-            moved = {"dma_trigger_start_ts": start + 50, "dma_trigger_end_ts": end}
+            moved = {"dma_trigger_start_ts": start + 50}
+            transfers.append({"start_ts": start + 50, "end_ts": end, **core})
             rows.append(instruction("Sync", start, start + 50, place, "WRITE", **core, **moved))
         else:
             rows.append(
                 instruction(step.engine.title(), start, end, place, step.op.upper(), **core)
             )
     summary = [{"total_time": timeline.total_ns * slower / 1e9}]
-    return load_profile(
-        write_tables(folder, Instruction=rows, Summary=summary, Metadata=metadata())
-    )
+    tables = {"Instruction": rows, "DmaPacketAggregated": transfers, "Summary": summary}
+    return load_profile(write_tables(folder, **tables, Metadata=metadata()))
 
 
 if __name__ == "__main__":  # for the stand-in profiler: a folder, a source line and the seconds

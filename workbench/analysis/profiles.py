@@ -1,8 +1,9 @@
-"""A device's profile from Neuron Explorer's tables, alone or beside a modelled timeline."""
+"""A device's profile from Neuron Explorer's tables or JSON, alone or beside a modelled timeline."""
 
 from __future__ import annotations
 
 import functools
+import json
 import linecache
 import math
 import os
@@ -173,22 +174,49 @@ def _spell(ns: float | None) -> str:
 
 
 MAX_ROWS = 5_000_000  # of one table: each takes about 0.5 KiB while it is read
+MAX_JSON_BYTES = 2**30
+
+Row = dict[str, Any]
 
 _PART = re.compile(r"([A-Za-z]+)(?:_(\d+))?\.parquet")
+_JSON_LISTS = {
+    "Metadata": "metadata",
+    "Summary": "summary",
+    "Warning": "warnings",
+    "Instruction": "instruction",
+    "ActiveTime": "active_time",
+    "DmaPacketAggregated": "dma",
+}
 
 
 class Tables:
-    def __init__(self, folder: Path) -> None:
+    """A profile's rows, under the names of the parquet schema. What is unreadable is a note."""
+
+    def __init__(self, path: Path) -> None:
         self.notes: list[str] = []
         self._parts: dict[str, dict[int, Path]] = {}
-        for file in _profile_folder(folder).iterdir():
-            if named := _PART.fullmatch(file.name):
-                self._parts.setdefault(named[1], {})[int(named[2] or -1)] = file
+        self._report = _json_report(path) if path.suffix == ".json" else None
+        if self._report is None:
+            for file in _profile_folder(path).iterdir():
+                if named := _PART.fullmatch(file.name):
+                    self._parts.setdefault(named[1], {})[int(named[2] or -1)] = file
 
     def rows(
         self, table: str, required: tuple[str, ...] = (), optional: tuple[str, ...] = ()
-    ) -> list[dict[str, Any]]:
-        """The rows that have every required value. What cannot be read becomes a note."""
+    ) -> list[Row]:
+        """The rows that have every required value."""
+        if self._report is None:
+            rows = self._parquet_rows(table, (*required, *optional))
+        else:
+            listed = self._report.get(_JSON_LISTS.get(table)) or ()
+            rows = [_as_in_parquet(row) for row in listed if isinstance(row, dict)]
+        for name in required:
+            if rows and not any(name in row for row in rows):
+                self.notes.append(f"The {table} table has no column {name}, and is left out.")
+                return []
+        return [row for row in rows if all(row.get(name) is not None for name in required)]
+
+    def _parquet_rows(self, table: str, columns: tuple[str, ...]) -> list[Row]:
         import pyarrow
         from pyarrow import parquet
 
@@ -197,7 +225,7 @@ class Tables:
         # The first part may be the file without a number.
         if last + 1 > len(parts.keys() - {-1}) + (-1 in parts and 0 not in parts):
             self.notes.append(f"Some parts of the {table} table are missing.")
-        rows: list[dict[str, Any]] = []
+        rows: list[Row] = []
         for _, file in sorted(parts.items()):
             try:
                 with parquet.ParquetFile(file) as part:
@@ -205,14 +233,35 @@ class Tables:
                         self.notes.append(f"{table} has over {MAX_ROWS:,} rows, and is left out.")
                         return []
                     names = part.schema_arrow.names
-                    if lacking := [name for name in required if name not in names]:
-                        self.notes.append(f"{file.name} has no column {lacking[0]}.")
-                        continue
-                    columns = [name for name in (*required, *optional) if name in names]
-                    rows += part.read(columns).to_pylist()
+                    rows += part.read([name for name in columns if name in names]).to_pylist()
             except (pyarrow.ArrowException, OSError) as error:
                 self.notes.append(f"{file.name} cannot be read ({error}).")
-        return [row for row in rows if all(row[name] is not None for name in required)]
+        return rows
+
+
+def _json_report(file: Path) -> dict[Any, Any]:
+    if file.stat().st_size > MAX_JSON_BYTES:
+        raise ValueError(f"{file} is over 1 GiB: write it with --output-format=parquet")
+    try:
+        report = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is not JSON, or is cut short: {error}") from None
+    if not (isinstance(report, dict) and isinstance(report.get("summary"), list)):
+        raise ValueError(f"{file} is not what `neuron-explorer view --output-format=json` writes")
+    return report
+
+
+def _as_in_parquet(row: Row) -> Row:
+    """The JSON has a subgraph for each core, and draws matmuls under a label of their own."""
+    if not (_is_number(row.get("timestamp")) and _is_number(row.get("duration"))):
+        return row
+    core = re.search(r"\d+$", str(row.get("subgraph")))
+    return row | {
+        "start_ts": row["timestamp"],
+        "end_ts": row["timestamp"] + row["duration"],
+        "engine": row.get("subgroup") or row.get("label"),
+        "pcore_idx": int(core[0]) if core else 0,
+    }
 
 
 def _profile_folder(folder: Path) -> Path:
@@ -228,55 +277,62 @@ def _profile_folder(folder: Path) -> Path:
         if found:
             return found[0]
     raise ValueError(
-        f"{folder} is no folder of parquet tables. Make one with `neuron-explorer view -n "
-        "KERNEL.neff -s PROFILE.ntff --output-format=parquet --output-file=FOLDER --ingest-only`"
+        f"{folder} is neither a .json file nor a folder of parquet tables. Make one with "
+        "`neuron-explorer view -n KERNEL.neff -s PROFILE.ntff --output-format=parquet "
+        "--output-file=FOLDER --ingest-only`"
     )
 
 
-SCHEMA_MAJOR = 7  # a higher one may have renamed or removed a table or a column
+SCHEMA_MAJOR = 25  # a higher one may have renamed a column, or changed its meaning
 
 _TIMES = ("start_ts", "end_ts")
-_TRIGGERED = ("dma_trigger_start_ts", "dma_trigger_end_ts")
 _SOURCES = ("nki_source_location", "kernel_instruction_name", "bir_debug_info_source_location")
 _ACTIVE_TIMES = {
     **{e: f"{e}_engine_active_time" for e in ("tensor", "vector", "scalar", "gpsimd", "sync")},
     "dma": "dma_active_time",
 }
 _WAIT = "EVENT_SEMAPHORE"  # lasts as long as its engine waits
+_OF_FRAMEWORKS = re.compile("compiler metrics|HLO stats")  # warnings that every lone kernel gets
 _LOCATION = re.compile(r"([^\s\[\]'\",;][^\[\]'\",;\n]*?\.py):(\d+)")
 
 
 def load_profile(folder: str | os.PathLike[str]) -> Profile:
-    """Read the parquet tables that `neuron-explorer view` wrote for one device profile."""
+    """Read the folder of parquet tables, or the JSON file, that `neuron-explorer view` wrote."""
     return read_profile(users_path(folder), {})
 
 
-def read_profile(folder: Path, originals: Mapping[str, str]) -> Profile:
+def read_profile(path: Path, originals: Mapping[str, str]) -> Profile:
     """`originals` has the user's file for the stem of each file that was compiled in its place."""
-    tables = Tables(folder)
-    metadata = tables.rows("Metadata", optional=("profile_schema_version", "instance_type"))
-    about = metadata[0] if metadata else {}
+    tables = Tables(path)
+    facts = ("profile_schema_version", "instance_type", "capture_type", "is_simulation")
+    summary = tables.rows("Summary", optional=("total_time", *_ACTIVE_TIMES.values(), *facts))
+    about = {k: v for row in summary + tables.rows("Metadata", (), facts) for k, v in row.items()}
+    if about.get("is_simulation") or about.get("capture_type") not in (None, "hardware"):
+        raise ValueError(f"{path} is the profile of a simulation, so its times are not measured")
     version = str(about.get("profile_schema_version") or "")
     if (major := re.match(r"\d+", version)) and int(major[0]) > SCHEMA_MAJOR:
         tables.notes.append(
             f"The tables have schema {version}, newer than the {SCHEMA_MAJOR}.x that this release "
             "knows. Columns that kept their names are read as before."
         )
-    summary = tables.rows("Summary", optional=("total_time", *_ACTIVE_TIMES.values()))
+    warned = dict.fromkeys(str(row["message"]) for row in tables.rows("Warning", ("message",)))
+    tables.notes += [f"The profiler warns: {w}" for w in warned if not _OF_FRAMEWORKS.search(w)]
+
     total_ns = _largest_ns(summary, "total_time")
+    # The summary adds up the cores, so it serves only where nothing else gives an engine's time.
+    stated = {engine: _largest_ns(summary, column) for engine, column in _ACTIVE_TIMES.items()}
+    busy = {engine: ns for engine, ns in stated.items() if ns is not None}
     try:
-        steps = _from_zero(_instructions(tables, originals))
+        steps = _from_zero(_instructions(tables, originals), total_ns)
         active = tables.rows("ActiveTime", (*_TIMES, "engine"), ("pcore_idx",))
-        busy = _busiest(steps) | _busiest(_from_zero(_step(r, r["engine"]) for r in active))
+        busy |= _busiest(steps)
+        busy |= _busiest(_from_zero((_step(row, row["engine"]) for row in active), total_ns))
     except TypeError as error:
         tables.notes.append(f"The instructions are left out: {error}.")
-        steps, busy = (), {}
-    stated = {engine: _largest_ns(summary, column) for engine, column in _ACTIVE_TIMES.items()}
-    busy |= {engine: ns for engine, ns in stated.items() if ns is not None}
-
+        steps = ()
     if total_ns is None and not busy:
         raise ValueError(
-            " ".join([f"{folder} has no Summary or Instruction table with times.", *tables.notes])
+            " ".join([f"{path} has no Summary or Instruction table with times.", *tables.notes])
         )
     notes = (*tables.notes, *_gaps(total_ns, steps))
     return Profile(total_ns, busy, steps, str(about.get("instance_type") or ""), notes)
@@ -285,13 +341,18 @@ def read_profile(folder: Path, originals: Mapping[str, str]) -> Profile:
 def _gaps(total_ns: float | None, steps: tuple[MeasuredInstruction, ...]) -> Iterator[str]:
     if total_ns is None:
         yield "There is no Summary table with a total_time, so the total is unknown."
-    if all(step.engine == "dma" and not step.file for step in steps):
+    if all(step.engine == "dma" for step in steps):
         yield "There is no Instruction table with times, so nothing is known by line."
     elif not any(step.file for step in steps):
-        yield "No instruction has a source line: compile with NKI_DEBUG_INFO=True."
+        yield f"No instruction has a line in {_SOURCES[0]}: compile with NKI_DEBUG_INFO=True."
+    elif not any(step.file for step in steps if step.engine == "dma"):
+        yield (
+            "No row of DmaPacketAggregated is tied to a line, by Flow or dma_trigger_start_ts, so "
+            "the times by line leave out DMA: capture with --enable-dge-notifs."
+        )
 
 
-def _largest_ns(summary: list[dict[str, Any]], column: str) -> float | None:
+def _largest_ns(summary: list[Row], column: str) -> float | None:
     """Its times are in seconds. Of several rows, the slowest counts."""
     values = (row.get(column) for row in summary)
     return max((1e9 * v for v in values if _is_number(v) and v >= 0), default=None)
@@ -315,40 +376,45 @@ def _instructions(tables: Tables, originals: Mapping[str, str]) -> Iterator[Meas
             return "", 0
         return originals.get(PurePath(found[1]).stem, found[1]), int(found[2])
 
-    optional = ("opcode", "pcore_idx", *_SOURCES, *_TRIGGERED)
-    transfers = set()
+    by_id: dict[int | None, Line] = {}
+    by_start: dict[tuple[int, int | None], Line] = {}
+    optional = ("id", "opcode", "pcore_idx", "sub_row", "dma_trigger_start_ts", *_SOURCES)
     for row in tables.rows("Instruction", (*_TIMES, "engine"), optional):
-        if str(row.get("opcode")).startswith(_WAIT):
-            continue
+        if row.get("sub_row") or str(row.get("opcode")).startswith(_WAIT):
+            continue  # a sub-row draws the phases of an instruction that has its own row
         own, name, compilers = map(row.get, _SOURCES)
         place = place_in(f"{own};{by_name.get(name)};{compilers}")
-        yield _step(row, row["engine"], place)
-        if row.get(_TRIGGERED[0]) and row.get(_TRIGGERED[1]):
-            transfer = _step(row, "dma", place, _TRIGGERED)
-            transfers.add((transfer.core, transfer.start_ns))
-            yield transfer
-    for row in tables.rows("DmaPacketAggregated", _TIMES, ("pcore_idx",)):
-        transfer = _step(row, "dma")
-        if (transfer.core, transfer.start_ns) not in transfers:
-            yield transfer
+        yield (step := _step(row, row["engine"], place))
+        by_id[row.get("id")] = by_start[step.core, row.get("dma_trigger_start_ts")] = place
+    triggers = {
+        edge["out_id"]: by_id[edge["in_id"]]
+        for edge in tables.rows("Flow", ("in_id", "out_id", "out_table"))
+        if str(edge["out_table"]).lower().startswith("dma") and edge["in_id"] in by_id
+    }
+    for row in tables.rows("DmaPacketAggregated", _TIMES, ("id", "pcore_idx", "queue_type")):
+        if row.get("queue_type") != "instruction":  # which fetches the program, and no tensor
+            at = row.get("pcore_idx") or 0, row["start_ts"]
+            yield _step(row, "dma", triggers.get(row.get("id")) or by_start.get(at, ("", 0)))
 
 
-def _step(
-    row: dict[str, Any], engine: Any, place: Line = ("", 0), times: tuple[str, str] = _TIMES
-) -> MeasuredInstruction:
-    start, end, core = row[times[0]], row[times[1]], row.get("pcore_idx") or 0
+def _step(row: Row, engine: Any, place: Line = ("", 0)) -> MeasuredInstruction:
+    start, end, core = row["start_ts"], row["end_ts"], row.get("pcore_idx") or 0
     if not (_is_number(start) and _is_number(end) and _is_number(core)):
-        raise TypeError(f"{times[0]}, {times[1]} and pcore_idx are not all numbers")
+        raise TypeError("start_ts, end_ts and pcore_idx are not all numbers")
     opcode = "DMA" if engine == "dma" else str(row.get("opcode") or "")
     return MeasuredInstruction(str(engine).lower(), int(core), opcode, start, end, *place)
 
 
-def _from_zero(steps: Iterable[MeasuredInstruction]) -> tuple[MeasuredInstruction, ...]:
+def _from_zero(
+    steps: Iterable[MeasuredInstruction], total_ns: float | None
+) -> tuple[MeasuredInstruction, ...]:
     """In order. Timestamps stay integers until here, as a float cannot hold a clock's."""
     ordered = sorted(steps, key=lambda step: step.start_ns)
     zero = ordered[0].start_ns if ordered else 0
+    span = max((step.end_ns - zero for step in ordered), default=0)
+    ticks = 1000 if total_ns and 30 < span / total_ns < 2000 else 1  # some JSON has picoseconds
     return tuple(
-        step._replace(start_ns=float(step.start_ns - zero), end_ns=float(step.end_ns - zero))
+        step._replace(start_ns=(step.start_ns - zero) / ticks, end_ns=(step.end_ns - zero) / ticks)
         for step in ordered
     )
 
