@@ -33,10 +33,11 @@ class Task:
     busy_ns: float
     result_ns: float = 0.0  # from the end of `busy_ns` until what it wrote can be read
     signal_ns: float = 0.0  # and from then until another engine knows it
+    hbm_ns: float = 0.0  # how long it would take if only HBM, which two cores share, set its pace
 
     def scaled(self, factor: float, delay: float) -> Task:
         times = self.busy_ns * factor, self.result_ns * delay, self.signal_ns * delay
-        return Task(self.lane, self.resources, *times)
+        return Task(self.lane, self.resources, *times, self.hbm_ns * factor)
 
 
 # Why one node waits for another.

@@ -29,6 +29,7 @@ _DMA_GUIDE = "NKI DMA bandwidth guide"
 TRNRAND = "trnrand's trn2 profile"
 _NKIBENCH = "NKIBench's profiles on trn1, and kda-for-trainium's on trn2"
 _THROTTLING = "Neuron Explorer's guide to throttling"
+_TILEBENCH = "Tilebench's kernels on trn2"
 _VECTOR_ADDS = "the vector additions on trn2"
 
 
@@ -65,7 +66,7 @@ class Target:
     scalar_ghz: float = _figure(DOCUMENTED, _ARCHITECTURE, 1.4, 1.2, 1.2)
     gpsimd_ghz: float = _figure(DOCUMENTED, _ARCHITECTURE, 1.4, 1.2, 1.2)
     launch_ns: float = _figure(CALIBRATED, "The one-tile vector addition on trn2", 10_000.0)
-    second_core_launch_ns: float = _figure(CALIBRATED, "nki-library's kernels at LNC 2", 12_000.0)
+    second_core_launch_ns: float = _figure(CALIBRATED, f"The smallest of {_TILEBENCH}", 3000.0)
     semaphore_ns: float = _figure(ASSUMED, "A signal from one engine to another", 100.0)
 
     min_cycles: int = _figure(DOCUMENTED, f"{COST_TABLES}: MIN_II", 64)
@@ -113,6 +114,13 @@ class Target:
         25.0,
         33.0,
     )
+    hbm_bytes_per_ns: float = _figure(
+        CALIBRATED,
+        f"Two cores share one stack. {_TILEBENCH}: 94% of its peak",
+        820.0,
+        675.0,
+        1100.0,
+    )
     dma_latency_ns: float = _figure(DOCUMENTED, f"{_DMA_GUIDE}: issue included", 1300.0)
     dma_descriptor_ns: float = _figure(CALIBRATED, f"{_DMA_OVERVIEW}: 8 short rows in 97 ns", 12.0)
     dma_efficient_bytes: int = _figure(DOCUMENTED, f"{_DMA_GUIDE}: least advised row", 2 * KIB)
@@ -123,12 +131,15 @@ class Target:
         CALIBRATED, "The matmuls on trn1, which all move 104 GB/s; peak elsewhere", 6.5, 25.0, 33.0
     )
     dma_transpose_share: float = _figure(DOCUMENTED, f"{_TRN2_GUIDE}: from HBM", 0.9)
+    dma_wide_transpose_share: float = _figure(CALIBRATED, "Of 4 bytes. Tilebench's transpose", 0.35)
+    dma_element_ns: float = _figure(ASSUMED, "An element of a `dma_copy` that transposes", 3.0)
     dma_sbuf_transpose_share: float = _figure(DOCUMENTED, f"{_TRN2_GUIDE}: within SBUF", 0.5)
     dma_accumulate_share: float = _figure(DOCUMENTED, TRN3_GUIDE, 0.5, 0.5, 1.0)
     gpsimd_dma_bytes_per_ns: float = _figure(DOCUMENTED, _TRN2_GUIDE, 153.0)
     swdge_ns: float = _figure(CALIBRATED, f"Tiles of one row in {_VECTOR_ADDS}", 485.0)
     swdge_descriptor_ns: float = _figure(CALIBRATED, f"Tiles of 128 rows in {_VECTOR_ADDS}", 0.9)
     swdge_index_ns: float = _figure(ASSUMED, "Reading and checking one index of a gather", 4.0)
+    scatter_ns: float = _figure(CALIBRATED, "Until it has landed. Tilebench's histogram", 1800.0)
     hwdge_ns: float = _figure(DOCUMENTED, "NKI descriptor generation reference", 600.0)
     static_dma_ns: float = _figure(ASSUMED, "Triggering descriptors that the host built", 200.0)
 

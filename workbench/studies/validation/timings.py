@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import csv
 import hashlib
 import importlib
 import re
 import runpy
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -20,7 +22,13 @@ from workbench.runners.dispatch import run_emulated
 
 TABLE = Path(__file__).with_name("published.csv")
 _PROFILED_ENGINES = ("tensor", "vector", "scalar", "dma")
-_SHAPES = re.compile(r"(\w*float\d+)\[([\d,]+)\]")
+_SHAPES = re.compile(r"(\w*(?:float|int)\d+)\[([\d,]+)\]")
+# Autocomp logs each step of a search as text, which relies on its harness for these imports.
+_LOGGED_STEP = re.compile(r"^code=('''.*?'''),\nscore=", re.MULTILINE | re.DOTALL)
+_HARNESS = """import math, numpy as np, neuronxcc.nki as nki
+from neuronxcc.nki import isa as nisa, language as nl, typing as nt
+from neuronxcc.nki.language import par_dim
+"""
 
 
 class Source(NamedTuple):
@@ -73,6 +81,18 @@ SOURCES = {
         "zhang677/AccelOpt", "47e29a7", f"{_KDA} at 90770f2, baselines.json", "legacy", True
     ),
     "kda-for-trainium": Source(_KDA, "90770f2", "workspaces/*/benchmark.csv", "legacy", True),
+    "Tilebench": Source(
+        "Deep-Learning-Profiling-Tools/Tilebench",
+        "bca791b",
+        "results/TRN2/csv",
+        "0.7",
+        package_root=".",
+    ),
+    "trainium-kernel-fusion": Source(
+        "allenkchau/trainium-kernel-fusion", "d709ddf", "profiling/reports and artifacts", "legacy"
+    ),
+    "Autocomp": Source("ucb-bar/autocomp", "dd26a56", "The scores in examples/trn-*", "legacy"),
+    "CS149": Source("xaviergonzalez/asst4-trainium2", "d155261", "writeup.md", "legacy"),
 }
 
 
@@ -108,7 +128,7 @@ class Published:
         wanted = f"{self.source.repository} at {self.source.commit}"
         if not path.is_file():
             return f"{folder / self.source.checkout} is not a checkout of {wanted}"
-        if digest(path) != self.digest:
+        if self.digest and digest(path) != self.digest:
             return f"{path} differs from the file in {wanted}"
         return ""
 
@@ -116,7 +136,10 @@ class Published:
         source, checkout = self.source, folder / self.source.checkout
         entry, _, arguments = self.call.partition("(")
         # Some kernels log as they are traced.
-        with _names_in(checkout, self.file, source.package_root) as names, redirect_stdout(None):
+        with (
+            _names_in(checkout, self.file, source.package_root, entry) as names,
+            redirect_stdout(None),
+        ):
             text = "_arguments(" + _SHAPES.sub(r"_Spec([\2], '\1')", arguments)
             args, kwargs = eval(text, {**names, "_Spec": Spec, "_arguments": _arguments})
             kwargs |= {"target": self.target, "lnc": self.lnc, "nki_version": source.nki_version}
@@ -149,8 +172,16 @@ def _arguments(*args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], dict[str, An
 
 
 @contextmanager
-def _names_in(checkout: Path, file: str, package_root: str) -> Iterator[dict[str, Any]]:
+def _names_in(checkout: Path, file: str, package_root: str, entry: str) -> Iterator[dict[str, Any]]:
     """What a file defines. Its package is importable only meanwhile."""
+    if file.endswith("_trace.py"):
+        steps = _LOGGED_STEP.findall((checkout / file).read_text(encoding="utf-8"))
+        with tempfile.TemporaryDirectory() as folder:
+            script = Path(folder, f"{entry}.py")
+            logged = steps[int(entry.removeprefix("step_"))]
+            script.write_text(_HARNESS + ast.literal_eval(logged), encoding="utf-8")
+            yield {entry: runpy.run_path(str(script))["test"]}
+        return
     if not package_root:
         yield runpy.run_path(str(checkout / file))
         return

@@ -156,9 +156,9 @@ def test_a_tile_larger_than_sbuf_still_gets_a_time():
 def test_two_cores_halve_split_work_and_not_repeated_work():
     one = streamed(65_536, 2048)
     split, repeated = (streamed(65_536, 2048, lnc=2, split=split) for split in (True, False))
-    assert repeated.total_ns - repeated.launch_ns == pytest.approx(one.total_ns - one.launch_ns)
-    running = [timeline.total_ns - timeline.launch_ns for timeline in (split, one)]
+    running = [timeline.total_ns - timeline.launch_ns for timeline in (split, repeated, one)]
     assert running[0] / running[1] == pytest.approx(0.5, abs=0.03)
+    assert running[1] / running[2] == pytest.approx(2 * 400 / 675, rel=0.02)  # they share HBM
 
 
 def test_a_barrier_makes_one_core_wait_for_the_other():

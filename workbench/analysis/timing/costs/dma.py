@@ -27,6 +27,7 @@ class Transfer(NamedTuple):
     busiest_share: float  # of the descriptors, on the engine that has most
     strided: bool  # whether the runs lie apart in HBM
     indices: int
+    turned: bool = False  # whether a plain copy spreads each run of HBM over the partitions
 
 
 def dma_tasks(instruction: Instruction, target: Target) -> tuple[Task, Task]:
@@ -39,9 +40,14 @@ def dma_tasks(instruction: Instruction, target: Target) -> tuple[Task, Task]:
     if passes == 2 and accumulates(instruction):
         passes = 1
     move_ns = _move_ns(transfer, target) * passes / _throughput_share(instruction, target)
+    if transfer.turned:
+        move_ns = instruction.writes[0].size * transfer.busiest_share * target.dma_element_ns
     engines = ((1 << transfer.engines) - 1) * (FIRST_DMA_ENGINE << transfer.first_engine)
-    waits_ns = instruction.waits * target.dma_latency_ns
-    move = Task("dma", engines, move_ns, _completion_ns(target) + waits_ns)
+    result_ns = _completion_ns(target) + instruction.waits * target.dma_latency_ns
+    if instruction.writes[0].indirect == "vector":
+        result_ns += target.scatter_ns
+    hbm_ns = sum(hbm_bytes(instruction)) / target.hbm_bytes_per_ns
+    move = Task("dma", engines, move_ns, result_ns, hbm_ns=hbm_ns)
     return _issue(instruction, transfer, target), move
 
 
@@ -102,6 +108,10 @@ def describe(instruction: Instruction, target: Target) -> Transfer:
     last_engine = min((first + (partitions - 1) * step) // served, target.dma_engines - 1)
     engines = max(last_engine - first_engine, 0) + 1
     share = min(partitions, -(-served // step)) / partitions
+    in_hbm = [side for side in sides if side.buffer.space not in ON_CHIP and not side.indirect]
+    if run == 1 < tile.free_size and any(side.strides[0] == 1 for side in in_hbm):
+        row_bytes = tile.free_size * descriptor_bytes
+        return Transfer(partitions, row_bytes, first_engine, engines, share, False, 0, turned=True)
     return Transfer(descriptors, descriptor_bytes, first_engine, engines, share, strided, indices)
 
 
@@ -133,7 +143,10 @@ def _move_ns(transfer: Transfer, target: Target) -> float:
 
 def _throughput_share(instruction: Instruction, target: Target) -> float:
     if instruction.traits.transposes:
-        within_sbuf = instruction.reads[0].buffer.space in ON_CHIP
+        source = instruction.reads[0]
+        if source.itemsize == 4:
+            return target.dma_wide_transpose_share
+        within_sbuf = source.buffer.space in ON_CHIP
         return target.dma_sbuf_transpose_share if within_sbuf else target.dma_transpose_share
     return target.dma_accumulate_share if accumulates(instruction) else 1.0
 

@@ -250,7 +250,7 @@ def _played(trace: Trace, target: Target, graph: Graph, stays: list[Stay]) -> Sc
     positions = np.fromiter(graph.positions, np.int64)
     cores = np.fromiter([i.rank * trace.lnc + i.core for i in trace], np.int64)[positions]
     launch_ns = target.launch_ns + (target.second_core_launch_ns if trace.lnc > 1 else 0.0)
-    played = play(graph, cores.tolist(), target, launch_ns)
+    played = play(graph, cores.tolist(), trace.lnc, target, launch_ns)
     ends = np.fromiter(played.ends, float)
     done = ends + np.fromiter([task.result_ns for task in graph.tasks], float)
     return Schedule(

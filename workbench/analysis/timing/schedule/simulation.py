@@ -46,6 +46,19 @@ class Throttle:
         return busy_ns
 
 
+class _Stack:
+    """The HBM that a logical core's two halves share. Each gets at least half of its rate."""
+
+    __slots__ = ("_free_at",)
+
+    def __init__(self) -> None:
+        self._free_at = 0.0
+
+    def duration(self, now: float, hbm_ns: float) -> float:
+        self._free_at = max(self._free_at, now) + hbm_ns
+        return min(self._free_at - now, 2 * hbm_ns)
+
+
 BUSY = -1  # a reason beside those of the graph: another task held a resource
 
 
@@ -60,9 +73,10 @@ class Played:
 
 
 class _Core:
-    __slots__ = ("just_ended", "ready", "taken", "throttle")
+    __slots__ = ("just_ended", "ready", "stack", "taken", "throttle")
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, stack: _Stack) -> None:
+        self.stack = stack
         self.taken = 0
         self.ready: dict[int, list[int]] = {}  # a heap of nodes for each set of resources
         self.just_ended: list[int] = []
@@ -71,12 +85,13 @@ class _Core:
 
 class _Player:
     def __init__(
-        self, graph: Graph, core_numbers: list[int], target: Target, launch_ns: float
+        self, graph: Graph, core_numbers: list[int], lnc: int, target: Target, launch_ns: float
     ) -> None:
         count = len(graph.tasks)
         self.tasks: list[Task] = graph.tasks
         self.played = Played([launch_ns] * count, [0.0] * count, [-1] * count, [BUSY] * count)
-        cores: dict[int, _Core] = defaultdict(lambda: _Core(target))
+        stacks: dict[int, _Stack] = defaultdict(_Stack)
+        cores = {number: _Core(target, stacks[number // lnc]) for number in set(core_numbers)}
         self.cores = [cores[number] for number in core_numbers]
         self.pending = list(map(len, graph.waits))
         self.waits = graph.waits
@@ -135,6 +150,8 @@ class _Player:
             busy_ns = tasks[node].busy_ns
             if resources & TENSOR:
                 busy_ns = core.throttle.duration(now, busy_ns, resources & ARRAY_HALF > 0)
+            elif hbm_ns := tasks[node].hbm_ns:
+                busy_ns = max(busy_ns, core.stack.duration(now, hbm_ns))
             heappush(self.events, (now + busy_ns, ~node))
             self._finish(node, now + busy_ns)
 
@@ -162,8 +179,10 @@ class _Player:
             heappush(self.events, (latest, follower))
 
 
-def play(graph: Graph, core_numbers: list[int], target: Target, launch_ns: float) -> Played:
-    player = _Player(graph, core_numbers, target, launch_ns)
+def play(
+    graph: Graph, core_numbers: list[int], lnc: int, target: Target, launch_ns: float
+) -> Played:
+    player = _Player(graph, core_numbers, lnc, target, launch_ns)
     player.play()
     if any(player.pending):
         raise ValueError(

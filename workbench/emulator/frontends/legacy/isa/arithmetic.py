@@ -359,7 +359,10 @@ def nc_matmul(
     boxes = _masked_operands(left, right, stationary._mask, moving._mask, mask)
 
     def emit(dst: Tile, box: Any, accumulate: bool | None = False) -> None:
-        tiles = [in_sbuf(left._read(box and box[0])), in_sbuf(right._read(box and box[1]))]
+        tiles = [
+            _for_tensor_engine(left, box and box[0]),
+            _for_tensor_engine(right, box and box[1]),
+        ]
         wide = dtypes.WIDE_FLOATS
         if not is_transpose and (tiles[0].dtype in wide) != (tiles[1].dtype in wide):
             tiles = [t if t.dtype in wide else converted(t, dtypes.float32) for t in tiles]
@@ -382,6 +385,12 @@ def nc_matmul(
             on_tensor_engine="transpose" if is_transpose else "matmul",
         )
     )  # fmt: skip
+
+
+def _for_tensor_engine(view: View, box: Box) -> Tile:
+    """In SBUF, in the dtype that the kernel sees. PSUM may hold it as float32."""
+    tile = view._read(box)
+    return converted(tile, view._dtype) if tile._space == "psum" else tile
 
 
 def _masked_operands(left: View, right: View, left_mask: Any, right_mask: Any, mask: Any) -> Any:
@@ -421,8 +430,8 @@ def nc_transpose(
         current_program().if_placing(rules.ALLOCATED_TRANSPOSE, "this needs an identity matrix")
 
     def emit(dst: Tile, box: Box) -> None:
-        tile = data._read(box)
-        nisa.nc_transpose(dst, tile if on_vector else in_sbuf(tile), engine)
+        tile = data._read(box) if on_vector else _for_tensor_engine(data, box)
+        nisa.nc_transpose(dst, tile, engine)
 
     def place(box: Any) -> Box:
         if len(box) > 2 and math.prod(map(len, box[1:])) != shape[0]:
