@@ -39,6 +39,12 @@ def test_no_form_without_precedent(name, chip):
             assert written.strides[-1] == 1
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning")
+@pytest.mark.parametrize("name", CALLS)
+def test_the_names_are_those_of_the_newest_nki(name):
+    assert CALLS[name](target="trn2", lnc=2).findings == []
+
+
 def test_the_conservative_generator_reads_only_whole_words_and_leaves_tensor_alone():
     trace = wb.random.normal(1000, seed=0, method="limbs11").trace
     assert {region.itemsize for i in trace for region in i.reads + i.writes} == {4}

@@ -70,7 +70,7 @@ class _StubWriter:
     def module(self, module: types.ModuleType, modules: Mapping[str, Any]) -> Iterator[str]:
         children = [name for name in vars(module) if f"{module.__name__}.{name}" in modules]
         yield from (f"from . import {child} as {child}" for child in children)
-        if "__version__" in vars(module):
+        if hasattr(module, "__version__"):
             yield "__version__: str"
         for name in (name for name in module.__all__ if name not in children):
             value = getattr(module, name)

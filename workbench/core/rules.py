@@ -16,12 +16,18 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from workbench.core.findings import ERROR, WARNING, Finding, KernelError, Stack
-from workbench.core.platform.capabilities import ALL_VERSIONS, CHIPS, Scope
+from workbench.core.platform.capabilities import ALL_VERSIONS, CHIPS, NKI_VERSIONS, Scope, is_newer
 from workbench.core.platform.targets import Target
 
 DOCUMENTED, REPORTED, INHERENT, WORKS = "documented", "reported", "inherent", "works"
+MENDED = "mended"
 EVERYWHERE = "everywhere"
-_LEAD_IN = {DOCUMENTED: "Documented in", REPORTED: "Reported in", WORKS: "Works in"}
+_LEAD_IN = {
+    DOCUMENTED: "Documented in",
+    REPORTED: "Reported in",
+    WORKS: "Works in",
+    MENDED: "Mended according to",
+}
 
 COMPILER_CODE = re.compile(r"\bNCC_[A-Z]{3,4}\d{3}\b")
 RULES: dict[str, Rule] = {}  # by name. Importing the package defines them all
@@ -89,9 +95,18 @@ class Rule:
     def severity(self, target: Target | str, nki_version: str) -> str | None:
         """None where no evidence covers this chip and version: there the rule does not hold."""
         kinds = {item.kind for item in self.evidence if item.scope.covers(target, nki_version)}
-        if not kinds - {WORKS}:
-            return None
+        if not kinds - {WORKS, MENDED}:
+            return WARNING if self._last_reported(target, nki_version) else None
         return WARNING if self.runs or WORKS in kinds or not self._established else ERROR
+
+    def _last_reported(self, target: Target | str, nki_version: str) -> str:
+        """The latest earlier version with a report on this chip, unless it has ended since."""
+        last = ""
+        for version in (v for v in NKI_VERSIONS if not is_newer(v, nki_version)):
+            kinds = {item.kind for item in self.evidence if item.scope.covers(target, version)}
+            if kinds:  # any but a report says how far the fault reaches
+                last = version if kinds == {REPORTED} else ""
+        return last if is_newer(nki_version, last) else ""
 
     def holds(self, setting: Setting) -> bool:
         return self.severity(setting.target, setting.nki_version) is not None
@@ -152,6 +167,8 @@ class Rule:
         for item in self.evidence:
             if item.kind == WORKS and item.scope.covers(target, nki_version):
                 return f"Sources differ: it works in {item.source}"
+        if last := self._last_reported(target, nki_version):
+            return f"This was reported for NKI {last}, and nothing says that it was mended"
         if self.runs or self._established:
             return ""
         return "Sources differ: this rests on one report, and AWS does not document it"

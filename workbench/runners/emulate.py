@@ -9,9 +9,9 @@ from typing import Any
 
 from workbench.analysis.checks import check
 from workbench.analysis.timing import schedule
-from workbench.core.arguments import integer, one_of
+from workbench.core.arguments import integer
 from workbench.core.findings import Findings, KernelError, fold
-from workbench.core.platform.capabilities import ALL_VERSIONS
+from workbench.core.platform.capabilities import checked_version
 from workbench.core.platform.environment import Settings, default_lnc, default_target, variable
 from workbench.core.platform.installed_sdk import default_nki_version
 from workbench.core.platform.targets import Target, find_target
@@ -35,7 +35,7 @@ def emulator_settings(
         default_lnc() if lnc is None else integer("lnc", lnc, 1, 2),
         default_nki_version()
         if nki_version is None
-        else one_of("nki_version", nki_version, ALL_VERSIONS),
+        else checked_version("nki_version", nki_version),
     )
 
 

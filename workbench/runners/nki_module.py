@@ -13,7 +13,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from workbench.core.platform.capabilities import NKI_VERSIONS
 from workbench.core.process.user_code import package_of
 from workbench.emulator.frontends.legacy.modules import PACKAGE
 from workbench.emulator.frontends.table import APIS
@@ -63,7 +62,6 @@ def emulated_modules() -> dict[str, ModuleType]:
         launchers, root = _LAUNCHERS.get(api.package, jit), modules[api.package]
         vars(root).update({name: getattr(launchers, name) for name in launchers.LAUNCHERS})
         root.__all__ += launchers.LAUNCHERS  # type: ignore[attr-defined]
-    vars(modules["nki"])["__version__"] = f"{NKI_VERSIONS[-1]}.0+emulator"
     for name, module in modules.items():
         parent, _, child = name.rpartition(".")
         if parent:

@@ -209,12 +209,12 @@ def both_float8_formats(x, bad):
 
 CASES = [
     (collective_in_a_loop, "invalid-operand", {"trn2": "   --", "trn3": "   -w"}),
-    (sums_side_by_side, "psum-accumulate", {"trn1": "---w-", "trn2": "-----"}),
+    (sums_side_by_side, "psum-accumulate", {"trn1": "---ww", "trn2": "-----"}),
     (products_side_by_side, "", {"trn1": "   - "}),
-    (psum_reused_by_default, "psum-accumulate", {"trn1": "---w-"}),
+    (psum_reused_by_default, "psum-accumulate", {"trn1": "---ww"}),
     (both_float8_formats, "NCC_EOCP001", {"trn1": "  -e ", "trn3": "   -e"}),
     (sum_across_a_loop, "NCC_IBIR092", {"trn1": "   ee", "trn2": "   ee"}),
-    (product_held_across_a_loop, "NCC_IBIR092", {"trn1": "   w-"}),
+    (product_held_across_a_loop, "NCC_IBIR092", {"trn1": "   ww"}),
     (scalar_engine_writes_outer_psum, "", {"trn1": "   --"}),
     (nested_loops, "NCC_ICFG018", {"trn2": "-ee- "}),
     (scratch_read_in_a_loop, "NCC_IBIR853", {"trn2": "   --", "trn3": "   -w"}),
@@ -222,13 +222,13 @@ CASES = [
     (tensor_name, "wont-compile", {"trn2": "eeee-"}),
     (names_in_a_device_loop, "", {"trn2": "---- "}),
     (no_output, "NCC_INKI003", {"trn2": "----e"}),
-    (shared_scratch, "wont-compile", {"trn1": "w----", "trn2": "-----"}),
+    (shared_scratch, "wont-compile", {"trn1": "wwwww", "trn2": "-----"}),
     (never_mutated, "NCC_IGCA090", {"trn2": "e----"}),
     (unnamed_collective, "NCC_IBIR440", {"trn1": "e----", "trn2": "e--ee"}),
-    (mixed_collective, "wont-compile", {"trn1": "---e-", "trn2": "---e-"}),
+    (mixed_collective, "wont-compile", {"trn1": "---ew", "trn2": "---ew"}),
     (collective_into_the_output, "invalid-operand", {"trn1": "eeeee"}),
-    (sum_read_too_soon, "NCC_ISCH714", {"trn1": "-----", "trn2": "w----"}),
-    (interleaved_sums, "psum-accumulate", {"trn1": "--- -", "trn2": "---w-"}),
+    (sum_read_too_soon, "NCC_ISCH714", {"trn1": "-----", "trn2": "wwwww"}),
+    (interleaved_sums, "psum-accumulate", {"trn1": "---  ", "trn2": "---ww"}),
 ]
 
 
@@ -318,4 +318,5 @@ def test_an_address_turns_a_spill_into_an_error():
         return finding.code, finding.severity, "NCC_EGCA111" in finding.message
 
     assert outcome((0, 0), "0.6") == ("sbuf-capacity", "error", True)
-    assert outcome(None, "0.6") == outcome((0, 0), "0.7") == ("sbuf-capacity", "warning", False)
+    assert outcome(None, "0.6") == ("sbuf-capacity", "warning", False)
+    assert outcome((0, 0), "0.7") == ("sbuf-capacity", "warning", True)

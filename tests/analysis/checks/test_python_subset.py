@@ -38,7 +38,7 @@ class Derived(nl.NKIObject):
         ("size = sum(n for n in x.shape)", "eeeee", "size = len(x.shape)"),
         ("def inner():\n    pass", "eee--", "pass"),
         ("f = lambda: 1", "eeeee", "f = len"),
-        ("s = [0, 0]; s[0], s[1] = x.shape", "w----", "a, b = x.shape"),
+        ("s = [0, 0]; s[0], s[1] = x.shape", "wwwww", "a, b = x.shape"),
         ("for i, n in enumerate(x.shape):\n    pass", "--eee", "for n in x.shape:\n    pass"),
         ("flag = x.shape is True", "w----", "flag = x is not None"),
         ("try:\n    pass\nfinally:\n    pass", "eeeee", "assert x.shape"),
@@ -134,7 +134,8 @@ def scaled(x, *, by=1):  # fault
 def test_a_star_in_a_helper_s_signature(monkeypatch):
     monkeypatch.setenv("NKI_COMPILER_FRONTEND", "custom")
     kernel = cell("helper(x)", "x, helper")
-    assert "Sources differ" in only(findings(kernel, X, scaled), "wont-compile", "warning").message
+    found = findings(kernel, X, scaled, nki_version="0.7")
+    assert "Sources differ" in only(found, "wont-compile", "warning").message
 
 
 def test_a_star_in_the_kernel_s_signature():

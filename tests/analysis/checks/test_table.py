@@ -71,9 +71,9 @@ def test_later_versions_rules_leave_a_legacy_trace_alone():
 
     run = emulate(kernel, X.copy())
     assert [f.code for f in run.findings] == [
-        "NCC_INKI003",
         "psum-accumulate",
         "uninitialized-read",
+        "NCC_INKI003",
     ]
     legacy = check(replace(run.trace, nki_version="legacy"), kernel)
     assert [f.code for f in legacy] == ["psum-accumulate", "uninitialized-read"]

@@ -98,7 +98,7 @@ def test_scale_and_bias_round_once():
             nisa.activation(dst, nl.copy, x, bias=bias, scale=constant or scale)
 
         exact = x.astype(float) * (np.float32(constant) if constant else scale) + bias
-        got = clean(into(fused), x, scale, bias, target="trn1")
+        got = clean(into(fused), x, scale, bias, target="trn2")
         np.testing.assert_array_equal(got, exact.astype(np.float32))
 
 

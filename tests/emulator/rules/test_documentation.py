@@ -44,7 +44,7 @@ def test_all_evidence_belongs_to_a_rule():
     stored = tomllib.loads((Path(wb.__file__).parent / "core" / "evidence.toml").read_text())
     assert stored.keys() - {"sources"} <= {rule.name for rule in rule_docs.all_rules()}
     items = [item for name in stored.keys() - {"sources"} for item in stored[name]]
-    keys = {"documented", "reported", "works", "chips", "nki", "address"}
+    keys = {"documented", "reported", "works", "mended", "chips", "nki", "address"}
     assert [item for item in items if not item.keys() <= keys] == []
 
 

@@ -68,10 +68,10 @@ top_of_odd_columns                trn3 0.7  NCC_IXCG164       warning
 quantizing_with_a_stride          trn3 0.7  NCC_IBIR164       warning  trn3 0.6
 stride_of_a_part                  trn2 0.3  invalid-operand   warning
 transposing_narrow_rows           trn3 0.6  NCC_IBIR155       error    trn2 0.5
-transposing_to_an_odd_start       trn2 0.7  invalid-operand   warning  trn1 0.7
+transposing_to_an_odd_start       trn2 0.7  invalid-operand   warning  trn1 0.5
 transposing_with_a_stride         trn3 0.7  invalid-operand   warning  trn2 0.7
 transposing_narrow_gathered_rows  trn2 0.3  invalid-operand   error    trn2 0.4
-skipping_transpose                trn2 0.4  wont-compile      error    trn2 0.5
+skipping_transpose                trn3 0.4  wont-compile      error    trn3 0.5
 transposing_a_tile                trn1 0.6  wont-compile      warning  trn2 0.6
 skipping_additions                trn2 0.6  deadlock          warning  trn2 0.7
 gathering_past_a_row              trn1 0.6  unverified-semantics warning trn2 0.6
@@ -117,7 +117,11 @@ def test_a_fault_and_its_twin(row):
         assert (foreseen.message, foreseen.line) == (finding.message, finding.line)
     assert launch(wb.run, name, False, target, version).findings == []
     if elsewhere:
-        assert launch(wb.run, name, True, *elsewhere).findings == []
+        found = launch(wb.run, name, True, *elsewhere).findings
+        is_later = elsewhere[0] == target and elsewhere[1] > version
+        assert len(found) == (is_later and "Documented" not in finding.evidence)
+        for carried in found:
+            assert carried.severity == "warning" and f"for NKI {version}" in carried.message
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,8 @@ def check_python_subset(run: CheckedRun) -> Iterator[Finding]:
     earlier = SimpleNamespace(target=trace.target, nki_version=capabilities.PARSER.versions[-1])
     for definition in kernel_definitions(run.function, trace, run.passed):
         for rule, line in _breaches(definition):
-            setting: Any = trace if own_version or rule.holds(trace) else earlier
+            is_reported = any(item.scope.in_nki(trace.nki_version) for item in rule.evidence)
+            setting: Any = trace if own_version or is_reported else earlier
             what = rule.fault.removeprefix(_MEETS)
             problem = f"the parser of NKI {trace.nki_version} does not take {what}"
             yield from rule.broken(setting, problem, [(definition.file, line)])

@@ -1,22 +1,39 @@
 """What each chip and NKI version can do, by name.
 
 Ask `HWDGE.on(target)`, `FORI_LOOP.in_nki(version)` or `ACTIVATE2.covers(target, version)`.
-Nothing else compares generations or versions.
+Nothing else compares generations or versions. An NKI newer than the emulator goes by its own
+number, such as "0.9", and is within each scope that has no end.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
+from workbench.core.arguments import one_of
 from workbench.core.platform.environment import variable
 from workbench.core.platform.targets import Target, find_target
 
-NKI_VERSIONS = ("0.3", "0.4", "0.5", "0.6", "0.7")  # of the `nki` package
+NKI_VERSIONS = ("0.3", "0.4", "0.5", "0.6", "0.7", "0.8")  # of the `nki` package
 LEGACY = "legacy"  # `neuronxcc.nki`, which came before them
 ALL_VERSIONS = (LEGACY, *NKI_VERSIONS)
 
 
 CHIPS = ("trn1", "trn2", "trn3")  # one for each generation of NeuronCore: inf2 counts as trn1
+
+
+def _number(nki_version: str) -> tuple[int, ...]:
+    is_number = isinstance(nki_version, str) and re.fullmatch(r"\d+\.\d+", nki_version)
+    return tuple(map(int, nki_version.split("."))) if is_number else ()
+
+
+def is_newer(nki_version: str, than: str = NKI_VERSIONS[-1]) -> bool:
+    """By default, than any that the emulator knows. Legacy NKI stands outside the order."""
+    return () < _number(than) < _number(nki_version)
+
+
+def checked_version(label: str, nki_version: str, known: Sequence[str] = ALL_VERSIONS) -> str:
+    return nki_version if is_newer(nki_version) else one_of(label, nki_version, known)
 
 
 def _expand(spans: str, ordered: Sequence[str]) -> tuple[str, ...]:
@@ -42,16 +59,19 @@ class Scope:
     def __init__(self, chips: str = "", nki: str = "") -> None:
         self.chips = _expand(chips, CHIPS)
         self.versions = _expand(nki, ALL_VERSIONS)
+        self._has_end = bool(nki) and not nki.endswith("+")
         self._generations = {find_target(chip).generation for chip in self.chips}
 
     def on(self, target: Target | str) -> bool:
         return find_target(target).generation in self._generations
 
     def in_nki(self, nki_version: str) -> bool:
-        return nki_version in self.versions
+        if nki_version in ALL_VERSIONS:
+            return nki_version in self.versions
+        return not self._has_end and is_newer(nki_version)
 
     def covers(self, target: Target | str, nki_version: str) -> bool:
-        return nki_version in self.versions and self.on(target)
+        return self.in_nki(nki_version) and self.on(target)
 
     @property
     def chips_in_words(self) -> str:
@@ -84,7 +104,7 @@ MX_SCALE_HEADROOM = Scope(nki="0.5+")
 
 # The Vector, Scalar and GpSimd engines
 BIT_EXACT_SCALAR_COPY = Scope("trn2+")
-GPSIMD_TENSOR_SCALAR = Scope("trn2", "0.7")  # beyond rsqrt: undocumented, but trnsci measured it
+GPSIMD_TENSOR_SCALAR = Scope("trn2", "0.7+")  # beyond rsqrt: undocumented, but trnsci measured it
 WHOLE_FLOAT_MEMSET = Scope(nki="0.7+")  # 2.0 fills an integer tile with 2
 SCALAR_BIAS = Scope("trn2+")  # every activation takes a constant as its bias, or a tile
 RANGE_SELECT = Scope("trn2+")
@@ -99,6 +119,8 @@ TRN3_OPERATORS = Scope("trn3", "0.4+")  # abs_max and abs_min; square and relu o
 GPSIMD_ACTIVATION = Scope("trn3", "0.7+")
 REDUCE_WITHOUT_RESULT = Scope(nki="0.6+")
 TOPK = Scope(nki="0.6+")
+BITVEC_SCALAR_TENSOR_TENSOR = Scope(nki="0.8+")
+REDUCING_SCALAR_TENSOR_TENSOR = Scope(nki="0.7+")
 SORTED_TOPK = Scope(nki="0.7+")
 
 # DMA
@@ -111,6 +133,7 @@ SMALL_HWDGE_TRANSPOSE = Scope(nki="0.6+")
 SKIPPING_TRANSPOSE = Scope(nki="0.5+")  # oob_mode.skip with a scalar_offset
 SENDRECV_COMPUTE = Scope(nki="0.7+")
 NAMED_COLLECTIVES = Scope(nki="0.5+")
+LNC_MODULE = Scope(nki="0.8+")  # nki.lnc, in place of the same instructions of nki.isa
 INDEX_COLUMNS = Scope(nki="0.7+")  # a vector_offset of more than one column
 
 # The language
@@ -129,9 +152,10 @@ PROFILER_REGIONS = Scope(nki="0.7+")
 LNC_VARIABLE_SETS_KERNEL = Scope(nki="0.7+")
 
 PARSER = Scope(nki="0.3-0.6")
+PARSER_ON_REQUEST = Scope(nki="0.7")
 
 
 def uses_parser(nki_version: str) -> bool:
     """Whether NKI's own parser reads the kernel, as a variable can still ask of the tracer."""
-    asked = TRACER.in_nki(nki_version) and variable("NKI_COMPILER_FRONTEND") == "custom"
-    return asked or PARSER.in_nki(nki_version)
+    asked = variable("NKI_COMPILER_FRONTEND") == "custom"
+    return PARSER.in_nki(nki_version) or (asked and PARSER_ON_REQUEST.in_nki(nki_version))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from workbench.core.platform.capabilities import LEGACY, NKI_VERSIONS
+from workbench.core.platform.capabilities import LEGACY, Scope
 from workbench.core.process.user_code import (
     ALWAYS_LIBRARIES,
     functions_used,
@@ -25,7 +25,7 @@ from workbench.emulator.machine.cores import FrontEnd
 
 class Api(NamedTuple):
     package: str  # which kernels import; the runners add `jit` and the other launchers to it
-    versions: tuple[str, ...]  # the values of `nki_version` that stand for it
+    scope: Scope  # the values of `nki_version` that stand for it
     front_end: FrontEnd
     modules: Callable[[], dict[str, ModuleType]]  # by full name, parents before children
 
@@ -37,11 +37,11 @@ class Api(NamedTuple):
 APIS = (
     Api(
         "nki",
-        NKI_VERSIONS,
+        Scope(nki="0.3+"),
         NkiFrontEnd(),
         lambda: {"nki": new_module("nki", {}), **build_submodules()},
     ),
-    Api("neuronxcc.nki", (LEGACY,), LegacyFrontEnd(), build_modules),
+    Api("neuronxcc.nki", Scope(nki=LEGACY), LegacyFrontEnd(), build_modules),
 )
 
 WRONG_API = Rule(
@@ -53,18 +53,18 @@ WRONG_API = Rule(
 
 
 def front_end_for(nki_version: str) -> FrontEnd:
-    return next(api.front_end for api in APIS if nki_version in api.versions)
+    return next(api.front_end for api in APIS if api.scope.in_nki(nki_version))
 
 
 def version_of(function: Callable[..., Any], nki_version: str | None = None) -> str | None:
     """The version to run a kernel as: the one asked for, or its API's only one, or else None."""
     api = api_of(function)
-    if api is None or nki_version in api.versions:
+    if api is None:
         return nki_version
     if nki_version is None:
-        return api.versions[0] if len(api.versions) == 1 else None
-    if not any(nki_version in other.versions for other in APIS):
-        return nki_version  # the settings say what is wrong with it
+        return api.scope.versions[0] if len(api.scope.versions) == 1 else None
+    if not any(other.scope.in_nki(nki_version) for other in APIS if other is not api):
+        return nki_version  # if it is nobody's, the settings say what is wrong with it
     problem = f"this kernel is written for {api.package}, and nki_version is {nki_version!r}"
     raise WRONG_API.fatal(problem, [place_of(function)])
 

@@ -32,6 +32,7 @@ from workbench.emulator.numerics.operators import (
     NO_SUCH_OPERATOR,
     OPERATORS,
     ChainLink,
+    Operator,
     expect_operand_for,
     find_arithmetic,
     find_operator,
@@ -133,8 +134,8 @@ def tensor_tensor(
 
 
 @takes(
-    TWO_IN_PSUM, UNEQUAL_BASES_OF_THREE, NO_SUCH_OPERATOR,
-    dst=Tile(), data=LIKE_DST, operand0=Column(), operand1=LIKE_DST,
+    TWO_IN_PSUM, UNEQUAL_BASES_OF_THREE, NO_SUCH_OPERATOR, BITVEC_CONVERSION,
+    dst=Tile(), data=LIKE_DST, operand0=Column(), operand1=LIKE_DST, reduce_res=Tile(optional=True),
 )  # fmt: skip
 def scalar_tensor_tensor(
     call: Call,
@@ -146,22 +147,62 @@ def scalar_tensor_tensor(
     operand1: Tensor,
     reverse0: bool = False,
     reverse1: bool = False,
+    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.reset_reduce,
+    reduce_op: Any = None,
+    reduce_res: Tensor | None = None,
     name: str | None = None,
 ) -> None:
-    """`dst = (data <op0> operand0) <op1> operand1`, where `operand1` is a whole tile."""
+    """`dst = (data <op0> operand0) <op1> operand1`, where `operand1` is a whole tile.
+
+    From NKI 0.7 it can also sum each row, and from 0.8 both operators may be bitvec.
+    """
     expect_one_in_sbuf(call, data=data, operand1=operand1)
     if dst.shape[0] < PARTITIONS:
         inputs = {"data": data, "operand0": operand0, "operand1": operand1}
         expect_one_base(call, UNEQUAL_BASES_OF_THREE, **inputs)
-    first, second = find_arithmetic(call, op0, "op0"), find_arithmetic(call, op1, "op1")
+    first, second = find_operator(call, op0, "op0"), find_operator(call, op1, "op1")
     expect_operand_for(call, first, "operand0", operand0)
+    if bitvec := _are_bitvec(call, first, second):
+        scope, instead = capabilities.BITVEC_SCALAR_TENSOR_TENSOR, "tensor_scalar and tensor_tensor"
+        expect_available(call, scope, "a bitvec operator", instead)
+        expect_bitvec(call, dst, data=data, operand1=operand1)
+        _check_operand(call, "operand0", ChainLink(first, operand0))
+    reduction = None
+    if reduce_op is not None or reduce_res is not None:
+        expect_available(call, capabilities.REDUCING_SCALAR_TENSOR_TENSOR, "a fused sum")
+        if bitvec:
+            call.stop(OPERAND, "the result of bitvec operators cannot be summed in one instruction")
+        adds = find_operator(call, reduce_op, "reduce_op", ("add",))
+        commands = ("reset_reduce", "reduce")
+        reduction = FusedReduction(call, "vector", dst, adds, reduce_cmd, commands, reduce_res)
+    writes = (dst, *reduction.writes) if reduction else (dst,)
+    attrs = reduction.attrs if reduction else {"reduce_cmd": None}
     reads = tiles_among(data, operand0, operand1)
-    if call.issue("vector", reads, (dst,), name, ops=(first.name, second.name)):
-        steps = [
-            ChainLink(first, read_per_partition(call, operand0, dst), reverse0),
-            ChainLink(second, read_like(call, operand1, dst), reverse1),
-        ]
-        float_math(call, dst, read_like(call, data, dst), steps)
+    if not call.issue("vector", reads, writes, name, ops=(first.name, second.name), **attrs):
+        return
+    values = read_like(call, data, dst)
+    steps = [
+        ChainLink(first, read_per_partition(call, operand0, dst), reverse0),
+        ChainLink(second, read_like(call, operand1, dst), reverse1),
+    ]
+    if reduction:
+        _compute_and_reduce(call, dst, values, steps, reduction)
+    else:
+        (bit_math if bitvec else float_math)(call, dst, values, steps)
+
+
+def _compute_and_reduce(
+    call: Call,
+    dst: Tensor,
+    values: np.ndarray,
+    steps: list[ChainLink],
+    reduction: FusedReduction,
+    negate: bool = False,
+) -> None:
+    stages = float_stages(values, steps)
+    held = reduction.run(stages[-1], negate)
+    store_checked(call, dst, values, steps, stages)
+    reduction.read_out(held)
 
 
 @takes(dst=Tile(), data=LIKE_DST)
@@ -247,15 +288,15 @@ def tensor_scalar(
         float_math(call, dst, values, steps)
 
 
+def _are_bitvec(call: Call, first: Operator, last: Operator) -> bool:
+    if first.bitvec != last.bitvec:
+        problem = f"nl.{first.name} and nl.{last.name} must be both bitvec or both arithmetic"
+        call.stop(OPERAND, problem, "Use two instructions")
+    return first.bitvec
+
+
 def _check_steps(call: Call, dst: Tensor, data: Tensor, steps: list[ChainLink]) -> None:
-    bitvec = steps[0].operator.bitvec
-    if steps[-1].operator.bitvec != bitvec:
-        call.stop(
-            OPERAND,
-            f"nl.{steps[0].operator.name} and nl.{steps[1].operator.name} must be both bitvec or "
-            "both arithmetic. Use two instructions",
-        )
-    if bitvec:
+    if _are_bitvec(call, steps[0].operator, steps[-1].operator):
         expect_bitvec(call, dst, data=data)
     for label, step in zip(("operand0", "operand1"), steps, strict=False):
         _check_operand(call, label, step)
@@ -353,7 +394,4 @@ def tensor_scalar_reduce(
         return
     values = read_like(call, data, dst)
     steps = [ChainLink(operator, read_per_partition(call, operand0, dst), reverse0)]
-    stages = float_stages(values, steps)
-    held = reduction.run(stages[-1], reduce_res_negate)
-    store_checked(call, dst, values, steps, stages)
-    reduction.read_out(held)
+    _compute_and_reduce(call, dst, values, steps, reduction, reduce_res_negate)

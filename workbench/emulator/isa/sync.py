@@ -11,7 +11,7 @@ from workbench.core.rules import Rule
 from workbench.emulator.isa.collectives.exchange import REDUCTIONS
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import Core
+from workbench.emulator.machine.cores import Core, deprecated, has
 from workbench.emulator.machine.faults import DEADLOCK, OPERAND
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
@@ -57,8 +57,8 @@ GPSIMD_DMA_GROUPS = Rule(
     "Use nisa.dma_engine.dma",
 )
 
-_DST = Tile(SBUF, ANY_DTYPE, placed=False)
-_SRC = Tile(SBUF, ANY_DTYPE, like="dst", dtype_of="dst", placed=False)
+DST = Tile(SBUF, ANY_DTYPE, placed=False)
+SRC = Tile(SBUF, ANY_DTYPE, like="dst", dtype_of="dst", placed=False)
 
 
 @takes(ONE_CORE, BARRIER_FORM, data=Tile(("shared_hbm", "sbuf"), ANY_DTYPE, placed=False))
@@ -70,13 +70,20 @@ def core_barrier(
     name: str | None = None,
 ) -> None:
     """Wait for the other core, after which each may read what the other wrote to `data`."""
+    _moved(call)
     if data._space == "sbuf":
         call.broke(BARRIER_FORM, "data is in sbuf but must be in shared_hbm")
+    barrier(call, data, cores, engine, name)
+
+
+def barrier(
+    call: Call, data: Tensor, cores: Any, engine: Any, name: str | None, may_be_alone: bool = False
+) -> None:
     if call.core.settings.lnc == 1 and cores in (0, (0,), [0]):
         call.broke(BARRIER_FORM, "it names one core, but joins two")
         members = [call.core]
     else:
-        members = _both_cores(call)
+        members = [call.core] if may_be_alone and call.core.settings.lnc == 1 else _both_cores(call)
         if not isinstance(cores, tuple | list) or sorted(cores) != [0, 1]:
             call.broke(OPERAND, f"cores must be (0, 1), not {cores!r}")
     chosen = choose_engine(call, engine, _SEQUENCERS)
@@ -85,7 +92,7 @@ def core_barrier(
     call.core.meet(meeting, members, None, "core_barrier")
 
 
-@takes(ONE_CORE, GPSIMD_DMA_WIDTH, GPSIMD_DMA_GROUPS, dst=_DST, src=_SRC)
+@takes(ONE_CORE, GPSIMD_DMA_WIDTH, GPSIMD_DMA_GROUPS, dst=DST, src=SRC)
 def sendrecv(
     call: Call,
     src: Tensor,
@@ -97,6 +104,19 @@ def sendrecv(
     name: str | None = None,
 ) -> None:
     """Send `src` to the other core, and receive its `src` in `dst`."""
+    _moved(call)
+    swap(call, src, dst, (send_to_rank, recv_from_rank), pipe_id, dma_engine, name)
+
+
+def swap(
+    call: Call,
+    src: Tensor,
+    dst: Tensor,
+    peers: tuple[int, int],
+    pipe_id: int | None,
+    dma_engine: Any,
+    name: str | None,
+) -> None:
     dma_engine = expect_member(call, enums.dma_engine, "dma_engine", dma_engine)
     if dma_engine.name == "gpsimd_dma" and src._region.free_size > _GPSIMD_DMA_ELEMENTS:
         call.broke(
@@ -107,13 +127,14 @@ def sendrecv(
     if dma_engine.name == "gpsimd_dma" and src.shape[0] % GPSIMD_GROUP:
         problem = f"gpsimd_dma moves a multiple of {GPSIMD_GROUP} partitions, not {src.shape[0]}"
         call.broke(GPSIMD_DMA_GROUPS, problem)
-    peers = (send_to_rank, recv_from_rank)
+    if has(capabilities.LNC_MODULE):
+        pipe_id = None  # calls pair up in program order
     received = _exchange(call, src, dst, peers, pipe_id, name, dma_engine=dma_engine.name)
     if received is not None:
         call.write(dst, received)
 
 
-@takes(ONE_CORE, needs=capabilities.SENDRECV_COMPUTE, dst=_DST, src=_SRC)
+@takes(ONE_CORE, needs=capabilities.SENDRECV_COMPUTE, dst=DST, src=SRC)
 def sendrecv_compute(
     call: Call,
     src: Tensor,
@@ -124,13 +145,24 @@ def sendrecv_compute(
     name: str | None = None,
 ) -> None:
     """`dst = reduce_op(src, the other core's src)`, in float32."""
+    _moved(call)
+    swap_and_reduce(call, src, dst, (send_to_rank, recv_from_rank), reduce_op, name)
+
+
+def swap_and_reduce(
+    call: Call, src: Tensor, dst: Tensor, peers: tuple[int, int], reduce_op: Any, name: str | None
+) -> None:
     op = getattr(reduce_op, "__name__", repr(reduce_op))
     if op not in REDUCTIONS:
         call.stop(OPERAND, f"reduce_op must be nl.add, maximum or minimum, not {op}")
-    received = _exchange(call, src, dst, (send_to_rank, recv_from_rank), None, name, ops=(op,))
+    received = _exchange(call, src, dst, peers, None, name, ops=(op,))
     if received is not None:
         own = casts.to_float32(call.read(src)).reshape(dst.shape)
         casts.store(call, dst, REDUCTIONS[op](own, casts.to_float32(received).reshape(dst.shape)))
+
+
+def _moved(call: Call) -> None:
+    deprecated(capabilities.LNC_MODULE, f"nisa.{call.op}", f"nki.lnc.{call.op}")
 
 
 def _both_cores(call: Call) -> list[Core]:

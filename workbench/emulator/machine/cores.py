@@ -6,6 +6,7 @@ import copy
 import inspect
 import sys
 import time
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -437,6 +438,18 @@ LATER_NKI = Rule(
     "The kernel uses a name or an argument that came with a later NKI version",
     "Use a newer NKI",
 )
+
+
+def deprecated(since: Scope, what: str, instead: str) -> None:
+    """As AWS does, warn at the user's line. It still compiles, so this is no finding."""
+    core = current_core()
+    # An instruction that is issued again, or for a function of `nl`, is not the user's call.
+    if since.in_nki(core.settings.nki_version) and not (core.pinned_stack or core.calling):
+        message = f"{what} is deprecated from NKI {since.versions[0]}. Use {instead}"
+        file, line = user_stack()[0]
+        if (message, file, line) not in core.machine.shared:
+            core.machine.shared[message, file, line] = True
+            warnings.warn_explicit(message, DeprecationWarning, file, line)
 
 
 def has(capability: Scope) -> bool:

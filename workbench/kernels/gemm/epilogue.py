@@ -8,11 +8,12 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
+NKIObject: Any = getattr(nl, "NKIObject", object)  # the parser needs it; NKI 0.8 does not list it
 TILE = 128  # rows of an output tile, and the depth of a K tile
 
 
 @dataclass
-class Operation(nl.NKIObject):
+class Operation(NKIObject):
     op: str
     scope: str
     position: int  # in the epilogue
@@ -22,7 +23,7 @@ class Operation(nl.NKIObject):
 
 
 @dataclass
-class Block(nl.NKIObject):
+class Block(NKIObject):
     """A rectangle of the result: a few output tiles, one above the other."""
 
     row: int

@@ -16,6 +16,7 @@ import nki.language as nl
 from .epilogue import (
     TILE,
     Block,
+    NKIObject,
     Operation,
     add_partial,
     finish_tile,
@@ -30,7 +31,7 @@ AHEAD = 2  # steps by which the loads lead the matmuls
 
 
 @dataclass
-class Matmul(nl.NKIObject):
+class Matmul(NKIObject):
     a: Any
     b: Any
     k_tile: list  # the operations of two scopes
@@ -40,7 +41,7 @@ class Matmul(nl.NKIObject):
 
 
 @dataclass
-class Chunk(nl.NKIObject):
+class Chunk(NKIObject):
     """`tiles` K tiles of `depth` each, from K tile `first` on."""
 
     first: int
@@ -49,7 +50,7 @@ class Chunk(nl.NKIObject):
 
 
 @dataclass
-class Held(nl.NKIObject):
+class Held(NKIObject):
     """Something in SBUF. Steps that share it load it once."""
 
     value: Any = None
@@ -57,7 +58,7 @@ class Held(nl.NKIObject):
 
 
 @dataclass
-class BlockChunk(nl.NKIObject):
+class BlockChunk(NKIObject):
     """One step: a chunk of K for a block of the result."""
 
     block: Block

@@ -23,11 +23,12 @@ from .words import (
     xor,
 )
 
+NKIObject: Any = getattr(nl, "NKIObject", object)  # the parser needs it; NKI 0.8 does not list it
 PHILOX_WORDS = 23  # in a state: the first counter's low word, then the generator's own
 THREEFRY_WORDS = 9
 
 
-class Stream(nl.NKIObject):
+class Stream(NKIObject):
     """A state in SBUF, with the constants that its generator and method need."""
 
     def __init__(self, state: nl.NkiTensor, method: str, limb_bits: int) -> None:

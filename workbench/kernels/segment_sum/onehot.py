@@ -17,6 +17,7 @@ import nki.language as nl
 from .shared import (
     PARTITIONS,
     Grid,
+    NKIObject,
     Piece,
     Reduction,
     add_last_axis,
@@ -159,7 +160,7 @@ def store(reduction: Reduction, piece: Piece, sums: Any, first: int, count: int)
 FEW = 64  # an instruction on fewer elements a partition costs as much as on this many
 
 
-class Digits(nl.NKIObject):
+class Digits(NKIObject):
     """How a bin splits, which engines compare its digits, and the constants they compare with."""
 
     def __init__(

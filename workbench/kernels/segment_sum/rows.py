@@ -17,13 +17,23 @@ import nki.isa as nisa
 import nki.language as nl
 
 from .onehot import mask_type, one_hot, ramp, weigh
-from .shared import BANK, PARTITIONS, float_type, spread, tile, unsigned
+from .shared import (
+    BANK,
+    PARTITIONS,
+    NKIObject,
+    before_lnc_module,
+    float_type,
+    meet_other_core,
+    spread,
+    tile,
+    unsigned,
+)
 
 TILES_IN_A_BANK = BANK // PARTITIONS
 SCALAR_SPEED = 1.25  # Scalar's clock over Vector's
 
 
-class Squares(nl.NKIObject):
+class Squares(NKIObject):
     """Constant (128, 128) matrices, indexed [p, q]."""
 
     def __init__(self) -> None:
@@ -111,7 +121,10 @@ def _count_below(count: Any, data: Any, bound: Any, unused: Any) -> None:
 
 def from_other_core(own: Any) -> Any:
     theirs, other = tile(own.shape, own.dtype), 1 - nl.program_id(0)
-    nisa.sendrecv(src=own, dst=theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0)
+    if before_lnc_module():
+        nisa.sendrecv(own, theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0)
+    else:
+        nki.lnc.sendrecv(own, theirs, send_to_rank=other, recv_from_rank=other)
     return theirs
 
 
@@ -163,7 +176,7 @@ AHEAD = 4  # columns of points that are summed while an earlier one is written
 WAITING = 6144  # columns of totals that may wait in SBUF for what their bins already hold
 
 
-class Result(nl.NKIObject):
+class Result(NKIObject):
     """The sums in HBM. They start as zeros or as `initial`, a share at a time."""
 
     def __init__(self, size: int, width: int, dtype: str, initial: Any) -> None:
@@ -193,7 +206,7 @@ class Result(nl.NKIObject):
         self.done = max(self.done, until)
 
 
-class Order(nl.NKIObject):
+class Order(NKIObject):
     """This core's points of one group, sorted, in columns of 128."""
 
     def __init__(self, bins: Any, ranks: Any, first: int, limits: Any, squares: Squares) -> None:
@@ -261,7 +274,7 @@ def _sum_columns(
         if column == 0 and columns[0] == 0:
             result.start(100)
             if nl.num_programs(0) > 1:
-                nisa.core_barrier(result.sums, (0, 1))
+                meet_other_core(result.sums)
         is_last = column == order.tiles - 1
         ready.append(_joined(totals, order) if is_last and nl.num_programs(0) > 1 else totals)
         if is_last or len(ready) == len(slots) - 1:

@@ -15,6 +15,7 @@ import nki.language as nl
 from .shared import (
     PARTITIONS,
     Grid,
+    NKIObject,
     Piece,
     Reduction,
     add_last_axis,
@@ -31,7 +32,7 @@ ZEROS = 2048  # elements per partition in each transfer that clears a table
 FOLD_ELEMENTS = 8192
 
 
-class Table(nl.NKIObject):
+class Table(NKIObject):
     """A zeroed row of planes for each bin and lane. `inner` puts a bin's lanes side by side."""
 
     def __init__(

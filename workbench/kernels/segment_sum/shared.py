@@ -14,17 +14,19 @@ from __future__ import annotations
 
 from typing import Any
 
+import nki
 import nki.collectives as ncc
 import nki.isa as nisa
 import nki.language as nl
 
+NKIObject: Any = getattr(nl, "NKIObject", object)  # the parser needs it; NKI 0.8 does not list it
 PARTITIONS = 128
 BANK = 512  # float32 elements in a PSUM bank, and so in a matmul's moving operand
 LONG_ROW = 64  # columns
 FLOAT32_MAX = 3.4028234663852886e38
 
 
-class Reduction(nl.NKIObject):
+class Reduction(NKIObject):
     """A launch's operands, and the float32 partial sums into which its parts are reduced.
 
     indices: unsigned (n,). values: (rows, n), or (rows, n * planes) bytes, or None to count.
@@ -61,7 +63,7 @@ class Reduction(nl.NKIObject):
             nisa.dma_copy(dst=self.window, src=window.ap([[0, PARTITIONS], [1, 2]]))
 
 
-class Piece(nl.NKIObject):
+class Piece(NKIObject):
     """Some rows of one part: a stretch of points, and where in the partials its sums go."""
 
     def __init__(self, reduction: Reduction, part: int, first_row: int, rows: int) -> None:
@@ -74,7 +76,7 @@ class Piece(nl.NKIObject):
         self.offset = (slot * reduction.rows + first_row) * reduction.planes * reduction.bins
 
 
-class Grid(nl.NKIObject):
+class Grid(NKIObject):
     """The points of one tile: lane p, column t holds point first + p * lane_step + t * step."""
 
     def __init__(self, first: int, lanes: int, lane_step: int, columns: int, step: int) -> None:
@@ -83,6 +85,18 @@ class Grid(nl.NKIObject):
         self.lane_step = lane_step
         self.columns = columns
         self.step = step
+
+
+def before_lnc_module() -> bool:
+    """Whether NKI is older than 0.8. Its parser compares strings, and "0.10" comes before "0.3"."""
+    return nki.__version__ >= "0.3" and nki.__version__ < "0.8"
+
+
+def meet_other_core(shared: Any) -> None:
+    if before_lnc_module():
+        nisa.core_barrier(shared, (0, 1))
+    else:
+        nki.lnc.core_barrier(shared, (0, 1))
 
 
 def tile(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -257,7 +271,7 @@ def total(reduction: Reduction) -> Any:
     if reduction.is_final:
         return reduction.partials
     if reduction.cores > 1:
-        nisa.core_barrier(reduction.partials, (0, 1))
+        meet_other_core(reduction.partials)
     shape = (reduction.halves, reduction.partials.shape[1])
     sums = nl.ndarray(shape, dtype=float_type(reduction.dtype), buffer=nl.shared_hbm, name="sums")
     if reduction.shards == 1:
@@ -314,7 +328,7 @@ def add_ranks(reduction: Reduction, sums: Any) -> None:
     everyone = nl.ndarray(sums.shape, dtype=nl.float32, buffer=space, name="all_sums")
     add_slots(reduction, own)
     if reduction.cores > 1:
-        nisa.core_barrier(own, (0, 1))
+        meet_other_core(own)
     ranks = []
     for rank in range(reduction.shards):
         ranks.append(rank)

@@ -30,7 +30,7 @@ def launch(collective, shape=(8, 3), space=nl.shared_hbm, data=DATA, lnc=1, targ
 
 def outputs(*args, **kwargs):
     run = launch(*args, **kwargs)
-    assert run.findings == []
+    assert {finding.rule for finding in run.findings} <= {"narrow-collective-tile"}
     return np.array(run.output)
 
 
@@ -132,7 +132,7 @@ def test_at_lnc_2_each_core_exchanges_its_own_tile():
         return out
 
     run = wb.run(kernel, wb.PerRank(DATA), target="trn2", lnc=2)
-    assert run.findings == []
+    assert {finding.rule for finding in run.findings} == {"narrow-collective-tile"}
     np.testing.assert_array_equal(run.output, [DATA.sum(0)] * 4)
 
 

@@ -8,20 +8,26 @@ import pkgutil
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from workbench.core.arguments import suggest
+from workbench.core.platform.capabilities import NKI_VERSIONS
+from workbench.core.platform.environment import variable
 from workbench.emulator.frontends.nki.signatures import NAMES as LEGACY_NAMES
+from workbench.emulator.machine.cores import current_core, inside_kernel
 
 # The package or file behind each module, parents before children.
 _SOURCES = {
     "nki.language": "frontends.nki.language",
     "nki.isa": "isa",
     "nki.isa.constants": "isa.constants",
+    "nki.lnc": "isa.lnc",
     "nki.collectives": "isa.collectives",
     "nki.dtype": "frontends.nki.language.types",
     "nki.typing": "frontends.nki.annotations",
 }
+
+_APART = ("isa.collectives", "isa.lnc")  # the other files of isa/ make up nki.isa
 
 NOT_EMULATED = {
     "nki.language.int64": "only 32-bit device scalars are",
@@ -38,8 +44,17 @@ _GUESSES = {
 }
 
 
-def _explain_missing(module: ModuleType, name: str) -> NoReturn:
+def _version() -> str:
+    """The running kernel's, so that it can choose its spelling as it would under that release."""
+    if inside_kernel():
+        return current_core().settings.nki_version
+    return variable("WORKBENCH_NKI_VERSION") or NKI_VERSIONS[-1]
+
+
+def _find_missing(module: ModuleType, name: str) -> str:
     path = f"{module.__name__}.{name}"
+    if path == "nki.__version__":
+        return f"{_version()}.0+emulator"
     if path in NOT_EMULATED:
         raise AttributeError(f"{path} is not emulated: {NOT_EMULATED[path]}")
     if name in LEGACY_NAMES:
@@ -59,7 +74,7 @@ def new_module(name: str, names: Mapping[str, Any]) -> ModuleType:
         __all__=sorted(names),
         __path__=[],
         __spec__=ModuleSpec(name, None, is_package=True),
-        __getattr__=functools.partial(_explain_missing, module),
+        __getattr__=functools.partial(_find_missing, module),
     )
     return module
 
@@ -74,7 +89,7 @@ def _public_names(source: ModuleType) -> dict[str, Any]:
     """What a file lists in `__all__`, or a folder's files do, less those of another module."""
     names = {public: getattr(source, public) for public in getattr(source, "__all__", ())}
     for part in pkgutil.iter_modules(getattr(source, "__path__", []), f"{source.__name__}."):
-        if not (part.ispkg and part.name.removeprefix("workbench.emulator.") in _SOURCES.values()):
+        if part.name.removeprefix("workbench.emulator.") not in _APART:
             names |= _public_names(importlib.import_module(part.name))
     return names
 

@@ -79,7 +79,8 @@ def test_each_nki_version_has_its_own_loops(monkeypatch):
     assert codes(on_hbm(sum_rows, ROWS, number(4), "dynamic_range")) == ["wont-compile"]
     assert codes(on_hbm(count_down, number(2), "while")) == ["wont-compile"]
     monkeypatch.setenv("NKI_COMPILER_FRONTEND", "custom")
-    assert codes(wb.run(empty_loop)) == []
+    assert codes(wb.run(empty_loop, nki_version="0.7")) == []
+    assert codes(wb.run(empty_loop)) == ["wont-compile"]
 
 
 def test_an_estimate_takes_a_trip_count_from_a_real_array():
@@ -269,7 +270,8 @@ def test_a_deadlock_is_an_error():
         nisa.sendrecv(tile, tile, 1 - me, 1 - me, pipe_id=me)
 
     for kernel in (lone_barrier, crossed_pipes):
-        assert fatal(wb.run, kernel, PAIR, **TWO_CORES).code == "deadlock"
+        assert fatal(wb.run, kernel, PAIR, **TWO_CORES, nki_version="0.7").code == "deadlock"
+    clean(wb.run(crossed_pipes, PAIR, **TWO_CORES))  # NKI 0.8 ignores pipe_id
 
 
 def test_one_core_has_nobody_to_meet():
