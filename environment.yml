@@ -7,7 +7,7 @@ dependencies:
   - beautifulsoup4>=4.12
   - cloudpickle>=3.0
   - greenlet>=3.0
-  - ipympl>=0.9.4
+  - ipyevents>=2.0.2
   - ipython>=8.12
   - ipywidgets>=8.1
   - jupyter_client>=8.0

@@ -85,7 +85,7 @@ def _address(server, home):
 
 
 @contextlib.contextmanager
-def loopback_page(width=1200, height=900):
+def loopback_page(width, height=900):
     """A page that may reach only 127.0.0.1. Asking for anything else fails the test."""
     from playwright.sync_api import sync_playwright
 

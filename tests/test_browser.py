@@ -1,6 +1,5 @@
 """Cells of the shipped notebooks, operated in JupyterLab. All share one server and one kernel."""
 
-import json
 import re
 
 import nbformat
@@ -18,7 +17,18 @@ pytestmark = [
 ]
 
 NOTEBOOK = "00-tour.ipynb"
+WIDTH = 900  # of the window, with the file browser open
 ODD_NAME = "<img id=injected src=x> $a$ b"
+PIXELS = """images => Promise.all(images.map(async image => {
+    await image.decode();
+    const size = {width: image.naturalWidth, height: image.naturalHeight};
+    const canvas = Object.assign(document.createElement("canvas"), size);
+    canvas.getContext("2d").drawImage(image, 0, 0);
+    return canvas.toDataURL();
+}))"""
+WAIT_FOR_THE_KERNEL = """async () => {
+    await jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestExecute({code: ""}).done;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +44,7 @@ def server(home):
 
 @pytest.fixture(scope="module")
 def page(server):
-    with loopback_page() as opened:
+    with loopback_page(WIDTH) as opened:
         open_notebook(opened, server, NOTEBOOK)
         yield opened
 
@@ -81,11 +91,9 @@ def test_the_tour_s_stepper_moves_and_fits_a_narrow_window(page):
     stepper = output(page, "Same line")
     assert picture_changes(stepper, lambda: press(stepper, "Next"))
     expect(stepper).to_contain_text("dma_copy")
-    page.set_viewport_size({"width": 900, "height": 900})
     overflowing = """stepper => [stepper, ...stepper.querySelectorAll(".widget-html *")]
         .filter(part => part.clientWidth && part.scrollWidth > part.clientWidth + 1).length"""
     assert stepper.evaluate(overflowing) == 0
-    page.set_viewport_size({"width": 1200, "height": 900})
 
 
 def test_the_multiply_takes_typed_operands_and_steps_to_a_finding(page):
@@ -113,16 +121,17 @@ def test_the_distributions_follow_seed_n_and_rounds(page):
     expect(widget).to_contain_text("Rejected")
 
 
-def test_the_timeline_zooms_pans_and_names_a_bar_and_the_costs_follow_it(page):
+def test_the_timeline_fits_900_pixels_and_zooms_pans_and_names_a_bar_there(page):
     page.mouse.move(0, 0)  # or it might rest on a bar already
-    run_shipped(page, "06", "def normals", parameters="n = 4096")
-    widget = output(page, "tile width")
-    assert picture_changes(widget, lambda: widget.locator("select").first.select_option("limbs11"))
-    canvas = widget.locator("canvas").last
-    expect(canvas).to_be_visible()
-    canvas.scroll_into_view_if_needed()
-    box = canvas.bounding_box()
-    x, y = box["x"] + box["width"] * 0.55, box["y"] + 68  # on Vector, the first lane
+    run_shipped(page, "00", "def scale_and_add", "wb.plot.explore")
+    widget = output(page, "Zoom in")
+    assert picture_changes(widget, lambda: widget.get_by_role("slider").press("ArrowLeft"))
+    image = widget.locator("img")
+    box, column = image.bounding_box(), widget.bounding_box()
+    expect(page.locator("#filebrowser")).to_be_visible()
+    assert box["x"] + box["width"] <= column["x"] + column["width"] <= WIDTH
+    assert box["width"] > 0.7 * image.evaluate("image => image.naturalWidth")
+    x, y = box["x"] + box["width"] * 0.5, box["y"] + box["height"] * 0.38  # on the first lane
 
     def instruction_at(across, after=-1, before=10_000):
         """The kernel answers late, so the card may first show where the pointer was."""
@@ -133,12 +142,12 @@ def test_the_timeline_zooms_pans_and_names_a_bar_and_the_costs_follow_it(page):
         return int(re.search(r"\d+", title.inner_text())[0])
 
     left = instruction_at(x)
-    right = instruction_at(x + 100, after=left)
-    expect(widget).to_contain_text(re.compile(r"source.*\.py:\d+ nisa\..*why not sooner"))
-    page.mouse.dblclick(x + 100, y)
+    right = instruction_at(x + 90, after=left)
+    expect(widget).to_contain_text(re.compile(r"source.*:\d+ nisa\..*why not sooner"))
+    page.mouse.dblclick(x + 90, y)
     instruction_at(x, after=left, before=right)
     page.mouse.down()
-    page.mouse.move(x - 250, y, steps=3)
+    page.mouse.move(x - 170, y, steps=3)
     page.mouse.up()
     instruction_at(x, after=right)
 
@@ -176,17 +185,31 @@ wb.plot.explore(draw, seconds=[0, 50])"""
     expect(widget.locator("img")).to_have_count(0)
 
 
-def test_a_saved_notebook_reopens_with_a_picture_for_each_widget(page, server, home):
+def test_a_sweep_and_changed_widgets_reopen_as_they_were_on_screen(page, server, home):
     needed = "def scale_and_add", "wb.step", "wb.plot.explore"
     alone = "wb.plot.timeline(wb.estimate(scale_and_add, x, y))"
-    run_shipped(page, "00", *needed, parameters="columns = 600", then=[alone])
+    sweep = "wb.sweep(scale_and_add, {'tile': [256, 512]}, [x, y], 2 * x + y)"
+    run_shipped(page, "00", *needed, parameters="columns = 600", then=[alone, sweep])
     expect(page.get_by_role("button", name="Zoom in")).to_have_count(2)
+    stepper, explorer = output(page, "Same line"), output(page, "Zoom in").first
+    assert picture_changes(stepper, lambda: press(stepper, "Next"))
+    assert picture_changes(explorer, lambda: explorer.get_by_role("slider").press("Home"))
+    assert picture_changes(explorer, lambda: press(explorer, "Zoom in"))
+    pictures = page.locator(".jp-OutputArea-output img")
+    on_screen = pictures.evaluate_all(PIXELS)
+    # What one save with "Save Widget State Automatically" leaves behind.
+    stale = {"application/vnd.jupyter.widget-state+json": {"state": {}, "version_major": 2}}
+    page.evaluate("old => jupyterapp.shell.currentWidget.model.setMetadata('widgets', old)", stale)
+    page.evaluate(WAIT_FOR_THE_KERNEL)
     command(page, "docmanager:save")
     saved = (home / "notebooks" / NOTEBOOK).read_text()
-    assert len(saved) < 150_000
-    assert json.loads(saved)["cells"][-2]["outputs"]
+    assert len(saved) < 200_000
+    assert "widget-view" not in saved
 
     page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
     open_notebook(page, server, NOTEBOOK)
-    expect(page.locator(".jp-RenderedImage img")).to_have_count(3)
-    expect(page.get_by_text(re.compile("model not found|Loading widget"))).to_have_count(0)
+    expect(pictures).to_have_count(3)
+    assert pictures.evaluate_all(PIXELS) == on_screen
+    for words in ("tile = 64", "instruction = 3", "2 points"):
+        expect(output(page, words)).to_have_count(1)
+    expect(page.get_by_text(re.compile("model not found|Loading widget|point/s"))).to_have_count(0)

@@ -34,7 +34,7 @@ from workbench.core.process.files import replacing, scratch_folder
 from workbench.core.showable import Card, Facts, Table, badge, code
 from workbench.display import bundled_notebooks as bundled
 from workbench.display.cards import html, image
-from workbench.display.widgets.saved_pictures import WIDGET_VIEW
+from workbench.display.widgets.saved_pictures import WIDGET_VIEW, keep_stills
 
 # nbconvert's own template fetches these three libraries from the internet.
 _TEMPLATE = """{% extends "lab/index.html.j2" %}
@@ -236,6 +236,7 @@ def _tidy(notebook: nbformat.NotebookNode, failure: str) -> None:
         cells.insert(0, banner)
     notebook.cells = cells
     notebook.metadata.pop("widgets", None)
+    keep_stills(notebook)
     for cell in cells:
         for output in cell.get("outputs", ()):
             # A widget needs its kernel. Without this the picture saved beside it shows.

@@ -1,6 +1,8 @@
+import base64
 import json
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import ipywidgets
 import pandas as pd
@@ -56,21 +58,62 @@ def test_timelines_that_were_replaced_are_closed():
     explorer = wb.plot.explore(lambda n: wb.plot.timeline(streamed(512, n)), n=[512, 256])
     (first,) = pictures(explorer)
     explorer.controls["n"].value = 256
-    assert first.comm is first.canvas.comm is first.canvas.toolbar.comm is None
+    assert first.comm is first.pointer.comm is first.readout.comm is None
 
 
-def saved(value, **metadata):
-    data, own = DisplayFormatter().format(value)
-    notebook = {"cells": [{"outputs": [{"data": data, "metadata": own}]}], "metadata": metadata}
-    saved_pictures.keep_stills(notebook)
-    return set(data)
+class Cell:
+    """Holds outputs as a front end does, which replaces those of a display that is updated."""
+
+    def __init__(self, monkeypatch, value):
+        self.outputs = []
+        shell = SimpleNamespace(display_pub=self)
+        monkeypatch.setattr(saved_pictures, "get_ipython", lambda: shell)
+        self.publish(*DisplayFormatter().format(value))
+
+    def publish(self, data, metadata, transient=None, update=False):
+        if not update:
+            self.outputs.append({"id": transient})
+        for output in self.outputs:
+            if output["id"] == transient:
+                output.update(data=data, metadata=metadata)
+
+    def saved(self, **metadata):
+        notebook = json.loads(json.dumps({"cells": [vars(self)], "metadata": metadata}))
+        saved_pictures.keep_stills(notebook)
+        (output,) = notebook["cells"][0]["outputs"]
+        return output["data"]
 
 
-def test_only_our_widgets_without_saved_state_become_stills():
-    for ours in (wb.plot.explore(blank), wb.plot.timeline(streamed(512, 512))):
-        assert saved(ours) == {"text/plain", "image/png"}
-    assert saved_pictures.WIDGET_VIEW in saved(wb.plot.explore(blank), widgets={})
-    assert saved_pictures.WIDGET_VIEW in saved(ipywidgets.IntSlider())
+def test_only_our_widgets_become_stills_whatever_state_was_saved_before(monkeypatch):
+    assert set(Cell(monkeypatch, wb.plot.explore(blank)).saved(widgets={})) == {
+        "text/plain",
+        "text/html",
+    }
+    assert saved_pictures.WIDGET_VIEW in Cell(monkeypatch, ipywidgets.IntSlider()).saved()
+
+
+def test_a_still_is_what_was_on_screen_with_its_settings(monkeypatch):
+    secret = ipywidgets.Password("hidden")
+    explorer = wb.plot.explore(
+        lambda n, key: f"{n * n}!", n=[("<two>", 2), ("ten", 10)], key=secret
+    )
+    cell = Cell(monkeypatch, explorer)
+    assert cell.saved()["text/plain"].endswith(": n = <two>\n4!")
+    assert "n = &lt;two&gt;" in cell.saved()["text/html"]
+    explorer.controls["n"].value = 10
+    assert cell.saved()["text/plain"].endswith(": n = ten\n100!")
+    assert "100!" in cell.saved()["text/html"]
+    assert "hidden" not in str(cell.outputs)
+
+
+def test_a_timeline_is_saved_as_it_was_zoomed(monkeypatch):
+    explorer = wb.plot.explore(lambda: wb.plot.timeline(streamed(512, 512)))
+    alone = wb.plot.timeline(streamed(512, 512)).make_live()
+    for shown, timeline in ((explorer, pictures(explorer)[0]), (alone, alone)):
+        cell, whole = Cell(monkeypatch, shown), timeline.image.value
+        timeline.zoom(3)
+        assert timeline.image.value != whole
+        assert base64.b64encode(timeline.image.value).decode() in str(cell.saved())
 
 
 def test_installing_the_package_turns_the_server_extension_on():

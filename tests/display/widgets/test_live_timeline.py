@@ -1,10 +1,7 @@
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
-from matplotlib.backend_bases import MouseEvent
 
 import workbench as wb
 from tests.analysis.timing.small import stream, streamed
@@ -12,15 +9,17 @@ from tests.standins.profiles import profile_like
 
 
 def live(picture):
-    return picture.make_live(picture._repr_png_())
+    return picture.make_live()
 
 
-def point(widget, lane, ns, event="motion_notify_event", **more):
-    """Send a mouse event at a time in a lane, and return the text of the card."""
-    axes = widget.canvas.figure.axes[0]
+def point(widget, lane, ns, event="mousemove", **more):
+    """Send a mouse event at a time in a lane, in an image that has shrunk, and return the card."""
+    axes = widget.picture.axes[0]
     height = [label.get_text() for label in axes.get_yticklabels()].index(lane)
-    at = axes.transData.transform((ns / 1000, height))
-    widget.canvas.callbacks.process(event, MouseEvent(event, widget.canvas, *at, 1, **more))
+    x, y = axes.transData.transform((ns / 1000, height)) / widget.picture.bbox.size
+    size = {"boundingRectWidth": 400, "boundingRectHeight": 200}
+    place = {"relativeX": 400 * x, "relativeY": 200 * (1 - y)}
+    widget.handle({"type": event, "buttons": int(event == "mousemove"), **size, **place, **more})
     return " ".join(re.sub("<[^>]*>", " ", widget.readout.value).split())
 
 
@@ -38,13 +37,13 @@ def test_pointing_at_a_bar_gives_its_instruction_its_line_and_what_it_waited_for
 def test_zooming_keeps_its_place_and_panning_stays_inside_the_run():
     timeline = streamed(4096, 256)
     widget = live(wb.plot.timeline(timeline))
-    axes = widget.canvas.figure.axes[0]
+    axes = widget.picture.axes[0]
     total_us = axes.get_xlim()[1]
-    point(widget, "DMA", 500 * total_us, "button_press_event", dblclick=True)
+    point(widget, "DMA", 500 * total_us, "dblclick")
     assert axes.get_xlim() == pytest.approx((total_us / 3, total_us * 2 / 3), rel=0.01)
     for _ in range(3):
         start, end = np.multiply(axes.get_xlim(), 1000)
-        point(widget, "DMA", end - 200, "button_press_event")
+        point(widget, "DMA", end - 200, "mousedown")
         point(widget, "DMA", start + 200)
     assert axes.get_xlim() == pytest.approx((total_us * 2 / 3, total_us), rel=0.01)
     widget.buttons["Whole run"].click()
@@ -54,11 +53,11 @@ def test_zooming_keeps_its_place_and_panning_stays_inside_the_run():
 def test_a_quick_drag_ends_where_the_button_is_released():
     widget = live(wb.plot.timeline(streamed(4096, 256)))
     widget.buttons["Zoom in"].click()
-    axes = widget.canvas.figure.axes[0]
+    axes = widget.picture.axes[0]
     start, end = axes.get_xlim()
     half = (end - start) / 2
-    point(widget, "DMA", 1000 * (start + 1.5 * half), "button_press_event")
-    point(widget, "DMA", 1000 * (start + 0.5 * half), "button_release_event")
+    point(widget, "DMA", 1000 * (start + 1.5 * half), "mousedown")
+    point(widget, "DMA", 1000 * (start + 0.5 * half), "mouseup")
     assert axes.get_xlim() == pytest.approx((start + half, end + half), rel=0.01)
 
 
@@ -93,10 +92,13 @@ def test_a_line_s_measured_cost_lies_under_its_modelled_one(profiled):
         wb.plot.cost_by_line(run, profile="a/folder")
 
 
-def test_a_live_timeline_leaves_the_user_s_backend_alone():
-    script = (
-        "import matplotlib, workbench as wb; matplotlib.use('svg');"
-        "wb.plot.timeline(wb.estimate(lambda: None))._repr_mimebundle_();"
-        "print(matplotlib.get_backend())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "svg\n"
+def test_the_wheel_zooms_only_from_a_click_until_the_pointer_leaves():
+    widget = live(wb.plot.timeline(streamed(4096, 256)))
+    whole = widget.picture.axes[0].get_xlim()[1]
+    assert "wheel" not in widget.pointer.watched_events
+    point(widget, "DMA", 500 * whole, "mousedown")
+    assert "wheel" in widget.pointer.watched_events
+    point(widget, "DMA", 500 * whole, "wheel", deltaY=-100)
+    assert np.ptp(widget.picture.axes[0].get_xlim()) == pytest.approx(whole / 1.5)
+    point(widget, "DMA", 0, "mouseleave")
+    assert "wheel" not in widget.pointer.watched_events

@@ -1,4 +1,3 @@
-import base64
 import tracemalloc
 
 import numpy as np
@@ -58,7 +57,7 @@ def test_integers_show_as_hex_from_the_chosen_place():
 
 def test_the_saved_output_holds_a_picture():
     bundle, _ = wb.step(double, ramp())._repr_mimebundle_()
-    assert base64.b64decode(bundle["image/png"]).startswith(b"\x89PNG")
+    assert "data:image/png;base64,iVBOR" in bundle["text/html"]
     assert "instruction 0 of 6" in bundle["text/plain"]
 
 

@@ -32,7 +32,7 @@ class Picture(Figure):
     """A figure that shows in a notebook by itself, with a stable text form and no pyplot state."""
 
     description = ""
-    make_live: Callable[[bytes], Any] | None = None  # given its PNG, a widget that responds
+    make_live: Callable[..., Any] | None = None  # makes a widget that responds to the pointer
 
     @brief_interrupts()
     def _repr_png_(self) -> bytes:
@@ -41,7 +41,7 @@ class Picture(Figure):
         return image.getvalue()
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        return self.make_live and self.make_live(self._repr_png_())._repr_mimebundle_(**options)
+        return self.make_live and self.make_live()._repr_mimebundle_(**options)
 
     def __repr__(self) -> str:
         return f"<picture: {self.description}>"

@@ -60,7 +60,7 @@ def _panels(
 ) -> tuple[Picture, list[Lanes]]:
     rows = [rows_of(timings, rank) for timings in all_timings]
     heights = [max(len(own), 1) for own in rows]
-    size = 8.4, 0.9 + 0.85 * len(all_timings) + 0.32 * sum(heights)
+    size = 7.0, 0.9 + 0.85 * len(all_timings) + 0.32 * sum(heights)
     picture, grid = figure(
         description, len(all_timings), size=size, sharex=True, squeeze=False, height_ratios=heights
     )

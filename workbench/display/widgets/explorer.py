@@ -10,15 +10,16 @@ import ipywidgets
 from markupsafe import Markup
 
 from workbench.core.process.frames import brief_interrupts
-from workbench.core.showable import badge
+from workbench.core.showable import badge, quiet
 from workbench.display.cards import html, image, pre
 from workbench.display.plots.style import Picture
-from workbench.display.widgets.saved_pictures import Bundle, with_still
+from workbench.display.widgets.saved_pictures import Saveable
 
 # Without these a wide child pushes the whole widget past the edge of a narrow window.
 FULL_WIDTH = {"width": "100%", "min_width": "0", "margin": "0"}
 WRAPPING = {"flex_flow": "row wrap", "max_width": "100%"}
 LABEL_IN_FULL = {"description_width": "initial"}
+_STILL = Markup('<div class="workbench-still tex2jax_ignore mathjax_ignore">{}</div>')
 
 
 def picture_widget(png: bytes = b"") -> ipywidgets.Image:
@@ -32,11 +33,8 @@ def button(label: str, action: Callable[[], None]) -> ipywidgets.Button:
     return made
 
 
-class Explorer(ipywidgets.VBox):
-    """Calls `draw` with the controls' values whenever one changes, and shows what it returns.
-
-    Its output also holds the first result, so a notebook shows that before it has been run.
-    """
+class Explorer(Saveable):
+    """Calls `draw` with the controls' values whenever one changes, and shows what it returns."""
 
     def __init__(
         self, draw: Callable[..., Any], controls: dict[str, ipywidgets.ValueWidget]
@@ -47,7 +45,7 @@ class Explorer(ipywidgets.VBox):
         self._images = [self.image]  # reused, so that the page does not jump at each redraw
         self._pictures = ipywidgets.VBox(layout=FULL_WIDTH)
         self._draw = draw
-        self._still: dict[str, str] = {}
+        self._parts: tuple[Any, ...] = ()
         row = ipywidgets.HBox(list(controls.values()), layout=WRAPPING)
         super().__init__([row, self.text, self._pictures], layout=FULL_WIDTH)
         self._show(self._result())
@@ -76,38 +74,37 @@ class Explorer(ipywidgets.VBox):
         pictures = [part for part in parts if isinstance(part, Picture)]
         pngs = [picture._repr_png_() for picture in pictures]
         self.text.value = Markup().join(_html(p) for p in parts if not isinstance(p, Picture))
-        self._place(pictures, pngs)
-
-        plain = (part if isinstance(part, str) else repr(part) for part in parts)
-        self._still = {"text/plain": "\n".join(plain)}
-        encoded = [base64.b64encode(png).decode() for png in pngs]
-        if len(parts) == len(pictures) == 1:
-            self._still["image/png"] = encoded[0]
-        else:
-            images = map(image, encoded, (picture.description for picture in pictures))
-            self._still["text/html"] = str(self.text.value) + "".join(images)
-
-    def _place(self, pictures: list[Picture], pngs: list[bytes]) -> None:
+        self._parts = parts
         self._images += [picture_widget() for _ in pictures[len(self._images) :]]
-        shown = []
-        for picture, png, still in zip(pictures, pngs, self._images, strict=False):
-            still.value = b"" if picture.make_live else png
-            shown.append(picture.make_live(png) if picture.make_live else still)
-        old, self._pictures.children = self._pictures.children, shown
-        for widget in old:
-            if widget not in self._images:
-                _close(widget)
+        old, shown = self._pictures.children, []
+        for picture, png, plain in zip(pictures, pngs, self._images, strict=False):
+            plain.value = png
+            shown.append(
+                picture.make_live(plain, self._update_still) if picture.make_live else plain
+            )
+        self._pictures.children = shown
+        for widget in set(old) - set(self._images):
+            widget.close()
+        self._update_still()
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> Bundle:
-        return with_still(super()._repr_mimebundle_(**kwargs), self._still)
-
-
-def _close(widget: ipywidgets.Widget) -> None:
-    """ipywidgets keeps each widget, with all that it refers to, until it is closed."""
-    for part in (*getattr(widget, "children", ()), getattr(widget, "toolbar", None)):
-        if part is not None:
-            _close(part)
-    widget.close()
+    def _still(self) -> dict[str, str]:
+        settings = [
+            f"{control.description} = {getattr(control, 'label', None) or control.value!s:.200}"
+            for control in self.controls.values()
+            if not isinstance(control, ipywidgets.Password)
+        ]
+        caption = f"Run this cell in JupyterLab for its controls: {', '.join(settings) or 'none'}"
+        texts = [Markup(own.value) for own in self.children if isinstance(own, ipywidgets.HTML)]
+        pictures = (part for part in self._parts if isinstance(part, Picture))
+        images = (
+            image(base64.b64encode(shown.value).decode(), picture.description)
+            for picture, shown in zip(pictures, self._images, strict=False)
+        )
+        plain = (part if isinstance(part, str) else repr(part) for part in self._parts)
+        return {
+            "text/plain": "\n".join([caption, *plain]),
+            "text/html": str(_STILL.format(html([quiet(caption), *texts, *images]))),
+        }
 
 
 class _Notice(str):
@@ -122,7 +119,7 @@ def _html(result: Any) -> Markup:
     if not rich:
         return pre(result if isinstance(result, str) else repr(result))
     # The classes give a DataFrame the look that it has in a cell's output.
-    wrapper = Markup('<div class="jp-RenderedHTMLCommon" style="padding:0">{}</div>')
+    wrapper = Markup('<div class="jp-RenderedHTMLCommon" style="padding:0;overflow:auto">{}</div>')
     return wrapper.format(Markup(rich))
 
 

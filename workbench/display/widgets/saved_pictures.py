@@ -1,7 +1,8 @@
-"""Lets a saved notebook show a widget's picture, where JupyterLab would say "model not found".
+"""Lets a saved notebook show a widget as it was, where JupyterLab would say "model not found".
 
-A widget's output holds a still picture beside the reference to the live view, which dies with
-its kernel. This module is also a Jupyter server extension, which drops that reference on saving.
+A widget's output holds a still beside the reference to the live view, which dies with its kernel.
+Updating that output would rebuild the view under the pointer, so later stills go to an empty one
+beside it. This module is also a Jupyter server extension, which keeps the last still on saving.
 """
 
 from __future__ import annotations
@@ -9,25 +10,49 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import ipywidgets
+from IPython import get_ipython
+
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
-_HAS_STILL = "workbench_still"
+_STILLS = "workbench_stills"
 
 Bundle = tuple[dict[str, Any], dict[str, Any]]
 
 
-def with_still(view: Mapping[str, Any], still: Mapping[str, Any]) -> Bundle:
-    """The data and the metadata of an output that shows `view` while its kernel lives."""
-    return {**view, **still}, {_HAS_STILL: True}
+class Saveable(ipywidgets.VBox):
+    _is_displayed = False
+
+    def _still(self) -> dict[str, str]:
+        """What is on screen now, by MIME type."""
+        raise NotImplementedError
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Bundle:
+        self._publish(update=False)
+        self._is_displayed = True
+        return {**super()._repr_mimebundle_(**kwargs), **self._still()}, {}
+
+    def _update_still(self, _: Any = None) -> None:
+        if self._is_displayed:
+            self._publish(update=True)
+
+    def _publish(self, update: bool) -> None:
+        if shell := get_ipython():
+            stills = {self.model_id: self._still() if self._is_displayed else {}}
+            place = {"display_id": self.model_id}
+            shell.display_pub.publish({}, {_STILLS: stills}, transient=place, update=update)
 
 
 def keep_stills(notebook: Mapping[str, Any]) -> None:
-    """Other people's widgets stay as they are, and so do ours if their state is saved too."""
-    if "widgets" in notebook.get("metadata", {}):
-        return
-    for cell in notebook.get("cells", ()):
-        for output in cell.get("outputs", ()):
-            if output.get("metadata", {}).get(_HAS_STILL):
-                output["data"].pop(WIDGET_VIEW, None)
+    """Other people's widgets stay as they are."""
+    for cell in (cell for cell in notebook.get("cells", ()) if cell.get("outputs")):
+        stills: dict[str, Any] = {}
+        for output in cell["outputs"]:
+            stills |= output.get("metadata", {}).get(_STILLS, {})
+            view = output.get("data", {}).get(WIDGET_VIEW, {})
+            if view.get("model_id") in stills:
+                del output["data"][WIDGET_VIEW]
+                output["data"] |= stills[view["model_id"]]
+        cell["outputs"] = [output for output in cell["outputs"] if output.get("data") != {}]
 
 
 def _before_saving(model: Mapping[str, Any], **_: Any) -> None:

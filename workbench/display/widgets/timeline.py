@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import base64
-import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest import mock
 
+import ipyevents
 import ipywidgets
 import numpy as np
 from matplotlib.patches import Rectangle
@@ -20,13 +20,15 @@ from workbench.display.plots.lanes import BAR_HEIGHT, Lanes
 from workbench.display.plots.style import Picture
 from workbench.display.plots.timeline import draw_timeline, draw_timelines
 from workbench.display.widgets.explorer import FULL_WIDTH, WRAPPING, button, picture_widget
-from workbench.display.widgets.saved_pictures import Bundle, with_still
+from workbench.display.widgets.saved_pictures import Saveable
 
 _HINT = Card(
     "Point at a bar to see its instruction, its source line and what it waited for",
-    quiet("Drag to pan. Double-click to zoom, or click and turn the wheel. The corner resizes."),
+    quiet("Drag to pan. Double-click to zoom, or click and turn the wheel."),
 )
-_WHEEL_STEP = 1.3
+_POINTER_EVENTS = ["mousedown", "mouseup", "mousemove", "mouseleave", "dblclick"]
+_MS_BETWEEN_EVENTS = 120  # about as long as a redraw takes
+_WHEEL_STEP = 1.5
 _BUTTON_STEP = 3.0
 _NARROWEST_NS = 10.0
 
@@ -52,59 +54,48 @@ def _zoomable(picture: Picture, panels: list[Lanes]) -> Picture:
     return picture
 
 
-def _canvas_for(picture: Picture) -> Any:
-    # Importing ipympl would make it the backend of the user's own pyplot figures too.
-    with mock.patch("matplotlib.use"):
-        from ipympl.backend_nbagg import Canvas, FigureManager
+class LiveTimeline(Saveable):
+    """An image, which shrinks to its column, and is drawn anew as the pointer asks."""
 
-    canvas = Canvas(picture)
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # ipympl's own
-        manager = FigureManager(canvas, 0)
-    # matplotlib's own shortcuts, such as "k" for a logarithmic axis.
-    canvas.mpl_disconnect(manager.key_press_handler_id)
-    canvas.mpl_disconnect(manager.button_press_handler_id)
-    canvas.header_visible = canvas.footer_visible = canvas.toolbar_visible = False
-    return canvas
-
-
-class LiveTimeline(ipywidgets.VBox):
-    """Shows a still image until the browser's canvas answers, which waits for running cells."""
-
-    def __init__(self, picture: Picture, panels: list[Lanes], png: bytes) -> None:
-        self._panels = panels
+    def __init__(
+        self,
+        picture: Picture,
+        panels: list[Lanes],
+        image: ipywidgets.Image | None = None,
+        on_redraw: Callable[[], None] | None = None,
+    ) -> None:
+        self.picture, self._panels = picture, panels
+        self.image = image or picture_widget(picture._repr_png_())
+        self._on_redraw = on_redraw or self._update_still
         whole_ns = max(panels[0].window[1], *(panel.timings.extent_ns for panel in panels))
         self._whole = whole_ns / panels[0].ns_per_unit
         self._pointed: tuple[Lanes, int, int] | None = None
         self._marks: list[Any] = []
         self._grip: float | None = None  # the time under the pointer during a drag
-        layout: Any = picture.get_layout_engine()
-        picture.set_layout_engine("none")  # the still has placed everything, and it is slow
-        self.canvas = _canvas_for(picture)
+        picture.set_layout_engine("none")  # the image has placed everything, and it is slow
         self.readout = ipywidgets.HTML(html(_HINT), layout={**FULL_WIDTH, "min_height": "122px"})
         zooms = {"Zoom in": _BUTTON_STEP, "Zoom out": 1 / _BUTTON_STEP, "Whole run": 1e-12}
         self.buttons = {label: button(label, partial(self.zoom, by)) for label, by in zooms.items()}
-        self._still = picture_widget(png)
         row = ipywidgets.HBox(list(self.buttons.values()), layout=WRAPPING)
-        self._live = ipywidgets.VBox(
-            [self.canvas, row, self.readout], layout={**FULL_WIDTH, "display": "none"}
+        self.pointer = ipyevents.Event(
+            source=self.image,
+            watched_events=_POINTER_EVENTS,
+            prevent_default_action=True,
+            wait=_MS_BETWEEN_EVENTS,
         )
-        super().__init__([self._still, self._live], layout=FULL_WIDTH)
-        self.canvas.on_msg(self._come_alive)
-        self._handlers = {
-            "button_press_event": self._pressed,
-            "button_release_event": self._released,
-            "motion_notify_event": self._moved,
-            "scroll_event": self._scrolled,
-            "figure_leave_event": self._left,
-            "resize_event": lambda _: layout and layout.execute(picture),
-        }
-        for name in self._handlers:
-            self.canvas.mpl_connect(name, self._handle)
+        self.pointer.on_dom_event(self.handle)
+        super().__init__([self.image, row, self.readout], layout=FULL_WIDTH)
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> Bundle:
-        png = base64.b64encode(self._still.value).decode()
-        still = {"text/plain": repr(self.canvas.figure), "image/png": png}
-        return with_still(super()._repr_mimebundle_(**kwargs), still)
+    def close(self) -> None:
+        """ipywidgets keeps each widget, with all that it refers to, until it is closed."""
+        self.pointer.watched_events = []  # the image goes on to show another picture
+        for part in (self.pointer, *self.buttons.values(), *self.children[1:]):
+            part.close()
+        super().close()
+
+    def _still(self) -> dict[str, str]:
+        png = base64.b64encode(self.image.value).decode()
+        return {"text/plain": repr(self.picture), "image/png": png}
 
     def zoom(self, factor: float, around: float | None = None) -> None:
         """`around` stays where it is. By default it is the bar pointed at last, else the middle."""
@@ -121,42 +112,36 @@ class LiveTimeline(ipywidgets.VBox):
         for panel in self._panels:
             panel.axes.set_xlim(start, start + width)
             panel.paint()
-        self.canvas.draw_idle()
+        self._redraw()
 
-    def _come_alive(self, _: Any, message: dict[str, Any], __: Any) -> None:
-        if message["type"] == "draw":
-            self._still.layout.display, self._live.layout.display = "none", None
+    def _redraw(self) -> None:
+        self.image.value = self.picture._repr_png_()
+        self._on_redraw()
 
-    def _handle(self, event: Any) -> None:
-        if event.canvas is self.canvas:  # a picture that is shown twice has two
-            self._handlers[event.name](event)
-
-    def _pressed(self, event: Any) -> None:
-        self.canvas.capture_scroll = True  # not before, or the page could not scroll past
-        if event.inaxes and event.dblclick:
-            self.zoom(_BUTTON_STEP, event.xdata)
-        elif event.inaxes:
-            self._grip = event.xdata
-
-    def _released(self, event: Any) -> None:
-        if self._grip is not None:
-            self._moved(event)  # the browser throttles moves, so the last one can still be due
-        self._grip = None
-
-    def _left(self, _: Any) -> None:
-        self._grip, self.canvas.capture_scroll = None, False
-
-    def _scrolled(self, event: Any) -> None:
-        if event.inaxes and self.canvas.capture_scroll:
-            self.zoom(_WHEEL_STEP ** np.sign(event.step), event.xdata)
-
-    def _moved(self, event: Any) -> None:
-        panel = next((panel for panel in self._panels if panel.axes is event.inaxes), None)
-        if panel and self._grip is not None:
-            start, end = panel.axes.get_xlim()
-            self._look_at(start + self._grip - event.xdata, end - start)
-        elif panel and (bar := panel.bar_at(event.xdata, event.ydata)):
-            self._point_at(panel, *bar)
+    def handle(self, event: dict[str, Any]) -> None:
+        """`event` is the browser's, whose places are in the image as large as it is shown."""
+        across = event["relativeX"] / max(event["boundingRectWidth"], 1)
+        down = event["relativeY"] / max(event["boundingRectHeight"], 1)
+        place = self.picture.transFigure.transform((across, 1 - down))
+        panel = next((p for p in self._panels if p.axes.contains_point(place)), None)
+        time, height = (panel or self._panels[0]).axes.transData.inverted().transform(place)
+        match event["type"]:
+            case "mousedown":
+                self._grip = time if panel else None
+                # Not before a click, or the page could not scroll past.
+                self.pointer.watched_events = [*_POINTER_EVENTS, "wheel"]
+            case "mouseleave":
+                self._grip, self.pointer.watched_events = None, _POINTER_EVENTS
+            case "dblclick" if panel:
+                self.zoom(_BUTTON_STEP, time)
+            case "wheel" if panel:
+                self.zoom(_WHEEL_STEP ** -np.sign(event["deltaY"]), time)
+            case "mousemove" | "mouseup" if self._grip is not None:
+                start, end = self._panels[0].axes.get_xlim()
+                self._look_at(start + self._grip - time, end - start)
+                self._grip = self._grip if event["buttons"] else None
+            case "mousemove" if panel and (bar := panel.bar_at(time, height)):
+                self._point_at(panel, *bar)
 
     def _point_at(self, panel: Lanes, height: int, bar: int) -> None:
         if self._pointed == (panel, height, bar):
@@ -177,7 +162,7 @@ class LiveTimeline(ipywidgets.VBox):
             for other, lane in enumerate(panel.rows):
                 for found in () if lane.measured else np.flatnonzero(lane.items == cause):
                     self._outline(panel, other, int(found), "--")
-        self.canvas.draw_idle()
+        self._redraw()
 
     def _outline(self, panel: Lanes, height: int, bar: int, style: str) -> None:
         row = panel.rows[height]
