@@ -129,6 +129,18 @@ def run_cells(page, sources):
     assert not page.locator("[data-mime-type='application/vnd.jupyter.stderr']").all_inner_texts()
 
 
+def wait_for_the_kernel(page):
+    """Until it has answered every event so far, those that the browser holds back included."""
+    script = """async () => {
+        const pause = () => new Promise(resume => setTimeout(resume, 300));
+        const kernel = jupyterapp.shell.currentWidget.sessionContext.session.kernel;
+        await pause();
+        await kernel.requestExecute({code: "", silent: true}).done;
+        await pause();
+    }"""
+    page.evaluate(script)
+
+
 def command(page, name, **arguments):
     """Run one of JupyterLab's commands, as its menus do, and wait for it to end."""
     script = "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }"

@@ -5,7 +5,15 @@ import re
 import nbformat
 import pytest
 
-from tests.browser import CHROMIUM, command, lab_server, loopback_page, open_notebook, run_cells
+from tests.browser import (
+    CHROMIUM,
+    command,
+    lab_server,
+    loopback_page,
+    open_notebook,
+    run_cells,
+    wait_for_the_kernel,
+)
 from workbench.display.bundled_notebooks import bundled_notebooks
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -26,9 +34,6 @@ PIXELS = """images => Promise.all(images.map(async image => {
     canvas.getContext("2d").drawImage(image, 0, 0);
     return canvas.toDataURL();
 }))"""
-WAIT_FOR_THE_KERNEL = """async () => {
-    await jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestExecute({code: ""}).done;
-}"""
 
 
 @pytest.fixture(scope="module")
@@ -131,31 +136,29 @@ def test_the_timeline_fits_900_pixels_and_zooms_pans_and_names_a_bar_there(page)
     expect(page.locator("#filebrowser")).to_be_visible()
     assert box["x"] + box["width"] <= column["x"] + column["width"] <= WIDTH
     assert box["width"] > 0.7 * image.evaluate("image => image.naturalWidth")
-    x, y = box["x"] + box["width"] * 0.5, box["y"] + box["height"] * 0.38  # on the first lane
+    x, y = box["x"] + box["width"] * 0.45, box["y"] + box["height"] * 0.73  # on DMA, the last lane
 
-    def instruction_at(across, after=-1, before=10_000):
-        """The kernel answers late, so the card may first show where the pointer was."""
+    def start_of_bar_at(across):
         page.mouse.move(across, y)
-        numbers = "|".join(map(str, range(after + 1, before)))
-        title = widget.locator("b")
-        expect(title).to_have_text(re.compile(f"^instruction ({numbers}):"))
-        return int(re.search(r"\d+", title.inner_text())[0])
+        wait_for_the_kernel(page)
+        return float(re.search(r"from ([\d.]+) us", widget.inner_text())[1])
 
-    left = instruction_at(x)
-    right = instruction_at(x + 90, after=left)
-    expect(widget).to_contain_text(re.compile(r"source.*:\d+ nisa\..*why not sooner"))
+    left, right = start_of_bar_at(x), start_of_bar_at(x + 90)
+    expect(widget).to_contain_text(re.compile(r"source.*:\d+ .*nl\..*why not sooner"))
     page.mouse.dblclick(x + 90, y)
-    instruction_at(x, after=left, before=right)
+    wait_for_the_kernel(page)
+    assert left < start_of_bar_at(x) < right
     page.mouse.down()
-    page.mouse.move(x - 170, y, steps=3)
+    page.mouse.move(x - 130, y, steps=3)
     page.mouse.up()
-    instruction_at(x, after=right)
+    wait_for_the_kernel(page)
+    assert start_of_bar_at(x) > right
 
 
 def test_a_nan_is_traced_in_the_card_and_in_the_stepper(page):
     needed = "def softmax_numpy", "def draft", "wb.step"
     run_shipped(page, "11", *needed, parameters="rows, columns = 100, 64")
-    expect(output(page, "wrong")).to_contain_text(re.compile(r"non-finite cell:11 .*exp"))
+    expect(output(page, "wrong")).to_contain_text(re.compile(r"non-finite.* cell.*:11 .*exp"))
     stepper = output(page, "Same line")
     assert picture_changes(stepper, lambda: press(stepper, "Next NaN or inf"))
     expect(stepper.locator("b")).to_have_text("activation(exp)")
@@ -200,7 +203,7 @@ def test_a_sweep_and_changed_widgets_reopen_as_they_were_on_screen(page, server,
     # What one save with "Save Widget State Automatically" leaves behind.
     stale = {"application/vnd.jupyter.widget-state+json": {"state": {}, "version_major": 2}}
     page.evaluate("old => jupyterapp.shell.currentWidget.model.setMetadata('widgets', old)", stale)
-    page.evaluate(WAIT_FOR_THE_KERNEL)
+    wait_for_the_kernel(page)
     command(page, "docmanager:save")
     saved = (home / "notebooks" / NOTEBOOK).read_text()
     assert len(saved) < 200_000

@@ -233,7 +233,7 @@ class Lanes:
             "borderaxespad": 0,
             "borderpad": 0,
         }
-        self.axes.legend(marks.values(), marks, ncols=3, fontsize="small", frameon=False, **place)
+        self.axes.legend(marks.values(), marks, ncols=3, fontsize=9, frameon=False, **place)
 
     def _label_launch(self) -> None:
         start, end = self.window

@@ -22,6 +22,7 @@ from workbench.core.platform.capabilities import Scope
 from workbench.core.platform.environment import MAX_INSTRUCTIONS_VARIABLE, Settings, default_target
 from workbench.core.platform.targets import Target
 from workbench.core.process.frames import KnownPlaces, users_frames
+from workbench.core.process.progress import progress_bar
 from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, Iterations, Trace
 from workbench.emulator.machine.faults import DEADLOCK, EMULATOR_LIMIT
@@ -95,17 +96,8 @@ class Progress:
         if self._bar is not None:
             self._bar.update(instructions - self._bar.n)
         elif time.thread_time() > self._quiet_until:
-            from tqdm.auto import tqdm
-
             title, unit = f"emulating {self._kernel}", " instructions"
-            self._bar = tqdm(
-                desc=title,
-                unit=unit,
-                initial=instructions,
-                mininterval=1,
-                leave=False,
-                disable=None,
-            )
+            self._bar = progress_bar(desc=title, unit=unit, initial=instructions, mininterval=1)
 
     def close(self) -> None:
         if self._bar is not None:

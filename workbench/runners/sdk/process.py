@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from workbench.core.platform.environment import timeout_seconds
+from workbench.core.process.progress import progress_bar
 from workbench.runners.sdk.worker import STAGE
 
 QUIET_SECONDS = 3.0  # progress is shown only after this long
@@ -64,9 +65,7 @@ class Supervisor:
                 process.wait()
 
     def _wait(self, process: subprocess.Popen[bytes]) -> int:
-        from tqdm.auto import tqdm  # late, to keep `import workbench` quick
-
-        with tqdm(bar_format="{desc}", delay=QUIET_SECONDS, disable=None, leave=False) as line:
+        with progress_bar(bar_format="{desc}", delay=QUIET_SECONDS) as line:
             while True:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     return process.wait(_POLL_SECONDS)

@@ -25,9 +25,9 @@ from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
-from tqdm.auto import tqdm
 
 from workbench.core.process.frames import brief_interrupts
+from workbench.core.process.progress import progress_bar
 from workbench.core.process.user_code import NKI_PACKAGES, package_of
 from workbench.studies.sweep.result import Journal, Sweep
 from workbench.studies.sweep.study import (
@@ -199,8 +199,7 @@ def sweep(
         results: Results = {}
         with _journal(study, points, file) as (stored, keep):
             tasks = dict(enumerate(zip(points, stored, strict=True)))
-            hidden = None if progress else True  # None hides it only from a redirected log
-            bar = tqdm(total=len(points), unit="point", leave=False, disable=hidden)
+            bar = progress_bar(progress, total=len(points), unit="point")
             try:
                 with bar, closing(evaluate_all(study, tasks, pool)) as evaluated:
                     for number, result in evaluated:
