@@ -31,8 +31,8 @@ def test_defaults_without_an_sdk(laptop, monkeypatch):
     monkeypatch.setenv("NEURON_PLATFORM_TARGET_OVERRIDE", "gen3")
     monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "2")
     monkeypatch.setenv("WORKBENCH_RUNNER", "reference")
-    assert chosen() == ("reference", "trn2", 2, "0.7")
-    assert chosen(runner="emulator", target="trn3", lnc=1) == ("emulator", "trn3", 1, "0.7")
+    assert chosen() == ("reference", "trn2", 2, "0.8")
+    assert chosen(runner="emulator", target="trn3", lnc=1) == ("emulator", "trn3", 1, "0.8")
     assert wb.run(scale[1], X, runner="emulator").lnc == 1
 
 
