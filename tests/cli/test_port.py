@@ -27,7 +27,7 @@ def port(capsys, *files):
         ("i = nl.arange(4)[:, None]", "nl.arange. Use slices"),
         ("i, j = nl.mgrid[0:4, 0:4]", "nl.mgrid. Use slices"),
         ("nl.exp(tile, mask=m)", "mask=. Clamp"),
-        ("nl.ndarray((2, nl.par_dim(4), 4), x.dtype)", "nl.par_dim. Use a plain size"),
+        ("nl.ndarray((2, nl.par_dim(4), 4), x.dtype)", "nl.par_dim. Use a list of tiles"),
         ("y = nisa.reciprocal(tile)", "the result of nisa.reciprocal. Allocate"),
         ("y = nisa.iota(i, nl.int32)", "becomes pattern, offset"),
         ("y = tile[:, 0] * 2", "an operator on a tile"),
@@ -82,6 +82,23 @@ def test_a_notebooks_cells_share_their_imports(tmp_path, capsys):
     status, printed = port(capsys, notebook)
     assert status == 2 and "1 cell could not be read" in printed.out
     assert "old.ipynb cell 3:2: nl.arange" in printed.out and "cell 2" in printed.err
+
+
+def test_a_port_in_a_later_cell_is_judged_by_its_own_imports(tmp_path, capsys):
+    imports = "import nki, nki.isa as nisa, nki.language as nl\n"
+    ported = f"{imports}@nki.jit\ndef kernel(x):\n    nisa.reciprocal(x, x)\nkernel[2](x)"
+    cells = [{"cell_type": "code", "metadata": {}, "source": source} for source in (HEADER, ported)]
+    (notebook := tmp_path / "both.ipynb").write_text(
+        json.dumps({"nbformat": 4, "metadata": {}, "cells": cells})
+    )
+    printed = port(capsys, notebook)[1].out
+    assert "cell 1:" in printed and "cell 2:" not in printed
+
+
+def test_a_script_that_falls_back_on_today_s_api_still_has_legacy_uses(tmp_path, capsys):
+    old, new = "import neuronxcc.nki.language as nl", "import nki.language as nl"
+    (script := tmp_path / "either.py").write_text(f"try: {old}\nexcept: {new}\nnl.arange(4)")
+    assert "nl.arange" in port(capsys, script)[1].out
 
 
 def test_an_unreadable_file_does_not_stop_the_others(tmp_path, capsys):

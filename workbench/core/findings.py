@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -46,8 +47,12 @@ _CAUSES_OF_WRONG_NUMBERS = frozenset(
 
 
 def short_name(file: str) -> str:
-    """A file's name without its folder, which differs between machines and between runs."""
-    return "cell" if _NOTEBOOK_CELL.search(file) else PurePath(file).name
+    """A file's name without its folder, or a cell with the number that Jupyter shows beside it."""
+    if not _NOTEBOOK_CELL.search(file):
+        return PurePath(file).name
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    known = shell and shell.compile.format_code_name(file)  # as ("Cell", "In[3]")
+    return f"cell{known[1].removeprefix('In') if known else ''}"
 
 
 def short_place(file: str, line: int) -> str:

@@ -22,6 +22,7 @@ from workbench.analysis.timing.topology import (
 )
 from workbench.core import text
 from workbench.core.arguments import integer, one_of
+from workbench.core.process.frames import brief_interrupts
 from workbench.core.showable import Card, Facts, Showable
 from workbench.core.values.arrays import Spec
 from workbench.core.values.dtypes import as_dtype
@@ -69,6 +70,7 @@ class AllReduce(Showable):
         return Card(f"{self.algorithm} all-reduce", Facts(summary), note=repr(self.topology))
 
 
+@brief_interrupts()
 def all_reduce(
     arrays: Iterable[Any],
     topology: Topology | str | int,

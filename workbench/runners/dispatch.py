@@ -176,9 +176,9 @@ def settings_for(
 ) -> Settings:
     """As `choose_settings`, but what the kernel itself says comes before the environment."""
     function, degree = _parts(kernel)
-    if not is_operation(kernel):
-        nki_version = version_of(function, nki_version)
     inner = kernel.func if isinstance(kernel, functools.partial) else kernel
+    if not is_operation(kernel):
+        nki_version = version_of(function, nki_version, getattr(inner, "decorated_by", ""))
     target = getattr(inner, "named_target", None) if target is None else target
     return choose_settings(runner, target, degree if lnc is None else lnc, nki_version)
 

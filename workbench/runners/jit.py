@@ -9,6 +9,7 @@ from typing import Any
 
 from workbench.core.arguments import integer
 from workbench.core.findings import Finding, grouped
+from workbench.core.process.frames import brief_interrupts
 from workbench.emulator.frontends.nki.front_end import Edges, with_edges
 from workbench.emulator.frontends.table import version_of
 from workbench.emulator.machine.cores import inside_kernel
@@ -55,7 +56,8 @@ class Kernel:
         if inside_kernel():
             return self.func(*args, **kwargs)
         settings = emulator_settings(lnc=self.lnc, nki_version=version_of(self.func))
-        run = emulate(self.func, args, kwargs, settings)
+        with brief_interrupts():
+            run = emulate(self.func, args, kwargs, settings)
         warn_of(run.findings)
         return run.output
 

@@ -12,6 +12,7 @@ from typing import Any
 from workbench.core.arguments import integer, one_of
 from workbench.core.platform.capabilities import LEGACY
 from workbench.core.platform.environment import default_target_with_origin
+from workbench.core.process.frames import brief_interrupts
 from workbench.core.values.arrays import Spec
 from workbench.core.values.nested import leaves
 from workbench.emulator.frontends.legacy.grid import cores_of, parse_grid, split_grid, with_grid
@@ -45,6 +46,8 @@ class BenchmarkResult:
 
 class LegacyKernel(Kernel):
     """A function under a launcher of `neuronxcc.nki`. `kernel[4, 2]` has a launch grid."""
+
+    decorated_by = "neuronxcc.nki"
 
     def __init__(self, kernel: Callable[..., Any], mode: str, options: dict[str, Any]) -> None:
         if not callable(kernel):
@@ -80,9 +83,11 @@ class LegacyKernel(Kernel):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if inside_kernel():
             return self.func(*args, **kwargs)
-        settings = emulator_settings(self.named_target, self.lnc, version_of(self.func, LEGACY))
+        version = version_of(self.func, LEGACY, self.decorated_by)
+        settings = emulator_settings(self.named_target, self.lnc, version)
         has_values = not any(isinstance(leaf, Spec) for _, leaf in leaves((args, kwargs)))
-        run = emulate(self.func, args, kwargs, replace(settings, computes=has_values))
+        with brief_interrupts():
+            run = emulate(self.func, args, kwargs, replace(settings, computes=has_values))
         warn_of(run.findings if has_values or run.timeline is None else run.timeline.findings)
         if self.mode == "benchmark":
             assert run.timeline is not None

@@ -11,6 +11,7 @@ import numpy as np
 from workbench.analysis.profiles import Profile
 from workbench.analysis.timing import Timeline, schedule
 from workbench.core.findings import Finding, FindingList, Findings, count_findings, tone_of
+from workbench.core.platform.capabilities import LEGACY
 from workbench.core.showable import Card, Facts, Showable, Unprinted, badge, code, quiet
 from workbench.core.text import duration
 from workbench.core.trace import Trace
@@ -80,7 +81,7 @@ class Run(Showable):
             Unprinted("on the device"): self.measured,
             Unprinted("checks"): Unprinted(checks) if self.findings else checks,
         }
-        version = Unprinted(f", NKI {self.nki_version}")
+        version = Unprinted(f", NKI {self.nki_version}", ", legacy" * (self.nki_version == LEGACY))
         return Card(
             self.kernel,
             Facts(summary),

@@ -6,6 +6,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+import workbench as wb
 from tests.small_kernels import ramp
 
 CELL = """\
@@ -150,9 +151,51 @@ def test_a_wrong_card_gives_the_cause_and_the_errors(shell):
         assert words in outcome._repr_html_()
 
 
-def test_stop_prints_the_user_s_line_and_none_of_ours(shell, capsys):
-    stopped = "def kernel(x):\n    nl.load(x)\n    raise KeyboardInterrupt\n"
-    shell.run_cell(f"%%kernel x\n{stopped}")
-    assert (
-        capsys.readouterr().out == "KeyboardInterrupt: stopped at cell:4: raise KeyboardInterrupt\n"
-    )
+LEGACY_IMPORTS = "import neuronxcc.nki as nki, neuronxcc.nki.language as nl\n"
+COPY = """@nki.jit
+def {}(x):
+    out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+    nl.store(out, nl.load(x))
+    return out
+"""
+
+
+def test_a_legacy_cell_and_its_port_are_told_apart(shell):
+    def run(cell, line="x, reference=x"):
+        return repr(shell.run_cell_magic("kernel", line, cell))
+
+    said = run(LEGACY_IMPORTS + COPY.format("old"))
+    assert ", legacy)" in said and "another cell" not in said
+    assert "ran as a legacy kernel" in run(COPY.format("new"))
+    clash = "`nl` is from nki, its decorator is from neuronxcc.nki"
+    assert clash in run("import nki.language as nl\n" + COPY.format("new"))
+    said = run("import nki\n" + COPY.format("new"))
+    assert said.startswith("right") and "legacy" not in said
+    assert clash in run("pass", "x, kernel=old")
+    with pytest.raises(wb.KernelError, match=clash):
+        shell.user_ns["old"](ramp())
+
+
+def test_a_place_in_a_cell_has_the_number_that_jupyter_shows(shell, monkeypatch, capsys):
+    monkeypatch.setattr("IPython.get_ipython", lambda: shell)
+    for _ in range(2):
+        shell.run_cell("%reload_ext workbench", store_history=True)
+    assert capsys.readouterr().out == ""
+    faulty = CELL.replace("nisa.dma_copy(tile, x)", "pass")
+    outcome = shell.run_cell(f"%%kernel x\n{faulty}", store_history=True).result
+    assert repr(outcome.findings[0]).startswith("cell[3]:6: warning")
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%%kernel x\n{}",
+        "%%kernel x, reference=kernel\n{}def copy(x): return nl.load(x)",
+        "import nki, nki.language as nl\n{}nki.jit(kernel)(x)",
+        "from neuronxcc import nki\n{}nki.jit(kernel)(x)",
+    ],
+)
+def test_stop_prints_the_user_s_line_and_none_of_ours(shell, capsys, cell):
+    shell.run_cell(cell.format("def kernel(x):\n    raise KeyboardInterrupt\n"))
+    said = "KeyboardInterrupt: stopped at cell:3: raise KeyboardInterrupt\n"
+    assert capsys.readouterr().out == said

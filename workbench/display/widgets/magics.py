@@ -13,6 +13,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 
 from workbench.core.findings import Finding, FindingList, KernelError, count_findings, short_place
+from workbench.core.platform.capabilities import LEGACY
 from workbench.core.process.frames import brief_interrupts
 from workbench.core.process.user_code import package_of
 from workbench.core.showable import Card, Listing, Showable, Unprinted, as_text, badge, code, quiet
@@ -22,6 +23,10 @@ from workbench.studies.correctness import Verdict, try_kernel
 from workbench.studies.diagnosis.diagnose import Diagnosis, diagnose_if_quick, explanation
 
 _USUAL_IMPORTS = {"np": "numpy", "nki": "nki", "nl": "nki.language", "nisa": "nki.isa"}
+_INHERITED = (
+    "This ran as a legacy kernel, with names that another cell imported from neuronxcc.nki. "
+    "To check a port, import nki, nki.language and nki.isa in this cell."
+)
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -36,7 +41,7 @@ class Outcome(Showable):
     run: Run | None
     findings: list[Finding]
     verdict: Verdict | None = None
-    notes: Sequence[str] = ()  # on the error that stopped it, such as how to go ahead regardless
+    notes: Sequence[str] = ()  # such as how to go ahead regardless of the error that stopped it
     diagnosis: Diagnosis | None = None  # of a wrong output, if that was quick to make
 
     @property
@@ -51,7 +56,7 @@ class Outcome(Showable):
             return str(self._card())
         why = self.diagnosis
         cause = why and f"cause: {why.cause}, at {short_place(why.file, why.line)}"
-        return as_text([self.verdict, cause, self.run])
+        return as_text([self.verdict, *self.notes, cause, self.run])
 
     def _card(self) -> Card:
         if self.run is None:
@@ -64,7 +69,8 @@ class Outcome(Showable):
         if why and (why.chain or all(found.line != why.line for found in self.findings)):
             findings = explanation(why)
         tone = "error" if self.correct is False else card.tone
-        return Card(card.title, self._result(), summary, findings, note=card.note, tone=tone)
+        parts = self._result(), *self.notes, summary, findings
+        return Card(card.title, *parts, note=card.note, tone=tone)
 
     def _result(self) -> list[object]:
         """How the output compares with the reference, if there was one."""
@@ -101,7 +107,8 @@ class KernelMagics(Magics):
         imported unless those names are taken.
         """
         try:
-            return self._define_and_run(_parse_line(line), cell)
+            with brief_interrupts():
+                return self._define_and_run(_parse_line(line), cell)
         except Exception as error:
             users = _from_users_code(error.__traceback__)
             # A refused argument says all in its message. Any other error of ours is a bug.
@@ -127,9 +134,9 @@ class KernelMagics(Magics):
         except KernelError as error:
             name, notes = getattr(kernel, "__name__", "kernel"), getattr(error, "__notes__", ())
             return Outcome(name, None, error.findings, notes=notes)
-        with brief_interrupts():
-            diagnosis = diagnose_if_quick(kernel, args, kwargs, run, verdict)
-        return Outcome(run.kernel, run, run.findings, verdict, diagnosis=diagnosis)
+        diagnosis = diagnose_if_quick(kernel, args, kwargs, run, verdict)
+        notes = [_INHERITED] if run.nki_version == LEGACY and "neuronxcc" not in cell else []
+        return Outcome(run.kernel, run, run.findings, verdict, notes, diagnosis)
 
     def _define(self, cell: str) -> list[Any]:
         """Run the cell as IPython would, and return the functions that it defines."""

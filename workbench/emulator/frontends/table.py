@@ -10,9 +10,11 @@ from workbench.core.platform.capabilities import LEGACY, Scope
 from workbench.core.process.user_code import (
     ALWAYS_LIBRARIES,
     functions_used,
+    globals_used,
     imports_of,
     package_of,
     place_of,
+    plain,
     values_named,
 )
 from workbench.core.rules import Rule
@@ -56,8 +58,11 @@ def front_end_for(nki_version: str) -> FrontEnd:
     return next(api.front_end for api in APIS if api.scope.in_nki(nki_version))
 
 
-def version_of(function: Callable[..., Any], nki_version: str | None = None) -> str | None:
+def version_of(
+    function: Callable[..., Any], nki_version: str | None = None, decorated_by: str = ""
+) -> str | None:
     """The version to run a kernel as: the one asked for, or its API's only one, or else None."""
+    _refuse_both_apis(plain(function), decorated_by)
     api = api_of(function)
     if api is None:
         return nki_version
@@ -67,6 +72,17 @@ def version_of(function: Callable[..., Any], nki_version: str | None = None) -> 
         return nki_version  # if it is nobody's, the settings say what is wrong with it
     problem = f"this kernel is written for {api.package}, and nki_version is {nki_version!r}"
     raise WRONG_API.fatal(problem, [place_of(function)])
+
+
+def _refuse_both_apis(function: Any, decorated_by: str) -> None:
+    used = globals_used(function) if isinstance(function, FunctionType) else {}
+    homes = {f"`{name}`": v.__name__ for name, v in used.items() if isinstance(v, ModuleType)}
+    homes["its decorator"] = decorated_by
+    apis = {name: api.package for name in homes for api in APIS if api.owns(homes[name])}
+    if len(set(apis.values())) > 1:
+        sources = ", ".join(f"{name} is from {package}" for name, package in apis.items())
+        cure = "Use one API. In a notebook, an import changes that name in every cell"
+        raise WRONG_API.fatal(f"this kernel mixes two APIs: {sources}", [place_of(function)], cure)
 
 
 def api_of(function: Callable[..., Any]) -> Api | None:

@@ -61,7 +61,8 @@ class Porter:
 
     def uses_in(self, tree: ast.Module) -> list[Use]:
         """In the order of their lines, and each kind once for a line."""
-        found = [use for node in ast.walk(tree) for use in self._imports(node)]
+        own: set[str] = set()
+        found = [use for node in ast.walk(tree) for use in self._imports(node, own)]
         found += self._visit(tree)
         return sorted(dict.fromkeys(found), key=lambda use: use.line)
 
@@ -69,7 +70,8 @@ class Porter:
     def _is_legacy(self) -> bool:
         return any(full.startswith("neuronxcc") for full in self._imported.values())
 
-    def _imports(self, node: ast.AST) -> Iterator[Use]:
+    def _imports(self, node: ast.AST, own: set[str]) -> Iterator[Use]:
+        """`own` gathers the legacy names of this script or cell, which may import both APIs."""
         if not isinstance(node, ast.Import | ast.ImportFrom):
             return
         for alias in node.names:
@@ -85,6 +87,9 @@ class Porter:
                 self._imported[local] = full if alias.asname or source else local
                 if f"{full}.".startswith(f"{PACKAGE}."):
                     yield Use(node.lineno, f"import of {full}", _new_import(full))
+            elif local not in own:
+                self._imported.pop(local, None)  # an earlier cell's
+            own.update({local} & self._imported.keys())
 
     def _full_name(self, node: ast.AST) -> str:
         if isinstance(node, ast.Attribute):
@@ -119,6 +124,7 @@ class Porter:
     def _visit(self, node: ast.AST) -> Iterator[Use]:
         if isinstance(node, ast.FunctionDef):
             self._tensors = set()
+            self._kernels.discard(node.name)
             if any(map(self._is_launcher, node.decorator_list)):
                 self._kernels.add(node.name)
         if isinstance(node, ast.Attribute | ast.Name) and (path := self._path(node)):

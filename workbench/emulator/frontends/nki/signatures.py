@@ -23,7 +23,7 @@ _DYNAMIC_COPY = "nisa.tensor_copy with .ap(..., scalar_offset=...)"
 NAMES = {
     "arange": f"{_SLICES}; nisa.iota for the values",
     "mgrid": _SLICES,
-    "par_dim": "a plain size: the partition dimension is always the first",
+    "par_dim": "a list of tiles for the dimensions before it, and a plain size in first place",
     "spmd_dim": _BRACKETS,
     "nc": _BRACKETS,
     "loop_reduce": "nisa.tensor_tensor into an accumulator tile",
