@@ -11,6 +11,7 @@ dependencies:
   - ipython>=8.12
   - ipywidgets>=8.1
   - jupyter_client>=8.0
+  - jupyter_core>=5.7
   - jupyterlab>=4.2
   - markupsafe>=2.1
   - matplotlib-base>=3.8

@@ -31,6 +31,9 @@ def notebook(path, *sources, parameters=PARAMETERS):
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)
 
 
 def test_failures_keep_their_partial_output_and_spoil_no_other_page(tmp_path, capsys):
@@ -62,15 +65,25 @@ def test_failures_keep_their_partial_output_and_spoil_no_other_page(tmp_path, ca
     assert capsys.readouterr().out.count("FAILED") == 2
 
 
-def test_success_is_status_0_also_for_a_notebook_from_windows(tmp_path):
-    path = notebook(tmp_path / "one.ipynb")
+def test_a_notebook_from_windows_with_others_widgets_joins_an_earlier_report(tmp_path, capsys):
+    widgets = (
+        "import ipywidgets\nipywidgets.interact(lambda n: print(n * 1111), n=7);",
+        "box = ipywidgets.Output()\nwith box: print(8 * 1111)\nipywidgets.VBox([box])",
+    )
+    path = notebook(tmp_path / "one.ipynb", *widgets)
     theirs = nbformat.read(path, as_version=4)
     theirs.metadata.kernelspec = {"name": "their_venv", "display_name": "Theirs"}
     (tmp_path / path).write_text(nbformat.writes(theirs), "utf-8-sig", newline="\r\n")
-    # In its own process: from Python 3.14, workers keep the stdout of the first test to start one.
-    command = [sys.executable, "-m", "workbench", "report", path, "-o", "deep/out"]
-    assert "'their_venv', so using python3" in subprocess.check_output(command, text=True)
-    assert "1 of 1" in (tmp_path / "deep/out/index.html").read_text()
+    (report := tmp_path / "deep/out").joinpath("executed").mkdir(parents=True)
+    for name in ("old.html", "executed/old.ipynb", "mine.html"):
+        (report / name).touch()
+
+    assert main(["report", path, "-o", "deep/out"]) == 0
+    assert "'their_venv', so using python3" in capsys.readouterr().out
+    page, index = ((report / f"{name}.html").read_text() for name in ("one", "index"))
+    assert "7777\n" in page and "8888\n" in page
+    assert "1 of 1" in index and "mine.html" not in index
+    assert index.index("one.html") < index.index("an earlier report") < index.index("old.html")
 
 
 @pytest.mark.parametrize(
@@ -102,6 +115,15 @@ def test_each_notebook_gets_only_its_own_parameters_with_their_types(tmp_path):
         {"size": 2, "version": "0.6", "shape": [3, 4], "fast": False},
         {"size": 2},
     ]
+
+
+def test_a_value_may_be_a_formula_as_a_default_may(tmp_path):
+    notebook(path := tmp_path / "a.ipynb", parameters="points = 2**20\nsizes = [1]\nday = None")
+    given = {"points": "2**16 + 1", "sizes": "[2 * 3, -1]", "day": "2024-11-15"}
+    assert share_out(given, [path]) == [{"points": 65537, "sizes": [6, -1], "day": "2024-11-15"}]
+    for text in ("2**", "many", "1 / 0", "len('x')", "'x'.upper"):
+        with pytest.raises(ValueError, match="points takes a value such as 1048576"):
+            share_out({"points": text}, [path])
 
 
 def test_a_parameter_whose_default_holds_an_equals_sign_can_be_set(tmp_path):
@@ -141,7 +163,22 @@ def test_a_page_needs_nothing_but_the_report(tmp_path):
     pages = {tmp_path / "two b.ipynb": "two b-2.html"}
     page = BeautifulSoup(as_html(new_notebook(cells=cells), "one", tmp_path, pages), "html.parser")
     addresses = {link.text: link["href"] for link in page.select("a[href]")}
-    assert addresses == {"here": "two%20b-2.html#Top", "web": "https://example.org/"}
+    assert addresses == {
+        "All notebooks": "index.html",
+        "here": "two%20b-2.html#Top",
+        "web": "https://example.org/",
+    }
     assert "gone" in page.text
     assert [image["alt"] for image in page.select("img")] == ["a ramp"]
     assert not page.select("script, link[href]")
+
+
+def test_a_picture_is_embedded_whatever_its_name_and_a_missing_one_is_named(tmp_path, capsys):
+    (tmp_path / "my plot é.png").write_bytes(b"ABC")
+    text = '![](my%20plot%20%C3%A9.png) ![](<my plot é.png>) <img src="my plot é.png"> ![](no.png)'
+    cell = new_markdown_cell(f"{text} ![](attachment:a.png)")
+    cell.attachments = {"a.png": {"image/png": "QUJD"}}
+    page = BeautifulSoup(as_html(new_notebook(cells=[cell]), "one", tmp_path, {}), "html.parser")
+    assert [image["src"] for image in page.select("img")] == ["data:image/png;base64,QUJD"] * 4
+    assert "[no picture at no.png]" in page.text
+    assert "no.png" in capsys.readouterr().out

@@ -6,6 +6,7 @@ A notebook that fails keeps its output up to the failure, and makes the exit sta
 from __future__ import annotations
 
 import argparse
+import signal
 from pathlib import Path
 
 from workbench.core.arguments import integer
@@ -33,6 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     # Every subcommand is imported for --help, and papermill and nbconvert take seconds.
     from workbench.display.reports import write_report
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     pages = write_report(
         [_find(name) for name in arguments.notebooks] or bundled_notebooks(),
         dict(arguments.parameter),

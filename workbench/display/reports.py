@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import ast
-import contextlib
-import copy
+import base64
 import itertools
 import json
 import logging
-import multiprocessing
+import mimetypes
 import os
-import signal
-import threading
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urldefrag
 
 import nbformat
 import papermill
 from bs4 import BeautifulSoup
 from IPython.core.inputtransformer2 import TransformerManager
 from jupyter_client.kernelspec import find_kernel_specs
+from jupyter_core.utils import ensure_event_loop
 from markupsafe import Markup
 from nbconvert import HTMLExporter
 from traitlets.config import Config
@@ -33,46 +34,44 @@ from workbench.core.arguments import suggest
 from workbench.core.process.files import replacing, scratch_folder
 from workbench.core.showable import Card, Facts, Table, badge, code
 from workbench.display import bundled_notebooks as bundled
-from workbench.display.cards import html, image
+from workbench.display.cards import html
 from workbench.display.widgets.saved_pictures import WIDGET_VIEW, keep_stills
 
 # nbconvert's own template fetches these three libraries from the internet.
 _TEMPLATE = """{% extends "lab/index.html.j2" %}
 {% block html_head_js %}{% endblock %}
 {% block html_head_js_mathjax %}{% endblock %}
-{% block html_head_js_mermaidjs %}{% endblock %}"""
+{% block html_head_js_mermaidjs %}{% endblock %}
+{% block body_header %}{{ super() }}<nav><a href="index.html">All notebooks</a></nav>{% endblock %}
+{% block data_png scoped %}<img src="data:image/png;base64,{{ output.data['image/png'] | e }}"
+  alt="{{ output.data.get('text/plain', 'picture').removeprefix('<picture: ').strip('<>') | e }}">
+{% endblock %}"""
+_ELSEWHERE = re.compile(r"[a-z][a-z\d+.-]*:|//|#|$", re.IGNORECASE)  # as a link begins
 
 
 def as_html(
     notebook: nbformat.NotebookNode, title: str, folder: Path, pages: Mapping[Path, str]
 ) -> str:
     """`folder` is the notebook's own. `pages` has the page of each notebook in the report."""
-    exporter = HTMLExporter(raw_template=_TEMPLATE, embed_images=True)
-    resources = {"metadata": {"name": title, "path": str(folder)}}
-    html, _ = exporter.from_notebook_node(_with_alt_text(notebook), resources)
+    exporter = HTMLExporter(raw_template=_TEMPLATE)
+    html, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": title}})
     page = BeautifulSoup(html, "html.parser")
-    for link in page.select("a[href]"):
-        try:
-            address = urlsplit(str(link["href"]))
-        except ValueError:
+    for tag in page.select(".jp-Cell :is(a[href], img[src])"):
+        address = str(tag["href" if tag.name == "a" else "src"])
+        if _ELSEWHERE.match(address):
             continue
-        if address.scheme or address.netloc or not address.path:
-            continue
-        if target := pages.get((folder / unquote(address.path)).resolve()):
-            link["href"] = address._replace(path=quote(target)).geturl()
+        path, fragment = urldefrag(address)
+        file, kind = (folder / unquote(path)).resolve(), mimetypes.guess_type(path)[0] or ""
+        if tag.name == "a" and file in pages:
+            tag["href"] = quote(pages[file]) + (fragment and f"#{fragment}")
+        elif tag.name == "a":
+            tag.unwrap()  # the report does not hold that file
+        elif kind.startswith("image/") and os.path.isfile(file):
+            tag["src"] = f"data:{kind};base64,{base64.b64encode(file.read_bytes()).decode()}"
         else:
-            link.unwrap()  # the report does not hold that file
+            tag.replace_with(f"[no picture at {unquote(path)}]")
+            print(f"{title}: there is no picture at {file}", flush=True)
     return str(page)
-
-
-def _with_alt_text(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
-    notebook = copy.deepcopy(notebook)
-    for cell in notebook.cells:
-        for data in (output.get("data", {}) for output in cell.get("outputs", ())):
-            if "image/png" in data and "text/html" not in data:
-                text = data.get("text/plain", "picture").removeprefix("<picture: ").strip("<>")
-                data["text/html"] = str(image(data["image/png"], text))
-    return notebook
 
 
 def read_notebook(path: Path) -> nbformat.NotebookNode:
@@ -100,7 +99,7 @@ def share_out(given: Mapping[str, str], notebooks: Sequence[Path]) -> list[dict[
 
 
 def _declared(path: Path) -> dict[str, Any]:
-    """What the cell tagged `parameters` assigns. A default that is not a literal is None.
+    """What the cell tagged `parameters` assigns. A default that needs a name or a call is None.
 
     `papermill.inspect_notebook` drops any line with two equals signs, such as `flags = "--lnc=2"`.
     """
@@ -114,29 +113,38 @@ def _declared(path: Path) -> dict[str, Any]:
     declared = {}
     for statement in statements:
         if isinstance(statement, ast.Assign | ast.AnnAssign):
-            default = statement.value.value if isinstance(statement.value, ast.Constant) else None
+            default = _evaluated(ast.unparse(statement.value or statement), True, None)
             for node in ast.walk(statement):
                 if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
                     declared[node.id] = default
     return declared
 
 
+def _evaluated(text: str, arithmetic: bool, otherwise: Any) -> Any:
+    """A literal, or if `arithmetic` also a formula of literals such as `2**16`."""
+    try:
+        tree = ast.parse(text.strip(), mode="eval")
+        names = any(isinstance(node, ast.Name | ast.Attribute) for node in ast.walk(tree))
+        value = eval(text) if arithmetic and not names else ast.literal_eval(tree)
+        # Through JSON a tuple becomes a list; papermill would make a string of it.
+        return json.loads(json.dumps(value))
+    except (ValueError, SyntaxError, TypeError, ArithmeticError, LookupError):
+        return otherwise
+
+
 def _value(name: str, text: str, default: Any) -> Any:
-    """A Python literal, unless the default is a string: an NKI version of 0.6 is no float."""
+    """Text stays so if the default is a string: an NKI version of 0.6 is no float."""
     if isinstance(default, str):
         return text
-    try:
-        literal = ast.literal_eval(text.capitalize() if text in ("true", "false") else text)
-        # Through JSON a tuple becomes a list; papermill would make a string of it.
-        value = json.loads(json.dumps(literal))
-    except (ValueError, SyntaxError, TypeError):
-        value = text
-    if isinstance(default, int | float) and isinstance(value, str):
+    python = text.capitalize() if text in ("true", "false") else text
+    value = _evaluated(python, default is not None, text)  # or a date would be a subtraction
+    if default is not None and isinstance(value, str):
         raise ValueError(f"parameter {name} takes a value such as {default!r}, not {text!r}")
     return value
 
 
 _PAPERMILL_BANNER = "papermill-error-cell-tag"
+_WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
 
 
 @dataclass
@@ -149,10 +157,6 @@ class Page:
     seconds: float | None = None  # None until it has run
 
     @property
-    def is_ours(self) -> bool:
-        return self.source.parent in bundled.FOLDERS
-
-    @property
     def html(self) -> Path:
         return self.folder / f"{self.name}.html"
 
@@ -161,26 +165,24 @@ class Page:
         return self.folder / "executed" / f"{self.name}.ipynb"
 
 
-def run_notebook(page: Page, timeout: int | None, links: Mapping[Path, str]) -> tuple[str, float]:
-    """Write the page, as far as the notebook gets. Returns why it failed, and the time taken.
-
-    `links` has the page of each notebook in the report.
-    """
+def run_notebook(page: Page, timeout: int | None, links: Mapping[Path, str], sockets: Path) -> Page:
+    """Write the page, as far as the notebook gets. `links` has each notebook's page."""
     started = time.monotonic()
     page.executed.unlink(missing_ok=True)
-    with scratch_folder() as sockets:
-        # Sockets in a folder of their own: kernels that start together can pick one TCP port.
-        config = Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"})
+    # Sockets in a folder: kernels that start together can pick one TCP port.
+    config = Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/{id(page):x}"})
+    with closing(ensure_event_loop()):  # which Jupyter opens for each thread
         crash = _execute(page, timeout, config if os.name == "posix" else Config())
     began = page.executed.exists()
     notebook = nbformat.read(page.executed, as_version=4) if began else nbformat.v4.new_notebook()
-    failure = crash or _first_failure(notebook)
-    _tidy(notebook, failure)
+    page.failure = crash or _first_failure(notebook)
+    _tidy(notebook, page.failure)
     html = as_html(notebook, page.name, page.source.parent, links)
     for path, text in ((page.html, html), (page.executed, nbformat.writes(notebook))):
         with replacing(path) as file:
             file.write(text.encode())
-    return failure, time.monotonic() - started
+    page.seconds = time.monotonic() - started
+    return page
 
 
 def _execute(page: Page, timeout: int | None, config: Config) -> str:
@@ -189,6 +191,7 @@ def _execute(page: Page, timeout: int | None, config: Config) -> str:
     # papermill reads braces in a path as fields to fill, so it is given the notebook itself.
     notebook = read_notebook(page.source)
     kernel = notebook.metadata.setdefault("kernelspec", {"name": "python3", "display_name": ""})
+    folder = page.folder if page.source.parent in bundled.FOLDERS else page.source.parent
     try:
         papermill.execute_notebook(
             notebook,
@@ -196,10 +199,9 @@ def _execute(page: Page, timeout: int | None, config: Config) -> str:
             page.parameters,
             kernel_name=_installed(kernel["name"], page),
             language="python",
-            cwd=page.folder if page.is_ours else page.source.parent,
+            resources={"metadata": {"path": str(folder)}},  # `cwd` would move every thread
             progress_bar=False,
             execution_timeout=timeout,
-            store_widget_state=False,
             config=config,
             # Now and then the kernel logs its own orderly shutdown as an error.
             extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
@@ -235,12 +237,21 @@ def _tidy(notebook: nbformat.NotebookNode, failure: str) -> None:
         banner.outputs = [nbformat.v4.new_output("stream", name="stderr", text=failure)]
         cells.insert(0, banner)
     notebook.cells = cells
-    notebook.metadata.pop("widgets", None)
     keep_stills(notebook)
-    for cell in cells:
-        for output in cell.get("outputs", ()):
-            # A widget needs its kernel. Without this the picture saved beside it shows.
-            output.get("data", {}).pop(WIDGET_VIEW, None)
+    widgets = notebook.metadata.pop("widgets", {}).get(_WIDGET_STATE, {}).get("state", {})
+    for cell in (cell for cell in cells if "outputs" in cell):
+        cell.outputs = [part for output in cell.outputs for part in _at_rest(output, widgets)]
+
+
+def _at_rest(output: Any, widgets: Mapping[str, Any]) -> Iterator[Any]:
+    """A widget needs its kernel, so a page has its text, and what its `Output` widgets held."""
+    waiting = [output.get("data", {}).pop(WIDGET_VIEW, {}).get("model_id", "")]
+    yield nbformat.from_dict(output)
+    for name in waiting:
+        state = widgets.get(name.removeprefix("IPY_MODEL_"), {}).get("state", {})
+        waiting += state.get("children", ())
+        for held in state.get("outputs", ()):
+            yield from _at_rest(held, widgets)
 
 
 _DOCUMENT = Markup(
@@ -252,10 +263,13 @@ _DOCUMENT = Markup(
 
 def write_index(pages: Sequence[Page], parameters: Mapping[str, str], folder: Path) -> Path:
     passed = sum(page.seconds is not None and not page.failure for page in pages)
+    names = {file.stem for file in folder.glob("executed/*.ipynb")} - {page.name for page in pages}
+    earlier = [_link(name) for name in sorted(names) if (folder / f"{name}.html").exists()]
     body = Card(
         "NKI workbench report",
         Facts({name: code(value) for name, value in parameters.items()}),
         Table(("notebook", "result", "wall time", ""), [*map(_row, pages)], right=[2]),
+        Facts({"left by an earlier report": earlier or None}),
         note=f"{passed} of {len(pages)} notebooks ran to their end",
         tone="good" if passed == len(pages) else "error",
     )
@@ -265,16 +279,15 @@ def write_index(pages: Sequence[Page], parameters: Mapping[str, str], folder: Pa
     return path
 
 
+def _link(name: str) -> Markup:
+    return Markup('<a href="{}.html">{}</a>').format(quote(name), name)
+
+
 def _row(page: Page) -> tuple[object, ...]:
     if page.seconds is None:
         return page.name, badge("not run"), "", ""
-    link = Markup('<a href="{}">{}</a>').format(quote(page.html.name), page.name)
     result = badge("failed", "error") if page.failure else badge("ok", "good")
-    return link, result, f"{page.seconds:.0f} s", code(page.failure)
-
-
-_SECONDS_BETWEEN_LOOKS = 0.2
-_SECONDS_TO_SHUT_DOWN = 2.0
+    return _link(page.name), result, f"{page.seconds:.0f} s", code(page.failure)
 
 
 def write_report(
@@ -296,10 +309,14 @@ def write_report(
         raise ValueError(f"the report would replace {clashes[0]}: choose another --output folder")
     pages[0].executed.parent.mkdir(parents=True, exist_ok=True)
     index = write_index(pages, parameters, folder)
-    for page in _run_all(pages, jobs, timeout):
-        outcome = f"FAILED: {page.failure}" if page.failure else "ok"
-        print(f"{page.name} ({page.seconds:.0f} s): {outcome}", flush=True)
-        write_index(pages, parameters, folder)
+    links = {page.source: page.html.name for page in pages}
+    # These threads do not hold up an exit, and a Jupyter kernel ends with its parent.
+    with scratch_folder() as sockets, ThreadPool(min(jobs, len(pages))) as pool:
+        run = partial(run_notebook, timeout=timeout, links=links, sockets=sockets)
+        for page in pool.imap_unordered(run, pages):
+            outcome = f"FAILED: {page.failure}" if page.failure else "ok"
+            print(f"{page.name} ({page.seconds:.0f} s): {outcome}", flush=True)
+            write_index(pages, parameters, folder)
     print(f"report: {index}")
     return pages
 
@@ -313,51 +330,3 @@ def _page_names(notebooks: Sequence[Path]) -> list[str]:
         names.append(next(name for name in choices if name.casefold() not in taken))
         taken.add(names[-1].casefold())
     return names
-
-
-def _run_all(pages: Sequence[Page], jobs: int, timeout: int | None) -> Iterator[Page]:
-    # Nothing is queued ahead of a free process, so that Ctrl-C starts no further notebook.
-    waiting = iter(pages)
-    links = {page.source: page.html.name for page in pages}
-    running: dict[Future[tuple[str, float]], Page] = {}
-    with _workers(min(jobs, len(pages))) as pool:
-        while True:
-            for page in itertools.islice(waiting, jobs - len(running)):
-                running[pool.submit(run_notebook, page, timeout, links)] = page
-            if not running:
-                return
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                page = running.pop(future)
-                page.failure, page.seconds = future.result()
-                yield page
-
-
-@contextlib.contextmanager
-def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
-    """Processes, as papermill changes the working folder. SIGINT or SIGTERM stops them too."""
-    others = set(multiprocessing.active_children())
-    on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with ProcessPoolExecutor(count, initializer=_start_worker) as pool:
-        try:
-            yield pool
-        except BaseException:
-            for worker in set(multiprocessing.active_children()) - others:
-                worker.terminate()  # while a notebook runs, this shuts its Jupyter kernel down
-            raise
-        finally:
-            signal.signal(signal.SIGTERM, on_sigterm)
-
-
-def _start_worker() -> None:
-    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
-
-
-def _end_with_parent(parent: int) -> None:
-    """A worker would wait for its next notebook for ever, if the report were killed."""
-    while os.getppid() == parent:
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
-    os.kill(os.getpid(), signal.SIGTERM)  # while a notebook runs, this shuts its kernel down
-    time.sleep(_SECONDS_TO_SHUT_DOWN)
-    os._exit(1)
