@@ -25,17 +25,21 @@ def topology(*subjects: Topology | AllReduce) -> Picture:
     grids = [s.topology if isinstance(s, AllReduce) else s for s in subjects]
     if (chips := max(grid.chips for grid in grids)) > _MOST_CHIPS:
         raise ValueError(f"a picture holds up to {_MOST_CHIPS:,} chips, not {chips:,}")
-    widths = [grid.width + 0.6 for grid in grids]
+    widest = max(grid.width for grid in grids) + 0.6
     tallest = max(grid.height for grid in grids) + 0.4
-    inches = min(0.9, 9.5 / sum(widths), 8 / tallest)
+    across = min(len(grids), 2)  # more would be illegible in a narrow window
+    down = -(-len(grids) // across)
+    inches = min(0.8, 7 / across / widest, 6 / tallest)
     picture, panels = figure(
         f"the chips and links of {', '.join(map(_name, grids))}",
-        columns=len(grids),
-        size=(max(inches * sum(widths), 2.8 * len(grids)), inches * tallest + 0.9),
+        down,
+        across,
+        (across * max(inches * widest, 2.8), down * (inches * tallest + 0.6)),
         squeeze=False,
-        width_ratios=widths,
     )
-    for axes, subject, grid in zip(panels[0], subjects, grids, strict=True):
+    for spare in panels.flat[len(grids) :]:
+        spare.remove()
+    for axes, subject, grid in zip(panels.flat, subjects, grids, strict=False):
         _draw_grid(axes, grid)
         if isinstance(subject, AllReduce):
             _draw_traffic(axes, subject)
@@ -73,7 +77,7 @@ def _draw_grid(axes: Any, grid: Topology) -> None:
         place = _place(grid, chip)
         axes.add_patch(Circle((place.real, place.imag), _RADIUS, color=BLUE))
         if max(grid.width, grid.height) <= _MOST_LABELLED:
-            axes.text(place.real, place.imag, chip, color="w", ha="center", va="center", size=7)
+            axes.text(place.real, place.imag, chip, color="w", ha="center", va="center", size=8)
     axes.set(xlim=(-0.7, grid.width - 0.3), ylim=(grid.height - 0.3, -0.7), aspect="equal")
     axes.set_title(_name(grid), size=10)
     axes.set_axis_off()

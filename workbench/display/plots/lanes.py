@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.collections import PolyCollection
-from matplotlib.patches import Patch
+from matplotlib.patches import Patch, StepPatch
 
 from workbench.analysis.profiles import Profile
 from workbench.analysis.timing import Timeline
@@ -169,7 +169,6 @@ class Lanes:
                 groups = [(c, shown[stages == n]) for n, c in enumerate(self._colours)]
             spans = [(c, row.starts[own], row.ends[own]) for c, own in groups if own.size]
             (self._bars if len(shown) <= _MOST_BARS else self._density)(spans, height)
-        self._label_launch()
 
     def bar_at(self, x: float, y: float) -> tuple[int, int] | None:
         """The row and the bar at a point of the axes. Of overlapping bars, the last to start."""
@@ -205,10 +204,9 @@ class Lanes:
         for colour, starts, ends in spans:
             top = floor - BAR_HEIGHT * busy_between(starts, ends, edges)
             top = np.maximum(top, base - BAR_HEIGHT)  # DMAs of different stages can overlap
-            across = np.repeat(edges / self.ns_per_unit, 2)[1:-1]
-            outline = np.c_[np.r_[across, across[::-1]], np.repeat(np.r_[top, floor[::-1]], 2)]
-            shape = PolyCollection([outline], facecolor=colour, linewidths=0)
-            self._painted.append(self.axes.add_collection(shape, autolim=False))
+            style = {"fill": True, "facecolor": colour, "linewidth": 0}
+            shape = StepPatch(top, edges / self.ns_per_unit, baseline=floor, **style)
+            self._painted.append(self.axes.add_artist(shape))
             floor = top
 
     def _mark_totals(self) -> None:
@@ -220,6 +218,7 @@ class Lanes:
         style = {"color": "black", "ms": 4, "lw": 1, "capsize": 3}
         likely = self.axes.errorbar(timeline.total_ns / unit, above, None, spread, "o", **style)
         (floor,) = self.axes.plot(timeline.floor_ns / unit, above, ">", color=GREY, ms=5)
+        self.axes.text(0, above, " launch", color=GREY, size=9, va="center", clip_on=True)
         marks = {
             f"floor {text.duration(timeline.floor_ns)}": floor,
             f"likely range {text.duration(low)} to {text.duration(high)}": likely,
@@ -227,18 +226,5 @@ class Lanes:
         if measured_ns is not None:
             line = self.axes.axvline(measured_ns / unit, color=RED, ls="--")
             marks[f"{text.duration(measured_ns)} measured"] = line
-        place = {
-            "loc": "lower left",
-            "bbox_to_anchor": (0, 1.01),
-            "borderaxespad": 0,
-            "borderpad": 0,
-        }
+        place = {"loc": (0, 1.01), "borderpad": 0}
         self.axes.legend(marks.values(), marks, ncols=3, fontsize=9, frameon=False, **place)
-
-    def _label_launch(self) -> None:
-        start, end = self.window
-        shown_ns = min(self.timings.timeline.launch_ns, end) - start
-        if shown_ns > 0.08 * (end - start) and not self.timings.profile:
-            middle = (start + shown_ns / 2) / self.ns_per_unit
-            style = {"transform": self.axes.get_xaxis_transform(), "ha": "center", "color": GREY}
-            self._painted.append(self.axes.text(middle, 0.5, "launch", va="center", **style))

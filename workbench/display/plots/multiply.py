@@ -123,11 +123,11 @@ def long_multiplication(a: int | str, b: int | str, limb_bits: int = 11) -> Pict
     ]
     title = f"{a:#010x} x {b:#010x} in {limb_bits}-bit limbs: {_verdict(ran)}"
     products = [f"kernel {product:#018x} = {product:,}", f"exact  {exact:#018x} = {exact:,}"]
-    picture, axes = figure(", ".join([title, *products]), size=(9.5, 1.9 + 0.19 * len(rows)))
-    picture.suptitle(title)
+    picture, axes = figure(", ".join([title, *products]), size=(7.2, 1.9 + 0.19 * len(rows)))
+    picture.suptitle(title, size=10)
     axes.set_title("\n".join(products), loc="left", family="monospace", size=10)
     _draw_bits(axes, rows)
-    axes.set_yticks(range(len(rows)), [row.label for row in rows], fontsize=8)
+    axes.set_yticks(range(len(rows)), [row.label for row in rows], fontsize=9)
     axes.set_xticks([0, 16, 32, 48, 63])
     axes.set(xlim=(64.5, -1), ylim=(len(rows) - 0.4, -0.6))
     axes.set_xlabel("bit of the 64-bit product (filled: 1, empty: 0)")
@@ -136,7 +136,7 @@ def long_multiplication(a: int | str, b: int | str, limb_bits: int = 11) -> Pict
     axes.axhline(len(rows) - 2.5, color="black", linewidth=0.6)
     legend = [Patch(color=colour, label=kind) for kind, colour in _KINDS.items()]
     legend.append(Patch(facecolor=RED, hatch="xxxx", label="wrong bit"))
-    picture.legend(handles=legend, loc="outside lower center", ncols=5, frameon=False)
+    picture.legend(handles=legend, loc="outside lower center", ncols=3, frameon=False)
     return picture
 
 

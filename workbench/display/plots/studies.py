@@ -73,7 +73,7 @@ def draw_sweep(result: Sweep, x: str | None, y: str | None) -> Picture:
     title = f"{result.kernel} ({failed} failed, not drawn)" if failed else result.kernel
     axes.set(title=title, xlabel=x, ylabel=_TIME_LABELS.get(y, y))
     legend = axes.get_legend_handles_labels()[0] and picture.legend(
-        loc="outside right upper", frameon=False, fontsize=8, ncols=1 + len(lines) // 17
+        loc="outside right upper", frameon=False, fontsize=9, ncols=1 + len(lines) // 17
     )
     texts = [axes.title, axes.xaxis.label, axes.yaxis.label, *(legend.texts if legend else ())]
     for text in texts:
@@ -116,9 +116,9 @@ def validation(report: Report) -> Picture:
     places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
     picture, (times, errors) = figure(
         f"modelled against measured, {report.summary()[0]}",
-        columns=2,
-        size=(11.0, max(1.2 + 0.19 * len(places), 4.5)),
-        width_ratios=(3, 2),
+        rows=2,
+        size=(7.0, 5.0 + 0.19 * len(places)),
+        height_ratios=(18, 2 + len(places)),
     )
     span = np.array([row.measured_ns for row in rows]) / 1e3
     for factor, colour in ((2, GREY), (1 + MEDIAN_ERROR_BOUND, ORANGE)):

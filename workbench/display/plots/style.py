@@ -53,7 +53,7 @@ def figure(
     description: str,
     rows: int = 1,
     columns: int = 1,
-    size: tuple[float, float] = (8.0, 3.4),
+    size: tuple[float, float] = (7.0, 3.4),
     **subplot_options: Any,
 ) -> tuple[Picture, Any]:
     """A matplotlib figure and its axes. `description` is its text form."""

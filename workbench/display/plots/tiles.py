@@ -17,7 +17,6 @@ from workbench.display.plots.style import BLUE, RED, SEQUENTIAL, Picture, figure
 
 _ASSIGNED_NAME = re.compile(r"(\w+)\s*(?::[^=]+)?=(?!=)")
 _BIT_ROWS = 8
-_PANELS_ACROSS = 3
 
 
 class Tile(NamedTuple):
@@ -73,9 +72,9 @@ def tile_name(trace: Trace, region: Region) -> str:
 
 def draw_tiles(title: str, tiles: Sequence[Tile], cursor: Cursor, bits: bool) -> Picture:
     """A panel for each tile. `bits` draws integers as hex and bits rather than as heat maps."""
-    across = 2 if len(tiles) == 4 else min(max(len(tiles), 1), _PANELS_ACROSS)
+    across = 2 if len(tiles) > 1 else 1  # more would be illegible in a narrow window
     down = max(-(-len(tiles) // across), 1)
-    size = (max(3.4 * across, 6.0), 2.4 * down + 0.3)
+    size = (6.4, 2.2 * down + 0.3)
     picture, panels = figure(title, down, across, size, squeeze=False)
     heading = textwrap.shorten(title, int(size[0] * 13), placeholder=" ...")
     picture.suptitle(heading, fontsize=9, parse_math=False)
@@ -83,7 +82,7 @@ def draw_tiles(title: str, tiles: Sequence[Tile], cursor: Cursor, bits: bool) ->
         panel.set_axis_off()
     for tile, panel in zip(tiles, panels.flat, strict=False):
         panel.grid(False)
-        panel.tick_params(labelsize=8)
+        panel.tick_params(labelsize=9)
         panel.set_title(f"{tile.verb} {tile.name[:30]}\n{tile.layout}", size=9, parse_math=False)
         if not tile.values.size:
             panel.set_axis_off()
@@ -102,7 +101,7 @@ def _heat_map(panel: Any, tile: Tile, cursor: Cursor) -> None:
         np.ma.masked_invalid(values), cmap=colours, aspect="auto", interpolation="nearest"
     )
     if unfit < values.size:
-        panel.figure.colorbar(image, ax=panel).ax.tick_params(labelsize=8)
+        panel.figure.colorbar(image, ax=panel).ax.tick_params(labelsize=9)
     if 0 < unfit < values.size // 100:  # a large tile has more cells than the panel has pixels
         rows, columns = np.nonzero(~np.isfinite(values))
         panel.plot(columns, rows, "s", color=RED, markersize=3, scalex=False, scaley=False)
@@ -112,8 +111,8 @@ def _heat_map(panel: Any, tile: Tile, cursor: Cursor) -> None:
         panel.plot(column, row, "o", scalex=False, scaley=False, **dot)
     for axis in (panel.xaxis, panel.yaxis):
         axis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
-    panel.set_xlabel(f"column ({unfit:,} NaN or inf, in red)" if unfit else "column", size=8)
-    panel.set_ylabel("partition" if tile.region.buffer.space in ON_CHIP else "row", size=8)
+    panel.set_xlabel(f"column ({unfit:,} NaN or inf, in red)" if unfit else "column", size=9)
+    panel.set_ylabel("partition" if tile.region.buffer.space in ON_CHIP else "row", size=9)
 
 
 def _bits(panel: Any, tile: Tile, cursor: Cursor) -> None:
@@ -133,5 +132,5 @@ def _bits(panel: Any, tile: Tile, cursor: Cursor) -> None:
     panel.set(xlim=(width - 0.5, -0.5), ylim=(_BIT_ROWS - 0.5, -0.5))
     panel.set_xticks([*range(0, width, 8), width - 1])
     panel.set_yticks(range(len(places)), [tile.spell(p) for p in places], family="monospace")
-    panel.set_xlabel("bit (blue is 1)", size=8)
-    panel.set_ylabel(f"{list(places[0])} to {list(places[-1])}", size=8)
+    panel.set_xlabel("bit (blue is 1)", size=9)
+    panel.set_ylabel(f"{list(places[0])} to {list(places[-1])}", size=9)

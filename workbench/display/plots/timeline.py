@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -16,63 +15,8 @@ from workbench.analysis.timing.tasks import DISPLAY_NAMES, LANES
 from workbench.core import text
 from workbench.core.arguments import integer
 from workbench.core.trace import ON_CHIP
-from workbench.display.plots.lanes import (
-    COLUMNS,
-    LANE_COLOURS,
-    Lanes,
-    Timings,
-    Window,
-    add_legend,
-    rows_of,
-    stage_colours,
-    timings_of,
-)
+from workbench.display.plots.lanes import LANE_COLOURS, Timings, timings_of
 from workbench.display.plots.style import BLUE, GREEN, RED, Picture, figure, literal, log_axes
-
-
-def draw_timeline(
-    run: Any, start_ns: float, end_ns: float | None, rank: int, profile: Profile | None
-) -> tuple[Picture, list[Lanes]]:
-    timings = timings_of(run, profile)
-    rank = integer("rank", rank, 0, timings.timeline.trace.ranks - 1)
-    end_ns = timings.extent_ns if end_ns is None else end_ns
-    if not isinstance(start_ns, Real) or not isinstance(end_ns, Real):
-        raise TypeError(
-            f"start_ns and end_ns must be numbers, not {type(start_ns).__name__} and "
-            f"{type(end_ns).__name__}. To draw two runs, use wb.plot.timelines"
-        )
-    if not 0 <= start_ns < end_ns < np.inf:
-        raise ValueError(f"the window needs 0 <= start_ns < end_ns, not {start_ns} to {end_ns}")
-    return _panels(f"timeline of {timings.heading}", [timings], [""], (start_ns, end_ns), rank)
-
-
-def draw_timelines(first: Any, second: Any, labels: tuple[str, str]) -> tuple[Picture, list[Lanes]]:
-    if isinstance(labels, str) or len(labels) != 2:
-        raise ValueError(f"labels must be a pair of names, not {labels!r}")
-    both = [timings_of(first), timings_of(second)]
-    description = f"timelines of {both[0].heading} and of {both[1].heading}"
-    window = 0.0, max(timings.extent_ns for timings in both)
-    return _panels(description, both, [f"{label}: " for label in labels], window, 0)
-
-
-def _panels(
-    description: str, all_timings: list[Timings], labels: list[str], window: Window, rank: int
-) -> tuple[Picture, list[Lanes]]:
-    rows = [rows_of(timings, rank) for timings in all_timings]
-    heights = [max(len(own), 1) for own in rows]
-    size = 7.0, 0.9 + 0.85 * len(all_timings) + 0.32 * sum(heights)
-    picture, grid = figure(
-        description, len(all_timings), size=size, sharex=True, squeeze=False, height_ratios=heights
-    )
-    picture.set_layout_engine("constrained", w_pad=0.18)  # for a last tick label after a zoom
-    colours = stage_colours(*(timings.timeline for timings in all_timings))
-    panels = []
-    for axes, timings, own, label in zip(grid.flat, all_timings, rows, labels, strict=True):
-        panels.append(Lanes(axes, timings, own, window, colours))
-        axes.set_title(literal(label + timings.heading), loc="left", size=11, pad=18)
-        axes.label_outer()
-    add_legend(picture, colours)
-    return picture, panels
 
 
 def occupancy(run: Any, rank: int = 0) -> Picture:
@@ -82,14 +26,13 @@ def occupancy(run: Any, rank: int = 0) -> Picture:
     rank = integer("rank", rank, 0, modelled.trace.ranks - 1)
     peaks = (f"{s.upper()} peaks at {text.size(modelled.occupancy.peak_bytes(s))}" for s in ON_CHIP)
     description = f"occupancy of {modelled._title()}: {', '.join(peaks)} a partition"
-    picture, panels = figure(description, rows=2, size=(8.0, 4.2), sharex=True)
+    picture, panels = figure(description, rows=2, size=(7.0, 4.2), sharex=True)
     unit, scale = text.unit_for(modelled.total_ns)
     for usage in modelled.occupancy.memories:
         if usage.rank == rank:
             axes = panels[ON_CHIP.index(usage.space)]
-            moments, used = _envelope(usage.moments_ns, usage.used_bytes, modelled.total_ns)
+            moments, used = np.r_[0.0, usage.moments_ns], np.r_[0.0, usage.used_bytes]
             axes.step(moments / scale, used / 1024, where="post", label=f"core {usage.core}", lw=1)
-            axes.fill_between(moments / scale, used / 1024, step="post", alpha=0.15)
             if usage.core == modelled.trace.lnc - 1:
                 axes.axhline(usage.capacity_bytes / 1024, color=RED, ls="--", label="capacity")
                 axes.set(ylabel=f"{usage.space.upper()}\n(KiB a partition)", ylim=(0, None))
@@ -97,18 +40,6 @@ def occupancy(run: Any, rank: int = 0) -> Picture:
     panels[1].set(xlabel=f"modelled time ({unit})", xlim=(0, modelled.total_ns / scale or 1))
     picture.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
     return picture
-
-
-def _envelope(moments: np.ndarray, used: np.ndarray, total_ns: float) -> tuple[Any, Any]:
-    """A step function from 0, thinned to its peak in each column of pixels."""
-    moments, used = np.r_[0.0, moments], np.r_[0.0, used]
-    columns = (moments / (total_ns or 1.0) * COLUMNS).astype(int)
-    firsts = np.flatnonzero(np.diff(columns, prepend=-1))
-    lasts = np.r_[firsts[1:], len(moments)] - 1
-    return (
-        np.column_stack([moments[firsts], moments[lasts]]).ravel(),
-        np.column_stack([np.maximum.reduceat(used, firsts), used[lasts]]).ravel(),
-    )
 
 
 def roofline(run: Any) -> Picture:
@@ -181,7 +112,7 @@ def _draw(timings: Timings, kind: str, rows: Sequence[_Row], top: int) -> Pictur
     both = any(row.measured_ns for row in rows)
     leader = f": {rows[0].name} costs most" if rows else ""
     description = f"cost by {kind} of {timings.timeline._title()}{leader}"
-    picture, axes = figure(description, size=(9.0, 1.6 + (0.45 if both else 0.3) * len(rows)))
+    picture, axes = figure(description, size=(7.0, 1.6 + 0.42 * len(rows)))
     modelled, measured = [row.modelled_ns for row in rows], [row.measured_ns for row in rows]
     unit, scale = text.unit_for(max((sum(ns.values()) for ns in modelled + measured), default=0))
     heights = np.arange(len(rows))
@@ -190,7 +121,7 @@ def _draw(timings: Timings, kind: str, rows: Sequence[_Row], top: int) -> Pictur
         _stack(axes, heights + 0.2, measured, scale, height=0.38, **_MEASURED)
     else:
         _stack(axes, heights, modelled, scale)
-    axes.set_yticks(heights, [literal(_label(row)) for row in rows], fontsize="small")
+    axes.set_yticks(heights, [literal(_label(row)) for row in rows], fontsize=9)
     axes.invert_yaxis()
     axes.grid(False, axis="y")
     axes.set_xlabel(f"{'' if both else 'modelled '}busy time, summed over cores ({unit})")
@@ -200,12 +131,12 @@ def _draw(timings: Timings, kind: str, rows: Sequence[_Row], top: int) -> Pictur
     if both:
         legend.append(Patch(fill=False, hatch="////", label="measured, under modelled"))
     if legend:
-        picture.legend(handles=legend, loc="outside lower center", ncols=8, frameon=False)
+        picture.legend(handles=legend, loc="outside lower center", ncols=5, frameon=False)
     return picture
 
 
 def _label(row: _Row) -> str:
-    return f"{_cut(row.source, 52)}  {row.name[-30:]}" if row.source else _cut(row.name, 44)
+    return f"{_cut(row.source, 48)}\n{row.name[-48:]}" if row.source else _cut(row.name, 44)
 
 
 def _cut(label: str, length: int) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 from collections.abc import Callable
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import ipyevents
@@ -13,12 +14,21 @@ import numpy as np
 from matplotlib.patches import Rectangle
 
 from workbench.analysis.timing.views.waits import cause_of
+from workbench.core.arguments import integer
 from workbench.core.showable import Card, quiet
 from workbench.display.cards import html
 from workbench.display.instruction_cards import measured_bar, modelled_bar
-from workbench.display.plots.lanes import BAR_HEIGHT, Lanes
-from workbench.display.plots.style import Picture
-from workbench.display.plots.timeline import draw_timeline, draw_timelines
+from workbench.display.plots.lanes import (
+    BAR_HEIGHT,
+    Lanes,
+    Timings,
+    Window,
+    add_legend,
+    rows_of,
+    stage_colours,
+    timings_of,
+)
+from workbench.display.plots.style import Picture, figure, literal
 from workbench.display.widgets.explorer import FULL_WIDTH, WRAPPING, button, picture_widget
 from workbench.display.widgets.saved_pictures import Saveable
 
@@ -41,15 +51,46 @@ def timeline(
     Where instructions are too many to tell apart, a lane's height shows how busy it is. Measured
     lanes come from `profile`, else from the profile of a run on a device.
     """
-    return _zoomable(*draw_timeline(run, start_ns, end_ns, rank, profile))
+    timings = timings_of(run, profile)
+    rank = integer("rank", rank, 0, timings.timeline.trace.ranks - 1)
+    end_ns = timings.extent_ns if end_ns is None else end_ns
+    if not isinstance(start_ns, Real) or not isinstance(end_ns, Real):
+        raise TypeError(
+            f"start_ns and end_ns must be numbers, not {type(start_ns).__name__} and "
+            f"{type(end_ns).__name__}. To draw two runs, use wb.plot.timelines"
+        )
+    if not 0 <= start_ns < end_ns < np.inf:
+        raise ValueError(f"the window needs 0 <= start_ns < end_ns, not {start_ns} to {end_ns}")
+    return _panels(f"timeline of {timings.heading}", [timings], [""], (start_ns, end_ns), rank)
 
 
 def timelines(first: Any, second: Any, labels: tuple[str, str] = ("first", "second")) -> Picture:
     """Two runs on one time axis. The text form is `first.timeline.compare(second)`."""
-    return _zoomable(*draw_timelines(first, second, labels))
+    if isinstance(labels, str) or len(labels) != 2:
+        raise ValueError(f"labels must be a pair of names, not {labels!r}")
+    both = [timings_of(first), timings_of(second)]
+    description = f"timelines of {both[0].heading} and of {both[1].heading}"
+    window = 0.0, max(timings.extent_ns for timings in both)
+    return _panels(description, both, [f"{label}: " for label in labels], window, 0)
 
 
-def _zoomable(picture: Picture, panels: list[Lanes]) -> Picture:
+def _panels(
+    description: str, all_timings: list[Timings], labels: list[str], window: Window, rank: int
+) -> Picture:
+    rows = [rows_of(timings, rank) for timings in all_timings]
+    heights = [max(len(own), 1) for own in rows]
+    size = 7.0, 0.9 + 0.85 * len(all_timings) + 0.32 * sum(heights)
+    picture, grid = figure(
+        description, len(all_timings), size=size, sharex=True, squeeze=False, height_ratios=heights
+    )
+    picture.set_layout_engine("constrained", w_pad=0.18)  # for a last tick label after a zoom
+    colours = stage_colours(*(timings.timeline for timings in all_timings))
+    panels = []
+    for axes, timings, own, label in zip(grid.flat, all_timings, rows, labels, strict=True):
+        panels.append(Lanes(axes, timings, own, window, colours))
+        axes.set_title(literal(label + timings.heading), loc="left", size=11, pad=18)
+        axes.label_outer()
+    add_legend(picture, colours)
     picture.make_live = partial(LiveTimeline, picture, panels)
     return picture
 
