@@ -1,18 +1,34 @@
 """Counter-based random numbers as NKI kernels, and the parts that they are made of."""
 
+import base64
+
+from workbench.display.cards import image
 from workbench.operations.random.blocks import box_muller, mulhilo32, philox4x32, threefry4x32
 from workbench.operations.random.generator import Generator
+from workbench.operations.random.sequences import halton, sobol
 from workbench.operations.random.states import state
 from workbench.operations.random.stream import bits, normal, uniform
+from workbench.studies.assessment import Assessment, assess, picture_html
 
 __all__ = [
     "Generator",
+    "assess",
     "bits",
     "box_muller",
+    "halton",
     "mulhilo32",
     "normal",
     "philox4x32",
+    "sobol",
     "state",
     "threefry4x32",
     "uniform",
 ]
+
+
+@picture_html.register
+def _picture(report: Assessment) -> object:
+    from workbench.display.plots.studies import draw_assessment  # late, as it loads matplotlib
+
+    picture = draw_assessment(report)
+    return image(base64.b64encode(picture._repr_png_()).decode(), picture.description)

@@ -40,6 +40,11 @@ array, lnc = np.asarray, int(sys.argv[2])
 if sys.argv[1] == "torch":
     from torch import asarray as array
 chip = {"target": "trn2", "lnc": lnc}
+state = array(rng.state(0).view(np.int32))
+noise, bits = rng.randn((3, 5), state, dtype="float16", **chip), rng.randbits(2, state, **chip)
+assert type(noise) is type(state) and noise.shape == (3, 5) and "float16" in str(noise.dtype)
+assert bits.tolist() == [0x6627E8D5, 0xE169C58D - 2**32]
+assert rng.rand(1, state, **chip).tolist() == [0x6627E8 / 2**24]
 draw = np.random.default_rng(0)
 values = np.float32(draw.integers(-9, 9, (2, 150, 20)))
 tokens = np.int32(draw.integers(-1, 42, (2, 150)))

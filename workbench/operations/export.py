@@ -19,7 +19,8 @@ _IMPORT = re.compile(r"^from workbench\.([\w.]+) import", re.MULTILINE)
 # For each package: what it offers, by the module that has it.
 _PUBLIC = {
     "rng": {
-        "kernels.rng": "bits, dropout, load, normal, uniform",
+        "kernels.rng": "bits, dropout, gumbel, load, normal, round, uniform",
+        "operations.random.standalone": "rand, randbits, randn",
         "operations.random.states": "state",
     },
     "segment_sum": {

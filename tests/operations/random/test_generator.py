@@ -124,7 +124,7 @@ def planted(monkeypatch):
     import nki.isa as nisa
     import nki.language as nl
 
-    def blocks(gen, first, rows, row_step, width, lanes):
+    def blocks(gen, keys, place, firsts, width):
         words = [nl.ndarray((128, width), nl.uint32, nl.sbuf) for _ in range(4)]
         for index, word in enumerate(words):
             for column in range(width):
@@ -184,7 +184,11 @@ def test_parameters_may_be_arrays_that_broadcast(name, arguments, runner):
         )
 
 
-@pytest.mark.parametrize(("name", "arguments"), CASES, ids=str)
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [*CASES, ("gamma", (1, 1)), ("beta", (1, 1)), ("poisson", (3,)), ("gumbel", (0, 1))],
+    ids=str,
+)
 @pytest.mark.parametrize("shared", [True, False])
 def test_the_widest_tiles_fit_the_smallest_chip(name, arguments, shared, monkeypatch):
     def estimate(_, settings, plan, *rest):
@@ -193,7 +197,7 @@ def test_the_widest_tiles_fit_the_smallest_chip(name, arguments, shared, monkeyp
 
     monkeypatch.setattr("workbench.operations.random.generator.run_operation", estimate)
     last = arguments[-1] if shared else np.full(2, arguments[-1])
-    size = 2**15 if name == "integers" else 2**18
+    size = 2**15 if name in ("integers", "gamma", "beta", "poisson") else 2**18
     assert getattr(Generator(0), name)(*arguments[:-1], last, (size, 2)) == []
 
 
@@ -262,6 +266,15 @@ def test_a_saved_state_goes_on_where_it_stood():
         (lambda g: g.integers(0), ValueError, "below high"),
         (lambda g: g.integers(257, dtype="u1"), ValueError, "within uint8"),
         (lambda g: g.integers(2.5), TypeError, "must be an integer"),
+        (lambda g: g.gamma(-1), ValueError, "shape must not be negative"),
+        (lambda g: g.beta(1, 0), ValueError, "b must be above 0"),
+        (lambda g: g.chisquare(0), ValueError, "df must be above 0"),
+        (lambda g: g.poisson(1e9), ValueError, "lam must be at most"),
+        (lambda g: g.choice(3, 4, replace=False), ValueError, "from the 3"),
+        (lambda g: g.choice([], 1), ValueError, "from the 0"),
+        (lambda g: g.choice(2, p=[0.5, 0.6]), ValueError, "sum to 1"),
+        (lambda g: g.choice(3, p=[0.5, 0.5]), ValueError, "each of 3"),
+        (lambda g: g.permutation(2.5), TypeError, "x must be an integer"),
         (lambda g: g.bernoulli(1.5), ValueError, "from 0 to 1"),
         (lambda g: g.truncated_normal(1, 1), ValueError, "below upper"),
         (lambda g: g.truncated_normal(31, 32), ValueError, "30 standard deviations"),
@@ -286,3 +299,76 @@ def test_numpys_habits_are_refused_with_a_pointer_to_the_generator(arguments):
     with pytest.raises(TypeError, match=r"wb\.random\.Generator"):
         wb.random.normal(*arguments)
     assert wb.estimate(wb.random.normal, 1000).total_ns > 0
+
+
+EXTREMES = [
+    *(("gamma", (shape, 3), stats.gamma(shape, scale=3)) for shape in (0.01, 0.5, 1, 7, 1e4)),
+    *(("beta", ab, stats.beta(*ab)) for ab in [(0.01, 0.01), (0.5, 3), (1e4, 1e4), (1e4, 0.1)]),
+    *(("poisson", (mean,), stats.poisson(mean)) for mean in (0.01, 4, 31.9, 32, 1e6)),
+    ("chisquare", (3,), stats.chi2(3)),
+    ("lognormal", (50, 0.01), stats.lognorm(0.01, scale=np.exp(50))),
+    ("lognormal", (-1, 5), stats.lognorm(5, scale=np.exp(-1))),
+    ("gumbel", (1, 2), stats.gumbel_r(1, 2)),
+]
+MIXED = {"gamma": [0.3, 50], "beta": [0.3, 50], "poisson": [2, 500], "lognormal": [0.5, 2]}
+
+
+@pytest.mark.parametrize("case", range(len(EXTREMES)), ids=lambda at: str(EXTREMES[at][:2]))
+def test_each_distribution_is_assessed_sound_and_agrees_with_its_reference(case):
+    name, arguments, law = EXTREMES[case]
+    values = draw(name, *arguments, N, options=LAUNCHES[1 + case % (len(LAUNCHES) - 1)])
+    assert wb.random.assess(values, law).ok
+    expected = draw(name, *arguments, N, options=LAUNCHES[0])
+    assert values.dtype == expected.dtype
+    assert np.isclose(values, expected, rtol=1e-4, atol=1e-37).mean() > 0.999
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_a_value_depends_only_on_its_place_and_its_own_parameters(name):
+    first = () if name == "poisson" else (2,)
+    mixed = draw(name, *first, MIXED[name], (35, 2))
+    for column, own in enumerate(MIXED[name]):
+        np.testing.assert_array_equal(mixed[:, column], draw(name, *first, own, 99)[column:70:2])
+
+
+@pytest.mark.usefixtures("planted")
+def test_the_extreme_words_give_finite_values_and_exact_gumbel_tails():
+    expected = stats.gumbel_r.ppf((ENDS + 0.5) / 2**32)
+    np.testing.assert_allclose(draw("gumbel", 0, 1, 1024)[:8], expected, atol=4e-6)
+    assert (draw("gamma", 0, 1, 64) == 0).all()
+    assert (draw("poisson", 0, 64) == 0).all()
+    assert np.isfinite([draw("gamma", 1e-40, 1, 64), draw("beta", 1e-40, 1e38, 64)]).all()
+
+
+def test_permutations_sort_the_streams_keys():
+    order = np.argsort(oracle(14, 3).view(np.uint64))
+    np.testing.assert_array_equal(draw("permutation", 7), order)
+    items = np.arange(14).reshape(2, 7)
+    np.testing.assert_array_equal(draw("permutation", items, axis=1), items[:, order])
+    assert draw("permutation", []).shape == (0,)
+
+
+def test_choices_have_their_chances():
+    generator, p = Generator(3, runner="reference"), np.array([0.5, 0, 0.3, 0.2])
+    counts = np.bincount(generator.choice(4, N, p=p))
+    assert counts[1] == 0
+    assert stats.chisquare(counts[p > 0], N * p[p > 0]).pvalue > 0.01
+    pairs = np.array([generator.choice(4, 2, replace=False, p=p) for _ in range(1000)])
+    assert stats.binomtest(int((pairs == [0, 2]).all(1).sum()), 1000, 0.5 * 0.6).pvalue > 0.01
+    assert sorted(generator.choice(["a", "b", "c"], 3, replace=False)) == ["a", "b", "c"]
+    assert generator.choice(np.eye(3), (2, 5)).shape == (2, 5, 3)
+    assert isinstance(generator.choice(10**12), np.int64)
+
+
+def test_a_latin_hypercube_has_a_point_in_each_part_of_each_axis():
+    points = draw("latin_hypercube", 1000, 3)
+    parts = np.floor(points.astype(float) * 1000)
+    assert (points.dtype, np.sort(parts, 0).T.tolist()) == (np.float32, [list(range(1000))] * 3)
+    assert np.abs(np.corrcoef(points.T) - np.eye(3)).max() < 0.13
+
+
+def test_out_may_be_a_torch_tensor():
+    torch = pytest.importorskip("torch")
+    out = torch.zeros(5, 3, dtype=torch.bfloat16, requires_grad=True)
+    assert draw("standard_normal", dtype=torch.bfloat16, out=out) is out
+    assert out.tolist() == draw("standard_normal", (5, 3), BF16).tolist()

@@ -1,4 +1,4 @@
-"""Pictures of many runs: a sweep, and the latency model against published times."""
+"""Pictures of studies: a sweep, the latency model against published times, and an assessment."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from workbench.display.plots.style import (
 from workbench.studies.sweep.result import Sweep, can_be_best, time_column
 
 if TYPE_CHECKING:
+    from workbench.studies.assessment import Assessment
     from workbench.studies.validation import Report
+
+_MOST_SCORES = 400  # the largest of a test, which may have one for each of a million lags
 
 _TIME_LABELS = {"modelled_us": "modelled time (us)", "measured_us": "measured time (us)"}
 _DASHES = ("-", "--", ":")
@@ -137,4 +140,20 @@ def validation(report: Report) -> Picture:
     errors.set_xticks([0.5, 1 / 1.2, 1, 1.2, 2], ["0.5", "0.83", "1", "1.2", "2"], fontsize="small")
     errors.set_yticks(range(len(places)), list(places), fontsize="small")
     errors.minorticks_off()
+    return picture
+
+
+def draw_assessment(report: Assessment) -> Picture:
+    """The sample's histogram, and the scores of the test that names the cause or came nearest."""
+    test = (report.failures or [min(report.tests, key=lambda test: test.p_value)])[0]
+    picture, (fit, scores) = figure(f"{report.subject}: {test.test}", 1, 2, (8.0, 2.8))
+    fit.stairs(report.histogram, np.linspace(0, 1, len(report.histogram) + 1), fill=True)
+    fit.axhline(report.histogram.mean(), color=PALETTE[1])
+    fit.set(xlabel="quantile of the distribution", ylabel="values", title="level, if they fit")
+    shown = np.sort(np.argsort(np.abs(test.scores))[-_MOST_SCORES:])
+    scores.vlines(shown, 0, test.scores[shown], linewidth=max(1, 12 - len(shown) / 4))
+    limit = test.limit(report.threshold)
+    scores.axhspan(-limit, limit, color=PALETTE[2], alpha=0.2)
+    scores.set(ylabel="standard errors", title=f"{test.test}: sound within the band")
+    scores.set_xticks([test.worst], [test.where])
     return picture

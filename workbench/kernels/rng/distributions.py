@@ -1,4 +1,4 @@
-"""From random words to uniform and normal values, without leaving SBUF.
+"""From random words to uniform, normal and Gumbel values, without leaving SBUF.
 
 Each function takes one word tile for each field of `dst`'s interleaved records.
 """
@@ -11,7 +11,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .words import bitwise, field, load_fields, new_tile, packed
+from .words import bitwise, calculate, field, load_fields, new_tile, on_vector, packed
 
 # The float32 just below pi, so that no angle leaves the range of `sin`.
 _PI = 3.141592502593994
@@ -34,24 +34,52 @@ def write_normals(dst: nl.NkiTensor, words: list[Any]) -> None:
     for index in range(0, len(words), 2):
         radii.append(log_of_uniform(words[index]))
     for radius in radii:
-        nisa.tensor_scalar(
-            dst=radius, data=radius,
-            op0=nl.multiply, operand0=-2.0, op1=nl.maximum, operand1=_LEAST_SQUARE,
-        )  # fmt: skip
+        calculate(radius, nl.multiply, -2.0, nl.maximum, _LEAST_SQUARE, dst=radius)
         nisa.activation(dst=radius, op=nl.sqrt, data=radius)
     for index in range(1, len(words), 2):
         directions.extend(_cosine_and_sine(packed(words[index])))
     for index in range(len(words)):
-        normals = field(dst, index, len(words))
-        radius = radii[index // 2]
-        nisa.tensor_tensor(dst=normals, data1=radius, data2=directions[index], op=nl.multiply)
+        on_vector(field(dst, index, len(words)), radii[index // 2], nl.multiply, directions[index])
+
+
+def write_gumbels(dst: nl.NkiTensor, words: list[Any]) -> None:
+    """-log(-log(u)). Near 1, where float32 has few digits of u, a series in 1 - u gives log(u)."""
+    for index in range(len(words)):
+        word = packed(words[index])
+        series = polynomial(open_uniform(inverted(word)), [-1 / 3, -1 / 2, -1.0])
+        # The series never lies below the logarithm, so the lesser is the better, but for rounding.
+        logs = calculate(log_of_uniform(word), nl.add, 2.0**-24, nl.minimum, series)
+        gumbels = field(dst, index, len(words))
+        calculate(activated(nl.log, logs, -1.0), nl.multiply, -1.0, dst=gumbels)
+
+
+def open_uniform(word: nl.NkiTensor) -> nl.NkiTensor:
+    """(word + 1/2) / 2^32, which is never 0."""
+    return calculate(word, nl.multiply, 2.0**-32, nl.add, 2.0**-33)
 
 
 def log_of_uniform(word: nl.NkiTensor) -> nl.NkiTensor:
-    """log(u) for u = (word + 1/2) / 2^32, which is never 0."""
-    logs = new_tile(word.shape[1], nl.float32)
-    nisa.activation(dst=logs, op=nl.log, data=word, scale=2.0**-32, bias=bias_tile(2.0**-33))
-    return logs
+    return activated(nl.log, word, 2.0**-32, 2.0**-33)
+
+
+def inverted(word: nl.NkiTensor) -> nl.NkiTensor:
+    return bitwise(word.view(nl.int32), nl.bitwise_xor, -1).view(nl.uint32)
+
+
+def polynomial(x: nl.NkiTensor, coefficients: Any) -> nl.NkiTensor:
+    """The highest power comes first, and the last coefficient is that of x itself."""
+    total = calculate(x, nl.multiply, coefficients[0])
+    for index in range(1, len(coefficients)):
+        calculate(total, nl.add, coefficients[index], nl.multiply, x, dst=total)
+    return total
+
+
+def activated(op: Any, x: nl.NkiTensor, scale: float = 1.0, bias: float = 0.0) -> nl.NkiTensor:
+    """`op(x * scale + bias)` on Scalar. trn1 takes the bias only as a tile."""
+    result, column = new_tile(x.shape[1], nl.float32), new_tile(1, nl.float32)
+    nisa.memset(dst=column, value=bias)
+    nisa.activation(dst=result, op=op, data=x, scale=scale, bias=column)
+    return result
 
 
 def _cosine_and_sine(word: nl.NkiTensor) -> list[nl.NkiTensor]:
@@ -62,19 +90,8 @@ def _cosine_and_sine(word: nl.NkiTensor) -> list[nl.NkiTensor]:
     sine = new_tile(width, nl.float32)
     nisa.activation(dst=sine, op=nl.sin, data=angle, scale=radians)
     # There is no cosine activation: cos(t) = sin(pi / 2 - |t|).
-    cosine = new_tile(width, nl.float32)
-    nisa.scalar_tensor_tensor(
-        dst=cosine, data=angle, op0=nl.multiply, operand0=-1.0, op1=nl.maximum, operand1=angle
-    )
-    nisa.activation(dst=cosine, op=nl.sin, data=cosine, scale=-radians, bias=bias_tile(_PI / 2))
-    return [cosine, sine]
-
-
-def bias_tile(value: float) -> nl.NkiTensor:
-    """trn1 takes the bias of `log` only as a tile."""
-    tile = new_tile(1, nl.float32)
-    nisa.memset(dst=tile, value=value)
-    return tile
+    size = calculate(angle, nl.multiply, -1.0, nl.maximum, angle)
+    return [activated(nl.sin, size, -radians, _PI / 2), sine]
 
 
 @nki.jit

@@ -8,15 +8,14 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .byte_multiply import diagonals, on_tensor, on_vector
-from .multiply import by_gpsimd, by_limbs, split, split_constant
+from .multiply import by_bytes, by_gpsimd, by_limbs, by_matmuls, diagonals, split, split_constant
 from .words import add, bitwise, constant, load_fields, new_tile, store_fields, xor
 
 MULTIPLIERS = ((0xD251, 0x1F53), (0xCD9E, 0x8D57))
 KEY_STEPS = ((0x9E37, 0x79B9), (0xBB67, 0xAE85))
 STREAM_ROUNDS = 10
 
-# The two multipliers in the form that byte_multiply describes. The signs are chosen for the
+# The two multipliers in the form that multiply.py describes. The signs are chosen for the
 # fewest terms that keep the sums in range.
 BYTE_DIGITS = (
     (
@@ -52,9 +51,9 @@ def prepare(method: str, bits: int) -> list[Any]:
 def _multiply(word: nl.NkiTensor, multiplier: Any) -> tuple[nl.NkiTensor, nl.NkiTensor]:
     method, bits, digits, form = multiplier
     if method == "tensor":
-        return on_tensor(word, digits, form)
+        return by_matmuls(word, digits, form)
     if method == "bytes":
-        return on_vector(word, digits)
+        return by_bytes(word, digits)
     if method == "gpsimd":
         return by_gpsimd(split(word, 16), form)
     return by_limbs(split(word, bits), form, bits)

@@ -11,9 +11,8 @@ from .words import (
     add,
     bitwise,
     constant,
-    copy,
+    copied,
     load_fields,
-    new_tile,
     on_gpsimd,
     spread,
     store_fields,
@@ -70,9 +69,7 @@ def stream_blocks(
     counter, wrapped = counters
     state = [counter, bitwise(wrapped, nl.bitwise_and, words[1], nl.bitwise_xor, words[0])]
     for word in words[2:4]:
-        repeated = new_tile(counter.shape[1])
-        copy(repeated, spread(word, counter.shape[1]))
-        state.append(repeated)
+        state.append(copied(spread(word, counter.shape[1])))
     return encrypt(state, schedule, STREAM_ROUNDS, method)
 
 

@@ -1,4 +1,4 @@
-"""The blocks of the random stream, and how they fill a caller's SBUF tiles."""
+"""How the blocks of the random stream fill a caller's SBUF tiles."""
 
 from __future__ import annotations
 
@@ -7,158 +7,56 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from . import philox, threefry
-from .distributions import write_normals, write_uniforms
-from .words import (
-    PARTITIONS,
-    bitwise,
-    copy,
-    field,
-    lower,
-    new_tile,
-    packed,
-    spread,
-    upper,
-    write_fields,
-    xor,
-)
+from .distributions import write_gumbels, write_normals, write_uniforms
+from .stream import Stream, advanced, blocks, take_fresh
+from .words import PARTITIONS, bitwise, calculate, copied, copy, new_tile, spread, write_fields
 
-NKIObject: Any = getattr(nl, "NKIObject", object)  # the parser needs it; NKI 0.8 does not list it
-PHILOX_WORDS = 23  # in a state: the first counter's low word, then the generator's own
-THREEFRY_WORDS = 9
-
-
-class Stream(NKIObject):
-    """A state in SBUF, with the constants that its generator and method need."""
-
-    def __init__(self, state: nl.NkiTensor, method: str, limb_bits: int) -> None:
-        count = state.shape[0]
-        loaded = new_tile(count, state.dtype)
-        nisa.dma_copy(dst=loaded, src=state.ap([[0, PARTITIONS], [1, count]]))
-        if state.dtype != nl.uint32:
-            loaded = loaded.view(nl.uint32)
-        self.method = method
-        self.is_philox = count == PHILOX_WORDS
-        self.by_bytes = method == "tensor" or method == "bytes"
-        self.first_low = _as_float(lower(loaded[:, 0:1]))
-        self.first_high = _as_float(upper(loaded[:, 0:1]))
-        self.words = []
-        for index in range(1, count):
-            word = field(loaded, index, count)
-            if not self.by_bytes:  # `spread` needs a whole tile
-                word = new_tile(1)
-                copy(word, field(loaded, index, count))
-            self.words.append(word)
-        if self.is_philox:
-            self.constants = philox.prepare(method, limb_bits)
-        else:
-            self.constants = threefry.key_schedule(self.words[4:], threefry.STREAM_ROUNDS, method)
-
-
-def blocks(
-    stream: Stream, first: int, rows: int, row_step: int, width: int, lanes: int
-) -> list[Any]:
-    """For each of `lanes`, the four words of its blocks, for `rows` partitions.
-
-    Partition p, column w has block `first + p * row_step + lane * width + w`.
-    """
-    columns = new_tile(width, nl.float32)
-    nisa.iota(dst=columns, pattern=[[1, width]], offset=0, channel_multiplier=0)
-    states = []
-    for lane in range(lanes):
-        state = _counters(stream, first + lane * width, rows, row_step, columns)
-        if not stream.is_philox:
-            state = threefry.stream_blocks(state, stream.words, stream.constants, stream.method)
-        states.append(state)
-    if stream.is_philox:
-        # A tile as a bitwise operand of `tensor_scalar` is documented, but nobody reports one.
-        keys = []
-        for word in stream.words:
-            keys.append(word if stream.by_bytes else spread(word, width))
-        for number in range(philox.STREAM_ROUNDS):
-            for lane in range(lanes):
-                states[lane] = philox.stream_round(states[lane], number, keys, stream.constants)
-    return states
-
-
-def _counters(
-    stream: Stream, first: int, rows: int, row_step: int, columns: nl.NkiTensor
-) -> list[Any]:
-    """The counters' low words, and a mask of all ones where they have passed 2^32.
-
-    They are added in halves, which float32 holds.
-    """
-    row_start = new_tile(1)
-    if rows < PARTITIONS:
-        nisa.memset(dst=row_start, value=0)
-    nisa.iota(dst=row_start[0:rows, :], pattern=[[0, 1]], offset=first, channel_multiplier=row_step)
-    row_low = _plus(lower(row_start), stream.first_low, nl.float32)
-    row_high = _plus(upper(row_start), stream.first_high, nl.float32)
-    low = _plus(columns, row_low, nl.uint32)
-    high = _plus(upper(low), row_high, nl.uint32)
-    wrapped = new_tile(columns.shape[1], nl.int32)
-    nisa.tensor_scalar(
-        dst=wrapped, data=high, op0=nl.greater, operand0=65535.0, op1=nl.multiply, operand1=-1.0
-    )
-    return [xor(bitwise(high, nl.left_shift, 16), lower(low)), wrapped.view(nl.uint32)]
-
-
-def _plus(tile: nl.NkiTensor, addend: Any, dtype: Any) -> nl.NkiTensor:
-    total = new_tile(tile.shape[1], dtype)
-    nisa.tensor_scalar(dst=total, data=tile, op0=nl.add, operand0=addend)
-    return total
-
-
-def _as_float(half: nl.NkiTensor) -> nl.NkiTensor:
-    return _plus(half, 0.0, nl.float32)
-
-
-PHILOX_METHODS = ("tensor", "bytes", "limbs11", "limbs8", "gpsimd")
-THREEFRY_METHODS = ("halves", "gpsimd")
 LANE_WIDTH = 1024  # blocks in a partition: two PSUM banks for each column of a product
 LANES = 2  # drawn together, so that each engine has work while the other lane waits
 _NARROWEST_LANE = 128  # below it, another lane's instructions cost more than their overlap saves
+_NARROWEST_PIECE = 64  # blocks; below it, cutting a row saves less than joining it costs
 _LAST_BLOCK = 0x7FFFFFFF  # `iota` counts in int32
+_FINISHED = 2048  # columns at a time, where finishing them takes further tiles
+_LOG2 = {"1": 0, "2": 1, "4": 2, "8": 3, "16": 4, "32": 5, "64": 6, "128": 7}
+
+# The gap between neighbours at 1 if it grows with them, the least gap, and the range.
+_GRIDS = {
+    "bfloat16": (2.0**-7, 2.0**-133, -255 * 2.0**120, 255 * 2.0**120),
+    "float16": (2.0**-10, 2.0**-24, -65504.0, 65504.0),
+    "float8_e5m2": (2.0**-2, 2.0**-16, -57344.0, 57344.0),
+    "float8_e4m3": (2.0**-3, 2.0**-9, -240.0, 240.0),
+    "float8_e4m3fn": (2.0**-3, 2.0**-9, -448.0, 448.0),
+    "int8": (0.0, 1.0, -128.0, 127.0),
+    "uint8": (0.0, 1.0, 0.0, 255.0),
+}
 
 
-def load(state: nl.NkiTensor, method: str = "auto") -> Stream:
-    """Bring a state on chip. Call it once in a kernel, and pass its result to every draw.
-
-    `method` never changes the values. "auto" is "tensor", the fastest. "bytes" leaves the Tensor
-    engine and PSUM free. So does "limbs11", which keeps to forms known to work on a device.
-    """
-    assert state.shape in ((PHILOX_WORDS,), (THREEFRY_WORDS,)), (
-        f"rng.load needs the array that state(seed) makes, not one of shape {state.shape}"
-    )
-    assert state.dtype in (nl.uint32, nl.int32), (
-        f"rng.load needs the state as uint32 or int32, not {state.dtype}"
-    )
-    methods = PHILOX_METHODS if state.shape[0] == PHILOX_WORDS else THREEFRY_METHODS
-    chosen = methods[0] if method == "auto" else method
-    assert chosen in methods, f"rng.load's method must be 'auto' or one of {methods}, not {method}"
-    return Stream(state, chosen, 8 if chosen == "limbs8" else 11)
-
-
-def bits(dst: nl.NkiTensor, gen: Stream, start: int = 0, row_stride: Any = None) -> None:
+def bits(dst: nl.NkiTensor, gen: Stream, start: Any = None, row_stride: Any = None) -> None:
     """Fill a uint32 or int32 tile with words: `dst[p, w]` is word `start + p * row_stride + w`.
 
-    `row_stride` defaults to the tile's width. It and `start` must be multiples of 4.
+    `start` is an integer or a device scalar. Without it, the words are ones that `gen` has not
+    used. `row_stride` defaults to the tile's width.
     """
     assert dst.dtype in (nl.uint32, nl.int32), f"rng.bits fills uint32 or int32, not {dst.dtype}"
-    words = dst if dst.dtype == nl.uint32 else dst.view(nl.uint32)
-    _fill(words, gen, start, row_stride, "bits", None, 0.0)
+    fill(dst, gen, start, row_stride, "bits")
 
 
-def uniform(dst: nl.NkiTensor, gen: Stream, start: int = 0, row_stride: Any = None) -> None:
+def uniform(dst: nl.NkiTensor, gen: Stream, start: Any = None, row_stride: Any = None) -> None:
     """Fill a float tile with the stream's uniforms, placed as in `bits`. All are below 1."""
-    _expect_float(dst, "uniform")
-    _fill(dst, gen, start, row_stride, "uniform", None, 0.0)
+    fill(dst, gen, start, row_stride, "uniform")
 
 
-def normal(dst: nl.NkiTensor, gen: Stream, start: int = 0, row_stride: Any = None) -> None:
+def normal(dst: nl.NkiTensor, gen: Stream, start: Any = None, row_stride: Any = None) -> None:
     """Fill a float tile with the stream's standard normals, placed as in `bits`."""
-    _expect_float(dst, "normal")
-    _fill(dst, gen, start, row_stride, "normal", None, 0.0)
+    fill(dst, gen, start, row_stride, "normal")
+
+
+def gumbel(dst: nl.NkiTensor, gen: Stream, start: Any = None, row_stride: Any = None) -> None:
+    """Fill a float tile with standard Gumbel values, placed as in `bits`.
+
+    Added to logits, they make the place of the maximum a sample from the softmax.
+    """
+    fill(dst, gen, start, row_stride, "gumbel")
 
 
 def dropout(
@@ -166,93 +64,202 @@ def dropout(
     data: nl.NkiTensor,
     gen: Stream,
     rate: float,
-    start: int = 0,
+    start: Any = None,
     row_stride: Any = None,
+    bits: int = 24,
 ) -> None:
     """`data` times 0 where the stream's uniform is below `rate`, and else times `1 / (1 - rate)`.
 
     The uniforms are placed as in `bits`, so the same call on a gradient is the backward pass.
+    With 16 or 8 `bits` a word gives two or four, and `rate` is rounded up to what they can tell.
     `data` may be in PSUM, or be `dst` itself.
     """
-    _expect_float(dst, "dropout")
     assert rate >= 0 and rate <= 1, f"rng.dropout's rate must be from 0 to 1, not {rate}"
-    assert data.shape == dst.shape, f"rng.dropout's data is {data.shape}, but dst is {dst.shape}"
-    _fill(dst, gen, start, row_stride, "dropout", _as_rows(data), float(rate))
+    assert bits in (24, 16, 8), f"rng.dropout's bits must be 24, 16 or 8, not {bits}"
+    levels = 1 if bits == 24 else 1 << bits
+    least = float(rate) if bits == 24 else float(levels - int(levels - rate * levels))
+    gain = 1.0 / (1.0 - least / levels) if least < levels else 0.0
+    per_block = 4 if bits == 24 else 128 // bits
+    fill(dst, gen, start, row_stride, "dropout", data, (least, gain), per_block)
 
 
-def _fill(
-    dst: nl.NkiTensor, gen: Stream, start: int, row_stride: Any, kind: str, data: Any, rate: float
+def round(
+    dst: nl.NkiTensor, data: nl.NkiTensor, gen: Stream, start: Any = None, row_stride: Any = None
 ) -> None:
-    """Cuts the tile's columns into equal lanes, and draws a few of those at a time."""
-    assert isinstance(gen, Stream), "rng needs gen = rng.load(state), not the state itself"
+    """Round `data` to either neighbour in `dst`'s dtype, by chance, so that its mean is kept.
+
+    It takes the farther one where the stream's uniform, placed as in `bits`, is below the distance
+    to the nearer one, as a share of the gap. Beyond the dtype's range it is a plain cast.
+    """
+    assert str(dst.dtype) in _GRIDS, f"rng.round gives narrow floats and bytes, not {dst.dtype}"
+    fill(dst, gen, start, row_stride, "round", data, _GRIDS[str(dst.dtype)])
+
+
+def fill(
+    dst: nl.NkiTensor,
+    gen: Stream,
+    start: Any,
+    row_stride: Any,
+    kind: str,
+    data: Any = None,
+    constants: Any = None,
+    per_block: int = 4,
+) -> None:
+    """Cuts the tile's columns into equal lanes, and draws a few of those at a time.
+
+    Where the rows are few, each lane's part of a row is cut into pieces, one for each partition.
+    Where a row may start within a block, each lane draws a spare block.
+    """
+    assert isinstance(gen, dict), "rng needs gen = rng.load(state), not the state itself"
     assert dst.buffer == nl.sbuf, "rng fills a tile in SBUF. Copy it to HBM afterwards"
-    tile = _as_rows(dst)
+    assert kind in ("bits", "round") or dst.dtype in (nl.float32, nl.bfloat16, nl.float16), (
+        f"rng.{kind} fills float32, bfloat16 or float16, not {dst.dtype}"
+    )
+    assert data is None or data.shape == dst.shape, f"rng.{kind} needs data of shape {dst.shape}"
+    tile = _as_rows(dst.view(nl.uint32) if dst.dtype == nl.int32 else dst)
     rows, width = tile.shape
-    count = (width + 3) // 4
-    row_step = _row_step(rows, count, start, width if row_stride == None else row_stride)
-    lanes = (count + LANE_WIDTH - 1) // LANE_WIDTH
+    stride = 0 if rows == 1 else width if row_stride is None else row_stride
+    pieces = 1
+    while 2 * pieces * rows <= PARTITIONS and width >= 2 * pieces * per_block * _NARROWEST_PIECE:
+        pieces *= 2
+    aligned = start is None or (isinstance(start, int) and start % per_block == 0)
+    spare = 0 if aligned and stride % per_block == 0 else 1
+    count = _divide_up(width, per_block * pieces)
+    lanes = _divide_up(count, LANE_WIDTH - spare)
     if count >= LANES * _NARROWEST_LANE:
-        lanes = (lanes + LANES - 1) // LANES * LANES
-    lane_width = (count + lanes - 1) // lanes
+        lanes = _divide_up(lanes, LANES) * LANES
+    lane_width = _divide_up(count, lanes)
+    place, words, phase = _origin(gen, start, stride, (rows - 1) * stride + width, per_block)
+    place, phase = _row_origins(place, phase, stride, per_block, pieces, lane_width)
+    step = pieces * lane_width
     for first in range(0, lanes, LANES):
-        block = start // 4 + first * lane_width
-        drawn = blocks(gen, block, rows, row_step, lane_width, min(LANES, lanes - first))
+        firsts = range(first * step, min(first + LANES, lanes) * step, step)
+        drawn = blocks(gen, words, place, firsts, lane_width + spare)
         for lane in range(len(drawn)):
-            left = 4 * (first + lane) * lane_width
-            right = min(left + 4 * lane_width, width)
-            if kind == "dropout":
-                _drop(tile[:, left:right], data[:, left:right], drawn[lane], rate)
-            else:
-                _write(tile[:, left:right], drawn[lane], kind)
+            left = per_block * (first + lane) * step
+            right = min(left + per_block * step, width)
+            part = tile[:, left:right]
+            plain = data is None and pieces == 1 and spare == 0
+            values = _values(drawn[lane], kind, per_block, part if plain else None)
+            if values is not None:
+                values = _shifted(values, phase, per_block) if spare == 1 else values
+                values = _joined(values, rows, pieces) if pieces > 1 else values
+                given = None if data is None else _as_rows(data)[:, left:right]
+                _finish(part, values, kind, given, constants)
 
 
-def _row_step(rows: int, count: int, start: int, stride: int) -> int:
-    """The blocks from one row to the next, for `rows` of `count` blocks."""
-    assert start >= 0 and start % 4 == 0, f"rng needs start = 0, 4, 8 and so on, not {start}"
-    assert rows == 1 or (stride >= 0 and stride % 4 == 0), (
-        f"rng needs row_stride, by default the tile's width, = 0, 4, 8 and so on, not {stride}"
+def _origin(gen: Stream, start: Any, stride: int, extent: int, per_block: int) -> tuple[Any, ...]:
+    """The place of a draw's first block, its stream's words, and where it starts in that block."""
+    first = start if isinstance(start, int) else 0
+    assert first >= 0 and stride >= 0, "rng needs a start and a row_stride that are not negative"
+    assert (first + extent - 1) // per_block <= _LAST_BLOCK, (
+        "rng reaches 2^33 words from one state. Put the rest of the position in state's offset"
     )
-    step = stride // 4 if rows > 1 else 0
-    assert start // 4 + (rows - 1) * step <= _LAST_BLOCK - count + 1, (
-        "rng reaches 2^33 values from one state. Put the rest of the position in state's offset"
-    )
-    return step
+    if start is None:
+        place, words = take_fresh(gen, _divide_up(extent, per_block))
+        return place, words, 0.0
+    gen["placed"] = True
+    column = new_tile(1)
+    if isinstance(start, int):
+        nisa.iota(dst=column, pattern=[[0, 1]], offset=start // per_block, channel_multiplier=0)
+        return advanced(gen["first"], column), gen["words"], float(start % per_block)
+    nisa.iota(dst=column, pattern=[[0, 1]], offset=start, channel_multiplier=0)
+    place = advanced(gen["first"], bitwise(column, nl.right_shift, _LOG2[str(per_block)]))
+    return place, gen["words"], bitwise(column, nl.bitwise_and, per_block - 1)
 
 
-def _write(dst: nl.NkiTensor, words: list[Any], kind: str) -> None:
-    """Whole blocks are written on all partitions, so another shape or dtype is staged first."""
-    width, dtype = 4 * words[0].shape[1], nl.uint32 if kind == "bits" else nl.float32
-    direct = dst.shape == (PARTITIONS, width) and dst.dtype == dtype
-    staged = dst if direct else new_tile(width, dtype)
-    if kind == "bits":
-        write_fields(staged, words)
-    elif kind == "uniform":
-        write_uniforms(staged, words)
+def _row_origins(
+    place: list[Any], phase: Any, stride: int, per_block: int, pieces: int, piece_width: int
+) -> tuple[list[Any], nl.NkiTensor]:
+    """The same for each partition. Partition p has piece `p % pieces` of row `p // pieces`."""
+    partition = new_tile(1)
+    nisa.iota(dst=partition, pattern=[[0, 1]], offset=0, channel_multiplier=1)
+    row = bitwise(partition, nl.right_shift, _LOG2[str(pieces)])
+    piece = bitwise(partition, nl.bitwise_and, pieces - 1)
+    rest = calculate(row, nl.multiply, float(stride % per_block), nl.add, phase, dst=new_tile(1))
+    step = stride // per_block
+    low = calculate(bitwise(rest, nl.right_shift, _LOG2[str(per_block)]), nl.add, place[0])
+    low = calculate(piece, nl.multiply, float(piece_width), nl.add, low)
+    low = calculate(row, nl.multiply, float(step % 65536), nl.add, low)
+    return [low, calculate(row, nl.multiply, float(step // 65536), nl.add, place[1])], rest
+
+
+def _values(words: list[Any], kind: str, per_block: int, dst: Any) -> Any:
+    """A lane's values on all partitions. None if they fitted `dst` exactly, and are there."""
+    width = 4 * words[0].shape[1]
+    dtype = nl.uint32 if kind == "bits" or per_block > 4 else nl.float32
+    direct = dst is not None and dst.shape == (PARTITIONS, width) and dst.dtype == dtype
+    values = dst if direct else new_tile(width, dtype)
+    if dtype == nl.uint32:
+        write_fields(values, words)
+    elif kind == "normal":
+        write_normals(values, words)
+    elif kind == "gumbel":
+        write_gumbels(values, words)
     else:
-        write_normals(staged, words)
-    values = staged[0 : dst.shape[0], 0 : dst.shape[1]]
-    if kind == "uniform" and dst.dtype != dtype:  # rounding must not reach 1
-        below_one = 1.0 - (2.0**-8 if dst.dtype == nl.bfloat16 else 2.0**-11)
-        nisa.tensor_scalar(dst=dst, data=values, op0=nl.minimum, operand0=below_one)
-    elif not direct:
-        copy(dst, values)
+        write_uniforms(values, words)
+    if per_block > 4:
+        return values.view(nl.uint16 if per_block == 8 else nl.uint8)
+    return None if direct else values
 
 
-def _drop(dst: nl.NkiTensor, data: nl.NkiTensor, words: list[Any], rate: float) -> None:
+def _shifted(values: nl.NkiTensor, phase: nl.NkiTensor, per_block: int) -> nl.NkiTensor:
+    """Each partition's values from its own `phase` on, moved by one bit of that at a time."""
+    for bit in range(_LOG2[str(per_block)]):
+        width = values.shape[1] - (1 << bit)
+        moved = copied(values[:, 0:width])
+        moves = spread(bitwise(phase, nl.bitwise_and, 1 << bit), width)
+        nisa.tensor_copy_predicated(dst=moved, src=values[:, 1 << bit :], predicate=moves)
+        values = moved
+    return values[:, 0 : values.shape[1] - 1]
+
+
+def _joined(values: nl.NkiTensor, rows: int, pieces: int) -> nl.NkiTensor:
+    """Whole rows, in HBM: no engine moves values from many partitions into one."""
+    stored = nl.ndarray((rows * pieces, values.shape[1]), values.dtype, buffer=nl.private_hbm)
+    nisa.dma_copy(dst=stored, src=values[0 : rows * pieces, :])
+    return stored.reshape((rows, pieces * values.shape[1]))
+
+
+def _finish(dst: nl.NkiTensor, values: nl.NkiTensor, kind: str, data: Any, constants: Any) -> None:
     rows, width = dst.shape
-    gain = 1.0 / (1.0 - rate) if rate < 1 else 0.0
-    mask = new_tile(4 * words[0].shape[1], nl.float32)
-    for index in range(4):
-        nisa.tensor_scalar(
-            dst=field(mask, index, 4), data=bitwise(packed(words[index]), nl.right_shift, 8),
-            op0=nl.greater_equal, operand0=rate * 2.0**24, op1=nl.multiply, operand1=gain,
-        )  # fmt: skip
-    # Two SBUF inputs must start at one partition, and so few rows may start at 32, 64 or 96.
-    if rows <= PARTITIONS // 2:
-        moved = nl.ndarray(data.shape, dtype=data.dtype, buffer=nl.sbuf)
-        copy(moved, data)
-        data = moved
-    nisa.tensor_tensor(dst=dst, data1=data, data2=mask[0:rows, 0:width], op=nl.multiply)
+    in_hbm = values.buffer != nl.sbuf
+    if in_hbm and data is None and dst.dtype == values.dtype:
+        nisa.dma_copy(dst=dst, src=values[:, 0:width])
+        return
+    for left in range(0, width, _FINISHED):
+        right = min(left + _FINISHED, width)
+        part, drawn = dst[:, left:right], values[0:rows, left:right]
+        if in_hbm:
+            drawn = nl.ndarray(part.shape, values.dtype, buffer=nl.sbuf)
+            nisa.dma_copy(dst=drawn, src=values[:, left:right])
+        if kind == "dropout":
+            # Two SBUF inputs must start at one partition, and few rows may start at 32, 64 or 96.
+            given = copied(data[:, left:right]) if 2 * rows <= PARTITIONS else data[:, left:right]
+            kept = calculate(drawn, nl.greater_equal, constants[0], nl.multiply, given)
+            calculate(kept, nl.multiply, constants[1], dst=part)
+        elif kind == "round":
+            _round(part, calculate(data[:, left:right], nl.multiply, 1.0), drawn, constants)
+        elif kind == "uniform" and dst.dtype != nl.float32:  # rounding must not reach 1
+            calculate(drawn, nl.minimum, 1.0 - _GRIDS[str(dst.dtype)][0] / 2, dst=part)
+        else:
+            copy(part, drawn)
+
+
+def _round(dst: nl.NkiTensor, data: nl.NkiTensor, uniforms: nl.NkiTensor, grid: Any) -> None:
+    held = calculate(data, nl.maximum, grid[2], nl.minimum, grid[3])
+    power = bitwise(held.view(nl.uint32), nl.bitwise_and, 0x7F800000).view(nl.float32)
+    gap = calculate(power, nl.multiply, grid[0], nl.maximum, grid[1])
+    nearest = nl.ndarray(dst.shape, dst.dtype, buffer=nl.sbuf)
+    copy(nearest, held)
+    error, reach = calculate(held, nl.subtract, nearest), calculate(uniforms, nl.multiply, gap)
+    down = calculate(error, nl.multiply, -1.0, nl.greater, reach)
+    move = calculate(calculate(error, nl.greater, reach), nl.subtract, down, nl.multiply, gap)
+    calculate(data, nl.subtract, calculate(error, nl.subtract, move), dst=dst)
+
+
+def _divide_up(count: int, size: int) -> int:
+    return (count + size - 1) // size
 
 
 def _as_rows(tile: nl.NkiTensor) -> nl.NkiTensor:
@@ -262,9 +269,3 @@ def _as_rows(tile: nl.NkiTensor) -> nl.NkiTensor:
     for size in tile.shape[1:]:
         width *= size
     return tile.reshape((tile.shape[0], width))
-
-
-def _expect_float(dst: nl.NkiTensor, name: str) -> None:
-    assert dst.dtype in (nl.float32, nl.bfloat16, nl.float16), (
-        f"rng.{name} fills float32, bfloat16 or float16, not {dst.dtype}"
-    )

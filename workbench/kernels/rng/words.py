@@ -58,7 +58,7 @@ def constant(high: int, low: int) -> nl.NkiTensor:
 
 def bitwise(a: nl.NkiTensor, op: Any, b: Any, then: Any = None, c: Any = None) -> nl.NkiTensor:
     """`(a <op> b) <then> c`, where `b` and `c` are integers or tiles of width 1."""
-    result = new_tile(a.shape[1])
+    result = nl.ndarray(a.shape, dtype=a.dtype, buffer=nl.sbuf)
     nisa.tensor_scalar(dst=result, data=a, op0=op, operand0=b, op1=then, operand1=c)
     return result
 
@@ -124,14 +124,58 @@ def on_vector(dst: nl.NkiTensor, a: nl.NkiTensor, op: Any, b: nl.NkiTensor) -> N
     nisa.tensor_tensor(dst=dst, data1=a, data2=b, op=op, engine=nisa.engine.vector)
 
 
+def calculate(
+    a: nl.NkiTensor, op: Any, b: Any, then: Any = None, c: Any = None, dst: Any = None
+) -> nl.NkiTensor:
+    """`(a <op> b) <then> c` on Vector, for floats, columns or tiles, into `dst` or a new tile."""
+    if _is_tile(b) and then != None:
+        return calculate(calculate(a, op, b), then, c, dst=dst)
+    result = nl.ndarray(a.shape, dtype=nl.float32, buffer=nl.sbuf) if dst is None else dst
+    if _is_tile(b):
+        on_vector(result, a, op, b)
+    elif _is_tile(c):
+        nisa.scalar_tensor_tensor(dst=result, data=a, op0=op, operand0=b, op1=then, operand1=c)
+    else:
+        nisa.tensor_scalar(dst=result, data=a, op0=op, operand0=b, op1=then, operand1=c)
+    return result
+
+
+def _is_tile(operand: Any) -> bool:
+    """Rather than a constant or a float32 column, which an instruction takes as a scalar."""
+    if operand is None or isinstance(operand, float):
+        return False
+    return operand.shape[1] > 1 or operand.dtype != nl.float32
+
+
 def copy(dst: nl.NkiTensor, src: nl.NkiTensor) -> None:
     # On trn1 only Vector and GpSimd copy bit for bit.
     nisa.tensor_copy(dst=dst, src=src, engine=nisa.engine.vector)
 
 
+def copied(src: nl.NkiTensor) -> nl.NkiTensor:
+    """In a whole tile of its own, which starts at partition 0."""
+    result = nl.ndarray(src.shape, dtype=src.dtype, buffer=nl.sbuf)
+    copy(result, src)
+    return result
+
+
 def field(records: nl.NkiTensor, index: int, count: int) -> nl.NkiTensor:
     """Field `index` of a tile of interleaved records, each of `count` fields."""
     return records[:, index : records.shape[1] : count]
+
+
+def fields(records: nl.NkiTensor, count: int) -> list[nl.NkiTensor]:
+    views = []
+    for index in range(count):
+        views.append(field(records, index, count))
+    return views
+
+
+def load_row(table: nl.NkiTensor, first: int, width: int) -> nl.NkiTensor:
+    """`width` neighbouring elements of a tensor in HBM, in every partition."""
+    row = new_tile(width, table.dtype)
+    nisa.dma_copy(dst=row, src=table.ap([[0, PARTITIONS], [1, width]], offset=first))
+    return row
 
 
 def load_words(source: nl.NkiTensor) -> nl.NkiTensor:
@@ -142,12 +186,9 @@ def load_words(source: nl.NkiTensor) -> nl.NkiTensor:
 
 def load_fields(records: nl.NkiTensor, count: int) -> list[nl.NkiTensor]:
     """Read records of `count` words from HBM, and return a word tile for each field."""
-    loaded = load_words(records)
     words = []
-    for index in range(count):
-        word = new_tile(records.shape[1] // count)
-        copy(word, field(loaded, index, count))
-        words.append(word)
+    for view in fields(load_words(records), count):
+        words.append(copied(view))
     return words
 
 

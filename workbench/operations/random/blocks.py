@@ -22,12 +22,8 @@ from workbench.operations.launching import (
     run_operation,
 )
 from workbench.operations.random import reference
-from workbench.operations.random.planning import (
-    conservative_advice,
-    generator_method,
-    plan_tiles,
-    refuse_too_many_tiles,
-)
+from workbench.operations.random.planning import conservative_advice, generator_method, plan_tiles
+from workbench.operations.random.stream import refuse_too_many_tiles
 from workbench.runners.dispatch import operation
 from workbench.runners.emulate import Settings
 from workbench.runners.run import Run

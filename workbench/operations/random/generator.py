@@ -5,215 +5,28 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from workbench.core.arguments import integer
 from workbench.core.platform.targets import PARTITIONS
 from workbench.core.process.files import check_header
-from workbench.core.values.arrays import Spec
+from workbench.core.values.arrays import Spec, as_array, as_torch, is_tensor, is_torch
 from workbench.kernels.rng.draws import variates
-from workbench.operations.launching import (
-    FLOAT32,
-    KernelCall,
-    convert,
-    is_whole,
-    nothing_to_launch,
-    read_device_float,
-    read_dtype,
-    read_reals,
-    run_operation,
-)
-from workbench.operations.random import planning, reference, states
-from workbench.operations.random.stream import MAX_VALUES
+from workbench.operations.launching import KernelCall, nothing_to_launch, read_dtype, run_operation
+from workbench.operations.random import distributions, planning, reference, states
+from workbench.operations.random.distributions import Distribution
+from workbench.operations.random.stream import MAX_VALUES, refuse_too_many_tiles
 from workbench.runners.dispatch import choose_settings
 from workbench.runners.emulate import Settings
 from workbench.runners.run import Run
-
-FARTHEST_TAIL = 30  # standard deviations
-_SHIFT = 4.0  # of the logarithm, where the normal's inverse takes the shortest polynomial
-_DEGREE = 18
-
-
-class Distribution(NamedTuple):
-    name: str
-    parameters: Sequence[Any]  # they broadcast together
-    dtype: np.dtype[Any]
-    by_numpy: Callable[[np.ndarray], np.ndarray]  # from words (*shape, words) to values
-    words: int = 1  # of the stream, for each value
-    constants: tuple[Any, ...] = ()
-    on_chip: np.dtype[Any] | None = None  # the kernel's dtype, where it is not the result's
-
-
-def uniform(low: Any, high: Any, dtype: Any) -> Distribution:
-    low, high, dtype = _finite("low", low), _finite("high", high), read_device_float(dtype)
-    _expect(low <= high, "high must not be below low")
-    span = convert("high - low", np.asarray(high - low), FLOAT32)
-    placing = span, low, *_representable(low, high, dtype, high_is_out=low < high)
-
-    def by_numpy(words: np.ndarray) -> np.ndarray:
-        return _place(reference.uniform(words[..., 0]), *placing)
-
-    return Distribution("uniform", placing, dtype, by_numpy)
-
-
-def normal(loc: Any, scale: Any, dtype: Any) -> Distribution:
-    loc, scale = _finite("loc", loc), _scale(scale)
-
-    def by_numpy(normals: np.ndarray) -> np.ndarray:
-        return normals[..., 0] * np.float32(scale) + np.float32(loc)
-
-    return Distribution("normal", (scale, loc), read_device_float(dtype), by_numpy)
-
-
-def exponential(scale: Any, dtype: Any) -> Distribution:
-    scale = _scale(scale)
-
-    def by_numpy(words: np.ndarray) -> np.ndarray:
-        return np.abs(np.log(reference.open_uniform(words[..., 0]), dtype=np.float64)) * scale
-
-    return Distribution("exponential", (-scale,), read_device_float(dtype), by_numpy)
-
-
-def bernoulli(p: Any, dtype: Any) -> Distribution:
-    p, dtype = _real("p", p), read_dtype(dtype)
-    _expect((p >= 0) & (p <= 1), "p must be from 0 to 1")
-    on_chip = np.dtype(np.uint8) if is_whole(dtype) else read_device_float(dtype)
-    return Distribution(
-        "bernoulli", (np.ceil(p * 2**24),), dtype,
-        lambda words: reference.uniform(words[..., 0]).astype(np.float64) < p, on_chip=on_chip,
-    )  # fmt: skip
-
-
-def integers(low: Any, high: Any, dtype: Any, endpoint: bool) -> Distribution:
-    dtype = read_dtype(dtype)
-    if not is_whole(dtype):
-        raise TypeError(f"dtype must be an integer type or bool, not {dtype}")
-    low, high = (0, low) if high is None else (low, high)
-    low, end = _whole("low", low), _whole("high", high) + bool(endpoint)
-    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    _expect(low < end, f"low must be {'at most' if endpoint else 'below'} high")
-    _expect((low >= least) & (end - 1 <= most), f"low and high must lie within {dtype}")
-    span = end - low
-    widest = int(np.max(span, initial=1))
-    words, result_words = 2 if widest <= 2**32 else 4, 2 if dtype.itemsize == 8 else 1
-    parameters = [low >> shift & 255 for shift in range(0, 32 * result_words, 8)]
-    parameters += [span >> shift & 255 for shift in range(0, widest.bit_length(), 8)]
-
-    def by_numpy(drawn: np.ndarray) -> np.ndarray:
-        fraction = sum(drawn[..., word].astype(object) << 32 * word for word in range(words))
-        return np.asarray(low + (fraction * span >> 32 * words), object)
-
-    constants = words, result_words
-    return Distribution("integers", parameters, dtype, by_numpy, words, constants, np.dtype("u4"))
-
-
-def truncated_normal(lower: Any, upper: Any, loc: Any, scale: Any, dtype: Any) -> Distribution:
-    from scipy.special import erf, log_ndtr, ndtr, ndtri  # slow to import
-
-    a, b, dtype = _real("lower", lower), _real("upper", upper), read_device_float(dtype)
-    loc, scale = _finite("loc", loc), _scale(scale)
-    _expect(a < b, "lower must be below upper")
-    _expect(
-        (a <= FARTHEST_TAIL) & (b >= -FARTHEST_TAIL),
-        f"lower and upper must not both lie over {FARTHEST_TAIL} standard deviations to one side",
-    )
-    # Nothing is drawn this far out, and an infinite bound has no product with a scale of 0.
-    a, b = np.maximum(a, -2 * FARTHEST_TAIL), np.minimum(b, 2 * FARTHEST_TAIL)
-    least, greatest = _representable(loc + a * scale, loc + b * scale, dtype, high_is_out=False)
-    placing = scale, loc, least, greatest
-    start, end = erf(a / np.sqrt(2)), erf(b / np.sqrt(2))
-    lines = [end - start, start]
-    for near, far in ((a, b), (-b, -a)):
-        log_share = log_ndtr(near) - log_ndtr(far)
-        lines += [-np.expm1(log_share), np.exp(log_share)]
-    shift = _SHIFT - np.log(4) - log_ndtr(b) - log_ndtr(-a)
-
-    def by_numpy(words: np.ndarray) -> np.ndarray:
-        u = (words[..., 0] + 0.5) / 2**32
-        p, q = ndtr(a) * (1 - u) + ndtr(b) * u, ndtr(-a) * (1 - u) + ndtr(-b) * u
-        return _place(np.where(p < q, ndtri(p), -ndtri(q)).astype(np.float32), *placing)
-
-    parameters = (*placing, *lines, shift)
-    return Distribution("truncated_normal", parameters, dtype, by_numpy, 1, _inverse_normal())
-
-
-@functools.cache
-def _inverse_normal() -> tuple[float, ...]:
-    """The polynomial that the kernel describes, interpolated at Chebyshev's points."""
-    from scipy.special import ndtri
-
-    def wanted(variable: np.ndarray) -> np.ndarray:
-        log_tails = _SHIFT - variable**-2.0  # log(4 p q)
-        difference = np.sqrt(-np.expm1(log_tails))
-        return -ndtri(np.exp(log_tails) / (2 + 2 * difference)) / difference * variable
-
-    domain = ((FARTHEST_TAIL + 2) ** 2 / 2) ** -0.5, _SHIFT**-0.5
-    series = np.polynomial.Chebyshev.interpolate(wanted, _DEGREE, domain)
-    intercept, slope = series.mapparms()
-    powers = np.polynomial.chebyshev.cheb2poly(series.coef)[::-1]
-    return tuple(np.array([slope, intercept, *powers], np.float32).tolist())
-
-
-def _place(drawn: np.ndarray, scale: Any, shift: Any, least: Any, greatest: Any) -> np.ndarray:
-    return np.clip(drawn * np.float32(scale) + np.float32(shift), least, greatest)
-
-
-def _representable(
-    low: np.ndarray, high: np.ndarray, dtype: np.dtype[Any], high_is_out: Any
-) -> tuple[np.ndarray, np.ndarray]:
-    """The least and the greatest number of `dtype` in a range, so that rounding stays within it."""
-    least, greatest = (np.asarray(convert("the range", np.asarray(x), dtype)) for x in (low, high))
-    up, down = np.array([np.inf, -np.inf], dtype)
-    past = (greatest.astype(float) > high) | (greatest.astype(float) == high) & high_is_out
-    apart = low < high  # a single point is just rounded
-    with np.errstate(over="ignore"):
-        least = np.where(apart & (least.astype(float) < low), np.nextafter(least, up), least)
-        greatest = np.where(apart & past, np.nextafter(greatest, down), greatest)
-    _expect(least <= greatest, f"the range holds no {dtype} number")
-    return least.astype(np.float32), greatest.astype(np.float32)
-
-
-def _real(name: str, given: Any) -> np.ndarray:
-    return np.asarray(read_reals(name, given), np.float64)
-
-
-def _finite(name: str, given: Any) -> np.ndarray:
-    value = _real(name, given)
-    _expect(np.abs(value) <= np.finfo(np.float32).max, f"{name} must be finite in float32")
-    return value
-
-
-def _scale(given: Any) -> np.ndarray:
-    scale = _finite("scale", given)
-    _expect(scale >= 0, "scale must not be negative")
-    return scale
-
-
-def _whole(name: str, given: Any) -> np.ndarray:
-    """As Python's integers, which hold 2^64."""
-    value = np.asarray(
-        given if isinstance(given, int | list | tuple) else read_reals(name, given), object
-    )
-    if not all(isinstance(item, int | np.integer) for item in value.flat):
-        raise TypeError(f"{name} must be an integer or an array of them, not {given!r}")
-    return np.asarray(np.frompyfunc(int, 1, 1)(value), object)
-
-
-def _expect(holds: Any, message: str) -> None:
-    if not np.all(holds):
-        raise ValueError(message)
-
 
 Size = int | tuple[int, ...] | None
 F = TypeVar("F", bound=Callable[..., Any])
 
 _FORMAT, _VERSION = "nki-workbench generator", 1
-# Blocks of four values in a partition. Some distributions hold many tiles at once.
-_WIDEST = {"uniform": 1024, "normal": 1024, "exponential": 1024, "bernoulli": 1024, "integers": 128}
-_WIDEST_OTHERWISE = 512
 
 
 def _locked(method: F) -> F:
@@ -299,23 +112,23 @@ class Generator:
 
     def random(self, size: Size = None, dtype: Any = np.float32, out: Any = None) -> Any:
         """Uniform in [0, 1)."""
-        return self._into(out, uniform(0, 1, dtype), size)
+        return self._into(out, distributions.uniform(0, 1, dtype), size)
 
     def uniform(
         self, low: Any = 0.0, high: Any = 1.0, size: Size = None, dtype: Any = np.float32
     ) -> Any:
         """Uniform in [low, high). Rounding never gives `high`."""
-        return self._draw(uniform(low, high, dtype), size)
+        return self._draw(distributions.uniform(low, high, dtype), size)
 
     def standard_normal(self, size: Size = None, dtype: Any = np.float32, out: Any = None) -> Any:
         """Normal, with mean 0 and standard deviation 1."""
-        return self._into(out, normal(0, 1, dtype), size)
+        return self._into(out, distributions.scaled("normal", 0, 1, dtype), size)
 
     def normal(
         self, loc: Any = 0.0, scale: Any = 1.0, size: Size = None, dtype: Any = np.float32
     ) -> Any:
         """Normal, with mean `loc` and standard deviation `scale`."""
-        return self._draw(normal(loc, scale, dtype), size)
+        return self._draw(distributions.scaled("normal", loc, scale, dtype), size)
 
     def integers(
         self,
@@ -326,15 +139,15 @@ class Generator:
         endpoint: bool = False,
     ) -> Any:
         """Integers in [low, high), or [0, low). A chance is off by under 2^-32 of itself."""
-        return self._draw(integers(low, high, dtype, endpoint), size)
+        return self._draw(distributions.integers(low, high, dtype, endpoint), size)
 
     def exponential(self, scale: Any = 1.0, size: Size = None, dtype: Any = np.float32) -> Any:
         """Exponential, with mean `scale`."""
-        return self._draw(exponential(scale, dtype), size)
+        return self._draw(distributions.exponential(scale, dtype), size)
 
     def bernoulli(self, p: Any = 0.5, size: Size = None, dtype: Any = np.bool_) -> Any:
         """True, or 1, with probability `p`, rounded up to a multiple of 2^-24."""
-        return self._draw(bernoulli(p, dtype), size)
+        return self._draw(distributions.bernoulli(p, dtype), size)
 
     def truncated_normal(
         self,
@@ -347,16 +160,90 @@ class Generator:
         scale: Any = 1.0,
     ) -> Any:
         """`loc + scale * z`, for a standard normal `z` in [lower, upper], as in SciPy and JAX."""
-        return self._draw(truncated_normal(lower, upper, loc, scale, dtype), size)
+        return self._draw(distributions.truncated_normal(lower, upper, loc, scale, dtype), size)
+
+    def lognormal(
+        self, mean: Any = 0.0, sigma: Any = 1.0, size: Size = None, dtype: Any = np.float32
+    ) -> Any:
+        """The exponential of a normal with that `mean` and standard deviation `sigma`."""
+        return self._draw(distributions.lognormal(mean, sigma, dtype), size)
+
+    def gumbel(
+        self, loc: Any = 0.0, scale: Any = 1.0, size: Size = None, dtype: Any = np.float32
+    ) -> Any:
+        """Gumbel, with its mode at `loc`."""
+        return self._draw(distributions.scaled("gumbel", loc, scale, dtype), size)
+
+    def gamma(
+        self, shape: Any, scale: Any = 1.0, size: Size = None, dtype: Any = np.float32
+    ) -> Any:
+        """Gamma, by six tries of a rejection sampler. All six fail under once in 2^26 values."""
+        return self._draw(distributions.gamma(shape, scale, dtype), size)
+
+    def chisquare(self, df: Any, size: Size = None, dtype: Any = np.float32) -> Any:
+        """Chi-square with `df` degrees of freedom, which is `gamma(df / 2, 2)`."""
+        return self._draw(distributions.chisquare(df, dtype), size)
+
+    def beta(self, a: Any, b: Any, size: Size = None, dtype: Any = np.float32) -> Any:
+        """Beta, from two gammas."""
+        return self._draw(distributions.beta(a, b, dtype), size)
+
+    def poisson(self, lam: Any = 1.0, size: Size = None) -> Any:
+        """Poisson counts as int64, for a mean `lam` of up to 10^7."""
+        return self._draw(distributions.poisson(lam), size)
+
+    def permutation(self, x: Any, axis: int = 0) -> np.ndarray:
+        """A shuffled copy of an array, or of `arange(x)`. The host sorts keys from the chip."""
+        count, pick = _population("x", x, axis)
+        return pick(np.argsort(self._keys(count), kind="stable"))
+
+    def choice(
+        self, a: Any, size: Size = None, replace: bool = True, p: Any = None, axis: int = 0
+    ) -> Any:
+        """Items of an array, or of `arange(a)`, with chances `p`. The host looks them up."""
+        (count, pick), shape = _population("a", a, axis), _shape(size, [])
+        chances = None if p is None else distributions.chances(p, count)
+        wanted, possible = math.prod(shape), count if chances is None else np.count_nonzero(chances)
+        if wanted and (not possible or (wanted > possible and not replace)):
+            raise ValueError(f"{wanted:,} items cannot be chosen from the {possible:,} that may be")
+        if replace and chances is None:
+            return pick(self.integers(max(count, 1), size=shape))
+        fractions = (self._keys(shape if replace else count) >> 11) * 2.0**-53
+        if replace and chances is not None:
+            steps = np.cumsum(chances)
+            return pick(np.searchsorted(steps / steps[-1], fractions, side="right"))
+        # Each item waits an exponential time, at its own rate, and the first to come are taken.
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            waits = (
+                fractions if chances is None else np.log(-np.log1p(-fractions)) - np.log(chances)
+            )
+        return pick(np.argsort(waits, kind="stable")[:wanted].reshape(shape))
+
+    @_locked
+    def latin_hypercube(self, n: int, d: int) -> np.ndarray:
+        """`n` float32 points in [0, 1)^d. On each axis, each of `n` equal parts holds one."""
+        n, d = integer("n", n, 0, 2**24), integer("d", d)
+        parts = np.argsort(self._keys((n, d)), axis=0, kind="stable")
+        return self.uniform(parts / n, (parts + 1) / n)
+
+    def _keys(self, size: Size) -> np.ndarray:
+        return self._draw(distributions.keys(), size)
 
     def _into(self, out: Any, distribution: Distribution, size: Size) -> Any:
         if out is None:
             return self._draw(distribution, size)
-        if not isinstance(out, np.ndarray) or out.dtype != distribution.dtype:
-            raise TypeError(f"out must be a NumPy array of {distribution.dtype}, as dtype says")
-        if not out.flags.writeable or (size is not None and _shape(size, []) != out.shape):
+        if not is_tensor(out) or read_dtype(out.dtype) != distribution.dtype:
+            raise TypeError(
+                f"out must be an array or a tensor of {distribution.dtype}, as dtype says"
+            )
+        shape = tuple(out.shape)
+        if not (is_torch(out) or out.flags.writeable) or _shape(size, []) not in ((), shape):
             raise ValueError(f"out must be writeable, and have the shape that size gives: {size}")
-        out[...] = self._draw(distribution, out.shape)
+        values = self._draw(distribution, shape)
+        if is_torch(out):
+            out.detach().copy_(as_torch(values))
+        else:
+            out[...] = values
         return out
 
     @_locked
@@ -373,8 +260,7 @@ class Generator:
         place = self._seed, self._stream, self._offset
 
         def by_numpy() -> np.ndarray:
-            kind = "normal" if distribution.name == "normal" else "bits"
-            flat = reference.draw(kind, "philox", words, *place)
+            flat = reference.draw(distribution.kind, "philox", words, *place)
             drawn = flat.reshape(*shape, distribution.words)
             with np.errstate(over="ignore"):
                 return np.asarray(distribution.by_numpy(drawn)).astype(distribution.dtype)
@@ -391,6 +277,14 @@ class Generator:
         self.last_run = run
         self._offset += words + -words % 4
         return run.output[()] if size is None else run.output
+
+
+def _population(name: str, given: Any, axis: int) -> tuple[int, Callable[[np.ndarray], Any]]:
+    """How many items there are, and a function from their places to them."""
+    items = np.asarray(as_array(given))
+    if items.ndim == 0:
+        return integer(name, given), lambda places: places[()]
+    return np.size(items, axis), lambda places: items.take(places, axis)
 
 
 def _shape(size: Any, parameters: Any) -> tuple[int, ...]:
@@ -414,23 +308,24 @@ def _plan(
 ) -> KernelCall:
     name, given, count = distribution.name, distribution.parameters, math.prod(shape)
     shared = all(np.size(parameter) == 1 for parameter in given)
-    widest = _WIDEST.get(name, _WIDEST_OTHERWISE) // (1 if shared else 2)
+    widest = distribution.widest // (1 if shared else 2)
     tiles, blocks = planning.plan_tiles(math.ceil(count / 4), widest, settings.lnc)
     on_chip = distribution.on_chip or distribution.dtype
-    options = 4 * blocks, name, on_chip.name, distribution.constants, method
+    source = distribution.kind, distribution.words
+    options = 4 * blocks, name, source, on_chip.name, distribution.constants, method
 
     def shapes(tiles: int) -> tuple[Any, ...]:
         each = () if shared else (tiles, PARTITIONS, 4 * blocks)
         return state, Spec((len(given), *each), np.float32), tiles, *options
 
-    planning.refuse_too_many_tiles(f"a draw of {count:,} values", variates, shapes, tiles, settings)
+    refuse_too_many_tiles(f"a draw of {count:,} values", variates, shapes, tiles, settings)
     parameters = np.empty(shapes(tiles)[1].shape, np.float32)
     for row, parameter in zip(parameters.reshape(len(given), -1), given, strict=True):
         values = np.broadcast_to(np.asarray(parameter, np.float32), shape).flat[: row.size]
         row[: values.size], row[values.size :] = values, values[-1]
 
     def finish(output: np.ndarray) -> np.ndarray:
-        in_two_words = name == "integers" and distribution.dtype.itemsize == 8
+        in_two_words = on_chip == np.uint32 and distribution.dtype.itemsize == 8
         whole = output.ravel().view(np.uint64 if in_two_words else on_chip)
         return whole[:count].astype(distribution.dtype, copy=False).reshape(shape)
 

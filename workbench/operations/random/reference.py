@@ -67,8 +67,15 @@ def box_muller(words: np.ndarray) -> np.ndarray:
     return normals
 
 
+def gumbel(words: np.ndarray) -> np.ndarray:
+    return -np.log(-np.log((words + 0.5) / 2**32))
+
+
+_KINDS = {"uniform": uniform, "normal": box_muller, "gumbel": gumbel}
+
+
 def draw(
-    distribution: str, generator: str, n: int, seed: int, stream: int, offset: int
+    distribution: str, generator: str, n: int, seed: int, stream: int, offset: int, rounds: int = 10
 ) -> np.ndarray:
     first, skip = divmod(offset, 4)
     blocks = (skip + n + 3) // 4
@@ -81,10 +88,10 @@ def draw(
         chunk = counters[:, : index.size]
         chunk[0], chunk[1] = index, index >> 32
         if generator == "philox":
-            words = philox4x32(chunk.T, key[:, :2]).ravel()
+            words = philox4x32(chunk.T, key[:, :2], rounds).ravel()
         else:
             words = threefry4x32(chunk.T, key).ravel()
         if distribution != "bits":
-            words = uniform(words) if distribution == "uniform" else box_muller(words)
+            words = _KINDS[distribution](words)
         values[start : start + index.size] = words.reshape(-1, 4)
     return values.ravel()[skip : skip + n]
