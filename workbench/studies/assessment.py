@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-import scipy  # which loads its slow parts at their first use
+from scipy import fft, special, stats
 
 from workbench.core.arguments import one_of
 from workbench.core.showable import Card, Showable, Table, Unprinted, badge
@@ -41,7 +41,7 @@ class Scores(NamedTuple):
     @property
     def p_value(self) -> float:
         """Of the worst place, corrected for the number of places."""
-        return min(1.0, 2 * len(self.scores) * scipy.special.ndtr(-abs(self.scores[self.worst])))
+        return min(1.0, 2 * len(self.scores) * special.ndtr(-abs(self.scores[self.worst])))
 
     def limit(self, p_value: float) -> float:
         """The score that has this p-value."""
@@ -140,7 +140,7 @@ def assess(values: Any, distribution: Any) -> Assessment:
 def _read_law(distribution: Any, dtype: np.dtype[Any]) -> tuple[Any, str]:
     """A SciPy distribution, or None for bits, and its name."""
     if isinstance(distribution, str):
-        laws = {"bits": None, "uniform": scipy.stats.uniform(), "normal": scipy.stats.norm()}
+        laws = {"bits": None, "uniform": stats.uniform(), "normal": stats.norm()}
         law = laws[one_of("distribution", distribution, laws)]
         if not (dtype.kind in "iu" if law is None else is_float(dtype)):
             needed = "integers" if law is None else "floats"
@@ -193,23 +193,21 @@ def _cells(values: np.ndarray, dtype: np.dtype[Any], law: Any, name: str) -> tup
 
 
 def _as_scores(p_values: Any) -> np.ndarray:
-    return -scipy.special.ndtri(np.clip(p_values, 1e-300, 1) / 2)
+    return -special.ndtri(np.clip(p_values, 1e-300, 1) / 2)
 
 
 def _binomial(counts: Any, n: int, chance: Any) -> np.ndarray:
-    tail = np.minimum(
-        scipy.stats.binom.cdf(counts, n, chance), scipy.stats.binom.sf(counts - 1, n, chance)
-    )
+    tail = np.minimum(stats.binom.cdf(counts, n, chance), stats.binom.sf(counts - 1, n, chance))
     return _as_scores(2 * tail) * np.sign(counts - n * chance)
 
 
 def _either_way(below: Any) -> np.ndarray:
     """From the chance of a smaller statistic. Too good a fit fails too."""
-    return scipy.special.ndtri(np.clip(below, 1e-300, 1 - 2.0**-53))
+    return special.ndtri(np.clip(below, 1e-300, 1 - 2.0**-53))
 
 
 def _chi_square(cells: np.ndarray, count: int) -> float:
-    return float(-_either_way(scipy.stats.chisquare(np.bincount(cells, minlength=count)).pvalue))
+    return float(-_either_way(stats.chisquare(np.bincount(cells, minlength=count)).pvalue))
 
 
 def _repeats(ranks: np.ndarray, commonest: float) -> Scores:
@@ -245,7 +243,7 @@ def _ties(counts: np.ndarray, allowed: np.ndarray, exact: bool) -> Iterator[Scor
         cause = "too few values are equal, as from a generator whose whole state is its output"
     yield Scores("resolution", cause, "ties", [ties], score if exact else np.maximum(score, 0))
     most = np.argsort(counts / (1 + others))[-1:]
-    p_values = len(counts) * scipy.stats.binom.sf(counts[most] - 2, n - 1, allowed[most])
+    p_values = len(counts) * stats.binom.sf(counts[most] - 2, n - 1, allowed[most])
     cause = "one value comes far too often, as after clipping or where a tile was left unwritten"
     yield Scores("commonest value", cause, "count", counts[most], _as_scores(p_values))
 
@@ -261,12 +259,12 @@ def _fit(uniforms: np.ndarray) -> Iterator[Scores]:
     beyond = np.array([ordered[0], 1 - ordered[-1], 2 * min(ordered[0], 1 - ordered[-1])])
     scores = -_either_way((1 - beyond) ** n)
     yield Scores("extremes", cause, "the", ["least", "greatest", "farther"], scores)
-    normals = scipy.special.ndtri(ordered)
-    moments = [normals.sum() / n**0.5, -_either_way(scipy.stats.chi2.sf(normals @ normals, n))]
+    normals = special.ndtri(ordered)
+    moments = [normals.sum() / n**0.5, -_either_way(stats.chi2.sf(normals @ normals, n))]
     cause = "the values are shifted or scaled"
     yield Scores("moments", cause, "the", ["mean", "variance"], np.array(moments))
     cause = "the values follow another distribution"
-    p_value = scipy.stats.ks_1samp(ordered, lambda u: u, method="asymp").pvalue
+    p_value = stats.ks_1samp(ordered, lambda u: u, method="asymp").pvalue
     yield Scores("Kolmogorov-Smirnov", cause, "the", ["whole"], _as_scores([p_value]))
     bins = [count for count in (16, 256, 4096, 65536) if 10 * count <= n]
     scores = np.array([_chi_square((ordered * count).astype(int), count) for count in bins])
@@ -276,12 +274,12 @@ def _fit(uniforms: np.ndarray) -> Iterator[Scores]:
 def _correlations(uniforms: np.ndarray) -> Iterator[Scores]:
     """At every lag, and so at those of lanes, partitions, tiles and cores, whatever the tiling."""
     n = len(uniforms)
-    length, lags = scipy.fft.next_fast_len(2 * n, real=True), np.arange(1, n - 500)
+    length, lags = fft.next_fast_len(2 * n, real=True), np.arange(1, n - 500)
     for name, series in (("values", uniforms), ("sizes", np.abs(uniforms - 0.5))):
         centred = (series - series.mean()).astype(np.float32)
-        power = np.abs(scipy.fft.rfft(centred / max(centred.std(), 1e-30), length)) ** 2
+        power = np.abs(fft.rfft(centred / max(centred.std(), 1e-30), length)) ** 2
         cause = f"{name} that far apart are related, as when lanes, rows or tiles share words"
-        scores = scipy.fft.irfft(power, length)[lags] / np.sqrt(n - lags)
+        scores = fft.irfft(power, length)[lags] / np.sqrt(n - lags)
         yield Scores(f"correlation of {name}", cause, "lag", lags, scores)
 
 
@@ -297,9 +295,7 @@ def _patterns(tops: np.ndarray) -> Iterator[Scores]:
     # Marsaglia's birthday spacings. A mean of 1 is far more than a sound sample has.
     spacings = np.diff(np.sort(tops[: min(n - n % 4, 2**20)].view(np.uint64)))
     equal = len(spacings) - len(np.unique(spacings))
-    yield Scores(
-        "spacings", cause, "ties", [equal], _as_scores([scipy.stats.poisson.sf(equal - 1, 1)])
-    )
+    yield Scores("spacings", cause, "ties", [equal], _as_scores([stats.poisson.sf(equal - 1, 1)]))
 
 
 def _bit_pairs(words: np.ndarray) -> Scores:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import erf, expit, log_ndtr, ndtr, ndtri, pdtr
 
 from workbench.kernels.rng.draws import GAMMA_TRIES, LEAST_ROOT
 from workbench.operations.launching import (
@@ -138,7 +137,7 @@ def beta(a: Any, b: Any, dtype: Any) -> Distribution:
 
     def by_numpy(words: np.ndarray) -> np.ndarray:
         first, second = np.split(words, 2, axis=-1)
-        return expit(_log_gamma(first, *x) - _log_gamma(second, *y) + np.log(d_x / d_y))
+        return 1 / (1 + d_y / d_x * np.exp(_log_gamma(second, *y) - _log_gamma(first, *x)))
 
     parameters, dtype = (*x, *y, np.log(d_x / d_y)), read_device_float(dtype)
     return Distribution("beta", parameters, dtype, by_numpy, words=4 * GAMMA_TRIES, widest=64)
@@ -176,6 +175,8 @@ def poisson(lam: Any) -> Distribution:
     whole, *series = (is_large * x for x in (np.floor(large), *powers, constant))
 
     def by_numpy(words: np.ndarray) -> np.ndarray:
+        from scipy.special import pdtr
+
         z = reference.box_muller(words.ravel()).reshape(words.shape)[..., 0]
         rest = functools.reduce(lambda total, coefficient: total * z + coefficient, series)
         u = (words[..., 0] + 0.5) / 2**32
@@ -188,6 +189,8 @@ def poisson(lam: Any) -> Distribution:
 
 
 def truncated_normal(lower: Any, upper: Any, loc: Any, scale: Any, dtype: Any) -> Distribution:
+    from scipy.special import erf, log_ndtr, ndtr, ndtri  # slow to import
+
     a, b, dtype = _real("lower", lower), _real("upper", upper), read_device_float(dtype)
     loc, scale = _finite("loc", loc), _size("scale", scale)
     _expect(a < b, "lower must be below upper")
@@ -220,6 +223,7 @@ def truncated_normal(lower: Any, upper: Any, loc: Any, scale: Any, dtype: Any) -
 @functools.cache
 def _inverse_normal() -> tuple[float, ...]:
     """The polynomial that the kernel describes, interpolated at Chebyshev's points."""
+    from scipy.special import ndtri
 
     def wanted(variable: np.ndarray) -> np.ndarray:
         log_tails = _SHIFT - variable**-2.0  # log(4 p q)
