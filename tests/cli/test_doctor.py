@@ -59,7 +59,7 @@ def test_a_setting_that_stops_runs_is_reported_with_the_rest(doctor, monkeypatch
 def test_on_todays_image_without_nrtpy(machine, doctor):
     python = machine.make_image(nrtpy=False)[0]
     report = doctor()
-    assert f"fix: {python} -m pip install nrtpy" in report
+    assert f'fix: {python} -m pip install "nrtpy==2.35.30.*"' in report
     assert "simulator are usable hardware is not, since `import nrtpy` fails" in report
     assert report.endswith("auto emulator")
 

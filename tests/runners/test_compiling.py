@@ -24,7 +24,7 @@ def test_a_kernel_that_compiles_gives_the_estimate_and_the_opcodes(laptop):
     assert "2 DMA_DIRECT2D" in report._repr_html_()
     environment = laptop.records("launches")[0]["environment"]
     assert environment["NEURON_RT_FAKE_INSTANCE_TYPE"] == "trn2.3xlarge"
-    assert list((laptop.folder / "jobs").iterdir()) == []
+    assert laptop.leftovers() == []
 
 
 def test_a_spec_may_name_a_type_that_numpy_lacks(laptop):

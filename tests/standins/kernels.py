@@ -27,7 +27,10 @@ def scale(x, factor=2.0):
 
 @nki.jit
 def increment_in_place(x):
-    nisa.dma_copy(x, apply(x, nl.add, 1.0))
+    tile = nl.ndarray(x.shape, x.dtype, buffer=nl.sbuf)
+    nisa.dma_copy(tile, x)
+    nisa.tensor_scalar(tile, tile, nl.add, 1.0, engine=nisa.engine.vector)
+    nisa.dma_copy(x, tile)
     return x
 
 

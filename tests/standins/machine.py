@@ -21,6 +21,7 @@ from workbench.runners.sdk import job, process, runner
 
 HERE = Path(__file__).parent
 DEVICE_NS = 12_500  # what the stand-in profiler reports
+IMAGES = {"2.32": "0.6", "2.33": "0.7", "2.34": "0.8", "later": "0.9"}  # each one's NKI
 
 
 def make_environment(folder, *import_paths):
@@ -60,19 +61,20 @@ class Machine:
         monkeypatch.setenv("PATH", os.defpath)
         monkeypatch.delenv("PYTHONPATH", raising=False)
 
-    def make_image(self, nrtpy):
-        """Today's machine image: a chip, and four environments with NKI 0.7 of which the last
-        may have had nrtpy installed. Returns their Pythons."""
+    def make_image(self, nrtpy, release="2.34"):
+        """A machine image: a chip, and four environments of which the last may have had nrtpy
+        installed. Returns their Pythons."""
         self.add_chip()
         self.monkeypatch.delenv("WORKBENCH_SDK_PYTHON")
-        self.monkeypatch.setenv("STANDIN_VERSION", "0.7.0+standin")
+        self.monkeypatch.setenv("STANDIN_VERSION", f"{IMAGES[release]}.0+standin")
+        (self.folder / "lib/libnrt.so.2.35.30.0").touch()
         folders = [self.folder / f"opt/venv_{name}" for name in ("jax", "nki", "pytorch", "vllm")]
         for folder in folders:
             packages = make_environment(folder, HERE / "sdk")
-            (packages / "nki-0.7.0.dist-info").mkdir()
+            (packages / f"nki-{IMAGES[release]}.0.dist-info").mkdir()
         if nrtpy:
             shutil.copy(HERE / "nrtpy.py", packages)
-            (packages / "nrtpy-0.1.0.dist-info").mkdir()
+            (packages / "nrtpy-2.35.30.dist-info").mkdir()
         return [str(folder / "bin/python") for folder in folders]
 
     def make_old_image(self, compiler="2.21.33363.0"):
@@ -113,7 +115,9 @@ class Machine:
 
         with self.monkeypatch.context() as patch:
             patch.setenv("WORKBENCH_TIMEOUT", "30")
-            patch.setattr(process, "time", types.SimpleNamespace(monotonic=monotonic))
+            clock = types.SimpleNamespace(**vars(time) | {"monotonic": monotonic})
+            patch.setattr(process, "time", clock)
+            patch.setattr(process, "_POLL_SECONDS", 0.25)  # long enough to redraw the progress
             yield
 
     def extend_to_child_processes(self):
@@ -121,6 +125,7 @@ class Machine:
         lines = [
             "import sys",
             f"if sys.prefix == {sys.prefix!r} and not sys.flags.safe_path:",
+            f"    sys.path.insert(0, {str(HERE.parents[1])!r})",
             *(f"    import {m.__name__} as m; m.{name} = {v!r}" for m, name, v in self.constants),
         ]
         (self.folder / "site").mkdir()
@@ -130,6 +135,16 @@ class Machine:
     def records(self, name):
         file = self.folder / name
         return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+    def end_session(self):
+        if process.session.cache_info().currsize:
+            process.session().close()
+        process.session.cache_clear()
+
+    def leftovers(self):
+        """The temporary files that outlast the session, apart from the claims to cores."""
+        self.end_session()
+        return [path for path in (self.folder / "jobs").iterdir() if "-cores-" not in path.name]
 
     def survivors(self):
         workers = [launch["pid"] for launch in self.records("launches")]
@@ -161,4 +176,7 @@ def machine(tmp_path, tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / "sdk-environment"
     if not folder.exists():
         make_environment(folder, HERE / "sdk")
-    return Machine(tmp_path, str(folder / "bin" / "python"), monkeypatch)
+    made = Machine(tmp_path, str(folder / "bin" / "python"), monkeypatch)
+    made.end_session()
+    yield made
+    made.end_session()

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -51,6 +52,18 @@ def profile_like(run, folder, slower=1.25):
 
 
 if __name__ == "__main__":  # for the stand-in profiler: a folder, a source line and the seconds
-    rows = [instruction("Vector", 10_000, 10_400, sys.argv[2] or None, "TENSOR_SCALAR")]
-    summary = [{"total_time": float(sys.argv[3])}]
-    write_tables(sys.argv[1], Instruction=rows, Summary=summary, Metadata=metadata())
+    place, version = sys.argv[2] or None, os.environ.get("STANDIN_VERSION", "0.6")[:3]
+    rows = [
+        instruction("GpSimd", 9_000, 9_050, place, "DMA_DIRECT2D", id=1),
+        instruction("GpSimd", 9_000, 9_900, place, "DGE_DESCS_BUILD", id=2, sub_row=1),
+        instruction("Vector", 10_000, 10_400, place, "TENSOR_SCALAR", id=3),
+    ]
+    tables = {"Warning": [{"message": "Missing additional dynamic DMA metadata"}]}
+    if Path("dge").exists():
+        tables = {
+            "DmaPacketAggregated": [{"id": 7, "start_ts": 9_200, "end_ts": 10_000}],
+            "Flow": [{"in_id": 1, "out_id": 7, "out_table": "dma_block"}],
+        }
+    schema = {"0.6": "7.4.0", "0.7": "12.0.1", "0.8": "25.0.0"}.get(version, "40.0.0")
+    tables |= {"Summary": [{"total_time": float(sys.argv[3])}], "Metadata": metadata(schema)}
+    write_tables(sys.argv[1], Instruction=rows, **tables)

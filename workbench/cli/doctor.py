@@ -33,7 +33,7 @@ from workbench.core.platform.installed_sdk import (
 from workbench.core.release import __version__
 from workbench.runners.dispatch import RUNNERS, choose_settings, obstacle, usable_runners
 from workbench.runners.emulate import Settings, emulator_settings
-from workbench.runners.sdk.job import MEASURE_VARIABLE, PROFILERS
+from workbench.runners.sdk.job import PROFILERS
 from workbench.runners.sdk.runner import check_variables
 
 Row = tuple[str, str]
@@ -80,10 +80,13 @@ def _fix(advice: str) -> Row:
 def _sdk_rows(usable: Sdk | None, legacy: Sdk | None) -> Iterator[Row]:
     if usable:
         yield "SDK", f"NKI {usable.version} in {usable.python}"
+        if usable.is_newer:
+            yield "", usable.newer_notice
+            yield _fix("pip install --upgrade nki-workbench, once a release knows that version")
     if legacy:
         yield "SDK", f"neuronxcc.nki of {COMPILER} {legacy.compiler_version} in {legacy.python}"
     imported = installed_sdk.imported_aws_nki()
-    own = [] if imported else [installed_sdk.try_imports(sys.executable)]
+    own = [] if imported else [installed_sdk.try_imports(sys.executable, "")]
     for sdk in dict.fromkeys([*([] if usable else installed_sdk.survey()), *own]):
         if sdk.is_placeholder or (sdk.problem and not usable):
             yield "SDK", f"in {sdk.python}, {sdk.problem}"
@@ -105,7 +108,7 @@ def _sdk_rows(usable: Sdk | None, legacy: Sdk | None) -> Iterator[Row]:
 def _tool_rows(sdk: Sdk) -> Iterator[Row]:
     tools = {
         "compiler": ((COMPILER,), f"{sdk.python} -m {INSTALL_COMMAND}"),
-        "profiler": (PROFILERS, f"install aws-neuronx-tools, or set {MEASURE_VARIABLE}=0"),
+        "profiler": (PROFILERS, "install aws-neuronx-tools, for measured times"),
     }
     for label, (names, advice) in tools.items():
         tool = sdk.find_tool(*names)

@@ -44,11 +44,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("give a command after --, such as: -- pytest -m neuron")
     if len(shlex.join(command).encode(errors="replace")) > MAX_COMMAND_BYTES:
         raise ValueError(f"the command is over {MAX_COMMAND_BYTES:,} bytes: put it in a script")
-    seconds = integer("--timeout", arguments.timeout, 1, MAX_SECONDS)
+    integer("--timeout", arguments.timeout, 1, MAX_SECONDS)
     if importlib.util.find_spec("boto3") is None:
         raise ValueError("`workbench remote` needs boto3: pip install 'nki-workbench[remote]'")
 
-    from workbench.runners.remote import Request, run_remotely
+    from workbench.runners.remote import run_remotely
 
-    options = arguments.warm, arguments.keep_running, arguments.region, arguments.profile
-    return run_remotely(Request(arguments.name, command, seconds, *options, arguments.include))
+    arguments.command = command
+    return run_remotely(arguments)

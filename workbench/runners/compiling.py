@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections import Counter
@@ -13,7 +14,7 @@ import numpy as np
 from workbench.core import text
 from workbench.core.findings import ERROR, Finding, FindingList, Findings, KernelError
 from workbench.core.platform.capabilities import LEGACY
-from workbench.core.platform.environment import MAX_BYTES_VARIABLE, find_devices, max_bytes
+from workbench.core.platform.environment import MAX_BYTES_VARIABLE, max_bytes
 from workbench.core.platform.installed_sdk import COMPILER, require_sdk
 from workbench.core.process.user_code import kernel_name
 from workbench.core.showable import Card, Facts, Showable
@@ -28,18 +29,12 @@ from workbench.runners.dispatch import (
     settings_for,
 )
 from workbench.runners.emulate import Settings
+from workbench.runners.rebind import kernel_options
 from workbench.runners.sdk.failures import SET_UP_FAULTS, explained_by
-from workbench.runners.sdk.job import SdkJob, sdk_job
+from workbench.runners.sdk.job import SdkJob
 
 _ESTIMATE = re.compile(r"Time-aware simulation time:\s*(\d+)")
 _OPCODE_ROW = re.compile(r"^[^\w\n]*([A-Z][A-Z\d_()x]+)[^\w\n]+(\d[\d,]*)[^\w\n]*$", re.MULTILINE)
-# What the SDK is told that the machine is, where it has no chip.
-_INSTANCES = {
-    "trn1": "trn1.2xlarge",
-    "inf2": "inf2.xlarge",
-    "trn2": "trn2.3xlarge",
-    "trn3": "trn3.48xlarge",
-}
 
 
 @dataclass(frozen=True, repr=False)
@@ -97,12 +92,10 @@ def compile(
         raise ValueError(sdk.device_problem())
     function, given, named = _kernel_call(kernel, args, kernel_kwargs, settings)
     arguments = _with_zeros((tuple(given), dict(named)))
-    instance = {"NEURON_RT_FAKE_INSTANCE_TYPE": _INSTANCES[settings.target.name]}
-    defaults = {} if find_devices().chips else instance
-    with sdk_job(function, sdk, replace(settings, runner="compiler"), defaults) as job:
-        faults = _faults(job, *arguments)
-        if faults:
-            job.keep = True
+    options = kernel_options(kernel)
+    job = SdkJob(function, sdk, replace(settings, runner="compiler", kernel_options=options))
+    with contextlib.closing(job):
+        if faults := _faults(job, *arguments):
             faults = explained_by(faults, _emulators_errors(function, given, named, settings))
         name = kernel_name(kernel if is_operation(kernel) else function)
         about = name, settings.target.name, settings.lnc
@@ -139,11 +132,8 @@ def _with_zeros(arguments: Any) -> Any:
 
 def _faults(job: SdkJob, args: Any, kwargs: Any) -> list[Finding]:
     try:
-        job.run("compiler", args, kwargs)
+        job.run(args, kwargs)
     except KernelError as error:
-        # The public call goes on to execute, which fails without a device and leaves the NEFF.
-        if job.neff and not any(finding.code.startswith("NCC_") for finding in error.findings):
-            return []
         if any(finding.code in SET_UP_FAULTS for finding in error.findings):
             raise
         return error.findings

@@ -9,15 +9,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.core.arguments import one_of
-from workbench.core.platform.environment import switch, variable
-from workbench.core.platform.installed_sdk import require_sdk
+from workbench.core.platform.environment import find_devices, switch, variable
+from workbench.core.platform.installed_sdk import default_nki_version, require_sdk
 from workbench.core.platform.targets import Target
 from workbench.core.process.frames import brief_interrupts, warn_the_caller
 from workbench.core.process.temporary_settings import old_objects_unscanned
 from workbench.core.values.arrays import PerRank
 from workbench.emulator.frontends.table import version_of
 from workbench.runners.emulate import Settings, emulate, emulator_settings
-from workbench.runners.rebind import for_emulator, jit_parts
+from workbench.runners.rebind import for_emulator, jit_parts, kernel_options
 from workbench.runners.run import Run
 from workbench.runners.sdk import runner as sdk_runner
 
@@ -65,9 +65,13 @@ def choose_settings(
     name = runner_named("runner", runner)
     if name == "auto":
         name = runner_named("WORKBENCH_RUNNER", variable("WORKBENCH_RUNNER") or "auto")
+    best = "simulator" if switch("TRNRAND_USE_SIMULATOR") else "hardware"
+    has_chance = best == "simulator" or find_devices().chips
+    may_use_sdk = has_chance if name == "auto" else name in RUNNERS and RUNNERS[name].uses_sdk
+    if may_use_sdk and nki_version is None:
+        nki_version = default_nki_version(tried=True)
     settings = emulator_settings(target, lnc, nki_version)
     if name == "auto":
-        best = "simulator" if switch("TRNRAND_USE_SIMULATOR") else "hardware"
         if reason := obstacle(best, settings):
             sdk_runner.warn_of_idle_device(settings, reason)
         return replace(settings, runner="emulator" if reason else best, automatic=True)
@@ -163,6 +167,8 @@ def launch(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], settings
                 "Use runner='emulator' for several ranks"
             )
         settings = replace(settings, runner="emulator")
+    if RUNNERS[settings.runner].uses_sdk:
+        settings = replace(settings, kernel_options=kernel_options(kernel))
     with brief_interrupts():
         return RUNNERS[settings.runner].launch(function, args, kwargs, settings)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import builtins
 import functools
 import importlib
+import re
 import sys
 from collections.abc import Callable
 from enum import Enum
@@ -48,6 +49,35 @@ def jit_parts(value: Any) -> tuple[Callable[..., Any], int | None] | None:
         return with_grid(function, parse_grid(grid)) if grid else function, 1
     # AWS documents `kernel[1]` and `kernel` as the same launch, so only a 2 shows brackets.
     return function, 2 if getattr(value, "lnc", None) == 2 else None
+
+
+_OPTIONS = ("compile_config", "specialization_config", "additional_compile_opt")
+_LAUNCHERS_OWN = re.compile(r"platform_target|warmup|iters|save_\w+|\w+_dir(ectory)?|profile_nth")
+
+
+def kernel_options(kernel: Any) -> dict[str, Any]:
+    """What the user set on a kernel, for the SDK's `jit`. Raises if some of it would be lost."""
+    if isinstance(kernel, functools.partial):
+        return kernel_options(kernel.func)
+    if (parts := jit_parts(kernel)) is None:
+        return {}
+    if isinstance(kernel, Kernel):
+        options = getattr(kernel, "options", {})
+        return {k: v for k, v in options.items() if not _LAUNCHERS_OWN.fullmatch(k)}
+    # AWS documents none of its kernel's attributes, so they are held against a plain kernel's.
+    package = "nki" if package_of(home_of(kernel)) == "nki" else "neuronxcc.nki"
+    plain = fields_of(importlib.import_module(package).jit(parts[0]))
+    changed = {
+        name.lstrip("_"): value
+        for name, value in fields_of(kernel).items()
+        if re.search("config|schedul|edges|_opt|flags", name) and value != plain.get(name)
+    }
+    if lost := sorted(changed.keys() - _OPTIONS):
+        raise ValueError(
+            f"the kernel's {lost[0]} cannot be sent to the SDK's process, which would run it "
+            "without. Call the kernel itself, or launch it without that option"
+        )
+    return changed
 
 
 def without_cache(value: Any) -> Any:

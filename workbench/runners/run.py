@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -18,13 +19,15 @@ from workbench.core.trace import Trace
 from workbench.core.values.arrays import as_array
 from workbench.core.values.nested import map_leaves
 
+_UNASKED = "not timed yet: reading run.measured profiles it"
+
 
 @dataclass(frozen=True, repr=False)
 class Measurement:
     """The times of a run on a device. Only `device_ns` is comparable with a modelled time."""
 
     device_ns: float  # the kernel on the device, by the profiler
-    cold_ns: float  # the whole call, by the host's clock: it compiles
+    cold_ns: float  # the whole call, by the host's clock, with any compile
     compile_ns: float | None = None  # from the call until the compiler had written its NEFF
     profile: Profile | None = None
 
@@ -46,6 +49,18 @@ class Measurement:
         return ", ".join(f"{name} {duration(ns)} measured" for name, ns in known)
 
 
+class _OnDemand:
+    """A field that may hold a function, which the first read replaces by its result."""
+
+    def __get__(self, run: Run | None, _: object) -> Measurement | None:
+        if run is not None and callable(vars(run)["measured"]):
+            run.measured = vars(run)["measured"]()
+        return None if run is None else vars(run)["measured"]
+
+    def __set__(self, run: Run, value: Measurement | Callable[[], Any] | None) -> None:
+        vars(run)["measured"] = value
+
+
 @dataclass(eq=False, repr=False)
 class Run(Showable):
     """A kernel's output, and what is known of how it came about."""
@@ -58,7 +73,10 @@ class Run(Showable):
     nki_version: str
     trace: Trace | None = None
     findings: list[Finding] = field(default_factory=Findings)
-    measured: Measurement | None = None  # only from a device
+    measured: _OnDemand = _OnDemand()  # only from a device, which the first read profiles
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"measured": self.measured}
 
     @cached_property
     def timeline(self) -> Timeline | None:
@@ -74,14 +92,17 @@ class Run(Showable):
         trace, checked = self.trace, self.trace is not None or bool(self.findings)
         tone = tone_of(self.findings) if checked else ""
         checks = badge(count_findings(self.findings) if checked else "not checked", tone)
+        measured = vars(self)["measured"]
         summary = {
             "output": code(describe(self.output)),
             "instructions": None if trace is None else trace._by_engine(),
             "latency": _latency(self.timeline) if trace and self.timeline is not None else None,
-            Unprinted("on the device"): self.measured,
+            Unprinted("on the device"): _UNASKED if callable(measured) else measured,
             Unprinted("checks"): Unprinted(checks) if self.findings else checks,
         }
         version = Unprinted(f", NKI {self.nki_version}", ", legacy" * (self.nki_version == LEGACY))
+        if trace is not None and trace.nki_version != self.nki_version:
+            version = Unprinted(*[f", NKI {self.nki_version}, checked as {trace.nki_version}"] * 2)
         return Card(
             self.kernel,
             Facts(summary),

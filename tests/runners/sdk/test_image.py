@@ -1,20 +1,26 @@
-"""A first run on a stand-in of AWS's machine image, with NKI 0.7."""
+"""A first run on a stand-in of AWS's machine image."""
+
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import workbench as wb
-from tests.standins.kernels import X, scale
+from tests.standins.kernels import X, apply, scale
+from workbench.cli import main
+from workbench.core.platform import installed_sdk
+
+import nki.language as nl
 
 
 def test_without_nrtpy_auto_emulates_and_says_why_once(machine, recwarn):
     machine.make_image(nrtpy=False)
     assert [wb.run(scale, X).runner for _ in range(2)] == ["emulator"] * 2
     (warning,) = recwarn
-    assert "pip install nrtpy" in str(warning.message) and warning.filename == __file__
-    with pytest.raises(wb.KernelError, match=r"no-runtime.*pip install nrtpy"):
+    assert 'pip install "nrtpy==2.35.30.*"' in str(warning.message) and warning.filename == __file__
+    with pytest.raises(wb.KernelError, match=r"no-runtime.*pip install .nrtpy"):
         wb.run(scale, X, runner="hardware")
-    assert wb.run(scale, X, runner="simulator").nki_version == "0.7"
+    assert wb.run(scale, X, runner="simulator").nki_version == "0.8"
 
 
 def test_the_environment_that_has_nrtpy_is_chosen(machine):
@@ -27,3 +33,43 @@ def test_the_environment_that_has_nrtpy_is_chosen(machine):
 
 def test_check_lnc_takes_the_version_that_a_run_does(machine):
     assert wb.check_lnc("trn2").nki_version == wb.run(scale, X).nki_version == "0.6"
+
+
+def test_pypis_unrelated_nrtpy_is_named(machine):
+    pythons = machine.make_image(nrtpy=True)
+    next(Path(pythons[-1]).parents[1].rglob("nrtpy.py")).write_text("")
+    machine.monkeypatch.setenv("WORKBENCH_SDK_PYTHON", pythons[-1])
+    with pytest.warns(RuntimeWarning, match=r"unrelated package.*nrtpy==2\.35\.30"):
+        assert wb.run(scale, X).runner == "emulator"
+
+
+def test_an_emulator_run_takes_the_images_version_without_importing_it(machine, monkeypatch):
+    machine.make_image(nrtpy=False, release="2.32")
+    monkeypatch.setattr(installed_sdk, "try_imports", None)
+    assert wb.run(scale, X, runner="emulator").nki_version == "0.6"
+
+
+def uses_a_later_name(x):
+    return apply(x, nl.add, float(callable(nl.name_of_a_later_release)))
+
+
+def test_a_name_that_the_emulator_lacks_is_a_warning_on_the_sdk(machine):
+    machine.make_image(nrtpy=True)
+    run = wb.run(uses_a_later_name, X)
+    np.testing.assert_array_equal(run.output, X + 1)
+    (finding,) = run.findings
+    assert (finding.code, finding.severity) == ("not-checked", "warning")
+    assert "name_of_a_later_release" in finding.message
+
+
+def test_a_newer_sdk_is_named_and_runs_what_the_emulator_cannot(machine, capsys):
+    machine.make_image(nrtpy=True, release="later")
+    with pytest.warns(RuntimeWarning, match=r"NKI 0\.9 is newer than this workbench"):
+        run = wb.run(scale, X)
+    assert (run.runner, run.nki_version) == ("hardware", "0.9")
+    assert "NKI 0.9, checked as 0.8" in repr(run)
+    assert "schema 40.0.0, newer" in run.measured.profile.notes[0]
+
+    run = wb.run(scale, np.ones((200, 2), np.float32))  # a later chip may have more partitions
+    assert run.output.sum() == 800 and {f.severity for f in run.findings} == {"warning"}
+    assert main(["doctor"]) == 0 and "0.9 is newer than this workbench" in capsys.readouterr().out

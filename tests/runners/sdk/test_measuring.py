@@ -1,17 +1,18 @@
 """The hardware runner's times and profile, against the stand-in profiler."""
 
+import gc
 import linecache
+import pickle
 import re
 
 import numpy as np
 import pytest
 
 import workbench as wb
-from tests.standins.kernels import X, scale
+from tests.standins.kernels import X, increment_in_place, scale
 from tests.standins.machine import DEVICE_NS
 from workbench.core.platform import installed_sdk
 from workbench.runners.sdk import job
-from workbench.runners.sdk.job import ProfilerError, parse_summary
 
 
 def test_one_launch_gives_the_times_and_a_profile_at_the_users_lines(machine, monkeypatch):
@@ -25,7 +26,8 @@ def test_one_launch_gives_the_times_and_a_profile_at_the_users_lines(machine, mo
     assert 0 <= measured.host_ns < measured.cold_ns
     assert re.search(r"modelled.*\ndevice 12.5 us measured, host", repr(run))
     (row,) = measured.profile.by_line
-    assert row.busy_ns == 400 and "nl.multiply" in linecache.getline(row.file, row.line)
+    assert row.by_engine == {"gpsimd": 50, "dma": 800, "vector": 400}
+    assert "nl.multiply" in linecache.getline(row.file, row.line)
 
     kept = {path.name for path in (machine.folder / "kept here").rglob("*")}
     assert {"kernel.neff", "profile_exec_2.ntff", "Summary.parquet", "full.log"} <= kept
@@ -39,8 +41,9 @@ def test_the_cores_are_timed_only_once_they_have_recovered_from_the_reset(machin
 
 
 def warned_run(words):
+    run = wb.run(scale, X, runner="hardware")
     with pytest.warns(RuntimeWarning, match=words) as caught:
-        run = wb.run(scale, X, runner="hardware")
+        _ = run.measured
     np.testing.assert_array_equal(run.output, X * 2)
     assert caught[0].filename == __file__
     assert [finding.severity for finding in run.findings] == ["warning"]
@@ -50,10 +53,11 @@ def warned_run(words):
 @pytest.mark.parametrize(
     ("fault", "words", "is_timed"),
     [
-        ("malformed", "not JSON with a total_time", False),
+        ("malformed", "Summary.parquet cannot be read", False),
         ("capture-fails", "capture` ended with status 3", False),
         ("no-neff", "no NEFF", False),
-        ("no-tables", "not by line", True),
+        ("no-tables", "view` ended with status 1", False),
+        ("no-dge", "DMA times are absent", True),
         ("inputs-refused", "timed it on zeros", True),
         ("needs-reset", "had to reset the cores", True),
     ],
@@ -76,15 +80,22 @@ def test_a_profiler_that_hangs(machine):
     assert machine.survivors() == []
 
 
-def test_a_summary_may_have_log_lines_around_it():
-    assert parse_summary('level=info {x}\n{\n"n": {"total_time": 2e-6}}\ndone') == 2000
+def test_nothing_is_profiled_until_a_time_is_asked_for(machine):
+    x = X.copy()
+    run = wb.run(increment_in_place, x, runner="hardware")
+    assert "run.measured profiles it" in run._repr_html_() and not machine.records("captures")
+    assert run.measured is run.measured and len(machine.records("captures")) == 1
+    assert not run.findings  # so it was timed on its input, which has the name of an alias
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["", "[]", "{}", '{"n": 1}', '{"n": {}}']
-    + [f'{{"n": {{"total_time": {v}}}}}' for v in ('"1"', "null", "true", "0", "-1", "NaN")],
-)
-def test_a_malformed_summary_is_never_a_time(text):
-    with pytest.raises(ProfilerError):
-        parse_summary(text)
+def test_a_copy_of_a_run_has_its_times(machine):
+    run = pickle.loads(pickle.dumps(wb.run(scale, X, runner="hardware")))
+    assert run.measured.device_ns == pytest.approx(DEVICE_NS)
+
+
+def test_a_run_that_is_dropped_leaves_no_arrays(machine):
+    run = wb.run(scale, X, runner="hardware")
+    assert list((machine.folder / "jobs").rglob("*.bin"))
+    del run
+    gc.collect()
+    assert not list((machine.folder / "jobs").rglob("*.bin"))

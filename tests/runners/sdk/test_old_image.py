@@ -46,6 +46,13 @@ def test_an_image_with_only_the_legacy_package_is_usable(machine, capsys):
     assert "hardware for legacy kernels" in report and "pip install" not in report
 
 
+def test_the_decorators_options_reach_the_compiler(machine):
+    machine.make_old_image()
+    kernel = legacy.benchmark(double_rows, iters=3, additional_compile_opt="--disable-dge")
+    wb.run(kernel[3], X, runner="hardware")
+    assert machine.records("launches")[0]["environment"]["STANDIN_COMPILE_OPT"] == "--disable-dge"
+
+
 def test_a_later_compilers_legacy_package_is_not_trusted(machine):
     machine.make_old_image("2.27.5334.0")
     with pytest.raises(ValueError, match=r"2\.27\.5334\.0 is newer than 2\.24.*zeros"):

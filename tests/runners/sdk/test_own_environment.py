@@ -1,5 +1,6 @@
 """With AWS's `nki`, or PyPI's placeholder, in the notebook's own environment."""
 
+import json
 import os
 import subprocess
 import sys
@@ -30,12 +31,22 @@ def calls_a_bound_method(x):
 for runner in ("emulator", "simulator"):
     run = wb.run(kernel, X, Config(gain=4.0), runner=runner)
     assert np.array_equal(run.output, (X + 4) * 1.5 + 4), run
-    assert len(run.trace) == 12 and run.nki_version == "0.6" and not run.findings, run
+    assert len(run.trace) == 12 and run.nki_version == "0.6", run
+    assert {finding.rule for finding in run.findings} <= {"shared-hbm-scratch"}, run
 assert np.array_equal(wb.run(kernels.apply, X, nl.multiply, 5.0).output, X * 5)
 assert np.array_equal(wb.run(imports_inside, X).output, X + 1)
 assert np.array_equal(wb.run(calls_a_bound_method, X).output, X + 1)
 assert wb.run(scale[2], X, target="trn2").lnc == 2
 assert wb.estimate(scale, wb.Spec((128, 512), "float32")).total_ns > 0
+
+configured = nki.jit(kernels.scale.func, compile_config=("any", "object"))
+assert np.array_equal(wb.run(configured, X, runner="simulator").output, X * 2)
+try:
+    wb.run(scale.with_schedule([("a", "b")]), X, runner="simulator")
+except ValueError as error:
+    assert "schedule cannot be sent" in str(error)
+else:
+    raise SystemExit("the schedule was dropped")
 
 zeros = np.zeros((1, 4), np.uint32)
 built_in = wb.random.philox4x32(zeros, zeros[:, :2], runner="emulator")
@@ -62,7 +73,8 @@ def test_aws_nki_is_left_alone_and_its_kernels_still_run_on_the_emulator(tmp_pat
     script = tmp_path / "script.py"
     script.write_text(f"import sys\n{FIRST_CELL}{SECOND_CELL}{WITH_AWS_NKI}")
     run_python(script, path=HERE / "sdk")
-    assert len((tmp_path / "launches").read_text().splitlines()) == 1
+    launches = map(json.loads, (tmp_path / "launches").read_text().splitlines())
+    assert [launch["config"] for launch in launches] == ["None", "('any', 'object')"]
 
 
 def test_with_the_placeholder_the_emulator_works_and_doctor_explains(tmp_path):

@@ -56,7 +56,7 @@ def test_settings_are_in_place_before_nki_is_imported(machine, monkeypatch, runn
     assert environment["NEURON_LOGICAL_NC_CONFIG"] == "2"
     assert environment["NEURON_CC_FLAGS"] == "--verbose=info --lnc=2"
     assert "NKI_SIMULATOR" not in environment
-    assert list((machine.folder / "jobs").iterdir()) == []
+    assert machine.leftovers() == []
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, np.uint16])
@@ -139,7 +139,8 @@ def test_a_failure_is_clear_and_leaves_nothing_behind(machine, runner, fault, co
     assert finding.file == str(HERE / "kernels.py")
     log = Path(finding.message.rpartition("Full log: ")[2])
     assert log.exists() and not list(log.parent.glob("*.bin"))
-    assert machine.survivors() == []
+    machine.end_session()
+    assert log.exists() and machine.survivors() == []
 
 
 def assert_recovers(machine, runner):
@@ -309,13 +310,13 @@ def test_what_nothing_wrote_is_not_compared(dtype):
     [
         ("NCC_IBIR440", "unnamed-collective-tensor", "name="),
         ("NCC_EOOM002", "hbm-capacity", "several launches"),
-        ("NCC_EVRF007", "too-many-instructions", "larger tiles"),
-        ("NCC_IBIR605", "compiler-error", "constant as its bias.*has no bias"),
-        ("NCC_IXYZ001", "compiler-error", "Look the code up"),
+        ("NCC_EVRF007", "sdk-error", "larger tiles"),
+        ("NCC_IBIR605", "sdk-error", "constant as its bias.*has no bias"),
+        ("NCC_IXYZ001", "sdk-error", "Look the code up"),
     ],
 )
 def test_a_compiler_s_code_takes_its_cure_from_the_rules(tmp_path, code, rule, words):
     (log := tmp_path / "log").write_text(f"[{code}] it failed\n")
-    (finding,) = Failure(SimpleNamespace(log=log), {}, ("k.py", 1)).recognised()
+    (finding,) = Failure(SimpleNamespace(log=log, lasting_log=log), {}, ("k.py", 1)).recognised()
     assert (finding.code, finding.rule) == (code, rule)
     assert re.search(words, finding.message) and finding.evidence

@@ -169,7 +169,7 @@ def test_a_value_that_cannot_be_sent_is_named(machine):
 
     with pytest.raises(TypeError, match="kernel uses LOCK: a lock cannot be sent"):
         wb.run(kernel, X, runner="simulator")
-    assert list((machine.folder / "jobs").iterdir()) == []
+    assert machine.leftovers() == []
 
 
 def test_a_function_without_source_is_refused(tmp_path):

@@ -62,7 +62,7 @@ def test_a_device_that_disagrees(machine, monkeypatch):
         if settings.runner != "hardware":
             return emulate(kernel, args, kwargs, settings)
         run = emulate(kernel, args, kwargs, replace(settings, runner="emulator"))
-        if settings.measure:
+        if isinstance(args[-1], int):
             run.measured = Measurement(9000 + 50 * args[-1], 0, 0)
         elif run.output.dtype == np.uint32:
             run.output[:] = 2**32 - 1

@@ -6,6 +6,7 @@ import functools
 import glob
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from packaging.version import InvalidVersion, Version
 
 from workbench.core.arguments import one_of
 from workbench.core.platform.capabilities import LEGACY, NKI_VERSIONS
-from workbench.core.platform.environment import Environment, find_devices, variable
+from workbench.core.platform.environment import Environment, find_devices, timeout_seconds, variable
 
 SDK_PYTHON_VARIABLE = "WORKBENCH_SDK_PYTHON"
 _INDEX = "https://pip.repos.neuron.amazonaws.com"
@@ -34,7 +35,7 @@ _LAST_LEGACY_COMPILER = (2, 24)  # of Neuron SDK 2.29
 
 _PLACEHOLDER = "`nki` is PyPI's placeholder, not AWS's package, and raises as it is imported"
 _ABSENT = "AWS's `nki` is not installed"
-_IMPORT_SECONDS = 120
+_OTHER_NRTPY = "this is an unrelated package of that name, from PyPI"
 _REPORT_MARK = "nki-report:"
 _TRY_IMPORTS = f"""
 import importlib, importlib.metadata, json, sys
@@ -44,6 +45,8 @@ for name, package in [("nki", "nki"), ("nrtpy", "nrtpy"), ("neuronxcc", "neuronx
     try:
         import numpy
         module = importlib.import_module(name)
+        if name == "nrtpy" and not hasattr(module, "NrtpyModel"):
+            raise ImportError("{_OTHER_NRTPY}")
         version = getattr(module, "__version__", None) or importlib.metadata.version(package)
         report[name] = [str(version), ""]
     except importlib.metadata.PackageNotFoundError:
@@ -70,10 +73,24 @@ class Sdk:
         return self.problem == _PLACEHOLDER
 
     @property
+    def release(self) -> str:
+        return ".".join(self.version.split(".")[:2])
+
+    @property
     def nki_version(self) -> str:
         """The nearest version that the emulator knows."""
-        release = ".".join(self.version.split(".")[:2])
-        return release if release in NKI_VERSIONS else NKI_VERSIONS[-1]
+        return self.release if self.release in NKI_VERSIONS else NKI_VERSIONS[-1]
+
+    @property
+    def is_newer(self) -> bool:
+        return _release(self.release) > _release(NKI_VERSIONS[-1])
+
+    @property
+    def newer_notice(self) -> str:
+        return (
+            f"the SDK's NKI {self.release} is newer than this workbench, whose emulator checks "
+            f"kernels as NKI {self.nki_version}. On the SDK, its errors are only warnings"
+        )
 
     @property
     def needs_nrtpy(self) -> bool:
@@ -103,8 +120,11 @@ class Sdk:
 
     @property
     def nrtpy_cure(self) -> str:
-        if self.needs_nrtpy and "No module named" in self.nrtpy_error:
-            return f"{self.python} -m pip install nrtpy --extra-index-url {_INDEX}"
+        if self.needs_nrtpy and re.search(f"No module named|{_OTHER_NRTPY}", self.nrtpy_error):
+            # It must match the runtime. Without a bound, pip may take PyPI's unrelated 0.0.1.
+            runtime = next(Path(LIBRARY_FOLDER).glob("libnrt.so.*.*.*"), None)
+            wanted = f"=={'.'.join(runtime.name.split('.')[2:5])}.*" if runtime else ">=2"
+            return f'{self.python} -m pip install "nrtpy{wanted}" --extra-index-url {_INDEX}'
         return f"install aws-neuronx-runtime-lib, which puts libnrt in {LIBRARY_FOLDER}"
 
     def find_tool(self, *names: str) -> str | None:
@@ -142,6 +162,7 @@ def require_sdk(user: str, nki_version: str | None = None) -> Sdk:
     if sdk := find_sdk(nki_version):
         return sdk
     reasons = "; ".join(f"in {sdk.python}, {sdk.problem_with(nki_version)}" for sdk in survey())
+    _installed_versions.cache_clear()
     try_imports.cache_clear()  # so that a repair takes effect without a restart
     raise ValueError(
         f"{user} needs AWS's Neuron SDK, and none is usable: {reasons}. Set "
@@ -150,36 +171,48 @@ def require_sdk(user: str, nki_version: str | None = None) -> Sdk:
     )
 
 
-def default_nki_version(env: Environment | None = None) -> str:
-    """WORKBENCH_NKI_VERSION, else the installed SDK's, else the newest."""
+def default_nki_version(env: Environment | None = None, tried: bool = False) -> str:
+    """WORKBENCH_NKI_VERSION, else the installed SDK's, else the newest.
+
+    Unless it is to be `tried`, an SDK that lists its version is not imported, which is slow.
+    """
     name = "WORKBENCH_NKI_VERSION"
     if chosen := variable(name, env):
         return one_of(name, chosen, NKI_VERSIONS)
+    python = "" if tried else next(_pythons(), ("", ""))[0]
+    folders = Path(python).parent.parent.glob("lib/python3*/site-packages") if python else ()
+    if listed := max((_installed_versions(packages)[0] for packages in folders), default=()):
+        return Sdk(python, version=".".join(map(str, listed))).nki_version
     return sdk.nki_version if (sdk := find_sdk()) else NKI_VERSIONS[-1]
 
 
 def survey() -> list[Sdk]:
     """Every environment that may hold the SDK, or this one if there is none."""
-    return list(_candidates()) or [try_imports(sys.executable)]
+    return list(_candidates()) or [try_imports(sys.executable, "")]
 
 
 def _candidates() -> Iterator[Sdk]:
     """Best first. Asking one takes seconds, so each is asked only when its turn comes."""
+    return (try_imports(*python) for python in _pythons())
+
+
+def _pythons() -> Iterator[tuple[str, str]]:
+    """Each with the folder of its `nki`, if it might not find that unaided."""
     if named := variable(SDK_PYTHON_VARIABLE):
         named = os.path.expanduser(named)
         if os.path.isdir(named):
             named = os.path.join(named, "bin", "python")
         # Not resolved: a virtual environment's Python is a link to one without its packages.
-        yield try_imports(os.path.abspath(shutil.which(named) or named))
+        yield os.path.abspath(shutil.which(named) or named), ""
         return
     if imported_aws_nki():
-        yield try_imports(sys.executable, str(Path(sys.modules["nki"].__path__[0]).parent))
+        yield sys.executable, str(Path(sys.modules["nki"].__path__[0]).parent)
     elif _own_environment_has_the_compiler():
-        yield try_imports(sys.executable)
+        yield sys.executable, ""
     found = map(Path, sorted(glob.glob(f"{IMAGE_ENVIRONMENTS}/lib/python3*/site-packages")))
     for packages in sorted(found, key=_installed_versions, reverse=True):
         if any(_installed_versions(packages)):
-            yield try_imports(str(packages.parents[2] / "bin" / "python"))
+            yield str(packages.parents[2] / "bin" / "python"), ""
 
 
 @functools.cache
@@ -187,6 +220,7 @@ def _own_environment_has_the_compiler() -> bool:
     return bool(_installed_versions(Path(sysconfig.get_path("purelib")))[2])
 
 
+@functools.cache
 def _installed_versions(packages: Path) -> list[tuple[int, ...]]:
     """Of nki, nrtpy and the compiler. Each is empty if that package is absent."""
     return [
@@ -196,7 +230,7 @@ def _installed_versions(packages: Path) -> list[tuple[int, ...]]:
 
 
 @functools.cache
-def try_imports(python: str, import_path: str = "") -> Sdk:
+def try_imports(python: str, import_path: str) -> Sdk:
     try:
         done = subprocess.run(
             [python, "-c", _TRY_IMPORTS, import_path],
@@ -205,12 +239,12 @@ def try_imports(python: str, import_path: str = "") -> Sdk:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_IMPORT_SECONDS,
+            timeout=timeout_seconds(),  # a first import from a cold disk can take minutes
         )
     except OSError as error:
         return Sdk(python, problem=f"Python does not start ({error.strerror})")
     except subprocess.TimeoutExpired:
-        return Sdk(python, problem=f"`import nki` did not end within {_IMPORT_SECONDS} s")
+        return Sdk(python, problem=f"`import nki` did not end within {timeout_seconds():g} s")
     _, mark, text = done.stdout.rpartition(_REPORT_MARK)
     if not mark:
         return Sdk(python, problem=f"`import nki` ended Python with status {done.returncode}")

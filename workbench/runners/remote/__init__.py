@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import io
 import os
 import secrets
@@ -10,8 +11,8 @@ import shlex
 import sys
 import tarfile
 import time
+from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
@@ -51,6 +52,7 @@ class RemoteCommand:
         self._folder = f'"${{TMPDIR:-/var/tmp}}"/workbench-{secrets.token_hex(8)}'
 
     def send(self, snapshot: Snapshot, command: Sequence[str], seconds: int) -> None:
+        say(f"sending {snapshot.files:,} files ({len(snapshot.archive) / 1024:,.0f} KiB)")
         script = _SCRIPT.format(
             image=IMAGE_ENVIRONMENTS,
             own=OWN_ENVIRONMENT,
@@ -84,7 +86,7 @@ class RemoteCommand:
             say(f"the command was ended after {seconds} s; --timeout allows more")
         return TIMED_OUT if timed_out else status
 
-    def remove(self) -> None:
+    def close(self) -> None:
         try:
             script = f"if cd {self._folder}; then {_END_COMMAND}; cd /; rm -rf {self._folder}; fi"
             self._channel.run("cleaning up", script)
@@ -123,22 +125,12 @@ def _write(stream: TextIO, data: bytes) -> None:
 # Sending code takes many requests in a row, which SSM may throttle.
 _RETRIES = Config(retries={"mode": "standard", "max_attempts": 8})
 _MOST_NAMED = 20
+_PASSES = ("the cold pass", "the warm pass")
 
 
-@dataclass(frozen=True)
-class Request:
-    name: str
-    command: Sequence[str]
-    seconds: int
-    warm: bool
-    keep_running: bool
-    region: str | None
-    profile: str | None
-    included: Sequence[Path]
-
-
-def run_remotely(request: Request) -> int:
-    snapshot = take_snapshot(Path.cwd(), request.command, request.included)
+def run_remotely(request: Namespace) -> int:
+    """`request` has the options of `workbench remote`."""
+    snapshot = take_snapshot(Path.cwd(), request.command, request.include)
     if left_out := snapshot.left_out:
         names = ", ".join(left_out[:_MOST_NAMED]) + (", ..." if left_out[_MOST_NAMED:] else "")
         say(
@@ -153,21 +145,14 @@ def run_remotely(request: Request) -> int:
             say(f"waiting for SSM on {instance}")
             channel = Channel(ssm, instance)
             channel.wait_until_online()
-            return _run_command(RemoteCommand(channel), snapshot, request)
+            with contextlib.closing(RemoteCommand(channel)) as command:
+                command.send(snapshot, request.command, request.timeout)
+                for label in _PASSES if request.warm else ["the command"]:
+                    say(f"running {label}")
+                    if status := command.run(request.timeout):
+                        return status
+                return 0
     except NoRegionError:
         raise ValueError("no AWS region is set: pass --region, or set AWS_DEFAULT_REGION") from None
     except (BotoCoreError, ClientError) as error:
         raise OSError(f"AWS: {error}") from None
-
-
-def _run_command(command: RemoteCommand, snapshot: Snapshot, request: Request) -> int:
-    try:
-        say(f"sending {snapshot.files:,} files ({len(snapshot.archive) / 1024:,.0f} KiB)")
-        command.send(snapshot, request.command, request.seconds)
-        for label in ("the cold pass", "the warm pass") if request.warm else ("the command",):
-            say(f"running {label}")
-            if status := command.run(request.seconds):
-                return status
-        return 0
-    finally:
-        command.remove()

@@ -31,7 +31,7 @@ from workbench.core.process.user_code import (
     recipe_of,
 )
 from workbench.core.values.arrays import as_array
-from workbench.runners.rebind import Origins, jit_parts, without_cache
+from workbench.runners.rebind import Origins, jit_parts, kernel_options, without_cache
 from workbench.runners.sdk.worker import Encoder
 
 
@@ -189,7 +189,8 @@ class Bundle(Encoder):
         if name := self._origins.nki_name(value):
             return ["import", *name]
         if parts := jit_parts(value):
-            return ["call", ["import", "nki", "jit"], self.encode(parts[:1]), self.encode({})]
+            jit = ["import", "nki", "jit"]
+            return ["call", jit, self.encode(parts[:1]), self.encode(kernel_options(value))]
         if isinstance(value, Enum):
             return ["call", *map(self.encode, (getattr, (type(value), value.name), {}))]
         if recipe := recipe_of(value):

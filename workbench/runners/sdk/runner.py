@@ -1,9 +1,10 @@
-"""The `simulator` and `hardware` runners: check, ship, run, measure, compare."""
+"""The `simulator` and `hardware` runners: check, ship, run, compare."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from workbench.analysis.checks.checked_run import NOT_CHECKED
 from workbench.analysis.lnc import check_lnc
 from workbench.core.findings import ERROR, WARNING, Finding, KernelError
 from workbench.core.platform.capabilities import LEGACY
@@ -20,7 +22,7 @@ from workbench.core.platform.installed_sdk import Sdk, find_sdk, require_sdk
 from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import find_target
 from workbench.core.process.frames import warn_the_caller
-from workbench.core.process.user_code import kernel_name
+from workbench.core.process.user_code import kernel_name, package_of, place_of
 from workbench.core.trace import Instruction, Trace
 from workbench.core.values.arrays import as_array, as_torch, is_torch
 from workbench.core.values.comparing import first_difference
@@ -37,9 +39,8 @@ from workbench.runners.emulate import Settings, emulate
 from workbench.runners.launch_log import log_launch
 from workbench.runners.rebind import for_emulator
 from workbench.runners.run import Run
-from workbench.runners.sdk import job as profiler
 from workbench.runners.sdk.failures import DEVICE_DIFFERS, explained_by
-from workbench.runners.sdk.job import SdkJob, sdk_job, worker_environment
+from workbench.runners.sdk.job import MEASURE_VARIABLE, SdkJob, measure, worker_environment
 from workbench.runners.sdk.worker import Decoder
 
 # Of a tensor's largest value. The Scalar engine's tables are reported to err by up to about 1e-4.
@@ -56,7 +57,7 @@ def differences(
     """A finding for the first difference, among outputs and arguments by the same names."""
     trace = run.trace
     # AWS does not document the bits of the hardware's generators.
-    if trace is None or any(OPS[instruction.op].draws for instruction in trace):
+    if trace is None or _draws(trace):
         return
     tolerance = _tolerance(trace)
     has_undefined = any(finding.code in _UNDEFINED_VALUES for finding in run.findings)
@@ -122,6 +123,8 @@ Arguments = dict[str, Any]  # "args" and "kwargs"
 
 def obstacle(settings: Settings) -> str:
     """Why the SDK cannot run this here. A runner that the user named may try a doubtful set-up."""
+    if settings.automatic and settings.runner == "hardware" and not find_devices().chips:
+        return "this machine has no Neuron device"
     if mismatch := _mismatch(settings):
         return mismatch
     sdk = find_sdk(settings.nki_version)
@@ -130,8 +133,6 @@ def obstacle(settings: Settings) -> str:
         return f"no usable SDK has `{package}`"
     if settings.runner == "simulator" or not settings.automatic:
         return ""
-    if not find_devices().chips:
-        return "this machine has no Neuron device"
     return sdk.device_problem(settings.nki_version)
 
 
@@ -165,7 +166,7 @@ def check_variables() -> None:
     """Refuse a bad value before the checks and the compile have taken their time."""
     timeout_seconds()
     switch(PRECHECK_VARIABLE)
-    switch(profiler.MEASURE_VARIABLE)
+    switch(MEASURE_VARIABLE)
 
 
 def run_on_sdk(
@@ -175,20 +176,22 @@ def run_on_sdk(
     check_variables()
     arguments = {"args": tuple(args), "kwargs": dict(kwargs)}
     run, expected = _precheck(function, arguments, settings, sdk)
-    on_device = settings.runner == "hardware"
-    measures = on_device and settings.measure and switch(profiler.MEASURE_VARIABLE, default=True)
-    remarks: list[Finding] = []
-    with sdk_job(function, sdk, settings, profiler.DEBUG_INFO if measures else {}) as job:
+    if settings.nki_version != LEGACY and sdk.is_newer:
+        run.nki_version = sdk.release
+        warn_once(sdk.newer_notice)
+    job = SdkJob(function, sdk, settings)
+    with contextlib.ExitStack() as folder:
+        folder.callback(job.close)
         try:
-            result = job.run("hardware" if on_device else "simulator", args, kwargs)
+            result = job.run(args, kwargs, _traced(run, sdk))
         except KernelError as error:
             raise KernelError(explained_by(error.findings, run.findings)) from None
         decoder = Decoder(job.folder)
-        output = _with_dtypes_of(run.output, decoder.decode(result["output"]))
-        changed = decoder.decode(result["changed"])
-        if measures:
-            run.measured, remarks = profiler.measure(job, result)
-    written = _write_back(job, changed, arguments)
+        output = _with_dtypes_of(run.output, decoder.decode(result["binary"]["output"]))
+        written = _write_back(job, decoder.decode(result["changed"]), arguments)
+        if settings.runner == "hardware" and switch(MEASURE_VARIABLE, default=True):
+            folder.pop_all()
+            run.measured = functools.partial(measure, job, result, run.findings)
     for difference in differences(run, expected or {}, {"output": output, **arguments}):
         run.findings.append(difference)
         log_launch(None, [difference])
@@ -196,11 +199,26 @@ def run_on_sdk(
         output = map_leaves(lambda x, _: as_torch(x) if isinstance(x, np.ndarray) else x, output)
     refuse_gradients(run.kernel, arguments, [output, written])
     run.output = output
-    run.findings.extend(remarks)
     print(result["printed"], end="")
-    for remark in remarks:
-        warn_the_caller(remark.message)
     return run
+
+
+def _traced(run: Run, sdk: Sdk) -> str:
+    """What the kernel's Python did, whatever it read to do so. Empty if its NEFF is not reused."""
+    trace = run.trace
+    # A NEFF is tried once before it is kept, which would advance the hardware's generators.
+    if not (trace and run.runner == "hardware" and sdk.needs_nrtpy) or _draws(trace):
+        return ""
+    digest = hashlib.sha256()
+    for step in trace:
+        if not any(iteration for _, iteration in step.loops):
+            regions = [(r.dtype, r.shape, r.strides, r.offset) for r in step.regions]
+            digest.update(repr((step.computation, step.engine, regions)).encode())
+    return digest.hexdigest()
+
+
+def _draws(trace: Trace) -> bool:
+    return any(instruction.traits.draws for instruction in trace)
 
 
 def _precheck(
@@ -224,14 +242,27 @@ def _precheck(
             run = emulate(function, copies["args"], copies["kwargs"], settings)
         run.runner, expected = settings.runner, {"output": run.output, **copies}
     except KernelError as error:
-        # The emulator's own limits are no fault of the kernel.
-        run.findings.extend(
-            replace(f, severity=WARNING) if f.code in _EMULATORS_OWN else f for f in error.findings
-        )
+        run.findings.extend(error.findings)
+    except Exception as error:
+        if not (sdk.is_newer or _is_missing_name(error)):
+            raise
+        problem = f"The emulator stopped, so nothing was checked: {type(error).__name__}: {error}"
+        cure = "A newer workbench may know more"
+        run.findings.append(NOT_CHECKED.warning(problem.rstrip("."), [place_of(function)], cure))
+    # The emulator's own limits are no fault of the kernel, and a newer NKI may allow more.
+    run.findings[:] = [
+        replace(f, severity=WARNING) if sdk.is_newer or f.code in _EMULATORS_OWN else f
+        for f in run.findings
+    ]
     # The simulator compiles nothing, so an error costs no time there, and it may judge otherwise.
     if not simulated and any(f.severity == ERROR and not f.accepted for f in run.findings):
         _refuse(sorted(run.findings, key=lambda finding: finding.severity != ERROR))
     return run, expected
+
+
+def _is_missing_name(error: Exception) -> bool:
+    module = getattr(getattr(error, "obj", None), "__name__", None) or getattr(error, "name", "")
+    return isinstance(error, AttributeError | ImportError) and package_of(module or "") == "nki"
 
 
 def _refuse(findings: Sequence[Finding]) -> None:

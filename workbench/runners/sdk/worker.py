@@ -1,4 +1,4 @@
-"""The worker process: rebuilds a launch from a job folder, and runs it with AWS's `nki`.
+"""The worker process: rebuilds each launch from its job folder, and runs it with AWS's `nki`.
 
 This file runs as a script in the SDK's environment, whose Python may be as old as 3.8. It
 imports only the standard library, NumPy and the SDK.
@@ -8,12 +8,14 @@ from __future__ import annotations
 import __future__
 
 import contextlib
+import fcntl
 import functools
 import importlib
 import inspect
 import io
 import json
 import os
+import queue
 import signal
 import sys
 import threading
@@ -22,12 +24,17 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-JOB, RESULT, STAGE = "job.json", "result.json", "stage.txt"
+JOB, RESULT, STAGE, LOG, NEFF = "job.json", "result.json", "stage.txt", "full.log", "kernel.neff"
+WAITING = "waiting for a free NeuronCore"
+POLL_SECONDS = 0.25
+_ALIASED = ".must_alias_input"  # ends the NEFF's name for an input that the kernel writes
 _STAGES = {"simulator": "simulating", "hardware": "compiling and running", "compiler": "compiling"}
+
+_imported: dict[str, int] = {}  # the files that this launch has executed, with their last change
 
 SEQUENCES = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset}
 SPANS = {"slice": slice, "range": range}
@@ -167,63 +174,143 @@ class Linker(Decoder):
         return instance
 
 
-def _run_job(folder: Path) -> dict[str, Any]:
-    job = json.loads((folder / JOB).read_text())
-    sys.path.extend(job["import_path"])
-    sys.modules.update(dict.fromkeys(job["hidden"]))  # type: ignore[arg-type]
+class Core:
+    """A claim to one NeuronCore, among all of this user's processes. It ends with its process."""
+
+    def __init__(self, folder: str) -> None:
+        self._wanted = Path(folder, "wanted")
+        self.claim: IO[str] | None = None
+
+    def take(self, cores: int) -> bool:
+        """If all are taken, ask their idle holders to let go."""
+        self._wanted.parent.mkdir(0o700, exist_ok=True)
+        for number in range(cores):
+            claim = self._wanted.with_name(str(number)).open("a")
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.claim = claim
+                return True
+            claim.close()
+        self._wanted.touch()
+        return False
+
+    def is_wanted(self) -> bool:
+        wanted = self._wanted
+        return wanted.exists() and time.time() - wanted.stat().st_mtime < 2 * POLL_SECONDS
+
+    def release(self) -> None:
+        if self.claim:
+            self.claim.close()
+        self.claim = None
+
+
+def _run_job(folder: Path, job: dict[str, Any], core: Core) -> dict[str, Any]:
+    sys.path.extend(entry for entry in job["import_path"] if entry not in sys.path)
     nki = importlib.import_module("neuronxcc.nki" if job["legacy"] else "nki")
     if not getattr(nki, "__file__", None):
         raise ImportError(f"`import {nki.__name__}` gave the workbench's emulator, not AWS's")
     linker = Linker(folder, job["definitions"], nki.__name__)
-    function, args, kwargs = (linker.link(job[part]) for part in ("function", "args", "kwargs"))
-    simulated = job["mode"] == "simulator"
+    parts = ("function", "args", "kwargs", "options")
+    function, args, kwargs, options = (linker.link(job[part]) for part in parts)
+    simulated, binary = job["mode"] == "simulator", job["binary"]
     if job["legacy"]:
-        call = _legacy_call(nki, function, job["grid"], simulated)
+        call = _legacy_call(nki, function, job["grid"], options, simulated)
     else:
-        kernel = nki.jit(function)[job["lnc"]]
+        kernel = nki.jit(function, **options)[job["lnc"]]
         call = nki.simulate(kernel) if simulated else kernel
 
-    _publish(folder / STAGE, _STAGES[job["mode"]])
-    printed = io.StringIO()
-    with contextlib.redirect_stdout(printed if simulated else sys.stdout):
-        start_ns, start = time.time_ns(), time.perf_counter_ns()
-        output = call(*args, **kwargs)
-        call_ns = time.perf_counter_ns() - start
-    encoder = Encoder(folder, "output")
-    changed = {
-        file: array
-        for file, array in linker.arrays.items()
-        if array.tobytes() != (folder / file).read_bytes()
-    }
+    resets = bool(job["cores"]) and not core.claim  # the runtime is about to start
+    while resets and not core.take(job["cores"]):
+        _publish(folder / STAGE, WAITING)
+        time.sleep(POLL_SECONDS)
+    _publish(folder / STAGE, "running" if binary else _STAGES[job["mode"]])
+    files = {id(array): file for file, array in linker.arrays.items()}
+    given = inspect.signature(function).bind_partial(*args, **kwargs).arguments
+    inputs = {name: files[id(value)] for name, value in given.items() if id(value) in files}
+    printed, encoder = io.StringIO(), Encoder(folder, "output")
+    start_ns = time.time_ns()
+    if binary:
+        outputs = _execute(folder / NEFF, {name: given[name] for name in inputs})[1]
+        for file, name in binary["names"].items():
+            (folder / file).write_bytes(outputs[name])
+    else:
+        with contextlib.redirect_stdout(printed if simulated else sys.stdout):
+            output = call(*args, **kwargs)
+    call_ns = time.time_ns() - start_ns
+
+    changed = {f: a for f, a in linker.arrays.items() if a.tobytes() != (folder / f).read_bytes()}
+    if not binary:
+        names = {name + _ALIASED * (file in changed): file for name, file in inputs.items()}
+        binary = {"output": encoder.encode(output), "inputs": names}
+        if job["reusable"]:
+            binary.update(_wiring(folder, inputs, linker, encoder))
     return {
-        "output": encoder.encode(output),
-        "changed": encoder.encode(changed),
-        "inputs": _input_files(function, args, kwargs, linker),
+        "binary": binary,
+        "changed": Encoder(folder, "output_changed").encode(changed),
         "printed": printed.getvalue(),
         "start_ns": start_ns,
         "call_ns": call_ns,
+        "resets": resets,
+    }
+
+
+def _execute(neff: Path, arrays: dict[str, np.ndarray]) -> tuple[list[str], dict[str, bytes]]:
+    """Run a compiled kernel on arrays named by parameter. Gives its inputs' names, and outputs."""
+    nrtpy = importlib.import_module("nrtpy")
+    model, tensor = nrtpy.NrtpyModel.load_from_neff(str(neff)), nrtpy.NrtpyTensor.from_numpy
+    inputs = {name: tensor(arrays[name.split(".")[0]], name) for name in model.input_tensors_info}
+    aliased = {name.split(".")[0]: inputs[name] for name in inputs if name.endswith(_ALIASED)}
+    if aliased:
+        infos = model.output_tensors_info
+        fresh = {name: tensor(np.zeros(infos[name].size, np.uint8), name) for name in infos}
+        model(inputs, outputs := {**fresh, **aliased})
+    else:
+        outputs = model(inputs)
+    for name, written in aliased.items():
+        arrays[name][...] = written.numpy().view(arrays[name].dtype)
+    return list(inputs), {name: output.numpy().tobytes() for name, output in outputs.items()}
+
+
+def _wiring(
+    folder: Path, inputs: dict[str, str], linker: Linker, encoder: Encoder
+) -> dict[str, Any]:
+    """Which of the NEFF's outputs is each returned array. Nothing documents their names, so the
+    NEFF runs again, and is of no use unless it gives exactly what the SDK's own call gave."""
+    after = {name: linker.arrays[file] for name, file in inputs.items()}
+    arrays = {
+        name: np.fromfile(folder / inputs[name], np.uint8).view(array.dtype).reshape(array.shape)
+        for name, array in after.items()
+    }
+    try:
+        names, outputs = _execute(Path(os.environ["NKI_ARTIFACTS_DIR"], NEFF), arrays)
+    except Exception as error:
+        print(f"INFO the NEFF cannot be run by itself, so it is not kept: {error!r}")
+        return {}
+    twins = {
+        file: [name for name, data in outputs.items() if data == array.tobytes()]
+        for file, array in encoder.arrays.items()
+    }
+    takes_all = {name.split(".")[0] for name in names} == set(inputs)
+    writes_alike = all(arrays[name].tobytes() == after[name].tobytes() for name in inputs)
+    if not (takes_all and writes_alike and all(len(found) == 1 for found in twins.values())):
+        return {}
+    return {
+        "inputs": {name: inputs[name.split(".")[0]] for name in names},
+        "names": {file: found[0] for file, found in twins.items()},
     }
 
 
 def _legacy_call(
-    nki: ModuleType, function: Callable[..., Any], grid: list[Any], simulated: bool
+    nki: ModuleType, function: Callable[..., Any], grid: list[Any], options: Any, simulated: bool
 ) -> Callable[..., Any]:
     """Each axis of `grid` is a list of factors: a size, and whether it is spread over cores."""
     nl = importlib.import_module("neuronxcc.nki.language")
     axes = [[nl.nc(size) if on_cores else size for size, on_cores in axis] for axis in grid]
     sizes = tuple(axis[0] if len(axis) == 1 else nl.spmd_dim(*axis) for axis in axes)
-    kernel = nki.jit(function) if simulated else nki.baremetal(function, save_neff_name="file.neff")
+    launcher = nki.jit if simulated else functools.partial(nki.baremetal, save_neff_name=NEFF)
+    kernel = launcher(function, **options)
     kernel = kernel[sizes] if sizes else kernel
     return functools.partial(nki.simulate_kernel, kernel) if simulated else kernel
-
-
-def _input_files(
-    function: Callable[..., Any], args: Any, kwargs: Any, linker: Linker
-) -> dict[str, str]:
-    """The file of each tensor argument, by its parameter's name, which the profiler asks for."""
-    files = {id(array): file for file, array in linker.arrays.items()}
-    given = inspect.signature(function).bind_partial(*args, **kwargs).arguments
-    return {name: files[id(value)] for name, value in given.items() if id(value) in files}
 
 
 def _publish(file: Path, text: str) -> None:
@@ -233,30 +320,62 @@ def _publish(file: Path, text: str) -> None:
     draft.replace(file)
 
 
-def _end_with_parent() -> None:
-    """The parent holds our input open. If it is killed, we must not go on holding a core."""
-    lifeline = os.dup(0)
+def _requests() -> queue.Queue[Path]:
+    """The parent names job folders on our input. If it is killed, we must not go on."""
+    lifeline = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    folders: queue.Queue[Path] = queue.Queue()
 
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
+    def listen() -> None:
+        for line in lifeline:
+            folders.put(Path(json.loads(line)))
+        os.killpg(os.getpid(), signal.SIGKILL)  # with the compiler, if that is running
 
-    if os.getpgrp() == os.getsid(0):  # the group is the run's own, not a shell's job
-        threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=listen, daemon=True).start()
+    return folders
 
 
-def main(folder: Path) -> None:
-    own_folder = os.path.dirname(os.path.realpath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != own_folder]
-    _end_with_parent()
+def _serve(folder: Path, core: Core) -> None:
+    os.chdir(folder)
+    _publish(folder / STAGE, "loading the kernel")
+    with (folder / LOG).open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    job = json.loads((folder / JOB).read_text())
     try:
-        result = _run_job(folder)
+        result = _run_job(folder, job, core)
     except Exception as error:
         traceback.print_exc()
         result = {"error": f"{type(error).__name__}: {error}"}
+    for definition in job["definitions"]:
+        sys.modules.pop(definition["module"], None)
+    result.update(has_core=bool(core.claim), imported=_imported.copy())
+    _imported.clear()
     _publish(folder / RESULT, json.dumps(result))
 
 
+def _note_import(event: str, details: tuple[Any, ...]) -> None:
+    if event == "exec" and os.path.isfile(file := getattr(details[0], "co_filename", "")):
+        _imported[file] = os.stat(file).st_ctime_ns
+
+
+def main(core: Core, idle_seconds: float) -> None:
+    own_folder = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != own_folder]
+    sys.addaudithook(_note_import)
+    folders, last_used = _requests(), time.monotonic()
+    while True:
+        with contextlib.suppress(queue.Empty):
+            _serve(folders.get(timeout=POLL_SECONDS), core)
+            last_used = time.monotonic()
+            continue
+        if core.claim and (core.is_wanted() or time.monotonic() - last_used > idle_seconds):
+            if not hasattr(sys.modules.get("nrtpy"), "reset"):
+                return  # up to NKI 0.6, only the end of a process closes the runtime
+            sys.modules["nrtpy"].reset()
+            core.release()
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    sys.modules.update(dict.fromkeys(sys.argv[3:]))  # type: ignore[arg-type]  # hides them
+    main(Core(sys.argv[1]), float(sys.argv[2]))

@@ -325,8 +325,7 @@ def _can_answer(runner: str, chosen: Probe) -> bool:
 
 
 def _run(chosen: Probe, settings: Settings, *more: int) -> Run:
-    timed = replace(settings, measure=chosen.group == COSTS)
-    return launch(chosen.kernel, (*chosen.args, *more), {}, timed)
+    return launch(chosen.kernel, (*chosen.args, *more), {}, settings)
 
 
 def _emulators_side(chosen: Probe, settings: Settings) -> ProbeResult:

@@ -13,6 +13,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -39,12 +40,16 @@ _OPCODES = """\
 
 
 class Kernel:
-    def __init__(self, func, lnc=1):
+    def __init__(self, func, lnc=1, compile_config=None, schedule=None):
         functools.update_wrapper(self, func)
         self.func, self.lnc = func, lnc
+        self.compile_config, self._schedule = compile_config, schedule
+
+    def with_schedule(self, edges):
+        return Kernel(self.func, self.lnc, self.compile_config, edges)
 
     def __getitem__(self, lnc):
-        return Kernel(self.func, lnc)
+        return Kernel(self.func, lnc, self.compile_config, self._schedule)
 
     def __call__(self, *args, **kwargs):
         from nki import backend
@@ -52,8 +57,8 @@ class Kernel:
         if backend.running:
             return self.func(*args, **kwargs)
         _record("hardware", self)
-        self._compile(args, kwargs)  # on every call
-        _start_runtime()
+        neff = self._compile(args, kwargs)  # on every call
+        start_runtime()
         if self.lnc != int(_AT_IMPORT["NEURON_LOGICAL_NC_CONFIG"]):
             raise RuntimeError("NRT Error NRT_INVALID(2): the NEFF has another LNC degree")
         if _FAULT == "busy":
@@ -61,7 +66,12 @@ class Kernel:
             raise RuntimeError("NRT Error NRT_FAILURE(1): nrt_init")
         if _FAULT == "no-device":
             raise RuntimeError("NRT Error NRT_FAILURE(1): nrt_init")
+        given = arguments_of(self.func, args, kwargs)
+        before = {name: array.tobytes() for name, array in given.items()}
         output = backend.execute(self.func, args, kwargs, self.lnc)
+        if neff.exists():
+            inputs = [n + ".must_alias_input" * (given[n].tobytes() != before[n]) for n in given]
+            _complete_neff(neff, inputs, neff_outputs(output, given, inputs))
         if _FAULT == "zeros":
             for array in output if isinstance(output, tuple | list) else [output]:
                 array[...] = 0
@@ -92,11 +102,10 @@ class Kernel:
         _act_out_fault()
         log.write_text("".join(f"INFO Time-aware simulation time: {n}\n" for n in (27590, 26000)))
         (artifacts / "sg00/instruction_stats.txt").write_text(_OPCODES, encoding="utf-8")
-        given = inspect.signature(self.func).bind(*args, **kwargs).arguments
-        inputs = [name for name, value in given.items() if isinstance(value, np.ndarray)]
         if _FAULT != "no-neff":
             has_lines = _AT_IMPORT.get("NKI_DEBUG_INFO") == "True"
-            (artifacts / "kernel.neff").write_text(f"{' '.join(inputs)}\n{where * has_lines}\n")
+            (artifacts / "kernel.neff").write_text(f"{where * has_lines}\n")
+        return artifacts / "kernel.neff"
 
     def _cached(self, output):
         entry = _FOLDER / f"{self.func.__name__}-{output.shape}.npy"
@@ -105,8 +114,33 @@ class Kernel:
         return np.load(entry)
 
 
-def jit(fn=None, **kwargs):
-    return jit if fn is None else Kernel(fn)
+def arguments_of(function, args, kwargs):
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    return {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
+
+
+def neff_outputs(output, given, inputs):
+    """By names that say nothing of their order. An input that is written keeps its own."""
+    aliased = {name.split(".")[0]: given[name.split(".")[0]] for name in inputs if "." in name}
+    returned = output if isinstance(output, tuple | list) else [output]
+    fresh = [a for a in returned if hasattr(a, "shape") and id(a) not in map(id, aliased.values())]
+    return {f"v{9 - n}": array for n, array in reversed(list(enumerate(fresh)))} | aliased
+
+
+def _complete_neff(neff, inputs, outputs):
+    """Its lines are its inputs' names, a source line, and what the stand-in of nrtpy runs."""
+    frozen = tempfile.mkdtemp(prefix="neff", dir=_FOLDER)
+    for file in Path().glob("*.*"):
+        shutil.copy(file, frozen)
+    about = {"job": frozen, "sizes": {name: array.nbytes for name, array in outputs.items()}}
+    compiled = neff.stat()
+    neff.write_text(f"{' '.join(inputs)}\n{neff.read_text()}{json.dumps(about)}\n")
+    os.utime(neff, ns=(compiled.st_atime_ns, compiled.st_mtime_ns))
+
+
+def jit(fn=None, *, compile_config=None, **kwargs):
+    make = functools.partial(Kernel, compile_config=compile_config)
+    return make if fn is None else make(fn)
 
 
 def simulate(kernel):
@@ -124,33 +158,38 @@ def simulate(kernel):
     return simulated
 
 
-def _start_runtime():
+def start_runtime():
+    from nki import backend
+
     try:
-        if __version__.startswith("0.7"):
+        if __version__ >= "0.7":
             import nrtpy  # noqa: F401
         folders = _AT_IMPORT.get("LD_LIBRARY_PATH", "").split(os.pathsep)
         if not any(Path(folder, "libnrt.so.1").exists() for folder in folders):
             raise ImportError("libnrt.so.1: cannot open shared object file")
     except ImportError as error:
         raise ImportError("nki.runtime is not available on this platform") from error
-    if _AT_IMPORT.get("NEURON_RT_RESET_CORES") != "0":
+    if backend.take_core(_FOLDER) and _AT_IMPORT.get("NEURON_RT_RESET_CORES") != "0":
         (_FOLDER / "reset").write_text(str(time.time_ns()))
 
 
 def _act_out_fault():
-    if _FAULT in ("crash", "hang"):
+    once = _FOLDER / "next-fault"  # for a process that is already running
+    fault = once.read_text() if once.exists() else _FAULT
+    once.unlink(missing_ok=True)
+    if fault in ("crash", "hang"):
         compiler = subprocess.Popen(["sleep", "600"])
-        _append("children", compiler.pid)
-        if _FAULT == "crash":
+        append("children", compiler.pid)
+        if fault == "crash":
             os.kill(os.getpid(), signal.SIGKILL)
         compiler.wait()
 
 
 def _record(mode, kernel):
     launch = {"mode": mode, "lnc": kernel.lnc, "pid": os.getpid(), "python": sys.executable}
-    _append("launches", {**launch, "environment": _AT_IMPORT})
+    append("launches", {**launch, "environment": _AT_IMPORT, "config": repr(kernel.compile_config)})
 
 
-def _append(name, entry):
+def append(name, entry):
     with (_FOLDER / name).open("a") as file:
         print(json.dumps(entry), file=file)

@@ -1,10 +1,34 @@
 """How the stand-in computes: a few operations on plain NumPy, or all of them on the emulator."""
 
+import fcntl
 import functools
 import os
 
 EMULATED = os.environ.get("STANDIN_BACKEND") == "emulator"
 running = False
+_cores = []
+
+
+def take_core(folder):
+    """The chip has two. Gives False if this process has one already."""
+    if _cores:
+        return False
+    for number in range(2):
+        core = (folder / f"core{number}").open("a")
+        try:
+            fcntl.flock(core, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            core.close()
+            continue
+        _cores.append(core)
+        return True
+    print("ERROR  NRT:nrt_allocate_neuron_cores  Logical Neuron Core(s) not available")
+    raise RuntimeError("NRT Error NRT_FAILURE(1): nrt_init")
+
+
+def free_core():
+    while _cores:
+        _cores.pop().close()
 
 
 def execute(function, args, kwargs, lnc):
@@ -17,9 +41,10 @@ def execute(function, args, kwargs, lnc):
 
 
 def _emulate(function, args, kwargs, lnc):
+    from workbench.core.platform.capabilities import NKI_VERSIONS
     from workbench.runners.emulate import emulate, emulator_settings
 
-    version = os.environ.get("STANDIN_VERSION", "0.6")[:3]
+    version = min(os.environ.get("STANDIN_VERSION", "0.6")[:3], NKI_VERSIONS[-1])
     return emulate(function, args, kwargs, emulator_settings(None, lnc, version)).output
 
 

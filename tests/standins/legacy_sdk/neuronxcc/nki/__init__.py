@@ -24,11 +24,12 @@ class Kernel:
         return _launch("hardware", self, args, kwargs)
 
 
-def jit(func):
+def jit(func, **options):
     return Kernel(func)
 
 
-def baremetal(func, save_neff_name=None):
+def baremetal(func, save_neff_name=None, additional_compile_opt=""):
+    os.environ["STANDIN_COMPILE_OPT"] = additional_compile_opt
     return Kernel(func, neff=save_neff_name or os.devnull)
 
 
@@ -42,4 +43,5 @@ def _launch(mode, kernel, args, kwargs):
         print(json.dumps(launch), file=file)
     for language.point in itertools.product(*map(range, kernel.grid)):
         output = kernel.func(*args, **kwargs)
+    language.point = None
     return output

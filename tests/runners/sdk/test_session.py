@@ -1,0 +1,148 @@
+"""One SDK process for many launches: what it keeps, and what it must not."""
+
+import fcntl
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.standins.kernels import X, apply, increment_in_place, scale
+from tests.standins.machine import HERE, survivors_among
+from workbench.runners.sdk import process
+
+import nki.language as nl
+
+GAIN = 2.0
+
+
+@pytest.fixture
+def image(machine):
+    machine.make_image(nrtpy=True)
+    return machine
+
+
+def compiles(machine):
+    return len(machine.records("launches"))
+
+
+def processes(machine):
+    return {launch["pid"] for launch in machine.records("launches")}
+
+
+def on_device(kernel, *args):
+    run = wb.run(kernel, *args, runner="hardware")
+    assert not run.findings
+    return run.output
+
+
+def test_new_values_are_not_compiled_for_but_new_shapes_and_scalars_are(image):
+    calls = [(X, 2.0), (X + 1, 2.0), (X[:2], 2.0), (X, 3.0), (X - 1, 2.0)]
+    for (x, factor), count in zip(calls, [1, 1, 2, 3, 3], strict=True):
+        np.testing.assert_array_equal(on_device(scale, x, factor), x * factor)
+        assert compiles(image) == count
+    wb.run(scale, X, runner="simulator")
+    assert len(processes(image)) == 1
+
+    measured = wb.run(scale, X * 5, 2.0).measured
+    assert measured.compile_ns == 0 and measured.profile.by_line[0].file == str(HERE / "kernels.py")
+
+
+def two_outputs(x, y):
+    return apply(x, nl.add, 1.0), apply(y, nl.add, 1.0)
+
+
+def test_a_kept_binarys_outputs_go_to_their_places_once_they_can_be_told_apart(image):
+    for x, y in [(X, X.copy()), (X, -X), (X + 7, X)]:
+        np.testing.assert_array_equal(on_device(two_outputs, x, y), [x + 1, y + 1])
+    assert compiles(image) == 2
+
+
+def test_a_kept_binary_writes_its_inputs(image):
+    x = X.copy()
+    for _ in range(3):
+        output = on_device(increment_in_place, x)
+    np.testing.assert_array_equal([x, output], [X + 3, X + 3])
+    assert compiles(image) == 1
+
+
+def test_no_edit_meets_a_stale_binary(image, monkeypatch, tmp_path):
+    gains, file = np.float32([1.0]), str(tmp_path / "gain.txt")
+
+    def kernel(x):
+        with open(file) as text:
+            return apply(x, nl.multiply, GAIN * float(gains[0]) * float(text.read()))
+
+    (tmp_path / "gain.txt").write_text("1")
+    assert on_device(kernel, X)[0, 1] == 2
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    assert on_device(kernel, X)[0, 1] == 3
+    gains[0] = 2
+    assert on_device(kernel, X)[0, 1] == 6
+    (tmp_path / "gain.txt").write_text("5")
+    assert on_device(kernel, X)[0, 1] == 30
+    monkeypatch.setenv("NEURON_CC_FLAGS", "-O1")
+    on_device(kernel, X)
+    assert compiles(image) == 5
+
+
+def test_a_module_that_the_worker_imported_is_read_again_after_an_edit(image, monkeypatch):
+    def kernel(x):
+        import tuned_gain
+
+        return apply(x, nl.multiply, tuned_gain.GAIN)
+
+    monkeypatch.setenv("PYTHONPATH", str(image.folder))
+    monkeypatch.setenv("WORKBENCH_PRECHECK", "0")
+    for gain in (2.0, 30.0):
+        (image.folder / "tuned_gain.py").write_text(f"GAIN = {gain}")
+        assert on_device(kernel, X)[0, 1] == gain
+
+
+def test_a_crash_costs_one_launch_and_no_binary(image):
+    on_device(scale, X)
+    (image.folder / "next-fault").write_text("crash")
+    with pytest.raises(wb.KernelError, match="sdk-crash"):
+        on_device(scale, X, 3.0)
+    np.testing.assert_array_equal(on_device(scale, -X), -2 * X)
+    assert compiles(image) == 2
+
+
+def core_is_free(machine):
+    with (machine.folder / "core0").open() as core:
+        deadline = time.monotonic() + 20
+        while time.monotonic() < deadline:
+            try:
+                return fcntl.flock(core, fcntl.LOCK_EX | fcntl.LOCK_NB) is None
+            except BlockingIOError:
+                time.sleep(0.05)
+    return False
+
+
+@pytest.mark.parametrize(("release", "started"), [("2.34", 1), ("2.32", 2)])
+def test_an_idle_process_frees_its_core(machine, monkeypatch, release, started):
+    machine.make_image(nrtpy=release != "2.32", release=release)
+    monkeypatch.setattr(process, "IDLE_SECONDS", 0.0)
+    for factor in (2.0, 3.0):
+        np.testing.assert_array_equal(on_device(scale, X, factor), X * factor)
+        assert core_is_free(machine)
+    assert len(processes(machine)) == started
+
+
+def test_three_notebooks_queue_for_two_cores(image, monkeypatch):
+    image.extend_to_child_processes()
+    monkeypatch.setenv("TMPDIR", str(image.folder / "jobs"))
+    script = (
+        "from tests.standins.kernels import *;"
+        "print(workbench.run(scale, X, runner='hardware').output.sum(), flush=True); input()"
+    )
+    how = {"cwd": HERE.parents[1], "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    notebooks = [subprocess.Popen([sys.executable, "-c", script], **how) for _ in range(3)]
+    printed = [notebook.stdout.readline() for notebook in notebooks]  # all three stay open
+    for notebook in notebooks:
+        notebook.communicate(b"\n")
+    assert printed == [b"132.0\n"] * 3
+    assert len(processes(image)) == 3 and not survivors_among(processes(image))
+    assert image.leftovers() == []
