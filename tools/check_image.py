@@ -1,7 +1,7 @@
-"""Run `workbench doctor` and the notebooks on a stand-in of AWS's machine image.
+"""Run `workbench doctor` and notebooks on stand-ins of AWS's machine images.
 
-Each runs twice: without `nrtpy`, as the image comes, and with it. The stand-in's "device" computes
-on the emulator, in the SDK's own Python, so this checks the way to a device and no device.
+The stand-in's "device" computes on the emulator, in the SDK's own Python, so this checks the way
+to a device and no device. By default the tour runs on each image, and every notebook on the newest.
 """
 
 import argparse
@@ -20,19 +20,27 @@ from nbclient.exceptions import CellExecutionError
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from tests.standins.machine import Machine  # noqa: E402
+from tests.standins.machine import IMAGES, Machine  # noqa: E402
+
+TOUR = ROOT / "notebooks/00-tour.ipynb"
+NEWEST, WITHOUT_NRTPY = "2.34", "2.32"  # whose NKI has a runtime of its own
 
 # What a notebook prints if a run on the device went wrong, though the notebook went on.
 TROUBLE = ("failed on the hardware runner", "runner and the emulator differ", "Full log:")
 
 
-def check_doctor(nrtpy: bool) -> str:
+def check_doctor(release: str, has_runtime: bool) -> str:
     command = [sys.executable, "-m", "workbench", "doctor"]
-    report = " ".join(subprocess.run(command, capture_output=True, text=True).stdout.split())
-    claims = ["hardware are usable", "auto hardware"]
-    if not nrtpy:
-        claims = ["pip install nrtpy", "hardware is not", "auto emulator"]
-    return "" if all(claim in report for claim in claims) else report
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    report = " ".join(done.stdout.split())
+    claims = {
+        f"NKI {IMAGES[release]}.0": True,
+        "newer than this workbench": release == "later",
+        "hardware are usable": has_runtime,
+        "auto hardware": has_runtime,
+        'pip install "nrtpy==': not has_runtime,
+    }
+    return "" if all((claim in report) == holds for claim, holds in claims.items()) else report
 
 
 def check_notebook(path: Path, folder: Path) -> str:
@@ -45,34 +53,43 @@ def check_notebook(path: Path, folder: Path) -> str:
     return "".join(shown[max(at - 400, 0) : at + 400] for t in TROUBLE if (at := shown.find(t)) > 0)
 
 
-def check_image(nrtpy: bool, notebooks: list[Path]) -> bool:
+def check_image(release: str, nrtpy: bool, notebooks: list[Path]) -> bool:
     with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
         folder = Path(scratch)
         machine = Machine(folder, "unused", patch)
-        machine.make_image(nrtpy)
+        machine.make_image(nrtpy, release)
         machine.use_whole_api()
         machine.extend_to_child_processes()
         patch.setenv("HOME", scratch)
-        # Each launch imports the workbench anew, which is slow without bytecode.
-        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-        faults = [check_doctor(nrtpy)]
-        print(f"{'with' if nrtpy else 'without'} nrtpy: doctor {faults[0] or 'tells the truth'}")
+        patch.setenv("TMPDIR", str(folder / "jobs"))
+        faults = [check_doctor(release, nrtpy or release == WITHOUT_NRTPY)]
+        print(f"{release}, {'with' if nrtpy else 'no'} nrtpy: doctor {faults[0] or 'is right'}")
         for path in notebooks:
             before, start = len(machine.records("launches")), time.monotonic()
             faults.append(check_notebook(path, folder))
-            launches = len(machine.records("launches")) - before
+            launches = machine.records("launches")[before:]
+            processes = len({launch["pid"] for launch in launches})
+            if path == TOUR and nrtpy and processes != 1:
+                faults[-1] += "the tour must start one SDK process"
             outcome = f"FAILED\n{faults[-1]}" if faults[-1] else "ok"
-            seconds = time.monotonic() - start
-            print(f"  {path.name}: {launches} on the SDK, {seconds:.0f} s, {outcome}", flush=True)
+            counts = f"{len(launches)} compiles or simulations, {processes} SDK processes"
+            print(
+                f"  {path.name}: {counts}, {time.monotonic() - start:.0f} s, {outcome}", flush=True
+            )
     return not any(faults)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("notebooks", nargs="*", type=Path, help="default: all")
-    parser.add_argument("--only", choices=["with", "without"], help="one of the two images")
+    parser.add_argument("notebooks", nargs="*", type=Path, help="run these on each image")
+    parser.add_argument("--image", choices=IMAGES, help="only this one")
     arguments = parser.parse_args()
-    chosen = arguments.notebooks or sorted((ROOT / "notebooks").glob("*.ipynb"))
-    cases = [arguments.only == "with"] if arguments.only else [False, True]
-    passed = [check_image(nrtpy, chosen) for nrtpy in cases]
+    every = sorted((ROOT / "notebooks").glob("*.ipynb"))
+    passed = []
+    for release in [arguments.image] if arguments.image else IMAGES:
+        chosen = [path.resolve() for path in arguments.notebooks]
+        if release != WITHOUT_NRTPY:  # as the image comes, and then mended
+            passed.append(check_image(release, False, []))
+        chosen = chosen or (every if release == NEWEST else [TOUR])
+        passed.append(check_image(release, release != WITHOUT_NRTPY, chosen))
     sys.exit(not all(passed))

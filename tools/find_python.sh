@@ -10,7 +10,7 @@ for python in "$@"; do
         exit
     fi
 done
-echo "Found no Python 3.11 or later with its venv module. Install one, for example with" >&2
-echo "  sudo apt install python3.11-venv    or    sudo dnf install python3.12" >&2
+echo "Found no Python 3.11 or later with its venv module. Install one. On Ubuntu 24.04 or Amazon Linux:" >&2
+echo "  sudo apt install python3-venv    or    sudo dnf install python3.12" >&2
 echo "and if it is not on PATH, name it: make PYTHON=/path/to/python" >&2
 exit 1

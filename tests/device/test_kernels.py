@@ -6,6 +6,10 @@ import pytest
 import randomgen
 
 import workbench as wb
+from workbench.kernels import rng as kernel_rng
+
+import nki.isa as nisa
+import nki.language as nl
 
 SEED, STREAM = 0xFEDCBA9876543210, 5
 
@@ -57,6 +61,22 @@ def test_normals(runner):
     np.testing.assert_allclose(output_of(run, runner), expected, rtol=1e-3, atol=1e-4)
 
 
+def dropout(x, state):
+    tile = nl.ndarray(x.shape, x.dtype, buffer=nl.sbuf)
+    nisa.dma_copy(tile, x)
+    kernel_rng.dropout(tile, tile, kernel_rng.load(state), 0.5, 0)
+    out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+    nisa.dma_copy(out, tile)
+    return out
+
+
+def test_a_dropout_mask(runner):
+    x = np.arange(1, 128 * 64 + 1, dtype=np.float32).reshape(128, 64)
+    run = wb.run(dropout, x, wb.random.state(SEED, STREAM), runner=runner)
+    kept = words(x.size).reshape(x.shape) >= 2**31
+    np.testing.assert_array_equal(output_of(run, runner), 2 * x * kept)
+
+
 @pytest.mark.parametrize("method", ["batched", "onehot", "blocked"])
 def test_segment_sum(runner, method):
     rng = np.random.default_rng(0)
@@ -78,6 +98,7 @@ def test_gemm_with_an_epilogue(runner, dtype):
     ("check", "name", "arguments"),
     [
         (test_normals, "hardware", ()),
+        (test_a_dropout_mask, "hardware", ()),
         (test_segment_sum, "simulator", ("blocked",)),
         (test_gemm_with_an_epilogue, "simulator", (ml_dtypes.bfloat16,)),
     ],

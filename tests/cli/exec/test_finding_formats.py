@@ -67,13 +67,19 @@ def test_sarif_goes_to_a_file_and_accepted_findings_pass_strict(workbench_exec, 
     program = PROGRAM.replace("first, fresh()", "first")
     done = workbench_exec("--format", "sarif", "--output", "out.sarif", program=program)
     assert (done.returncode, done.stdout) == (0, "from Python\nfrom a child\n")
+    assert sarif_results((tmp_path / "out.sarif").read_text()) == []
+
+    program = program.replace("workbench: allow", "not accepted: ")
+    workbench_exec("--format", "sarif", "--output", "out.sarif", program=program)
     (result,) = sarif_results((tmp_path / "out.sarif").read_text())
-    assert (result["ruleId"], result["suppressions"]) == (
-        "unwritten-output",
-        [{"kind": "inSource"}],
-    )
     frames = [place(frame["location"]) for frame in result["stacks"][0]["frames"]]
     assert frames == [("my%20kernel.py", 3), ("my%20kernel.py", 6)]
+
+
+def test_a_finding_without_a_place_still_has_a_location(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("NEURON_CC_FLAGS", "--lnc=two")
+    assert main(["lnc", "--target", "trn2", "--format", "sarif"]) == 1
+    assert {place(*r["locations"]) for r in sarif_results(capsys.readouterr().out)} == {(".", None)}
 
 
 def test_lnc_places_its_findings_in_scripts_and_notebooks(tmp_path, monkeypatch, capsys):
@@ -89,11 +95,10 @@ def test_lnc_places_its_findings_in_scripts_and_notebooks(tmp_path, monkeypatch,
     results, rule = sarif_results(text), json.loads(text)["runs"][0]["tool"]["driver"]["rules"][0]
     assert (rule["id"], rule["properties"]["tags"]) == ("mismatched-lnc", ["NCC_EVRF066"])
     assert "degrees differ" in rule["shortDescription"]["text"]
-    assert [(r["ruleId"], *place(*r["locations"]), bool(r["suppressions"])) for r in results] == [
-        ("mismatched-lnc", "a.py", 4, False),
-        ("mismatched-lnc", "a.py", 5, True),
-        ("invalid-setting", "b.ipynb", None, False),
-        ("unsupported-lnc", "b.ipynb", None, False),
+    assert [(r["ruleId"], *place(*r["locations"])) for r in results] == [
+        ("mismatched-lnc", "a.py", 4),
+        ("invalid-setting", "b.ipynb", None),
+        ("unsupported-lnc", "b.ipynb", None),
     ]
     assert main(["lnc", "--format", "json", "--output", "out.json", "b.ipynb", "lost.py"]) == 2
     report = json.loads(Path("out.json").read_text())

@@ -11,8 +11,6 @@ from cfnlint.api import lint
 from workbench.cli import main
 from workbench.runners.remote.instance import find_instance
 
-IMAGE = "/aws/service/neuron/dlami/multi-framework/ubuntu-24.04/latest/image_id"
-
 
 @pytest.fixture
 def template(session, capsys):
@@ -27,11 +25,10 @@ def test_cfn_lint_finds_nothing(template):
 
 def test_the_stack_holds_what_remote_needs(session, template):
     ec2, iam = session.client("ec2"), session.client("iam")
-    session.client("ssm").put_parameter(Name="/image", Value="ami-0123456789", Type="String")
-    given = {"Name": "from the stack"}
+    given = {"Name": "from the stack", "Image": "ami-0123456789", "Zone": "us-east-1c"}
     session.client("cloudformation").create_stack(
         StackName="one",
-        TemplateBody=template.replace(IMAGE, "/image"),  # moto does not have AWS's parameter
+        TemplateBody=template,
         Capabilities=["CAPABILITY_IAM"],
         Parameters=[{"ParameterKey": k, "ParameterValue": v} for k, v in given.items()],
     )

@@ -104,6 +104,7 @@ def _as_json(findings: Sequence[Finding], facts: dict[str, Any], root: Path) -> 
 
 
 def _as_sarif(findings: Sequence[Finding], facts: dict[str, Any], root: Path) -> dict[str, Any]:
+    findings = [f for f in findings if not f.accepted]  # GitHub ignores SARIF's suppressions
     rules = list(map(_sarif_rule, dict.fromkeys(finding.rule for finding in findings)))
     run = {
         "tool": {"driver": {"name": "nki-workbench", "version": __version__, "rules": rules}},
@@ -129,14 +130,14 @@ def _sarif_rule(name: str) -> dict[str, Any]:
 
 
 def _sarif_result(finding: Finding, root: Path) -> dict[str, Any]:
-    locations = [_sarif_location(**_place(file, line, root)) for file, line in finding.stack]
+    stack = finding.stack or [("", 0)]  # GitHub refuses a file with a result that has no place
+    locations = [_sarif_location(**_place(file, line, root)) for file, line in stack]
     result = {
         "ruleId": finding.rule,
         "level": finding.severity,
         "message": {"text": finding.message},
         "locations": locations[:1],
         "occurrenceCount": finding.count,
-        "suppressions": [{"kind": "inSource"}] if finding.accepted else [],
         "properties": {"code": finding.code, "evidence": finding.evidence},
     }
     if len(locations) > 1:
@@ -145,7 +146,7 @@ def _sarif_result(finding: Finding, root: Path) -> dict[str, Any]:
 
 
 def _sarif_location(file: str, line: int, cell: int | None = None) -> dict[str, Any]:
-    uri = Path(file).as_uri() if Path(file).is_absolute() else quote(os.fsencode(file))
+    uri = Path(file).as_uri() if Path(file).is_absolute() else quote(os.fsencode(file or "."))
     physical: dict[str, Any] = {"artifactLocation": {"uri": uri}}
     if cell:  # a region counts the lines of the file, which for a notebook is JSON
         return {"physicalLocation": physical, "message": {"text": f"cell {cell}, line {line}"}}

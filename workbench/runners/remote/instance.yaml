@@ -1,7 +1,12 @@
 AWSTemplateFormatVersion: "2010-09-09"
 Description: >-
-  One Trainium or Inferentia2 instance for `workbench remote`, in the default VPC.
+  One Trainium or Inferentia2 instance for `workbench remote`.
   It is reached through SSM only, and stops itself when idle.
+
+Metadata:
+  cfn-lint:
+    config:
+      ignore_checks: [W2506]  # with the type that it asks for, each update would read Image anew
 
 Parameters:
   Name:
@@ -15,9 +20,33 @@ Parameters:
     Default: trn1.2xlarge
     AllowedPattern: (trn|inf2).+
   Image:
-    Description: The SSM parameter that holds the image's id. Each update of the stack reads it anew
-    Type: AWS::SSM::Parameter::Value<AWS::EC2::Image::Id>
-    Default: /aws/service/neuron/dlami/multi-framework/ubuntu-24.04/latest/image_id
+    Description: >-
+      An image's id, or the SSM parameter that holds one. EC2 reads that only as it launches, so a
+      newer image does not replace the instance
+    Type: String
+    Default: resolve:ssm:/aws/service/neuron/dlami/multi-framework/ubuntu-24.04/latest/image_id
+    AllowedPattern: (ami-|resolve:ssm:).+
+  Zone:
+    Description: An availability zone that has the instance type. By default EC2 chooses
+    Type: String
+    Default: ""
+  Vpc:
+    Description: With Subnet, in place of the default VPC
+    Type: String
+    Default: ""
+  Subnet:
+    Description: It must reach SSM and pip's indexes
+    Type: String
+    Default: ""
+  Reservation:
+    Description: The id of a capacity reservation, in Zone or in the zone of Subnet
+    Type: String
+    Default: ""
+  IsCapacityBlock:
+    Description: Whether Reservation is a Capacity Block
+    Type: String
+    Default: "true"
+    AllowedValues: ["true", "false"]
   DiskGiB:
     Type: Number
     Default: 200
@@ -27,6 +56,13 @@ Parameters:
     Type: Number
     Default: 30
     MinValue: 5
+
+Conditions:
+  HasZone: !Not [!Equals [!Ref Zone, ""]]
+  HasVpc: !Not [!Equals [!Ref Vpc, ""]]
+  HasSubnet: !Not [!Equals [!Ref Subnet, ""]]
+  HasReservation: !Not [!Equals [!Ref Reservation, ""]]
+  IsBlock: !Equals [!Ref IsCapacityBlock, "true"]
 
 Resources:
   Role:
@@ -50,12 +86,28 @@ Resources:
     Type: AWS::EC2::SecurityGroup
     Properties:
       GroupDescription: No ingress. SSM and pip only need to reach out
+      VpcId: !If [HasVpc, !Ref Vpc, !Ref AWS::NoValue]
+
+  Reserved:
+    Type: AWS::EC2::LaunchTemplate
+    Condition: HasReservation
+    Properties:
+      LaunchTemplateData:
+        CapacityReservationSpecification:
+          CapacityReservationTarget: {CapacityReservationId: !Ref Reservation}
+        InstanceMarketOptions: !If [IsBlock, {MarketType: capacity-block}, !Ref AWS::NoValue]
 
   Instance:
     Type: AWS::EC2::Instance
     Properties:
       ImageId: !Ref Image
       InstanceType: !Ref InstanceType
+      AvailabilityZone: !If [HasZone, !Ref Zone, !Ref AWS::NoValue]
+      SubnetId: !If [HasSubnet, !Ref Subnet, !Ref AWS::NoValue]
+      LaunchTemplate: !If
+        - HasReservation
+        - {LaunchTemplateId: !Ref Reserved, Version: !GetAtt Reserved.LatestVersionNumber}
+        - !Ref AWS::NoValue
       IamInstanceProfile: !Ref Profile
       SecurityGroupIds: [!GetAtt SecurityGroup.GroupId]
       InstanceInitiatedShutdownBehavior: stop
@@ -83,10 +135,12 @@ Resources:
               '* * * * * root stop-when-idle /run/last-busy' > /etc/cron.d/stop-when-idle
 
           # From NKI 0.7 a launch needs nrtpy, which the image lacks. Earlier ones conflict with it.
+          # It must match the runtime, and without a bound pip may take PyPI's unrelated package.
+          runtime=$(dpkg-query -W -f '${!Version}' aws-neuronx-runtime-lib | cut -d. -f1-3)
           for nki in /opt/aws_neuronx_venv_*/lib/python3*/site-packages/nki-*.dist-info; do
               case "$nki" in
                   */nki-0.[0-6].* | *'*'*) ;;
-                  *) "${!nki%/lib/*}/bin/pip" install nrtpy \
+                  *) "${!nki%/lib/*}/bin/pip" install "nrtpy==$runtime.*" \
                       --extra-index-url https://pip.repos.neuron.amazonaws.com ;;
               esac
           done
