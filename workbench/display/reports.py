@@ -42,8 +42,10 @@ _TEMPLATE = """{% extends "lab/index.html.j2" %}
 {% block html_head_js %}{% endblock %}
 {% block html_head_js_mathjax %}{% endblock %}
 {% block html_head_js_mermaidjs %}{% endblock %}
-{% block body_header %}{{ super() }}<nav><a href="index.html">All notebooks</a></nav>{% endblock %}
-{% block data_png scoped %}<img src="data:image/png;base64,{{ output.data['image/png'] | e }}"
+{% block body_header %}{{ super() }}
+<nav class="jp-RenderedHTMLCommon"><a href="index.html">All notebooks</a></nav>{% endblock %}
+{% block data_png scoped %}
+<img src="data:image/png;base64,{{ output.data['image/png'] | e }}" style="max-width:100%"
   alt="{{ output.data.get('text/plain', 'picture').removeprefix('<picture: ').strip('<>') | e }}">
 {% endblock %}"""
 _ELSEWHERE = re.compile(r"[a-z][a-z\d+.-]*:|//|#|$", re.IGNORECASE)  # as a link begins
