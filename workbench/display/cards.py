@@ -11,7 +11,6 @@ import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import singledispatch
-from itertools import chain, zip_longest
 from typing import Any
 
 from markupsafe import Markup
@@ -189,7 +188,7 @@ def _listing(listing: Listing) -> Markup:
 
 _FINDINGS_IN_VIEW = 6
 _MOST_FINDINGS = 200
-_ADDRESS = re.compile(r"<https://([a-z0-9.-]+)(/[^\s<>]*)>")
+_ADDRESS = re.compile(r"&lt;https://([a-z0-9.-]+)(/\S*?)&gt;")  # once escaped
 _MOST_CALLERS = 4
 
 
@@ -234,10 +233,8 @@ def callers(stack: Stack, source_of: Callable[[str], str]) -> list[object]:
 
 def _linked(evidence: str) -> Markup:
     """With each address as a link that shows its host. A stored run may hold any text here."""
-    link = Markup('<a href="https://{0}{1}" target="_blank" rel="noopener noreferrer">{0}</a>')
-    pieces = _ADDRESS.split(evidence)
-    links = map(link.format, pieces[1::3], pieces[2::3])
-    return Markup().join(chain.from_iterable(zip_longest(pieces[::3], links, fillvalue="")))
+    link = r'<a href="https://\1\2" target="_blank" rel="noopener noreferrer">\1</a>'
+    return Markup(_ADDRESS.sub(link, str(Markup.escape(evidence))))
 
 
 to_html.register(Card, html)

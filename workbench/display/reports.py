@@ -193,13 +193,16 @@ def _execute(page: Page, timeout: int | None, config: Config) -> str:
     # papermill reads braces in a path as fields to fill, so it is given the notebook itself.
     notebook = read_notebook(page.source)
     kernel = notebook.metadata.setdefault("kernelspec", {"name": "python3", "display_name": ""})
+    if kernel["name"].lower() not in find_kernel_specs():  # as from another machine
+        print(f"{page.name}: no Jupyter kernel here is named {kernel['name']!r}, so using python3")
+        kernel["name"] = "python3"
     folder = page.folder if page.source.parent in bundled.FOLDERS else page.source.parent
     try:
         papermill.execute_notebook(
             notebook,
             str(page.executed).replace("{", "{{").replace("}", "}}"),
             page.parameters,
-            kernel_name=_installed(kernel["name"], page),
+            kernel_name=kernel["name"],
             language="python",
             resources={"metadata": {"path": str(folder)}},  # `cwd` would move every thread
             progress_bar=False,
@@ -213,14 +216,6 @@ def _execute(page: Page, timeout: int | None, config: Config) -> str:
     except Exception as error:
         return f"{type(error).__name__}: {error}".splitlines()[0]
     return ""
-
-
-def _installed(kernel: str, page: Page) -> str:
-    """A notebook from another machine may name a Jupyter kernel that this one lacks."""
-    if kernel.lower() in find_kernel_specs():
-        return kernel
-    print(f"{page.name}: no Jupyter kernel here is named {kernel!r}, so using python3", flush=True)
-    return "python3"
 
 
 def _first_failure(notebook: nbformat.NotebookNode) -> str:
