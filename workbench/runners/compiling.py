@@ -49,19 +49,15 @@ class CompileReport(Showable):
     estimate_ns: float | None
     opcodes: dict[str, int]  # the commonest first
 
-    @property
-    def verdict(self) -> str:
-        outcome = "compiles" if self.ok else "does not compile"
-        return f"{outcome} for {self.target}, LNC {self.lnc}"
-
     def _card(self) -> Card:
         estimate = None if self.estimate_ns is None else text.duration(self.estimate_ns)
         opcodes = ", ".join(f"{count:,} {name}" for name, count in self.opcodes.items())
+        outcome = "compiles" if self.ok else "does not compile"
         return Card(
             self.kernel,
             Facts({"compiler's estimate": estimate, "opcodes": opcodes or None}),
             FindingList(self.findings),
-            note=self.verdict,
+            note=f"{outcome} for {self.target}, LNC {self.lnc}",
             tone="good" if self.ok else "error",
         )
 
@@ -95,8 +91,14 @@ def compile(
     options = kernel_options(kernel)
     job = SdkJob(function, sdk, replace(settings, runner="compiler", kernel_options=options))
     with contextlib.closing(job):
-        if faults := _faults(job, *arguments):
-            faults = explained_by(faults, _emulators_errors(function, given, named, settings))
+        faults = []
+        try:
+            job.run(*arguments)
+        except KernelError as error:
+            if any(finding.code in SET_UP_FAULTS for finding in error.findings):
+                raise
+            emulated = _emulators_errors(function, given, named, settings)
+            faults = explained_by(error.findings, emulated)
         name = kernel_name(kernel if is_operation(kernel) else function)
         about = name, settings.target.name, settings.lnc
         return CompileReport(*about, not faults, Findings(faults), _estimate_ns(job), _opcodes(job))
@@ -128,16 +130,6 @@ def _with_zeros(arguments: Any) -> Any:
         lambda x, _: np.zeros(x.shape, as_dtype(x.dtype).storage) if isinstance(x, Spec) else x,
         arguments,
     )
-
-
-def _faults(job: SdkJob, args: Any, kwargs: Any) -> list[Finding]:
-    try:
-        job.run(args, kwargs)
-    except KernelError as error:
-        if any(finding.code in SET_UP_FAULTS for finding in error.findings):
-            raise
-        return error.findings
-    return []
 
 
 def _emulators_errors(kernel: Any, args: Any, kwargs: Any, settings: Settings) -> list[Finding]:

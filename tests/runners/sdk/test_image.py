@@ -62,12 +62,14 @@ def test_a_name_that_the_emulator_lacks_is_a_warning_on_the_sdk(machine):
     assert "name_of_a_later_release" in finding.message
 
 
-def test_a_newer_sdk_is_named_and_runs_what_the_emulator_cannot(machine, capsys):
+def test_a_newer_sdk_is_named_and_runs_what_the_emulator_cannot(machine, capsys, tmp_path):
     machine.make_image(nrtpy=True, release="later")
     with pytest.warns(RuntimeWarning, match=r"NKI 0\.9 is newer than this workbench"):
         run = wb.run(scale, X)
     assert (run.runner, run.nki_version) == ("hardware", "0.9")
     assert "NKI 0.9, checked as 0.8" in repr(run)
+    wb.save(run, tmp_path / "run")
+    assert wb.load(tmp_path / "run").nki_version == "0.9"
     assert "schema 40.0.0, newer" in run.measured.profile.notes[0]
 
     run = wb.run(scale, np.ones((200, 2), np.float32))  # a later chip may have more partitions

@@ -30,6 +30,7 @@ TOOLS_FOLDER = "/opt/aws/neuron/bin"
 LIBRARY_FOLDER = "/opt/aws/neuron/lib"
 COMPILER = "neuronx-cc"
 
+_OWN_PACKAGES = Path(sysconfig.get_path("purelib"))
 _FIRST_WITH_NRTPY = (0, 7)  # earlier versions of nki conflict with that package
 _LAST_LEGACY_COMPILER = (2, 24)  # of Neuron SDK 2.29
 
@@ -207,17 +208,12 @@ def _pythons() -> Iterator[tuple[str, str]]:
         return
     if imported_aws_nki():
         yield sys.executable, str(Path(sys.modules["nki"].__path__[0]).parent)
-    elif _own_environment_has_the_compiler():
+    elif _installed_versions(_OWN_PACKAGES)[2]:  # the compiler's
         yield sys.executable, ""
     found = map(Path, sorted(glob.glob(f"{IMAGE_ENVIRONMENTS}/lib/python3*/site-packages")))
     for packages in sorted(found, key=_installed_versions, reverse=True):
         if any(_installed_versions(packages)):
             yield str(packages.parents[2] / "bin" / "python"), ""
-
-
-@functools.cache
-def _own_environment_has_the_compiler() -> bool:
-    return bool(_installed_versions(Path(sysconfig.get_path("purelib")))[2])
 
 
 @functools.cache

@@ -123,8 +123,6 @@ class SdkJob:
                 shutil.copy(kept.scratch / key, self.folder / worker.NEFF)
                 self.files = binary["files"]
             result = self._serve(job | {"binary": binary, "reusable": bool(key)})
-            if result["resets"]:
-                kept.last_reset = time.monotonic()
             if not binary and "names" in result["binary"] and (neff := find_neff(self.folder)):
                 shutil.copy(neff, kept.scratch / key)
                 kept.binaries[key] = result["binary"] | {"files": self.files}
@@ -139,9 +137,8 @@ class SdkJob:
             raise KernelError([failure.of_program(error)]) from None
         if "binary" in result:
             return result
-        if job["mode"] == "compiler" and find_neff(self.folder) and "NCC_" not in str(result):
-            # The public call goes on to execute, which fails without a device.
-            return {"resets": False, "binary": {}}
+        if job["mode"] == "compiler" and find_neff(self.folder):
+            return {"binary": {}}  # the public call goes on to execute, which needs a device
         with supervisor.log.open("ab") as log:
             log.writelines(compiler_log.read_bytes() for compiler_log in self.compiler_logs)
         if "status" in result:
@@ -197,11 +194,10 @@ SLOW_AFTER_RESET = ("trn1", "inf2")
 RAMP_SECONDS = 4.0
 _RESET_VARIABLE = "NEURON_RT_RESET_CORES"
 
+_NO_DMA = "the profiler failed with DGE notifications, so DMA times are absent or too low"
+_ON_ZEROS = "the profiler failed on the kernel's inputs, so it timed it on zeros"
+_RESET = "the profiler had to reset the cores, which can make them 2.2 times slower"
 _RAN = "The kernel itself ran, and its output stands"
-
-
-class ProfilerError(Exception):
-    pass
 
 
 def measure(job: SdkJob, result: Mapping[str, Any], findings: list[Finding]) -> Measurement | None:
@@ -214,14 +210,14 @@ def measure(job: SdkJob, result: Mapping[str, Any], findings: list[Finding]) -> 
     def call(stage: str, action: str, *options: str, **variables: str) -> None:
         supervisor.begin(stage)
         if status := supervisor.run([str(tool), action, "-n", str(neff), *options], **variables):
-            raise ProfilerError(f"`{Path(str(tool)).name} {action}` ended with status {status}")
+            raise ValueError(f"`{Path(str(tool)).name} {action}` ended with status {status}")
 
     core = worker.Core(claims_folder())
     try:
         if tool is None:
             raise FileNotFoundError(f"{PROFILERS[0]}, of aws-neuronx-tools, is not on PATH")
         if neff is None:
-            raise ProfilerError("the SDK left no NEFF file to profile")
+            raise ValueError("the SDK left no NEFF file to profile")
         supervisor.begin(worker.WAITING)
         supervisor.wait(lambda: core.take(_launches_at_once(job.settings)))
         for caveat in _capture(call, job.settings, result["binary"]["inputs"]):
@@ -231,13 +227,13 @@ def measure(job: SdkJob, result: Mapping[str, Any], findings: list[Finding]) -> 
         call("reading the profile", "view", "-s", "profile_exec_2.ntff", *options)
         profile = read_profile(tables, job.files)
         if not profile.total_ns:
-            raise ProfilerError(" ".join(["The profile has no total time.", *profile.notes]))
+            raise ValueError(" ".join(["The profile has no total time.", *profile.notes]))
         compile_ns = neff.stat().st_mtime_ns - result["start_ns"] if result["compiled"] else 0
         known_ns = compile_ns if 0 <= compile_ns <= result["call_ns"] else None
         measured = Measurement(profile.total_ns, result["call_ns"], known_ns, profile)
     except OSError as error:
         remarks.append(failure.of_program(error))
-    except (ProfilerError, ValueError) as error:
+    except ValueError as error:
         remarks += [failure.finding("profiler-failed", str(error), _RAN), *failure.recognised()]
     finally:
         core.release()
@@ -250,28 +246,20 @@ def measure(job: SdkJob, result: Mapping[str, Any], findings: list[Finding]) -> 
 
 def _capture(call: Callable[..., None], settings: Settings, inputs: Mapping[str, str]) -> list[str]:
     """Try the truest way first, and say what had to be given up."""
-    ideals = {
-        "the profiler failed with DGE notifications, so DMA times are absent or too low": [
-            "--enable-dge-notifs"
-        ],
-        "the profiler failed on the kernel's inputs, so it timed it on zeros": [
-            word for pair in inputs.items() for word in pair
-        ],
-    }
-    had_to_reset = "the profiler had to reset the cores, which can make them 2.2 times slower"
+    ideals = {_NO_DMA: ["--enable-dge-notifs"], _ON_ZEROS: [*itertools.chain(*inputs.items())]}
     if settings.target.name in SLOW_AFTER_RESET and not variable(_RESET_VARIABLE):
         # The worker has reset the cores. Once they have recovered, they are not reset again.
         time.sleep(max(session().last_reset + RAMP_SECONDS - time.monotonic(), 0))
-        ideals[had_to_reset] = []
+        ideals[_RESET] = []
     # The second execution, as the first includes a warm-up.
     options = ["-s", "profile.ntff", "--num-exec=2", "--profile-nth-exec=2"]
     for count in range(len(ideals) + 1):
         for given_up in itertools.combinations(ideals, count):
             kept = {caveat: words for caveat, words in ideals.items() if caveat not in given_up}
-            reset = {_RESET_VARIABLE: "0"} if had_to_reset in kept else {}
+            reset = {_RESET_VARIABLE: "0"} if _RESET in kept else {}
             try:
                 call("profiling", "capture", *options, *itertools.chain(*kept.values()), **reset)
                 return list(given_up)
-            except ProfilerError as error:
+            except ValueError as error:
                 failure = error
     raise failure

@@ -159,6 +159,8 @@ class Session:
             return self.serve(python, supervisor, hidden) if has_retired else status
         result: dict[str, Any] = json.loads(file.read_text())
         self._imported = result["imported"] | self._imported
+        if result["has_core"] and not result["had_core"]:
+            self.last_reset = time.monotonic()
         if "error" in result and result["has_core"] and find_neff(supervisor.folder):
             self._dismiss()  # after a fault on the device, only a new runtime is known to be sound
         return result

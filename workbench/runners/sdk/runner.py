@@ -96,13 +96,9 @@ def _tolerance(trace: Trace) -> float:
     names = {
         region.dtype.removesuffix("_x4") for instruction in trace for region in instruction.writes
     }
-    narrow = (getattr(ml_dtypes, name, np.float16) for name in names if _is_narrow_float(name))
+    narrow = (getattr(ml_dtypes, n, np.float16) for n in names - {"float32"} if "float" in n)
     steps = (_ROUNDINGS * float(ml_dtypes.finfo(dtype).eps) for dtype in narrow)
     return max([_LEAST_TOLERANCE, *(min(step, 0.25) for step in steps)])
-
-
-def _is_narrow_float(dtype: str) -> bool:
-    return "float" in dtype and dtype != "float32"
 
 
 def _is_exact(instruction: Instruction) -> bool:
@@ -191,6 +187,7 @@ def run_on_sdk(
         written = _write_back(job, decoder.decode(result["changed"]), arguments)
         if settings.runner == "hardware" and switch(MEASURE_VARIABLE, default=True):
             folder.pop_all()
+            del job.bundle  # which holds the user's arrays
             run.measured = functools.partial(measure, job, result, run.findings)
     for difference in differences(run, expected or {}, {"output": output, **arguments}):
         run.findings.append(difference)

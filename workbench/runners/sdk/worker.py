@@ -219,8 +219,7 @@ def _run_job(folder: Path, job: dict[str, Any], core: Core) -> dict[str, Any]:
         kernel = nki.jit(function, **options)[job["lnc"]]
         call = nki.simulate(kernel) if simulated else kernel
 
-    resets = bool(job["cores"]) and not core.claim  # the runtime is about to start
-    while resets and not core.take(job["cores"]):
+    while job["cores"] and not core.claim and not core.take(job["cores"]):
         _publish(folder / STAGE, WAITING)
         time.sleep(POLL_SECONDS)
     _publish(folder / STAGE, "running" if binary else _STAGES[job["mode"]])
@@ -250,7 +249,6 @@ def _run_job(folder: Path, job: dict[str, Any], core: Core) -> dict[str, Any]:
         "printed": printed.getvalue(),
         "start_ns": start_ns,
         "call_ns": call_ns,
-        "resets": resets,
     }
 
 
@@ -292,12 +290,10 @@ def _wiring(
     }
     takes_all = {name.split(".")[0] for name in names} == set(inputs)
     writes_alike = all(arrays[name].tobytes() == after[name].tobytes() for name in inputs)
-    if not (takes_all and writes_alike and all(len(found) == 1 for found in twins.values())):
+    paired = {file: found[0] for file, found in twins.items() if len(found) == 1}
+    if not (takes_all and writes_alike and len(set(paired.values())) == len(twins)):
         return {}
-    return {
-        "inputs": {name: inputs[name.split(".")[0]] for name in names},
-        "names": {file: found[0] for file, found in twins.items()},
-    }
+    return {"inputs": {name: inputs[name.split(".")[0]] for name in names}, "names": paired}
 
 
 def _legacy_call(
@@ -341,7 +337,7 @@ def _serve(folder: Path, core: Core) -> None:
     with (folder / LOG).open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    job = json.loads((folder / JOB).read_text())
+    job, had_core = json.loads((folder / JOB).read_text()), bool(core.claim)
     try:
         result = _run_job(folder, job, core)
     except Exception as error:
@@ -349,7 +345,7 @@ def _serve(folder: Path, core: Core) -> None:
         result = {"error": f"{type(error).__name__}: {error}"}
     for definition in job["definitions"]:
         sys.modules.pop(definition["module"], None)
-    result.update(has_core=bool(core.claim), imported=_imported.copy())
+    result.update(had_core=had_core, has_core=bool(core.claim), imported=_imported.copy())
     _imported.clear()
     _publish(folder / RESULT, json.dumps(result))
 
