@@ -1,94 +1,80 @@
-"""How near `auto` comes to the best config and to the read floor, and how emulating it scales.
+"""How near `auto` comes to the best config, and how emulating a reduction scales.
 
-    python benchmarks/reductions.py [--target trn2] [--lnc 2] [--margin 1.5]
+    python benchmarks/reductions.py [--seed 1] [--problems 60] [--margin 1.5]
 
-Every time on the grid is modelled. Tracing a hopeless config takes minutes, so one that the
-planner's closed form puts at more than `margin` times auto's modelled time is left out. The
-last line of the grid shows how far that closed form was from the model.
+Every time but the emulator's is modelled. Tracing a hopeless config takes minutes, so one that the
+planner's closed form puts at more than `margin` times auto's modelled time is left out. The closed
+form was fitted to the problems of seed 0.
 """
 
 import argparse
 import itertools
-from typing import Any, NamedTuple
+from collections import Counter
+from typing import Any
 
 import numpy as np
 from compare import best_seconds, peak_bytes, report
 
 import workbench as wb
-from workbench.reduce import Batched, Blocked, OneHot, Sorted, explain, segment_sum
+from workbench.reduce import Batched, Blocked, OneHot, Presorted, Sorted, explain, segment_sum
 
-POINTS = (2**10, 2**13, 2**16, 2**20)
-BINS = (2, 64, 512, 4096)
-ROWS = (1, 4, 16)
-# (points, bins, rows, axis). Wide rows and many bins take long to trace, so they get fewer points.
-PROBLEMS = [
-    *itertools.product(POINTS, BINS, ROWS, [-1]),
-    *itertools.product((2**10, 2**13), (64, 4096, 2**17), (128, 1024), (-1, 0)),
-    *itertools.product((2**10, 2**13, 2**16), [2**17], (1, 16), (-1, 0)),
-]
 FLAGS = (True, False)
+METHODS = ("matmul", "multiply", "scatter_set", "select")
 CONFIGS = [
-    *(
-        OneHot(*options)
-        for options in itertools.product(("matmul", "multiply", "scatter_set"), FLAGS)
-    ),
-    *(
-        Batched(*options)
-        for options in itertools.product([4**k for k in range(7)] + [128, 512], FLAGS, FLAGS)
-    ),
+    *(OneHot(*options) for options in itertools.product(METHODS, FLAGS)),
+    *(Batched(*options) for options in itertools.product([2**k for k in range(12)], FLAGS, FLAGS)),
     *(Blocked(128 * 2**k, 1, 2**r) for k in range(12) for r in range(10)),
     *(Blocked(384 * 2**k) for k in range(10)),
     *(Blocked(2048 * 4**k, 2) for k in range(4)),
     *(Sorted(256 * k) for k in (1, 2, 4, 8, 12, 16, 24, 32)),
+    *(Presorted(128 * b, 128 * w) for b in (1, 2, 3, 4, 8, 16) for w in (1, 2, 3, 4, 8)),
 ]
+CHIPS = [("trn1", 1), ("trn2", 1), ("trn2", 2), ("trn3", 2)]
 
 
-class Rival(NamedTuple):
-    config: object
-    modelled_ns: float
-    rough_ns: float
+def draw_problem(draw: np.random.Generator) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+    """Wide rows and many bins take long to trace, so they get fewer points."""
+    kind = draw.choice(["rows", "rows", "counts", "trees", "embedding", "graph", "max"])
+    wide = kind in ("embedding", "graph") or (kind == "max" and draw.random() < 0.5)
+    bins = int(2 ** draw.uniform(1, {"trees": 9, "rows": 18}.get(kind, 16)))
+    rows = int(2 ** draw.uniform(*((4, 10) if wide else (0, 5))))
+    points = int(2 ** draw.uniform(9, 14 if wide or bins * rows > 2**12 else 19))
+    target, lnc = CHIPS[draw.integers(len(CHIPS))]
+    options: dict[str, Any] = {"target": target, "lnc": lnc, "axis": 0 if wide else -1}
+    dtype = draw.choice(["float32", "bfloat16", "int32"][: 3 if kind == "rows" else 2])
+    values = wb.Spec((points, rows) if wide else (rows, points), dtype)
+    indices = wb.Spec((rows, points) if kind == "trees" else points, "int32")
+    if kind == "graph":
+        options |= {"indices_are_sorted": True, "take": indices if draw.random() < 0.5 else None}
+    if kind == "max" and not wide:
+        bins = min(bins, 2**11 // rows)
+    return str(kind), (1 if kind == "counts" else values, indices, bins), options
 
 
-def survey(
-    values: wb.Spec, indices: wb.Spec, bins: int, below_ns: float, **settings: Any
-) -> list[Rival]:
-    """The configs that fit, and that the planner's closed form puts below `below_ns`."""
-    rivals = []
-    for config in CONFIGS:
-        if isinstance(config, Blocked) and config.block_size >= 2 * indices.shape[0]:
-            continue  # the same kernel as with a smaller block
-        try:
-            rough_ns = explain(values, indices, bins, config, **settings).rough_ns
-        except ValueError:
-            continue
-        if rough_ns < below_ns:
-            timeline = wb.estimate(segment_sum, values, indices, bins, config, **settings)
-            rivals.append(Rival(config, timeline.total_ns, rough_ns))
-    return rivals
-
-
-def grid(target: str, lnc: int, margin: float) -> None:
-    print(
-        "  points    bins  rows axis  auto (us modelled)  / best  / floor  configs  auto's choice"
-    )
-    worst, errors = 0.0, []
-    for points, bins, rows, axis in PROBLEMS:
-        shape = (points, rows) if axis == 0 else (rows, points)
-        arguments = wb.Spec(shape, "float32"), wb.Spec(points, "int32"), bins
-        settings = {"axis": axis, "target": target, "lnc": lnc}
-        choice = explain(*arguments, **settings)
-        auto = wb.estimate(segment_sum, *arguments, **settings).total_ns
-        rivals = survey(*arguments, below_ns=margin * auto, **settings)
-        ratio = auto / min(auto, *(rival.modelled_ns for rival in rivals))
-        worst = max(worst, ratio)
-        errors += [rival.rough_ns / rival.modelled_ns for rival in rivals]
-        print(
-            f"{points:8} {bins:7} {rows:5} {axis:4} {auto / 1000:19.1f} {ratio:7.2f} "
-            f"{auto / choice.read_floor_ns:8.1f} {len(rivals):8}  {choice.config}",
-            flush=True,
-        )
+def survey(seed: int, problems: int, margin: float) -> None:
+    draw, ratios, errors, winners = np.random.default_rng(seed), [], [], Counter[str]()
+    for _ in range(problems):
+        kind, arguments, options = draw_problem(draw)
+        op = "max" if kind == "max" else "sum"
+        reduce, choice = getattr(wb.reduce, f"segment_{op}"), explain(*arguments, op=op, **options)
+        times = {choice.config: (auto := wb.estimate(reduce, *arguments, **options).total_ns)}
+        for config in CONFIGS:
+            if isinstance(config, Blocked) and config.block_size >= 2 * arguments[1].shape[-1]:
+                continue  # the same kernel as with a smaller block
+            try:
+                rival = explain(*arguments, config, op=op, **options)
+            except ValueError:
+                continue
+            if rival.rough_ns < margin * auto and rival.config not in times:
+                times[rival.config] = wb.estimate(reduce, *arguments, config, **options).total_ns
+                errors.append(rival.rough_ns / times[rival.config])
+        best = min(times, key=times.__getitem__)
+        ratios.append(auto / times[best])
+        winners[type(best).__name__] += 1
+        print(f"{ratios[-1]:.2f} {kind}", *arguments, options, choice.config, best, flush=True)
     print(f"closed form / model over {len(errors)} configs: {min(errors):.2f} to {max(errors):.2f}")
-    report(f"auto / best config, worst over the grid ({target}, LNC {lnc})", worst, "at most 1.15")
+    print(f"the best: {dict(winners)}; the median of auto / best: {np.median(ratios):.2f}")
+    report(f"auto / best config, worst of {problems} problems", max(ratios), "at most 1.15")
 
 
 def emulation() -> None:
@@ -108,9 +94,9 @@ def emulation() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", default="trn1")
-    parser.add_argument("--lnc", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--problems", type=int, default=60)
     parser.add_argument("--margin", type=float, default=1.5)
     options = parser.parse_args()
     emulation()
-    grid(options.target, options.lnc, options.margin)
+    survey(options.seed, options.problems, options.margin)

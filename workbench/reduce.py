@@ -1,6 +1,13 @@
-"""Sums values into bins, with any number of duplicate indices."""
+"""Reduces values into bins, with any number of duplicate indices."""
 
-from workbench.operations.segment_sum import Choice, explain, segment_sum
+from workbench.operations.segment_sum import (
+    Choice,
+    explain,
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_sum,
+)
 from workbench.operations.segment_sum.configs import (
     Auto,
     AutoBatched,
@@ -10,6 +17,7 @@ from workbench.operations.segment_sum.configs import (
     Batched,
     Blocked,
     OneHot,
+    Presorted,
     Sorted,
 )
 
@@ -23,7 +31,11 @@ __all__ = [
     "Blocked",
     "Choice",
     "OneHot",
+    "Presorted",
     "Sorted",
     "explain",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
     "segment_sum",
 ]

@@ -47,8 +47,8 @@ assert bits.tolist() == [0x6627E8D5, 0xE169C58D - 2**32]
 assert rng.rand(1, state, **chip).tolist() == [0x6627E8 / 2**24]
 draw = np.random.default_rng(0)
 values = np.float32(draw.integers(-9, 9, (2, 150, 20)))
-tokens = np.int32(draw.integers(-1, 42, (2, 150)))
-kept = (tokens >= 0) & (tokens < 40) & (tokens != 7)
+tokens = np.int32(draw.integers(0, 42, (2, 150)))
+kept = (tokens < 40) & (tokens != 7)
 expected = np.ones((40, 20), np.float32)
 np.add.at(expected, tokens[kept], values[kept])
 for method in ("sorted", "blocked"):
@@ -125,6 +125,7 @@ def exported(project, monkeypatch):
     return lambda name: getattr(importlib.import_module(f"mine.{name}"), name)
 
 
+@pytest.mark.filterwarnings("ignore:.*non-finite.*3e\\+38")  # it does overflow
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 @pytest.mark.parametrize("method", ["auto", "onehot", "batched", "sorted"])
 def test_an_inf_or_a_huge_value_stays_in_its_own_bin(exported, method, library):

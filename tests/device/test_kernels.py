@@ -85,6 +85,35 @@ def test_segment_sum(runner, method):
     np.testing.assert_array_equal(output_of(run, runner), np.bincount(indices, values, 300))
 
 
+@pytest.mark.parametrize("method", ["onehot", "sorted"])
+def test_segment_max_keeps_a_nan_in_its_bin(runner, method):
+    values, indices = np.arange(700, dtype=np.float32), np.arange(700) % 30
+    values[3] = np.nan
+    expected = [values[indices == each].max(initial=-np.inf) for each in range(31)]
+    run = wb.reduce.segment_max(values, indices, 31, method, runner=runner)
+    np.testing.assert_array_equal(output_of(run, runner), expected)
+
+
+@pytest.mark.parametrize("taken", [False, True])
+def test_a_sum_over_sorted_edges(runner, taken):
+    rng = np.random.default_rng(0)
+    nodes, sources = np.float32(rng.integers(-8, 9, (300, 16))), rng.integers(0, 300, 900)
+    targets, expected = np.sort(rng.integers(0, 300, 900)), np.zeros_like(nodes)
+    np.add.at(expected, targets, nodes[sources])
+    values, take = (nodes, sources) if taken else (nodes[sources], None)
+    options = {"axis": 0, "take": take, "indices_are_sorted": True, "runner": runner}
+    run = wb.reduce.segment_sum(values, targets, 300, wb.reduce.Presorted(), **options)
+    np.testing.assert_array_equal(output_of(run, runner), expected)
+
+
+def test_the_gradient_of_a_sum_is_a_gather(runner):
+    torch = pytest.importorskip("torch")
+    values, indices = torch.ones(300, 4, requires_grad=True), np.arange(300) % 7
+    sums = output_of(wb.reduce.segment_sum(values, indices, 7, axis=0, runner=runner), runner)
+    sums.backward(gradient := torch.arange(28.0).reshape(7, 4))
+    np.testing.assert_array_equal(values.grad, gradient[indices])
+
+
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 def test_gemm_with_an_epilogue(runner, dtype):
     rng = np.random.default_rng(0)
@@ -100,6 +129,7 @@ def test_gemm_with_an_epilogue(runner, dtype):
         (test_normals, "hardware", ()),
         (test_a_dropout_mask, "hardware", ()),
         (test_segment_sum, "simulator", ("blocked",)),
+        (test_a_sum_over_sorted_edges, "simulator", (True,)),
         (test_gemm_with_an_epilogue, "simulator", (ml_dtypes.bfloat16,)),
     ],
 )

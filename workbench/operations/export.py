@@ -24,8 +24,8 @@ _PUBLIC = {
         "operations.random.states": "state",
     },
     "segment_sum": {
-        "operations.segment_sum.configs": "Batched, Blocked, OneHot, Sorted",
-        "operations.segment_sum.standalone": "segment_sum",
+        "operations.segment_sum.configs": "Batched, Blocked, OneHot, Presorted, Sorted",
+        "operations.segment_sum.standalone": "segment_max, segment_mean, segment_min, segment_sum",
     },
     "gemm": {"operations.gemm.standalone": "gemm"},
 }

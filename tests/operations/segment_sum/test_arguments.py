@@ -52,7 +52,7 @@ def test_inputs_may_be_strided_and_read_only():
         ({"indices": [0, -1, 2], "values": np.ones((0, 3))}, ValueError, "negative"),
         ({"indices": [0.0, 1.0, 2.0]}, TypeError, "integer dtype, not float64"),
         ({"indices": [True, False, True]}, TypeError, "integer dtype, not bool"),
-        ({"indices": [[0, 1, 2]]}, ValueError, r"shape \(n,\)"),
+        ({"indices": 1}, ValueError, r"shape \(n,\)"),
         ({"indices": [0, 1]}, ValueError, "need 3 indices"),
         ({"indices": wb.Spec(3, "int32")}, TypeError, "wb.estimate"),
         ({"values": ONES * 1j}, TypeError, "real numbers"),
@@ -62,8 +62,8 @@ def test_inputs_may_be_strided_and_read_only():
         ({"values": [-1e300, np.inf, 0]}, ValueError, r"magnitude of 1e\+300, past float32's"),
         ({"values": 1e300}, ValueError, "past float32's"),
         ({"values": 0.5, "dtype": np.int32}, TypeError, "weight of 0.5"),
-        ({"dtype": np.float64}, TypeError, "adds floats in float32"),
-        ({"dtype": np.int32}, TypeError, "cannot be summed in int32"),
+        ({"dtype": np.float64}, TypeError, "works in float32"),
+        ({"dtype": np.int32}, TypeError, "cannot be taken in int32"),
         ({"dtype": bool}, TypeError, "dtype must be an integer type"),
         ({"dtype": "wide"}, TypeError, "dtype must be a NumPy type"),
         ({"size": -1}, ValueError, "size must be"),
@@ -113,8 +113,6 @@ def test_configs_are_frozen_values():
         (Blocked(128, radix=1), 128, 2048, "16 PSUM banks, and the limit is 8"),
         (Batched(65536), 128, 65536, "bytes of tables in HBM, and the limit is 1,073,741,824"),
         (Batched(128), 128, 2**20, "rows in a table, and the limit is 16,777,216"),
-        (Batched(), 2**20, 4, "instructions, and the limit is 1,000,000"),
-        (OneHot("multiply"), 2**24, 65536, "instructions"),
         ("auto", 2**40, 4, r"nothing that Auto\(\) tries fits.*the limit is"),
     ],
     ids=str,
@@ -124,9 +122,13 @@ def test_a_config_that_cannot_fit_is_refused_with_the_limit(config, points, size
         wb.estimate(segment_sum, wb.Spec(points, "float32"), wb.Spec(points, "int32"), size, config)
 
 
-def test_the_instruction_limit_is_the_emulators_own(monkeypatch):
+def test_the_instruction_limit_stops_the_emulator_and_has_no_part_in_the_choice(monkeypatch):
+    shapes = wb.Spec(2**20, "float32"), wb.Spec(2**20, "int32"), 4096
+    reason = explain(*shapes).reason
     monkeypatch.setenv("WORKBENCH_MAX_INSTRUCTIONS", "200")
-    with pytest.raises(ValueError, match=r"limit is 200\..*raise WORKBENCH_MAX_INSTRUCTIONS"):
+    assert explain(*shapes).reason == reason
+    assert "instructions" not in reason
+    with pytest.raises(wb.KernelError, match=r"limit of 200\..*raise WORKBENCH_MAX_INSTRUCTIONS"):
         segment_sum(1, [0] * 300, 2, Batched())
     assert emulated(1, [0] * 300, 2).tolist() == [300, 0]
 

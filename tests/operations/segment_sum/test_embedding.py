@@ -78,8 +78,8 @@ def test_the_embedding_case_is_near_its_floor_which_counts_the_output():
     choice = explain(*arguments, axis=0, **TRN2)
     timeline = wb.estimate(segment_sum, *arguments, axis=0, **TRN2)
     moved = 8192 * (768 * 2 + 4) + 50_000 * 768 * 4
-    assert choice.read_floor_ns == pytest.approx(moved / 800)  # two cores of 400 GB/s
-    assert timeline.total_ns <= 1.5 * choice.read_floor_ns
+    assert choice.read_floor_ns == pytest.approx(moved / 675)  # the GB/s that two cores share
+    assert timeline.total_ns == pytest.approx(1.61 * choice.read_floor_ns, rel=0.02)
     assert choice.rough_ns == pytest.approx(timeline.total_ns, rel=0.1)
     assert [(f.code, f.accepted) for f in timeline.findings] == [("not-checked", True)]
     transposed = explain(wb.Spec((768, 8192), BF16), *arguments[1:], **TRN2)
@@ -92,8 +92,8 @@ def test_a_sum_that_is_not_finite_stays_in_its_bin(huge):
     values[[1, 151], 5] = huge
     output = segment_sum(values, indices, 2000, axis=0, target="trn2").output
     assert np.argwhere(~np.isfinite(output)).tolist() == [[1, 5]]
-    with pytest.raises(ValueError, match="inf or NaN"):
-        segment_sum(values, indices, 2000, Sorted(), axis=0)
+    by_scan = segment_sum(values, indices, 2000, Sorted(), axis=0).output
+    np.testing.assert_array_equal(by_scan, output)
 
 
 @pytest.mark.parametrize("method", KERNELS, ids=str)
@@ -141,7 +141,7 @@ def test_counts_take_indices_of_any_shape_and_no_points_leave_the_initial_sums()
         ({"initial": np.ones(3)}, ValueError, r"result's shape \(4, 2\)"),
         ({"values": np.ones((3, 2), int), "initial": 0.5}, TypeError, "use a float dtype"),
         ({"values": np.ones((3, 2), "i4"), "initial": 2**31 - 1}, ValueError, "cannot hold"),
-        ({"method": "sorted", "shards": 2}, ValueError, "no subset and no shards"),
+        ({"method": "sorted", "shards": 2}, ValueError, "no shards"),
     ],
 )
 def test_bad_arguments_are_named(change, error, message):

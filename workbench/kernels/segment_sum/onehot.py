@@ -10,92 +10,79 @@ from __future__ import annotations
 
 from typing import Any
 
-import nki
 import nki.isa as nisa
 import nki.language as nl
 
 from .shared import (
+    IDENTITIES,
     PARTITIONS,
     Grid,
     NKIObject,
     Piece,
     Reduction,
-    add_last_axis,
     blocks,
+    compared,
     load_bins,
     load_planes,
-    pieces,
+    load_values,
     plane,
+    reduce_last_axis,
     tile,
-    total,
 )
 
 
-@nki.jit
-def matmul_kernel(
-    indices: Any,
-    values: Any,
-    window: Any,
-    layout: tuple[Any, ...],
-    rows_per_pass: int,
-    columns: int,
-    bins_per_pass: int,
-    inner: bool,
-) -> Any:
-    """The Tensor engine contracts 128 points at a time, and PSUM keeps the sums."""
-    reduction = Reduction(indices, values, window, layout)
-    for piece in pieces(reduction, rows_per_pass):
-        for first in range(0, reduction.bins, bins_per_pass):
-            count = min(bins_per_pass, reduction.bins - first)
-            labels = ramp(first, count, 1)
-            sums = nl.ndarray((piece.planes, count), dtype=nl.float32, buffer=nl.psum)
-            for grid in blocks(piece, columns):
-                bins = load_bins(reduction, grid)
-                planes = load_planes(reduction, piece, grid)
-                hot = one_hot(bins, labels, mask_type(planes.dtype), inner)
-                for column in range(grid.columns):
-                    nisa.nc_matmul(
-                        sums,
-                        planes[:, :, column],
-                        hot[:, :, column] if inner else hot[:, column, :],
-                        is_moving_onezero=True,
-                        accumulate=grid.first > piece.first_point or column > 0,
-                    )
-            store(reduction, piece, sums, first, count)
-    return total(reduction)
+def by_one_hot(reduction: Reduction, piece: Piece, columns: int, method: str, options: Any) -> None:
+    """With "matmul", PSUM keeps the sums. Otherwise each partition has its own, until the end."""
+    bins_per_pass, inner = options
+    for first in range(0, reduction.bins, bins_per_pass):
+        count = min(bins_per_pass, reduction.bins - first)
+        labels = ramp(first, count, 1)
+        if method == "matmul":
+            totals = nl.ndarray((piece.planes, count), dtype=nl.float32, buffer=nl.psum)
+        else:
+            totals = tile((PARTITIONS, piece.planes * count), nl.float32)
+        for grid in blocks(piece, columns):
+            bins, again = load_bins(reduction, grid), grid.first > piece.first_point
+            if method == "matmul":
+                contract_each(
+                    totals, load_planes(reduction, piece, grid), bins, labels, inner, again
+                )
+            elif method == "multiply":
+                hot = one_hot(bins, labels, nl.float16, inner)
+                products = weigh(hot, load_planes(reduction, piece, grid), count, inner)
+                reduce_last_axis(totals, points_last(products, count, inner), again)
+            else:
+                values = oriented(load_values(reduction, piece, grid), reduction.op)
+                reduce_last_axis(totals, maxima(values, bins, labels), again, "max")
+        store(reduction, piece, totals, first, count, method)
 
 
-@nki.jit
-def multiply_kernel(
-    indices: Any,
-    values: Any,
-    window: Any,
-    layout: tuple[Any, ...],
-    rows_per_pass: int,
-    columns: int,
-    bins_per_pass: int,
-    inner: bool,
-) -> Any:
-    """The Vector engine multiplies and sums within partitions; one matmul then adds those."""
-    reduction = Reduction(indices, values, window, layout)
-    ones = tile((PARTITIONS, 1), nl.float32)
-    nisa.memset(ones, 1.0)
-    for piece in pieces(reduction, rows_per_pass):
-        for first in range(0, reduction.bins, bins_per_pass):
-            count = min(bins_per_pass, reduction.bins - first)
-            labels = ramp(first, count, 1)
-            running = tile((PARTITIONS, piece.planes, count), nl.float32)
-            for grid in blocks(piece, columns):
-                bins = load_bins(reduction, grid)
-                planes = load_planes(reduction, piece, grid)
-                products = weigh(one_hot(bins, labels, nl.float16, inner), planes, count, inner)
-                terms = points_last(products, count, inner)
-                add_last_axis(running, terms, grid.first > piece.first_point)
-            sums = nl.ndarray((1, piece.planes * count), dtype=nl.float32, buffer=nl.psum)
-            flat = running.reshape((PARTITIONS, piece.planes * count))
-            nisa.nc_matmul(sums, ones, flat, is_stationary_onezero=True)
-            store(reduction, piece, sums, first, count)
-    return total(reduction)
+def contract_each(sums: Any, planes: Any, bins: Any, labels: Any, inner: bool, again: bool) -> None:
+    hot = one_hot(bins, labels, mask_type(planes.dtype), inner)
+    for column in range(bins.shape[1]):
+        mask, adds = hot[:, :, column] if inner else hot[:, column, :], again or column > 0
+        nisa.nc_matmul(sums, planes[:, :, column], mask, is_moving_onezero=True, accumulate=adds)
+
+
+def maxima(values: Any, bins: Any, labels: Any) -> Any:
+    """(128, rows, bins, 1). Scalar marks the points outside a bin, and Vector reduces the rest."""
+    found = tile((PARTITIONS, values.shape[1], labels.shape[1], 1), nl.float32)
+    unused = tile(bins.shape, nl.float32)
+    for label in range(labels.shape[1]):
+        distances = tile(bins.shape, nl.bfloat16)
+        nisa.activation(distances, nl.abs, bins, bias=labels[:, label : label + 1], scale=-1.0)
+        for row in range(values.shape[1]):
+            nisa.select_reduce(
+                unused, distances.view(nl.uint16), values[:, row, :], IDENTITIES["max"],
+                reduce_res=found[:, row, label, :], reduce_op=nl.maximum,
+                reduce_cmd=nisa.reduce_cmd.reset_reduce, reverse_pred=True,
+            )  # fmt: skip
+    return found
+
+
+def oriented(values: Any, op: str) -> Any:
+    """The engines' fused reductions find only a maximum, so a minimum is that of the negatives."""
+    return compared(values, nl.multiply, -1.0) if op == "min" else values
 
 
 def mask_type(planes_dtype: Any) -> Any:
@@ -148,25 +135,27 @@ def points_last(products: Any, count: int, inner: bool) -> Any:
     return products.ap([[depth * area, PARTITIONS], [area, depth], axes[0], axes[1]])
 
 
-def store(reduction: Reduction, piece: Piece, sums: Any, first: int, count: int) -> None:
-    staged = tile(sums.shape, nl.float32)
-    nisa.tensor_copy(staged, sums, nisa.engine.vector)
+def store(
+    reduction: Reduction, piece: Piece, totals: Any, first: int, count: int, method: str
+) -> None:
+    staged = tile(totals.shape if method == "matmul" else (1, totals.shape[1]), nl.float32)
+    if method == "matmul":
+        nisa.tensor_copy(staged, totals, nisa.engine.vector)
+    else:
+        nisa.tensor_partition_reduce(staged, nl.add if method == "multiply" else nl.maximum, totals)
     partial = reduction.partials.ap(
         [[reduction.bins, piece.planes], [1, count]], piece.offset + first
     )
-    nisa.dma_copy(dst=partial, src=staged)
-
-
-FEW = 64  # an instruction on fewer elements a partition costs as much as on this many
+    nisa.dma_copy(dst=partial, src=oriented(staged, reduction.op))
 
 
 class Digits(NKIObject):
     """How a bin splits, which engines compare its digits, and the constants they compare with."""
 
-    def __init__(
-        self, reduction: Reduction, shift: int, on_scalar: int, narrow: bool, in_psum: bool
-    ) -> None:
+    def __init__(self, reduction: Reduction, options: Any) -> None:
+        shift, group, on_scalar, narrow, in_psum = options
         self.shift = shift
+        self.group = group
         self.radix = 1 << shift
         self.highs = reduction.bins // self.radix
         self.on_scalar = on_scalar  # how many values of the high digit go to the Scalar engine
@@ -181,48 +170,21 @@ class Digits(NKIObject):
             self.lows = ramp(0, self.radix, 1)
 
 
-@nki.jit
-def blocked_kernel(
-    indices: Any,
-    values: Any,
-    window: Any,
-    layout: tuple[Any, ...],
-    rows_per_pass: int,
-    columns: int,
-    shift: int,
-    group: int,
-    on_scalar: int,
-    narrow: bool,
-    in_psum: bool,
-) -> Any:
-    """`shift` is log2 of the radix. `Digits` explains the last three options."""
-    reduction = Reduction(indices, values, window, layout)
-    digits = Digits(reduction, shift, on_scalar, narrow, in_psum)
-    for piece in pieces(reduction, rows_per_pass):
-        width = piece.planes * digits.radix * group
-        sums = []
-        for first in range(0, digits.highs * group, PARTITIONS):
-            height = min(PARTITIONS, digits.highs * group - first)
-            sums.append(nl.ndarray((height, width), dtype=nl.float32, buffer=nl.psum))
-        for grid in blocks(piece, columns):
-            bins = load_bins(reduction, grid)
-            high = high_digit(bins, digits)
-            weighted = weigh_low_digit(reduction, piece, grid, bins, digits)
-            hot = match_high_digit(high, digits, mask_type(weighted.dtype))
-            contract(sums, hot, weighted, group, grid.first > piece.first_point)
-        for number in range(len(sums)):
-            store_blocks(
-                reduction, piece, digits, diagonal(sums[number], group), number * PARTITIONS
-            )
-    return total(reduction)
-
-
-def high_digit(bins: Any, digits: Digits) -> Any:
-    if digits.radix == 1:
-        return bins
-    high = tile(bins.shape, bins.dtype)
-    nisa.tensor_scalar(high, bins, nl.right_shift, digits.shift)
-    return high
+def by_digits(reduction: Reduction, piece: Piece, columns: int, digits: Digits) -> None:
+    group, sums = digits.group, []
+    for first in range(0, digits.highs * group, PARTITIONS):
+        shape = (min(PARTITIONS, digits.highs * group - first), piece.planes * digits.radix * group)
+        sums.append(nl.ndarray(shape, dtype=nl.float32, buffer=nl.psum))
+    for grid in blocks(piece, columns):
+        bins = load_bins(reduction, grid)
+        high = compared(bins, nl.right_shift, digits.shift, bins.dtype) if digits.shift else bins
+        weighted = weigh_low_digit(reduction, piece, grid, bins, digits)
+        hot = match_high_digit(high, digits, mask_type(weighted.dtype))
+        contract(sums, hot, weighted, group, grid.first > piece.first_point)
+    for number in range(len(sums)):
+        kept, offset = diagonal(sums[number], group), number * PARTITIONS * digits.radix
+        pattern = [[digits.radix, kept.shape[0]], [reduction.bins, piece.planes], [1, digits.radix]]
+        nisa.dma_copy(dst=reduction.partials.ap(pattern, piece.offset + offset), src=kept)
 
 
 def weigh_low_digit(
@@ -241,9 +203,6 @@ def weigh_low_digit(
         compare_each(masks, low, 0)
         return masks
     planes = load_planes(reduction, piece, grid)
-    if digits.narrow and not digits.in_psum and depth * columns <= FEW:
-        masks = one_hot(low, digits.lows, nl.float16, True)
-        return weigh(masks, planes, radix, True).reshape(shape)
     weighted = tile(shape, planes.dtype)
     each_low = low.ap([[columns, PARTITIONS], [0, depth], [1, columns]])
     for digit in range(radix):
@@ -253,8 +212,7 @@ def weigh_low_digit(
 
 
 def low_digit(bins: Any, digits: Digits) -> Any:
-    low = tile(bins.shape, bins.dtype)
-    nisa.tensor_scalar(low, bins, nl.bitwise_and, digits.radix - 1)
+    low = compared(bins, nl.bitwise_and, digits.radix - 1, bins.dtype)
     if not digits.in_psum:
         return low
     # With one port to SBUF, Vector reads two operands in a cycle only if one is in PSUM.
@@ -322,14 +280,5 @@ def diagonal(crossed: Any, group: int) -> Any:
     source = spilled.ap([[group * row, highs], [row + width, group], [1, width]])
     nisa.dma_copy(dst=kept, src=source)
     sums = tile((highs, width), nl.float32)
-    add_last_axis(sums, kept.ap([[row, highs], [1, width], [width, group]]), False)
+    reduce_last_axis(sums, kept.ap([[row, highs], [1, width], [width, group]]), False)
     return sums
-
-
-def store_blocks(
-    reduction: Reduction, piece: Piece, digits: Digits, sums: Any, first_high: int
-) -> None:
-    radix = digits.radix
-    pattern = [[radix, sums.shape[0]], [reduction.bins, piece.planes], [1, radix]]
-    partial = reduction.partials.ap(pattern, piece.offset + first_high * radix)
-    nisa.dma_copy(dst=partial, src=sums)

@@ -1,11 +1,12 @@
-"""Segment sums of wide rows into many bins, such as the gradient of an embedding.
+"""Reductions of wide rows into many bins, such as the gradient of an embedding.
 
 A group is a (128, tiles) tile of float32 bins. Each core ends with its own share of the sorted
 order: core 0 from the lowest bin up, and core 1 from the highest down, so that they meet.
 
 The points are sorted by bin, so a bin's rows arrive one after another. One matmul sums those among
 128, another adds what the previous 128 left open, and only a bin's last row is written. So the
-input is read once, and a bin is written once for each group of points.
+input is read once, and a bin is written once for each group of points. A matmul
+neither compares nor keeps an inf to itself, so a maximum or such a sum is a scan across the lanes.
 """
 
 from __future__ import annotations
@@ -19,14 +20,19 @@ import nki.language as nl
 from .onehot import mask_type, one_hot, ramp, weigh
 from .shared import (
     BANK,
+    IDENTITIES,
     PARTITIONS,
+    Grid,
     NKIObject,
+    addressed,
     before_lnc_module,
+    compared,
     float_type,
+    load_numbers,
     meet_other_core,
+    operator,
     spread,
     tile,
-    unsigned,
 )
 
 TILES_IN_A_BANK = BANK // PARTITIONS
@@ -44,12 +50,6 @@ class Squares(NKIObject):
         self.next = compared(ahead, nl.equal, -1.0)
         self.first_to_last = compared(ahead, nl.equal, PARTITIONS - 1.0)
         self.ones = compared(ahead, nl.less, float(PARTITIONS))
-
-
-def compared(data: Any, op: Any, operand: Any, dtype: Any = nl.float32) -> Any:
-    result = tile(data.shape, dtype)
-    nisa.tensor_scalar(result, data, op, operand, engine=nisa.engine.vector)
-    return result
 
 
 def as_row(bins: Any, squares: Squares) -> Any:
@@ -80,10 +80,8 @@ def count_ranks(bins: Any, squares: Squares) -> Any:
     row = as_row(bins, squares)
     # Half a bin above, a bound counts ties too. Scalar counts as `sign` does: 1 or -1 for each.
     bounds = [compared(bins, nl.add, 0.5), compared(bins, nl.add, -0.5)]
-    counts, signs = (
-        tile((PARTITIONS, share, 3), nl.float32),
-        tile((PARTITIONS, share, 2), nl.float32),
-    )
+    counts = tile((PARTITIONS, share, 3), nl.float32)
+    signs = tile((PARTITIONS, share, 2), nl.float32)
     nisa.memset(counts, 0.0)
     nisa.memset(signs, 0.0)
     unused = [tile(row.shape, nl.bfloat16), tile(row.shape, nl.bfloat16)]
@@ -128,18 +126,17 @@ def from_other_core(own: Any) -> Any:
     return theirs
 
 
-def in_order(bins: Any, own_ranks: Any, squares: Squares) -> tuple[Any, Any, Any]:
-    """This core's share of the sorted points: their numbers, their bins, and the next one's bin.
+def in_order(bins: Any, sources: Any, own_ranks: Any, squares: Squares) -> tuple[Any, Any, Any]:
+    """This core's share of the sorted points: their sources, their bins, and the next one's bin.
 
-    Column t, partition p has the point at place `128 * t + p`. The point that was in partition p
-    and column t of `bins` has the number `p * tiles + t`.
+    Column t, partition p has the point at place `128 * t + p`.
     """
     tiles, share = bins.shape[1], own_ranks.shape[1]
     places = _places(own_ranks, tiles)
     lanes = compared(places, nl.bitwise_and, PARTITIONS - 1, nl.int32)
     columns = compared(places, nl.right_shift, 7, nl.int32)
     facts = tile((PARTITIONS, 2, tiles), nl.float32)
-    nisa.iota(facts[:, 0, :], [[1, tiles]], offset=0, channel_multiplier=tiles)
+    nisa.tensor_copy(facts[:, 0, :], sources, nisa.engine.vector)
     # Bins count from 1 here, so that the place after the last holds none of them.
     nisa.tensor_scalar(facts[:, 1, :], bins, nl.add, 1.0)
     reach = share + 1
@@ -155,7 +152,7 @@ def in_order(bins: Any, own_ranks: Any, squares: Squares) -> tuple[Any, Any, Any
     shifted = nl.ndarray((PARTITIONS, share), dtype=nl.float32, buffer=nl.psum)
     nisa.nc_matmul(shifted, squares.next, ordered[:, 0:share], accumulate=False)
     nisa.nc_matmul(shifted, squares.first_to_last, ordered[:, 1:reach], accumulate=True)
-    return compared(moved[:, 0, 0:share], nl.add, 0.0), ordered[:, 0:share], shifted
+    return compared(moved[:, 0, 0:share], nl.add, 0.0, nl.int32), ordered[:, 0:share], shifted
 
 
 def _places(own_ranks: Any, tiles: int) -> Any:
@@ -177,55 +174,43 @@ WAITING = 6144  # columns of totals that may wait in SBUF for what their bins al
 
 
 class Result(NKIObject):
-    """The sums in HBM. They start as zeros or as `initial`, a share at a time."""
+    """The totals in HBM. They start as those of empty bins, a share at a time."""
 
-    def __init__(self, size: int, width: int, dtype: str, initial: Any) -> None:
+    def __init__(self, size: int, width: int, dtype: str, op: str) -> None:
         self.sums = nl.ndarray((size, width), dtype=float_type(dtype), buffer=nl.shared_hbm)
-        self.initial = initial
+        self.op = op
         each = (size * width + nl.num_programs(0) - 1) // nl.num_programs(0)
         self.first = nl.program_id(0) * each
         self.stretches = spread(min(each, size * width - self.first), FILL_WIDTH)
         self.done = 0
-        if initial is None:
-            self.zeros = tile((PARTITIONS, FILL_WIDTH), self.sums.dtype)
-            nisa.memset(self.zeros, 0.0)
+        self.empty = tile((PARTITIONS, FILL_WIDTH), self.sums.dtype)
+        nisa.memset(self.empty, IDENTITIES[op])
 
     def start(self, percent: int) -> None:
         """DMAs run in order, so these go between the sort's own, which would hold them up."""
         until = len(self.stretches) * percent // 100
         for position in range(self.done, until):
             first, partitions, width = self.stretches[position]
-            pattern, offset = [[width, partitions], [1, width]], self.first + first
-            if self.initial is None:
-                source = self.zeros[0:partitions, 0:width]
-            else:
-                source = self.initial.ap(pattern, offset)
-            nisa.dma_copy(
-                dst=self.sums.ap(pattern, offset), src=source, dge_mode=nisa.dge_mode.none
-            )
+            stretch = self.sums.ap([[width, partitions], [1, width]], self.first + first)
+            source = self.empty[0:partitions, 0:width]
+            nisa.dma_copy(dst=stretch, src=source, dge_mode=nisa.dge_mode.none)
         self.done = max(self.done, until)
 
 
 class Order(NKIObject):
     """This core's points of one group, sorted, in columns of 128."""
 
-    def __init__(self, bins: Any, ranks: Any, first: int, limits: Any, squares: Squares) -> None:
-        last_point, size = limits
-        numbers, self.bins, following = in_order(bins, ranks, squares)
-        self.tiles = numbers.shape[1]
-        # Padding reads the last point again. Its bin is past the end, so its sum is not written.
-        self.points = tile(numbers.shape, nl.int32)
-        nisa.tensor_scalar(
-            self.points, numbers, nl.add, float(first), op1=nl.minimum, operand1=float(last_point)
-        )
-        self.goes_on = tile(numbers.shape, nl.float32)
+    def __init__(self, bins: Any, sources: Any, ranks: Any, size: int, squares: Squares) -> None:
+        self.points, self.bins, following = in_order(bins, sources, ranks, squares)
+        self.tiles = self.points.shape[1]
+        self.goes_on = tile(self.points.shape, nl.float32)
         nisa.tensor_tensor(self.goes_on, self.bins, following, nl.equal)
         last_lane = squares.identity[:, PARTITIONS - 1 : PARTITIONS]
         skipped = compared(self.goes_on, nl.multiply, float(size))
         if nl.program_id(0) == 0:  # it writes the bin in which the cores meet
             ending = skipped[:, self.tiles - 1 : self.tiles]
             nisa.scalar_tensor_tensor(ending, last_lane, nl.equal, 0.0, nl.multiply, ending)
-        self.rows = tile(numbers.shape, nl.int32)
+        self.rows = tile(self.points.shape, nl.int32)
         nisa.tensor_tensor(self.rows, self.bins, skipped, nl.maximum)
         # The bin that a column leaves open is in its last partition. The others get -1.
         self.open = compared(self.bins, nl.add, 1.0)
@@ -234,28 +219,55 @@ class Order(NKIObject):
 
 @nki.jit
 def sorted_kernel(
-    indices: Any, values: Any, initial: Any, size: int, group_size: int, dtype: str
+    indices: Any,
+    values: Any,
+    take: Any,
+    size: int,
+    group_size: int,
+    dtype: str,
+    op: str,
+    scans: bool,
+    presorted: bool,
 ) -> Any:
-    """(size, width) from values (n, width), and unsigned indices padded to 128 for each core."""
-    points, width = values.shape
-    result = Result(size, width, dtype, initial)
+    """(size, width) from values (n, width), and indices and `take` padded to 128 for each core."""
+    width = values.shape[1]
+    result = Result(size, width, dtype, op)
     squares = Squares()
     for first in range(0, indices.shape[0], group_size):
         tiles = min(group_size, indices.shape[0] - first) // PARTITIONS
-        loaded = tile((PARTITIONS, tiles), indices.dtype)
-        nisa.dma_copy(dst=loaded, src=indices.ap([[tiles, PARTITIONS], [1, tiles]], first))
-        bins = compared(unsigned(loaded), nl.minimum, float(size))
+        grid = Grid(first, PARTITIONS, tiles, tiles, 1)
+        bins = compared(load_numbers(indices, grid), nl.minimum, float(size))
+        sources = _numbered(first, tiles, tiles) if take is None else load_numbers(take, grid)
+        # Padding reads the last point again. Its bin is past the end, so its sum is not written.
+        sources = compared(sources, nl.minimum, values.shape[0] - 1.0)
         result.start(70)
-        order = Order(bins, count_ranks(bins, squares), first, (points - 1, size), squares)
+        share = tiles // nl.num_programs(0)
+        if presorted:
+            ranks = _numbered(nl.program_id(0) * share, share, tiles)
+        else:
+            ranks = count_ranks(bins, squares)
+        order = Order(bins, sources, ranks, size, squares)
         result.start(95)
         for left in range(0, width, WIDEST):
             columns = (left, min(WIDEST, width - left))
-            _sum_columns(result, values, order, columns, first > 0 or initial is not None, squares)
+            _reduce_columns(result, values, order, columns, first > 0, scans, squares)
     return result.sums
 
 
-def _sum_columns(
-    result: Result, values: Any, order: Order, columns: Any, adds: bool, squares: Squares
+def _numbered(first: int, columns: int, lane_step: int) -> Any:
+    numbers = tile((PARTITIONS, columns), nl.float32)
+    nisa.iota(numbers, [[1, columns]], offset=first, channel_multiplier=lane_step)
+    return numbers
+
+
+def _reduce_columns(
+    result: Result,
+    values: Any,
+    order: Order,
+    columns: Any,
+    adds: bool,
+    scans: bool,
+    squares: Squares,
 ) -> None:
     # An indirect write waits for every earlier access to its tensor, so reads go in batches.
     batch = min(8, WAITING // columns[1]) if adds else 1
@@ -268,26 +280,55 @@ def _sum_columns(
     ready = []
     for column in range(order.tiles):
         before, totals = totals, slots[column % len(slots)]
-        rows = totals.view(values.dtype)[:, 0 : columns[1]]
-        nisa.dma_copy(dst=rows, src=_addressed(values, order.points, column, columns))
-        _add_up(totals, rows, before, order, column, squares)
+        rows = totals if scans else totals.view(values.dtype)[:, 0 : columns[1]]
+        nisa.dma_copy(dst=rows, src=addressed(values, order.points, column, columns))
+        if scans:
+            _scan(totals, before, order, column, squares, result.op)
+        else:
+            _add_up(totals, rows, before, order, column, squares)
         if column == 0 and columns[0] == 0:
             result.start(100)
             if nl.num_programs(0) > 1:
                 meet_other_core(result.sums)
         is_last = column == order.tiles - 1
-        ready.append(_joined(totals, order) if is_last and nl.num_programs(0) > 1 else totals)
+        if is_last and nl.num_programs(0) > 1:  # with the other core's part of the last bin
+            merge(totals, from_other_core(totals), order.goes_on[:, column : column + 1], result.op)
+        ready.append(totals)
         if is_last or len(ready) == len(slots) - 1:
             count = len(ready) if is_last else batch
-            _write(result.sums, order, column + 1 - len(ready), columns, ready[0:count], adds)
+            _write(result, order, column + 1 - len(ready), columns, ready[0:count], adds)
             ready = ready[count:]
 
 
-def _joined(totals: Any, order: Order) -> Any:
-    """The last totals, with the other core's part of the bin in which the two meet."""
-    theirs, meets = from_other_core(totals), order.goes_on[:, order.tiles - 1 : order.tiles]
-    nisa.scalar_tensor_tensor(theirs, theirs, nl.multiply, meets, nl.add, totals)
-    return theirs
+def merge(totals: Any, other: Any, lanes: Any, op: str) -> None:
+    """Take in `other` where the column `lanes` is 1. Times zero, an inf would become a NaN."""
+    kept = tile(other.shape, nl.float32)
+    if op == "sum":
+        ones = compared(lanes, nl.multiply, -1.0, nl.int32)
+        nisa.tensor_scalar(kept.view(nl.int32), other.view(nl.int32), nl.bitwise_and, ones)
+    else:
+        flags = compared(lanes, nl.add, 0.0, nl.uint8).ap([[1, PARTITIONS], [0, other.shape[1]]])
+        nisa.select_reduce(kept, flags, other, IDENTITIES[op])
+    nisa.tensor_tensor(totals, totals, kept, operator(op))
+
+
+def _scan(totals: Any, before: Any, order: Order, column: int, squares: Squares, op: str) -> None:
+    """Turn each point's row into the total of its bin's rows so far, in doubling steps."""
+    bins, width = order.bins[:, column : column + 1], totals.shape[1]
+    alike, earlier = as_row(bins, squares), tile((PARTITIONS, 1), nl.float32)
+    nisa.scalar_tensor_tensor(alike, alike, nl.equal, bins, nl.multiply, squares.earlier)
+    nisa.tensor_reduce(earlier, nl.add, alike, axis=1)
+    moved = compared(totals, nl.add, 0.0)
+    for step in (1, 2, 4, 8, 16, 32, 64):
+        source = totals[0 : PARTITIONS - step, :]
+        nisa.dma_copy(dst=moved[step:PARTITIONS, :], src=source, dge_mode=nisa.dge_mode.none)
+        merge(totals, moved, compared(earlier, nl.greater_equal, float(step)), op)
+    if before is not None:  # only from HBM can a DMA send one row to all partitions
+        last = nl.ndarray((1, width), dtype=nl.float32, buffer=nl.private_hbm)
+        nisa.dma_copy(dst=last, src=before[PARTITIONS - 1 : PARTITIONS, :])
+        nisa.dma_copy(dst=moved, src=last.ap([[0, PARTITIONS], [1, width]]))
+        previous = as_row(order.bins[:, column - 1 : column], squares)
+        merge(totals, moved, compared(previous[:, PARTITIONS - 1 : PARTITIONS], nl.equal, bins), op)
 
 
 def _add_up(
@@ -307,32 +348,28 @@ def _add_up(
             mask, moving = terms[term][0], terms[term][1][:, left:right]
             nisa.nc_matmul(sums, mask, moving, is_stationary_onezero=True, accumulate=term > 0)
         banks.append(sums)
-    # Before trn2, the Scalar engine's copy would turn subnormal sums into zeros.
-    exact = nisa.get_nc_version() >= nisa.nc_version.gen3
-    engine = nisa.engine.scalar if exact else nisa.engine.vector
     for bank in range(len(banks)):  # only now, as the totals overwrite the rows
-        left = bank * BANK
-        nisa.tensor_copy(totals[:, left : left + banks[bank].shape[1]], banks[bank], engine)
+        leave_psum(totals[:, bank * BANK : bank * BANK + banks[bank].shape[1]], banks[bank])
 
 
-def _write(sums: Any, order: Order, first: int, columns: Any, ready: list[Any], adds: bool) -> None:
+def leave_psum(dst: Any, sums: Any) -> None:
+    """Before trn2, the Scalar engine's copy would turn subnormal sums into zeros."""
+    exact = nisa.get_nc_version() >= nisa.nc_version.gen3
+    nisa.tensor_copy(dst, sums, nisa.engine.scalar if exact else nisa.engine.vector)
+
+
+def _write(
+    result: Result, order: Order, first: int, columns: Any, ready: list[Any], adds: bool
+) -> None:
     """The sort gives each bin to one core, which an estimate has no indices to check."""
     skip = nisa.oob_mode.skip
     if adds:
         for number in range(len(ready)):
             held = tile(ready[number].shape, nl.float32)
             nisa.memset(held, 0.0)
-            bins = _addressed(sums, order.rows, first + number, columns)
+            bins = addressed(result.sums, order.rows, first + number, columns)
             nisa.dma_copy(dst=held, src=bins, oob_mode=skip)  # workbench: allow[not-checked]
-            nisa.tensor_tensor(ready[number], ready[number], held, nl.add)
+            nisa.tensor_tensor(ready[number], ready[number], held, operator(result.op))
     for number in range(len(ready)):
-        bins = _addressed(sums, order.rows, first + number, columns)
+        bins = addressed(result.sums, order.rows, first + number, columns)
         nisa.dma_copy(dst=bins, src=ready[number], oob_mode=skip)  # workbench: allow[not-checked]
-
-
-def _addressed(matrix: Any, rows: Any, column: int, columns: Any) -> Any:
-    """The `columns`, a (first, count), of the rows that one column of `rows` names."""
-    pattern = [[matrix.shape[1], PARTITIONS], [1, columns[1]]]
-    return matrix.ap(
-        pattern, columns[0], vector_offset=rows[:, column : column + 1], indirect_dim=0
-    )

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import nki
 import nki.isa as nisa
 import nki.language as nl
 
@@ -18,14 +17,14 @@ from .shared import (
     NKIObject,
     Piece,
     Reduction,
-    add_last_axis,
+    addressed,
     blocks,
+    compared,
     load_bins,
     load_planes,
-    pieces,
+    reduce_last_axis,
     spread,
     tile,
-    total,
 )
 
 ZEROS = 2048  # elements per partition in each transfer that clears a table
@@ -51,74 +50,48 @@ class Table(NKIObject):
             nisa.dma_copy(dst=cells, src=zeros[0:partitions, 0:width])
 
 
-@nki.jit
-def batched_kernel(
-    indices: Any,
-    values: Any,
-    window: Any,
-    layout: tuple[Any, ...],
-    rows_per_pass: int,
-    columns: int,
-    batches: int,
-    inner: bool,
-    contiguous: bool,
-) -> Any:
+def by_batches(reduction: Reduction, piece: Piece, columns: int, options: Any) -> None:
     """Every scatter-add carries one point from each of up to 128 batches."""
-    reduction = Reduction(indices, values, window, layout)
-    zeros = make_zeros(reduction, rows_per_pass, nl.float32)
-    for piece in pieces(reduction, rows_per_pass):
-        steps = piece.points // batches
-        lane_step, step = (steps, 1) if contiguous else (1, batches)
-        tables = []
-        for batch in range(0, batches, PARTITIONS):
-            tables.append(Table(reduction, piece, min(PARTITIONS, batches - batch), inner, zeros))
-        for done in range(0, steps, columns):
-            # Adds into one table wait for each other, so the tables take turns.
-            loaded = []
-            width = min(columns, steps - done)
-            for number in range(len(tables)):
-                first = piece.first_point + number * PARTITIONS * lane_step + done * step
-                grid = Grid(first, tables[number].lanes, lane_step, width, step)
-                rows = table_rows(reduction, tables[number], load_bins(reduction, grid))
-                loaded.append((tables[number], rows, load_points(reduction, piece, grid)))
-            for column in range(width):
-                for entry in loaded:
-                    table, rows, points = entry
-                    cells = addressed(table, rows, column)
-                    nisa.dma_compute(cells, [cells, points[:, column, :]], nl.add)
-        fold(reduction, piece, tables, False)
-    return total(reduction)
+    batches, inner, contiguous = options
+    steps, zeros = piece.points // batches, make_zeros(reduction, piece, nl.float32)
+    lane_step, step = (steps, 1) if contiguous else (1, batches)
+    tables = []
+    for batch in range(0, batches, PARTITIONS):
+        tables.append(Table(reduction, piece, min(PARTITIONS, batches - batch), inner, zeros))
+    for done in range(0, steps, columns):
+        # Adds into one table wait for each other, so the tables take turns.
+        loaded = []
+        width = min(columns, steps - done)
+        for number in range(len(tables)):
+            first = piece.first_point + number * PARTITIONS * lane_step + done * step
+            grid = Grid(first, tables[number].lanes, lane_step, width, step)
+            rows = table_rows(reduction, tables[number], load_bins(reduction, grid))
+            loaded.append((tables[number], rows, load_points(reduction, piece, grid)))
+        for column in range(width):
+            for entry in loaded:
+                table, rows, points = entry
+                cells = addressed(table.cells, rows, column, (0, piece.planes))
+                nisa.dma_compute(cells, [cells, points[:, column, :]], nl.add)
+    fold(reduction, piece, tables, False)
 
 
-@nki.jit
-def scatter_set_kernel(
-    indices: Any,
-    values: Any,
-    window: Any,
-    layout: tuple[Any, ...],
-    rows_per_pass: int,
-    columns: int,
-    inner: bool,
-) -> Any:
+def by_dense_tables(reduction: Reduction, piece: Piece, columns: int, inner: bool) -> None:
     """Every point is written to a row of its own in a dense one-hot, which is then summed."""
-    reduction = Reduction(indices, values, window, layout)
-    for piece in pieces(reduction, rows_per_pass):
-        for grid in blocks(piece, columns):
-            points = load_points(reduction, piece, grid)
-            zeros = make_zeros(reduction, rows_per_pass, points.dtype)
-            tables = []
-            for _ in range(grid.columns):
-                tables.append(Table(reduction, piece, PARTITIONS, inner, zeros))
-            rows = table_rows(reduction, tables[0], load_bins(reduction, grid))
-            for column in range(grid.columns):
-                cells = addressed(tables[column], rows, column)
-                nisa.dma_copy(dst=cells, src=points[:, column, :])
-            fold(reduction, piece, tables, grid.first > piece.first_point)
-    return total(reduction)
+    for grid in blocks(piece, columns):
+        points = load_points(reduction, piece, grid)
+        zeros = make_zeros(reduction, piece, points.dtype)
+        tables = []
+        for _ in range(grid.columns):
+            tables.append(Table(reduction, piece, PARTITIONS, inner, zeros))
+        rows = table_rows(reduction, tables[0], load_bins(reduction, grid))
+        for column in range(grid.columns):
+            cells = addressed(tables[column].cells, rows, column, (0, piece.planes))
+            nisa.dma_copy(dst=cells, src=points[:, column, :])
+        fold(reduction, piece, tables, grid.first > piece.first_point)
 
 
-def make_zeros(reduction: Reduction, rows: int, dtype: Any) -> Any:
-    zeros = tile((PARTITIONS, min(ZEROS, (reduction.bins + 1) * rows * reduction.planes)), dtype)
+def make_zeros(reduction: Reduction, piece: Piece, dtype: Any) -> Any:
+    zeros = tile((PARTITIONS, min(ZEROS, (reduction.bins + 1) * piece.planes)), dtype)
     nisa.memset(zeros, 0.0)
     return zeros
 
@@ -139,17 +112,11 @@ def load_points(reduction: Reduction, piece: Piece, grid: Grid) -> Any:
 def table_rows(reduction: Reduction, table: Table, bins: Any) -> Any:
     lane_starts = tile((table.lanes, 1), nl.float32)
     nisa.iota(lane_starts, [[0, 1]], channel_multiplier=table.lane_step)
-    kept = tile(bins.shape, nl.float32)
-    nisa.tensor_scalar(kept, bins, nl.minimum, float(reduction.bins))
+    kept = compared(bins, nl.minimum, float(reduction.bins))
     rows = tile(bins.shape, nl.int32)
     step = float(table.bin_step)
     nisa.tensor_scalar(rows, kept, nl.multiply, step, op1=nl.add, operand1=lane_starts)
     return rows
-
-
-def addressed(table: Table, rows: Any, column: int) -> Any:
-    pattern = [[table.planes, table.lanes], [1, table.planes]]
-    return table.cells.ap(pattern, vector_offset=rows[:, column : column + 1], indirect_dim=0)
 
 
 def fold(reduction: Reduction, piece: Piece, tables: list[Table], accumulate: bool) -> None:
@@ -164,7 +131,7 @@ def fold(reduction: Reduction, piece: Piece, tables: list[Table], accumulate: bo
             nisa.dma_copy(dst=running, src=partial)
         for number in range(len(tables)):
             terms = load_lanes(tables[number], first, partitions, width)
-            add_last_axis(running, terms, accumulate or number > 0)
+            reduce_last_axis(running, terms, accumulate or number > 0)
         nisa.dma_copy(dst=partial, src=running)
 
 

@@ -1,4 +1,4 @@
-"""What every segment-sum kernel starts and ends with: loading its points, and adding its parts.
+"""What every reduction starts and ends with: loading its points, and joining its parts.
 
 The engines add in float32 and a one-hot product multiplies by zero, so a row of values is summed
 as one or more *planes* that survive both. The encoding says which:
@@ -24,56 +24,61 @@ PARTITIONS = 128
 BANK = 512  # float32 elements in a PSUM bank, and so in a matmul's moving operand
 LONG_ROW = 64  # columns
 FLOAT32_MAX = 3.4028234663852886e38
+IDENTITIES = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}
 
 
 class Reduction(NKIObject):
     """A launch's operands, and the float32 partial sums into which its parts are reduced.
 
-    indices: unsigned (n,). values: (rows, n), or (rows, n * planes) bytes, or None to count.
+    indices: (n,), one group's after another's. Each group has bins of its own.
+    values: (rows, n), or (rows, n * planes) bytes, or None to count.
         With `points_first` they are (n, rows), or (n, rows * planes) bytes.
-    window: None, or float32 (1, 2) holding a subset's `start - 1` and how many bins it keeps.
+    take: None, or (n,) with `points_first`: the place in `values` of each point.
     """
 
-    def __init__(self, indices: Any, values: Any, window: Any, layout: tuple[Any, ...]) -> None:
+    def __init__(self, indices: Any, values: Any, take: Any, layout: Any) -> None:
         self.indices = indices
         self.values = values
-        self.rows = layout[0]
-        self.bins = layout[1]
-        self.encoding = layout[2]
-        self.planes = layout[3]
-        self.parts = layout[4]  # on each core
-        self.shards = layout[5]
-        self.halves = layout[6]  # 2 where a total can outgrow float32's integers
-        self.dtype = layout[7]
-        self.windowed = layout[8]
-        self.points_first = layout[9]
+        self.take = take
+        shape, split, op, encoding, dtype, points_first = layout
+        self.groups = shape[0]
+        self.rows = shape[1]
+        self.planes = shape[2]
+        self.bins = shape[3]
+        self.parts = split[0]  # on each core
+        self.shards = split[1]
+        self.halves = split[2]  # 2 where a total can outgrow float32's integers
+        self.op = op
+        self.encoding = encoding
+        self.dtype = dtype
+        self.points_first = points_first
         self.cores = nl.num_programs(0)
         self.core = nl.program_id(0)
         self.slots = self.cores * self.parts
         # With one slot the partial sums may be the output. Two cores both read them.
         self.is_final = self.slots == 1 and self.shards == 1 and self.dtype == "float32"
         self.partials = nl.ndarray(
-            (self.slots, self.rows * self.planes * self.bins),
+            (self.slots, self.groups * self.rows * self.planes * self.bins),
             dtype=nl.float32,
             buffer=nl.shared_hbm if self.is_final or self.cores > 1 else nl.private_hbm,
             name="partials",
         )
-        if self.windowed:
-            self.window = tile((PARTITIONS, 2), nl.float32)
-            nisa.dma_copy(dst=self.window, src=window.ap([[0, PARTITIONS], [1, 2]]))
 
 
 class Piece(NKIObject):
     """Some rows of one part: a stretch of points, and where in the partials its sums go."""
 
-    def __init__(self, reduction: Reduction, part: int, first_row: int, rows: int) -> None:
+    def __init__(
+        self, reduction: Reduction, group: int, part: int, first_row: int, rows: int
+    ) -> None:
         slot = reduction.core * reduction.parts + part
-        self.points = reduction.indices.shape[0] // reduction.slots
-        self.first_point = slot * self.points
+        self.points = reduction.indices.shape[0] // (reduction.groups * reduction.slots)
+        self.first_point = (group * reduction.slots + slot) * self.points
         self.first_row = first_row
         self.rows = rows
         self.planes = rows * reduction.planes
-        self.offset = (slot * reduction.rows + first_row) * reduction.planes * reduction.bins
+        row = (slot * reduction.groups + group) * reduction.rows + first_row
+        self.offset = row * reduction.planes * reduction.bins
 
 
 class Grid(NKIObject):
@@ -103,13 +108,16 @@ def tile(shape: tuple[int, ...], dtype: Any) -> Any:
     return nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf)
 
 
-def pieces(reduction: Reduction, rows_per_pass: int) -> list[Piece]:
-    """This core's work."""
-    found = []
-    for part in range(reduction.parts):
-        for row in range(0, reduction.rows, rows_per_pass):
-            found.append(Piece(reduction, part, row, min(rows_per_pass, reduction.rows - row)))
-    return found
+def operator(op: str) -> Any:
+    if op == "sum":
+        return nl.add
+    return nl.maximum if op == "max" else nl.minimum
+
+
+def compared(data: Any, op: Any, operand: Any, dtype: Any = nl.float32) -> Any:
+    result = tile(data.shape, dtype)
+    nisa.tensor_scalar(result, data, op, operand, engine=nisa.engine.vector)
+    return result
 
 
 def blocks(piece: Piece, columns: int) -> list[Grid]:
@@ -122,40 +130,34 @@ def blocks(piece: Piece, columns: int) -> list[Grid]:
     return found
 
 
-def load(dst: Any, src: Any, grid: Grid) -> None:
+def load(dst: Any, src: Any, contiguous: bool) -> None:
     """Prebuilt descriptors start soonest, but a strided load would need one for every point."""
-    mode = nisa.dge_mode.none if grid.step == 1 else nisa.dge_mode.unknown
+    mode = nisa.dge_mode.none if contiguous else nisa.dge_mode.unknown
     nisa.dma_copy(dst=dst, src=src, dge_mode=mode)
 
 
-def rows_per_load(piece: Piece, grid: Grid) -> int:
-    """One row of a block is a single run in HBM, which moves faster if it is long enough."""
-    return 1 if grid.columns >= LONG_ROW else piece.rows
+def load_numbers(numbers: Any, grid: Grid) -> Any:
+    """(lanes, columns), from a tensor with one number for each point."""
+    loaded = tile((grid.lanes, grid.columns), numbers.dtype)
+    pattern = [[grid.lane_step, grid.lanes], [grid.step, grid.columns]]
+    load(loaded, numbers.ap(pattern, grid.first), grid.step == 1)
+    return loaded
+
+
+def addressed(matrix: Any, rows: Any, column: int, columns: Any) -> Any:
+    """The `columns`, a (first, count), of the rows that one column of `rows` names."""
+    pattern = [[matrix.shape[1], rows.shape[0]], [1, columns[1]]]
+    return matrix.ap(
+        pattern, columns[0], vector_offset=rows[:, column : column + 1], indirect_dim=0
+    )
 
 
 def load_bins(reduction: Reduction, grid: Grid) -> Any:
     """Each point's bin, unsigned. A dropped point's is past the last bin, or in the padding."""
-    shape = (grid.lanes, grid.columns)
-    indices = tile(shape, reduction.indices.dtype)
-    source = reduction.indices.ap(
-        [[grid.lane_step, grid.lanes], [grid.step, grid.columns]], grid.first
-    )
-    load(indices, source, grid)
-    if not reduction.windowed:
-        return unsigned(indices)
-    # Bins count from 1 here, so that multiplying by a comparison sends the rest to 0.
-    place = tile(shape, nl.float32)
-    before, kept = reduction.window[0 : grid.lanes, 0:1], reduction.window[0 : grid.lanes, 1:2]
-    nisa.tensor_scalar(place, indices, nl.subtract, before)
-    nisa.scalar_tensor_tensor(place, place, nl.less_equal, kept, nl.multiply, place)
-    bins = tile(shape, nl.int32)
-    nisa.tensor_scalar(bins, place, nl.maximum, 0.0, op1=nl.subtract, operand1=1.0)
-    return bins.view(nl.uint32)
-
-
-def unsigned(indices: Any) -> Any:
-    """Frameworks pass int32. Read as unsigned, a negative index is past every bin."""
-    return indices.view(nl.uint32) if indices.dtype == nl.int32 else indices
+    bins = load_numbers(reduction.indices, grid)
+    if bins.dtype == nl.uint8:
+        return bins
+    return bins.view(nl.uint16 if bins.dtype == nl.int16 else nl.uint32)
 
 
 def load_planes(reduction: Reduction, piece: Piece, grid: Grid) -> Any:
@@ -172,64 +174,62 @@ def load_planes(reduction: Reduction, piece: Piece, grid: Grid) -> Any:
 
 
 def load_values(reduction: Reduction, piece: Piece, grid: Grid) -> Any:
-    n = reduction.indices.shape[0]
-    values = tile((grid.lanes, piece.rows, grid.columns), reduction.values.dtype)
-    if reduction.points_first:
-        loaded = load_by_point(reduction, piece, grid, 1)
-        by_row = [
-            [grid.columns * piece.rows, grid.lanes],
-            [1, piece.rows],
-            [piece.rows, grid.columns],
-        ]
-        nisa.tensor_copy(values, loaded.ap(by_row), nisa.engine.vector)
-        return values
-    rows = rows_per_load(piece, grid)
-    pattern = [[grid.lane_step, grid.lanes], [n, rows], [grid.step, grid.columns]]
-    for row in range(0, piece.rows, rows):
-        source = reduction.values.ap(pattern, (piece.first_row + row) * n + grid.first)
-        load(values[:, row : row + rows, :], source, grid)
+    """(lanes, rows, columns), in the values' own type."""
+    raw, shape = load_raw(reduction, piece, grid, 1), (grid.lanes, piece.rows, grid.columns)
+    if not reduction.points_first:
+        return raw.reshape(shape)
+    values = tile(shape, raw.dtype)
+    nisa.tensor_copy(values, by_row(raw, True, 0, raw.dtype), nisa.engine.vector)
     return values
 
 
-def load_by_point(reduction: Reduction, piece: Piece, grid: Grid, width: int) -> Any:
-    """(lanes, columns, rows * width), where the points come first and a value is `width` long."""
-    pitch, run = reduction.rows * width, piece.rows * width
-    loaded = tile((grid.lanes, grid.columns, run), reduction.values.dtype)
-    pattern = [[grid.lane_step * pitch, grid.lanes], [grid.step * pitch, grid.columns], [1, run]]
-    source = reduction.values.ap(pattern, grid.first * pitch + piece.first_row * width)
-    if run == pitch:
-        load(loaded, source, grid)
-    else:
-        nisa.dma_copy(dst=loaded, src=source)
-    return loaded
-
-
 def load_bytes(reduction: Reduction, piece: Piece, grid: Grid) -> Any:
-    width, rows, columns = reduction.planes, piece.rows, grid.columns
-    if reduction.points_first:
-        raw, row_step, step = load_by_point(reduction, piece, grid, width), width, rows * width
-    else:
-        raw, row_step, step = load_bytes_by_row(reduction, piece, grid), columns * width, width
-    planes = tile((grid.lanes, rows * width, columns), nl.float16)
+    raw, width = load_raw(reduction, piece, grid, reduction.planes), reduction.planes
+    planes = tile((grid.lanes, piece.planes, grid.columns), nl.float16)
     for byte in range(width):
         signed = reduction.encoding == "signed_bytes" and byte == width - 1
-        every = [[rows * columns * width, grid.lanes], [row_step, rows], [step, columns]]
-        digits = raw.ap(every, byte, dtype=nl.int8 if signed else nl.uint8)
+        digits = by_row(raw, reduction.points_first, byte, nl.int8 if signed else nl.uint8)
         nisa.tensor_copy(plane(planes, width, byte), digits, nisa.engine.vector)
     return planes
 
 
-def load_bytes_by_row(reduction: Reduction, piece: Piece, grid: Grid) -> Any:
-    width, rows, columns = reduction.planes, piece.rows, grid.columns
-    row_bytes = reduction.indices.shape[0] * width
-    raw = tile((grid.lanes, rows, columns, width), nl.uint8)
-    lanes = [grid.lane_step * width, grid.lanes]
-    together = rows_per_load(piece, grid)
-    pattern = [lanes, [row_bytes, together], [grid.step * width, columns], [1, width]]
-    for row in range(0, rows, together):
-        offset = (piece.first_row + row) * row_bytes + grid.first * width
-        load(raw[:, row : row + together, :, :], reduction.values.ap(pattern, offset), grid)
-    return raw
+def load_raw(reduction: Reduction, piece: Piece, grid: Grid, width: int) -> Any:
+    """(lanes, rows, columns, width), or (lanes, columns, rows, width) if the points come first."""
+    values, rows, columns = reduction.values, piece.rows, grid.columns
+    if not reduction.points_first:
+        raw, pitch = tile((grid.lanes, rows, columns, width), values.dtype), values.shape[1]
+        # One row of a block is a single run in HBM, which moves faster if it is long enough.
+        together = 1 if columns >= LONG_ROW else rows
+        lanes, points = [grid.lane_step * width, grid.lanes], [grid.step * width, columns]
+        for row in range(0, rows, together):
+            offset = (piece.first_row + row) * pitch + grid.first * width
+            source = values.ap([lanes, [pitch, together], points, [1, width]], offset)
+            load(raw[:, row : row + together, :, :], source, grid.step == 1)
+        return raw
+    raw, pitch = tile((grid.lanes, columns, rows * width), values.dtype), values.shape[1]
+    if reduction.take is not None:
+        gather(raw, values, load_numbers(reduction.take, grid), piece.first_row * width)
+    else:
+        lanes, points = [grid.lane_step * pitch, grid.lanes], [grid.step * pitch, columns]
+        offset = grid.first * pitch + piece.first_row * width
+        source = values.ap([lanes, points, [1, rows * width]], offset)
+        load(raw, source, grid.step == 1 and rows == reduction.rows)
+    return raw.reshape((grid.lanes, columns, rows, width))
+
+
+def by_row(raw: Any, points_first: bool, byte: int, dtype: Any) -> Any:
+    """One element of each value that `load_raw` gave, as (lanes, rows, columns)."""
+    lanes, outer, inner, width = raw.shape
+    slow, fast = [inner * width, outer], [width, inner]
+    axes = [fast, slow] if points_first else [slow, fast]
+    return raw.ap([[outer * inner * width, lanes], axes[0], axes[1]], byte, dtype=dtype)
+
+
+def gather(rows: Any, table: Any, places: Any, left: int) -> None:
+    """Fill (lanes, columns, width) from the rows of `table` at `places`, from column `left` on."""
+    for column in range(rows.shape[1]):
+        source = addressed(table, places, column, (left, rows.shape[2]))
+        nisa.dma_copy(dst=rows[:, column, :], src=source)
 
 
 def set_infinities_apart(values: Any) -> Any:
@@ -264,7 +264,7 @@ SLOTS_PER_TILE = 64
 
 
 def total(reduction: Reduction) -> Any:
-    """(halves, rows * planes * bins): the sums, or their low and high halves.
+    """(halves, groups * rows * planes * bins): the sums, or their low and high halves.
 
     Two cores also return their partial sums, as some compilers refuse any other shared tensor.
     """
@@ -316,7 +316,7 @@ def add_slots(reduction: Reduction, sums: Any) -> None:
                 split(terms[:, 0, :, :], terms[:, 1, :, :])
             lanes = [halves * slots * width, partitions]
             by_slot = terms.ap([lanes, [slots * width, halves], [1, width], [width, slots]])
-            add_last_axis(running, by_slot, slot > 0)
+            reduce_last_axis(running, by_slot, slot > 0, reduction.op)
         result = sums.ap([[width, partitions], [size, halves], [1, width]], first)
         nisa.dma_copy(dst=result, src=running)
 
@@ -332,7 +332,8 @@ def add_ranks(reduction: Reduction, sums: Any) -> None:
     ranks = []
     for rank in range(reduction.shards):
         ranks.append(rank)
-    ncc.all_reduce(srcs=[own], dsts=[everyone], replica_group=ncc.ReplicaGroup([ranks]), op=nl.add)
+    group = ncc.ReplicaGroup([ranks])
+    ncc.all_reduce(srcs=[own], dsts=[everyone], replica_group=group, op=operator(reduction.op))
     if reduction.core == 0:
         nisa.dma_copy(dst=sums, src=everyone)
 
@@ -344,9 +345,9 @@ def split(low: Any, high: Any) -> None:
     nisa.scalar_tensor_tensor(low, high, nl.multiply, -HALF, nl.add, low)
 
 
-def add_last_axis(running: Any, terms: Any, accumulate: bool) -> None:
-    """Sum the last axis of `terms` into `running`, or on top of it."""
+def reduce_last_axis(running: Any, terms: Any, accumulate: bool, op: str = "sum") -> None:
+    """Reduce the last axis of `terms` into `running`, or on top of it."""
     sums = tile(running.shape, nl.float32) if accumulate else running
-    nisa.tensor_reduce(sums, nl.add, terms, axis=len(terms.shape) - 1)
+    nisa.tensor_reduce(sums, operator(op), terms, axis=len(terms.shape) - 1)
     if accumulate:
-        nisa.tensor_tensor(running, running, sums, nl.add)
+        nisa.tensor_tensor(running, running, sums, operator(op))

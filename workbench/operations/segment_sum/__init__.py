@@ -1,8 +1,9 @@
-"""Sums values into bins, with any number of duplicate indices."""
+"""Reduces values into bins, with any number of duplicate indices."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,26 +11,29 @@ import numpy as np
 
 from workbench.core.platform.targets import PARTITIONS
 from workbench.core.text import counted, duration
-from workbench.operations.launching import KernelCall, expect_data, nothing_to_launch, run_operation
-from workbench.operations.segment_sum import arrays
-from workbench.operations.segment_sum.arrays import finish, kernel_arguments, result_of
-from workbench.operations.segment_sum.configs import (
-    Auto,
-    AutoSorted,
-    Batched,
-    Blocked,
-    Config,
-    Method,
-    OneHot,
-    Problem,
-    Sorted,
-    find_method,
+from workbench.core.values.arrays import as_torch, is_torch
+from workbench.kernels.segment_sum.graphs import gather_kernel
+from workbench.operations.frameworks import library_of, with_gradient
+from workbench.operations.launching import (
+    FLOAT32,
+    KernelCall,
+    expect_data,
+    expect_within_limit,
+    nothing_to_launch,
+    read_operand,
+    run_operation,
 )
-from workbench.operations.segment_sum.plans.choice import FAMILIES, choose
-from workbench.operations.segment_sum.plans.parts import DoesNotFitError, Plan
-from workbench.operations.segment_sum.request import describe_problem, read_request
+from workbench.operations.segment_sum import configs
+from workbench.operations.segment_sum.arrays import kernel_call
+from workbench.operations.segment_sum.configs import Auto, Config, Method, OneHot, Problem
+from workbench.operations.segment_sum.gradients import gradients
+from workbench.operations.segment_sum.host import Job, largest_of, read_job
+from workbench.operations.segment_sum.plan import DoesNotFitError, Plan
+from workbench.operations.segment_sum.planning import choose, families
+from workbench.operations.segment_sum.request import Arguments, Request, describe_problem
 from workbench.runners.dispatch import operation
 from workbench.runners.emulate import Settings, emulator_settings
+from workbench.runners.jit import warn_of
 from workbench.runners.run import Run
 
 
@@ -40,7 +44,7 @@ class Choice:
     config: Config
     reason: str
     rough_ns: float  # modelled in closed form; `wb.estimate` runs the whole model
-    read_floor_ns: float  # modelled: reading the input and writing the sums, at the peak DMA rate
+    read_floor_ns: float  # modelled: reading the input and writing the totals, at the peak rate
 
     def __repr__(self) -> str:
         return f"{self.config}\n{self.reason}"
@@ -51,12 +55,13 @@ def explain_choice(method: Method, problem: Problem) -> Choice:
     target, floor_ns = problem.target, problem.floor_ns
     kind = "config" if isinstance(method, Auto) else f"{type(plan.config).__name__} config"
     grounds = "as given" if plan.config == method else f"this is the cheapest {kind} that fits"
+    groups = f"each of {problem.groups:,} sets of " * (problem.groups > 1)
     lines = [
-        f"For {counted(problem.points, 'point')}, {counted(problem.bins, 'bin')} and "
+        f"For {groups}{counted(problem.points, 'point')}, {counted(problem.bins, 'bin')} and "
         f"{counted(problem.rows, 'row')} on {target.name} at LNC {problem.cores}, "
         f"{grounds}.",
         f"It {_approach(plan)}.",
-        f"{plan.work.busiest()[1]} is busiest: about {_modelled(plan.rough_ns)} with the launch, "
+        f"That takes about {_modelled(plan.rough_ns)} with the launch, "
         f"against {_modelled(floor_ns)} to read the input and write the sums.",
     ]
     if plan.problem.encoding == "guarded":
@@ -67,11 +72,11 @@ def explain_choice(method: Method, problem: Problem) -> Choice:
 
 
 def _rivals(plan: Plan, problem: Problem) -> Iterator[str]:
-    for family in FAMILIES:
+    for family in families(problem):
         try:
             rival = choose(family, problem)
         except DoesNotFitError as error:
-            if not isinstance(family, AutoSorted) or problem.rows >= PARTITIONS:
+            if not isinstance(family, configs.AutoSorted) or problem.rows >= PARTITIONS:
                 yield f"{error}."
         else:
             if rival.config != plan.config:
@@ -80,16 +85,19 @@ def _rivals(plan: Plan, problem: Problem) -> Iterator[str]:
 
 def _approach(plan: Plan) -> str:
     config, bins = plan.config, plan.problem.bins
-    if isinstance(config, Batched):
+    if isinstance(config, configs.Batched):
         batches = config.num_batches or 1
         return (
             f"scatters {counted(min(batches, PARTITIONS), 'point')} with each DMA, "
             f"and clears and sums {batches * bins:,} accumulators a row"
         )
-    if isinstance(config, Sorted):
+    if isinstance(config, configs.Sorted):
         group = counted(min(config.group_size, plan.problem.points), "point")
-        return f"sorts {group} at a time on chip, and writes each of their bins once"
-    if isinstance(config, Blocked) and config.radix and config.radix > 1:
+        verb = "takes" if plan.problem.presorted else "sorts"
+        return f"{verb} {group} at a time on chip, and writes each of their bins once"
+    if isinstance(config, configs.Presorted):
+        return f"adds {config.block_size:,} points at a time into {config.window:,} bins on chip"
+    if isinstance(config, configs.Blocked) and config.radix and config.radix > 1:
         digits = f"{plan.bins // config.radix:,} + {config.radix}"
         return f"splits a bin into two digits: {digits} comparisons a point instead of {bins:,}"
     if isinstance(config, OneHot) and config.method == "scatter_set":
@@ -101,77 +109,100 @@ def _modelled(ns: float) -> str:
     return f"{duration(ns)} modelled"
 
 
-_CONSERVATIVE = OneHot("matmul", points_inner=False)
-
-
-@operation
-def segment_sum(
-    values: Any,
-    indices: Any,
-    size: int,
-    method: str | Method = "auto",
-    subset: tuple[int, int] | None = None,
-    dtype: Any = None,
-    shards: int = 1,
-    *,
-    axis: int = -1,
-    ignore_index: int | None = None,
-    initial: Any = None,
-    settings: Settings,
-) -> Run:
-    """Add `values[..., i]` into bin `indices[i]`. The output has shape (..., size).
-
-    values: (..., n), or a scalar that weights every point. float64 is rounded to float32.
-    indices: (n,) integers. One of `size` or more is dropped; a negative one is an error.
-    method: a config, or "batched", "onehot", "blocked", "sorted" or "auto" for an automatic form.
-    subset: (start, length) gives those bins alone. `start` is not compiled into the kernel.
-    dtype: of the sums; by default float32, or an integer type of 32 bits or more. Counts and
-        integer sums are exact, or a ValueError if it cannot hold them.
-    shards: how many ranks share the points; an all-reduce adds their sums.
-    axis: of the points in `values`, and of the bins in the output. With 0, the layout of an
-        embedding's gradient, `indices` may have the shape of several leading axes.
-    ignore_index: an index to drop, such as a padding token or -100.
-    initial: what the sums are added to. It broadcasts to the output's shape, and is not changed.
-    """
-    strategy = find_method(method)
-    request = read_request(
-        values, indices, size, subset, dtype, shards, axis, ignore_index, initial
-    )
-    expect_data(settings, values, indices, initial)
+def _launch(job: Job, method: Method, settings: Settings) -> Run:
+    """Its output is (groups, rows, bins)."""
+    request, name = job.request, f"segment_{job.request.op}"
     if request.is_empty:
-        nothing = np.zeros((request.rows, 0), np.int64)
-        output = finish(nothing, request) if settings.computes else None
-        return nothing_to_launch("segment_sum", output, settings)
+        return nothing_to_launch(name, job.reference() if settings.computes else None, settings)
 
     def call() -> KernelCall:
-        plan = choose(strategy, describe_problem(request, settings))
-        arguments = kernel_arguments(request, plan, settings.computes)
-        return KernelCall(plan.kernel, arguments, lambda raw: result_of(raw, request, plan))
+        plan = choose(method, describe_problem(request, settings.target, settings.lnc, job.largest))
+        expect_within_limit(f"{name} by {plan.config}", plan.instructions)
+        kernel, arguments = kernel_call(plan, job.operands(plan, settings.computes))
+        return KernelCall(kernel, arguments, lambda output: job.result(output, plan))
 
-    advice = "" if strategy == _CONSERVATIVE else 'method=OneHot("matmul", points_inner=False)'
-    return run_operation("segment_sum", settings, call, lambda: arrays.segment_sum(request), advice)
+    plain = method == OneHot("matmul", points_inner=False) or request.kernel_op != "sum"
+    advice = "" if plain else 'method=OneHot("matmul", points_inner=False)'
+    return run_operation(name, settings, call, job.reference, advice)
 
 
+def _output(result: np.ndarray, job: Job, given: Arguments, settings: Settings) -> Any:
+    """In the caller's axes. If the values or `initial` need a gradient, a tensor that has one."""
+    values, initial = _needing_gradient(given.values), _needing_gradient(given.initial)
+    if values is None and initial is None:
+        return np.ascontiguousarray(job.request.axes.restore(result))
+    if job.request.values is None and values is not None:
+        raise TypeError("a scalar weight has no gradient: expand it to the indices' shape")
+    request, tensors = job.request.with_own_indices(), job.request.holding(values, initial)
+
+    def output_of(run: Run) -> Any:
+        warn_of(run.findings)
+        return run.output
+
+    def reduce(part: Request) -> Any:
+        return output_of(_launch(Job(part, FLOAT32, largest_of(part.values)), Auto(), settings))
+
+    def gather(table: np.ndarray, places: np.ndarray) -> Any:
+        call = KernelCall(gather_kernel, (table, places), np.asarray)
+        return output_of(run_operation("gather", settings, lambda: call, lambda: table[places]))
+
+    def backward(gradient: Any, _: Any, *inputs: Any) -> list[Any]:
+        # A narrow maximum has been rounded, and may equal none of its terms.
+        exact = reduce(request) if request.kernel_op != "sum" and job.dtype != FLOAT32 else result
+        found = gradients(request, exact, read_operand("gradient", gradient), reduce, gather)
+        return [None if x is None else as_torch(g) for x, g in zip(inputs, found, strict=True)]
+
+    output = with_gradient(lambda *_: as_torch(result), backward, tensors.values, tensors.initial)
+    return request.axes.restore(output).contiguous()
+
+
+def _needing_gradient(given: Any) -> Any:
+    given = given.output if isinstance(given, Run) else given
+    needs = is_torch(given) and given.requires_grad and library_of(given).is_grad_enabled()
+    return given if needs else None
+
+
+def _taking_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Show the `Arguments` in place of a function's `*args` and `**kwargs`."""
+    signature = inspect.signature(function)
+    _, *own, _ = signature.parameters.values()
+    shared = inspect.signature(Arguments).parameters.values()
+    vars(function)["__signature__"] = signature.replace(parameters=[*shared, *own])
+    return function
+
+
+def _reduction(op: str, summary: str) -> Callable[..., Run]:
+    def reduction(*args: Any, settings: Settings, **kwargs: Any) -> Run:
+        given = Arguments(*args, **kwargs)
+        method, job = configs.find_method(given.method), read_job(op, given)
+        expect_data(settings, given.values, given.indices, given.initial, given.take)
+        run = _launch(job, method, settings)
+        if settings.computes:
+            run.output = _output(run.output, job, given, settings)
+        return run
+
+    reduction.__name__ = reduction.__qualname__ = f"segment_{op}"
+    reduction.__doc__ = f"{summary}\n\n{inspect.getdoc(Arguments)}"
+    return operation(_taking_arguments(reduction))
+
+
+segment_sum = _reduction("sum", "Add `values[..., i]` into bin `indices[i]`, to shape (..., size).")
+segment_mean = _reduction("mean", "The mean of each bin's values, or 0 if it has none.")
+segment_max = _reduction("max", "The greatest of each bin's values, or -inf if it has none.")
+segment_min = _reduction("min", "The least of each bin's values, or inf if it has none.")
+
+
+@_taking_arguments
 def explain(
-    values: Any,
-    indices: Any,
-    size: int,
-    method: str | Method = "auto",
-    subset: tuple[int, int] | None = None,
-    dtype: Any = None,
-    shards: int = 1,
-    *,
-    axis: int = -1,
-    ignore_index: int | None = None,
-    initial: Any = None,
-    target: str | None = None,
-    lnc: int | None = None,
+    *args: Any, op: str = "sum", target: str | None = None, lnc: int | None = None, **kwargs: Any
 ) -> Choice:
-    """The config that `segment_sum` would run for these arguments, and why. Takes `Spec`s too."""
-    strategy = find_method(method)
-    request = read_request(
-        values, indices, size, subset, dtype, shards, axis, ignore_index, initial
-    )
-    if request.is_empty:
+    """The config that `segment_sum` would run for these arguments, and why. Takes `Spec`s too.
+
+    op: "mean", "max" or "min" asks about that reduction instead.
+    """
+    given, settings = Arguments(*args, **kwargs), emulator_settings(target, lnc)
+    method, job = configs.find_method(given.method), read_job(op, given)
+    if job.request.is_empty:
         raise ValueError("there is nothing to choose: with no points, rows or bins, no kernel runs")
-    return explain_choice(strategy, describe_problem(request, emulator_settings(target, lnc)))
+    problem = describe_problem(job.request, settings.target, settings.lnc, job.largest)
+    return explain_choice(method, problem)

@@ -1,157 +1,139 @@
-"""From the caller's arrays to a kernel's arguments, and from its sums or NumPy's to the result."""
+"""From a request's arrays to a kernel's arguments, and from its output to the result.
+
+All of it is done by the arrays' own library, and reads no values on the host.
+"""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
-from workbench.core.values.arrays import PerRank, Spec
-from workbench.kernels.segment_sum.shared import HALF
-from workbench.operations.launching import dtype_of, is_whole
-from workbench.operations.segment_sum.configs import Sorted
-from workbench.operations.segment_sum.plans.parts import Plan
-from workbench.operations.segment_sum.request import Request
+from workbench.core.platform.targets import PARTITIONS
+from workbench.kernels.segment_sum.graphs import presorted_kernel
+from workbench.kernels.segment_sum.rows import sorted_kernel
+from workbench.kernels.segment_sum.strategies import piecewise_kernel
+from workbench.operations.frameworks import beside, cast, library_of, padded
+from workbench.operations.segment_sum.configs import Presorted
+from workbench.operations.segment_sum.plan import Plan, ceil_div
+from workbench.operations.segment_sum.request import Request, is_ignored, widened
+
+INDEX_TYPES = {1: "uint8", 2: "int16", 4: "int32"}  # those that every framework computes with
 
 
-def kernel_arguments(request: Request, plan: Plan, computes: bool) -> tuple[Any, ...]:
-    """Padded to the plan's tile grid, and dealt out to the ranks. In an estimate, one is all."""
-    index_type = np.dtype(f"u{plan.problem.index_bytes}")
-    indices = (
-        _deal(_indices(request, plan, index_type)) if computes else Spec(plan.points, index_type)
-    )
-    if isinstance(plan.config, Sorted):
-        return indices, request.values, _initial(request, computes), *plan.options
-    return indices, _values(request, plan, computes), _window(request), plan.layout, *plan.options
+def operands(request: Request, plan: Plan) -> tuple[Any, Any, Any]:
+    """One rank's indices, values and `take`, padded to the plan's tile grid."""
+    values, take = _values(request, plan), request.take
+    if take is not None:  # wrong places spoil the result, but must not stop the device
+        take = library_of(take).clip(widened(take), 0, plan.sources - 1)
+    if isinstance(plan.config, Presorted):
+        steps, places = _steps(request, plan, plan.config)
+        length = max(request.points, plan.config.block_size)
+        return steps, values, None if take is None else padded(take[0], 0, length, 0)[places]
+    indices = padded(bins_of(request, plan.problem.index_bytes), 1, plan.points, request.bins)
+    return indices.reshape(-1), values, None if take is None else padded(take, 1, plan.points, 0)[0]
 
 
-def _indices(request: Request, plan: Plan, index_type: np.dtype[Any]) -> np.ndarray:
-    given = np.asarray(request.indices)
-    if given.itemsize == 8:
-        given = np.minimum(given, request.size)  # so that none wraps round into a bin
-    padded = np.full(plan.points * request.shards, np.iinfo(index_type).max, index_type)
-    padded[: request.points] = given
-    return padded.reshape(request.shards, plan.points)
-
-
-def _values(request: Request, plan: Plan, computes: bool) -> Any:
-    """Whole numbers go as their bytes, which lie along the last axis."""
-    if request.values is None:
-        return None
-    dtype, points = dtype_of(request.values), plan.points
-    height, width = (points, request.rows) if request.points_first else (request.rows, points)
-    if not computes:
-        if is_whole(dtype):
-            return Spec((height, width * dtype.itemsize), np.uint8)
-        return Spec((height, width), dtype)
-    shards = np.zeros((request.shards, height, width), dtype)
-    for rank, shard in enumerate(shards):
-        own = slice(rank * points, (rank + 1) * points)
-        share = np.asarray(request.values)[own if request.points_first else np.s_[:, own]]
-        shard[: share.shape[0], : share.shape[1]] = share
-    if dtype.kind == "b":
-        np.minimum(shards.view(np.uint8), 1, out=shards.view(np.uint8))  # any nonzero byte is True
-    return _deal(shards.view(np.uint8) if is_whole(dtype) else shards)
-
-
-def _initial(request: Request, computes: bool) -> Any:
-    if request.initial is None:
-        return None
-    shape = request.length, request.rows
-    if not computes:
-        return Spec(shape, np.float32)
-    return np.ascontiguousarray(request.initial, np.float32).reshape(shape)
-
-
-def _deal(shards: np.ndarray) -> Any:
-    return shards[0] if len(shards) == 1 else PerRank(shards)
-
-
-def _window(request: Request) -> np.ndarray | None:
-    if request.subset is None:
-        return None
-    kept = min(request.length, request.size - request.start)
-    return np.array([[request.start - 1, kept]], np.float32)
-
-
-def result_of(output: Any, request: Request, plan: Plan) -> np.ndarray:
-    if isinstance(plan.config, Sorted):
-        with np.errstate(over="ignore"):
-            return np.asarray(output, request.dtype).reshape(request.shape)
-    return finish(_join_planes(output, plan), request)
-
-
-def _join_planes(output: Any, plan: Plan) -> np.ndarray:
-    """(rows, bins): each row's sums from the sums of its planes."""
+def kernel_call(plan: Plan, operands: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The kernel, and all of its arguments."""
+    if plan.writes_rows:
+        kernel = presorted_kernel if isinstance(plan.config, Presorted) else sorted_kernel
+        return kernel, (*operands, *plan.options)
     problem = plan.problem
-    first_rank = output[0] if problem.shards > 1 else output
-    sums = first_rank[0] if problem.cores > 1 else first_rank
-    shape = (plan.halves, problem.rows, problem.planes, plan.bins)
-    halves = np.asarray(sums).reshape(shape)[..., : problem.bins]
-    if problem.encoding == "plain":
-        return halves[0, :, 0]
-    if problem.encoding == "guarded":
-        finite, rising, falling = halves[0].transpose(1, 0, 2)
-        return np.select(
-            [(rising > 0) & (falling > 0), rising > 0, falling > 0],
-            [np.nan, np.inf, -np.inf],
-            finite,
-        )
-    planes = sum(half.astype(np.int64) * int(HALF) ** place for place, half in enumerate(halves))
-    digits = np.asarray(planes, object if problem.planes == 8 else np.int64)
-    return np.asarray(sum(digits[:, byte] << 8 * byte for byte in range(problem.planes)))
+    shape = problem.groups, problem.rows, problem.planes, plan.bins
+    split = plan.parts, problem.shards, plan.halves
+    layout = shape, split, problem.op, problem.encoding, problem.accumulator, plan.by_point
+    return piecewise_kernel, (*operands, layout, plan.options)
 
 
-def finish(sums: np.ndarray, request: Request) -> np.ndarray:
-    """From sums (rows, up to `length` bins) to the result. The work is per bin, never per point."""
-    exact = sums.dtype == object or is_whole(sums.dtype)
-    sums = np.hstack([sums, np.zeros((len(sums), request.length - sums.shape[1]), sums.dtype)])
+def bins_of(request: Request, width: int = 4) -> Any:
+    """Each point's bin in the result, in `width` bytes. A dropped point's is `request.bins`."""
+    indices, library = request.indices, library_of(request.indices)
+    # An array, since a framework would compile again for each new number.
+    start, stop = beside(indices, np.array([[request.start], [request.stop]], np.int32))
+    bins = widened(indices) - start
+    dropped = (bins < 0) | (bins >= stop - start)
+    if request.ignore_index is not None:
+        dropped = dropped | is_ignored(indices, request.ignore_index)
+    return cast(library.where(dropped, request.bins, bins), getattr(library, INDEX_TYPES[width]))
+
+
+def _values(request: Request, plan: Plan) -> Any:
+    if (values := request.values) is None:
+        return None
+    if plan.by_point:
+        return padded(padded(values[0].T, 1, request.rows, 1), 0, plan.sources, 0)
+    by_row = padded(padded(values, 1, request.rows, 1), 2, plan.sources, 0)
+    return library_of(values).moveaxis(by_row, 0, 1).reshape(request.rows, -1)
+
+
+def _steps(request: Request, plan: Plan, config: Presorted) -> tuple[Any, Any]:
+    """The steps of `presorted_kernel`, and their points. No shape depends on the indices."""
+    library, size, block = library_of(request.indices), request.bins, config.block_size
+    windows, length = ceil_div(size, config.window), max(request.points, block)
+
+    def numbers(values: Any) -> Any:
+        return beside(request.indices, np.asarray(values, np.int32))
+
+    edges = numbers(
+        np.minimum(np.arange(windows + 1) * config.window + request.start, request.stop)
+    )
+    bounds = library.searchsorted(widened(request.indices[0]), edges)
+    needed = library.clip((bounds[1:] - bounds[:-1] + block - 1) // block, 1, None)
+    ends, order = library.cumsum(needed, 0), np.arange(plan.points // block).reshape(-1, plan.parts)
+    order[1:] = order[1:, ::-1]
+    step = numbers(order)
+    window = library.clip(library.searchsorted(ends, step, side="right"), None, windows - 1)
+    # After a core's last step comes the other's last. Core 0 writes the window where they meet.
+    following = library.concatenate([window[:, 1:], library.flip(window[:, -1:], (0,))], 1)
+    goes_on = window == following
+    written = library.where(goes_on & (step != plan.parts - 1), windows, window)
+    first = (bounds[window] + (step - (ends - needed)[window]) * block).reshape(1, -1, 1)
+    start = library.clip(first, None, length - block)
+    places = start + numbers(np.arange(block).reshape(PARTITIONS, 1, -1))
+    bins = padded(bins_of(request)[0], 0, length, size)[places]
+    fields = [
+        library.where(places >= first, bins - window.reshape(1, -1, 1) * config.window, -1),
+        written.reshape(1, -1, 1),
+        goes_on.reshape(1, -1, 1),
+        start,
+    ]
+    spread = [library.broadcast_to(x, (PARTITIONS, *x.shape[1:])) for x in fields]
+    return library.concatenate([cast(x, library.int32) for x in spread], 2), places
+
+
+def planes_of(output: Any, plan: Plan) -> Any:
+    """(halves, groups, rows, planes, bins), from one rank's output."""
+    problem = plan.problem
+    if plan.writes_rows:
+        by_bin = output.reshape(1, 1, plan.bins, problem.planes, problem.rows)
+        planes = library_of(output).swapaxes(by_bin, 2, 4)
+    else:
+        planes = output.reshape(-1, problem.groups, problem.rows, problem.planes, plan.bins)
+    return planes[..., : problem.bins]
+
+
+def float_totals(planes: Any) -> Any:
+    """(groups, rows, bins), with the infinities that were set apart."""
+    library, totals = library_of(planes), planes[0, :, :, 0]
+    if planes.shape[3] == 1:
+        return totals
+    rising, falling = planes[0, :, :, 1] > 0, planes[0, :, :, 2] > 0
+    totals = library.where(rising, math.inf, library.where(falling, -math.inf, totals))
+    return library.where(rising & falling, math.nan, totals)
+
+
+def finish(totals: Any, request: Request) -> Any:
+    """From float totals of up to `length` bins to the result. `initial` is a term of each."""
+    library, initial = library_of(totals), request.initial
+    totals = padded(totals, 2, request.length, request.identity)
+    if request.op == "mean":
+        totals, counts = totals[:, :-1], totals[:, -1:]
     with np.errstate(over="ignore", invalid="ignore"):
-        if isinstance(request.weight, float):
-            sums, exact = np.where(sums > 0, sums * request.weight, 0.0), False
-        elif request.weight != 1:
-            sums = sums.astype(object) * request.weight
-        if request.initial is not None:
-            initial = np.moveaxis(np.asarray(request.initial), request.axis, -1).reshape(sums.shape)
-            exact = exact and is_whole(initial.dtype)
-            wide = object if exact else np.float64
-            sums = sums.astype(wide) + initial.astype(wide)
-        cast = _cast_exactly(sums, request) if exact else sums
-        result = np.moveaxis(cast.reshape(*request.row_shape, request.length), -1, request.axis)
-        return np.ascontiguousarray(result, request.dtype)
-
-
-def _cast_exactly(sums: np.ndarray, request: Request) -> np.ndarray:
-    dtype = request.dtype
-    if is_whole(dtype):
-        lost = (sums < np.iinfo(dtype).min) | (sums > np.iinfo(dtype).max)
-    else:
-        rounded = sums.astype(np.float64).astype(dtype).astype(np.float64)
-        lost = rounded.astype(object) != sums.astype(object)  # Python compares them exactly
-    if lost.any():
-        row, place = np.argwhere(lost)[0]
-        wider = np.abs(sums.astype(object)).max() < 2**63
-        raise ValueError(
-            f"the sum in bin {request.start + place} is {sums[row, place]}, which {dtype} cannot "
-            f"hold exactly. {'Pass dtype=np.int64' if wider else 'Sum fewer or smaller values'}"
-        )
-    return sums.astype(dtype) if is_whole(dtype) else rounded
-
-
-def segment_sum(request: Request) -> np.ndarray:
-    """It adds whole numbers exactly, and others in float64."""
-    start, length = request.start, request.length
-    values = np.ones((1, request.points), np.int8) if request.values is None else request.values
-    values = np.asarray(values).T if request.points_first else np.asarray(values)
-    if is_whole(values.dtype):
-        wide = np.dtype(object if values.dtype.itemsize == 8 else np.int64)
-    else:
-        wide = np.dtype(np.float64)
-    bins = np.asarray(request.indices, np.uint64)
-    kept = (bins >= start) & (bins < min(start + length, request.size))
-    places = (bins[kept] - start).astype(np.intp)
-    sums = np.zeros((len(values), length), wide)
-    with np.errstate(invalid="ignore"):  # inf - inf is NaN, as it should be
-        for row, terms in zip(sums, values, strict=True):
-            np.add.at(row, places, terms[kept].astype(wide))
-    return finish(sums, request)
+        if initial is not None:
+            combine = {"sum": library.add, "max": library.maximum, "min": library.minimum}
+            totals = combine[request.kernel_op](totals, cast(initial, totals.dtype))
+        if request.op == "mean":
+            totals = totals / library.clip(counts + int(initial is not None), 1, None)
+    return totals

@@ -1,4 +1,4 @@
-"""The strategies that `segment_sum` takes as its `method`, and the problem that they plan for."""
+"""The strategies that a reduction takes as its `method`, and the problem that they plan for."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ MAX_BATCHES = 2**16
 MAX_BLOCKS = 2**12
 MAX_RADIX = 512
 MAX_GROUP = 8192
-ONE_HOT_METHODS = ("matmul", "multiply", "scatter_set")
+MAX_WINDOW = 1024  # fills PSUM
+ONE_HOT_METHODS = ("matmul", "multiply", "scatter_set", "select")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class OneHot:
 
     method: "matmul" contracts it with the values on the Tensor engine, "multiply" multiplies and
         reduces on the Vector engine, and "scatter_set" writes the values into it by DMA and sums.
+        "select" takes a maximum or a minimum instead, one bin at a time.
     points_inner: it is laid out (bins, points), or else (points, bins).
     """
 
@@ -58,7 +60,7 @@ class OneHot:
 class Blocked:
     """A one-hot of two digits, built and contracted block by block without leaving the chip.
 
-    block_size: points on chip at a time, a multiple of 128.
+    block_size: the most points on chip at a time, a multiple of 128.
     num_blocks: separately accumulated stretches of points on each core, summed at the end.
     radix: the low digit's range, a power of two; 1 keeps the bin whole, None takes the cheapest.
     """
@@ -68,11 +70,7 @@ class Blocked:
     radix: int | None = None
 
     def __post_init__(self) -> None:
-        if _check_integer(self, "block_size", 1) % PARTITIONS:
-            raise ValueError(
-                f"block_size must be a multiple of {PARTITIONS}, the number of partitions, "
-                f"not {self.block_size}"
-            )
+        _check_multiple(self, "block_size", PARTITIONS)
         _check_integer(self, "num_blocks", 1, MAX_BLOCKS)
         if self.radix is not None and _check_integer(self, "radix", 1, MAX_RADIX).bit_count() > 1:
             raise ValueError(f"radix must be a power of two, not {self.radix}")
@@ -90,8 +88,25 @@ class Sorted:
     group_size: int = MAX_GROUP
 
     def __post_init__(self) -> None:
-        if _check_integer(self, "group_size", 1, MAX_GROUP) % (2 * PARTITIONS):
-            raise ValueError(f"group_size must be a multiple of 256, not {self.group_size}")
+        _check_multiple(self, "group_size", 2 * PARTITIONS, MAX_GROUP)
+
+
+@dataclass(frozen=True)
+class Presorted:
+    """Sums sorted points into one window of bins after another, as for the edges of a graph.
+
+    It takes float values whose points come first, and `indices_are_sorted=True`.
+
+    block_size: points on chip at a time, a multiple of 128.
+    window: bins on chip at a time, a multiple of 128.
+    """
+
+    block_size: int = 512
+    window: int = 256
+
+    def __post_init__(self) -> None:
+        _check_multiple(self, "block_size", PARTITIONS, MAX_GROUP)
+        _check_multiple(self, "window", PARTITIONS, MAX_WINDOW)
 
 
 @dataclass(frozen=True)
@@ -116,7 +131,7 @@ class AutoBlocked:
 
 @dataclass(frozen=True)
 class AutoSorted:
-    """The cheapest `Sorted`."""
+    """The cheapest `Sorted` or `Presorted`."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +139,7 @@ class Auto:
     """The cheapest of the four automatic forms."""
 
 
-Config = Batched | OneHot | Blocked | Sorted
+Config = Batched | OneHot | Blocked | Sorted | Presorted
 Method = Config | AutoBatched | AutoOneHot | AutoBlocked | AutoSorted | Auto
 
 
@@ -149,6 +164,11 @@ def _check_integer(config: object, name: str, low: int, high: int | None = None)
     return value
 
 
+def _check_multiple(config: object, name: str, unit: int, high: int | None = None) -> None:
+    if (value := _check_integer(config, name, 1, high)) % unit:
+        raise ValueError(f"{name} must be a multiple of {unit}, not {value}")
+
+
 def _check_flag(config: object, name: str) -> None:
     value = getattr(config, name)
     if not isinstance(value, bool | np.bool_):
@@ -161,26 +181,27 @@ FLOAT32_WHOLE = 2**24  # float32 holds every whole number up to here
 
 @dataclass(frozen=True)
 class Problem:
-    """`encoding` and `planes` are those of `kernels.segment_sum.points`."""
+    """`encoding` and `planes` are those of `kernels.segment_sum.shared`."""
 
-    points: int
+    op: str  # "sum", "max" or "min"
+    groups: int  # each with its own indices
+    points: int  # in each group
     bins: int
     rows: int
+    sources: int  # the points that `take` chooses among, or 0 without it
     index_bytes: int
-    windowed: bool
+    presorted: bool
+    points_first: bool  # whether the values are (points, rows), or else (rows, points)
     shards: int
     cores: int
     target: Target
-    max_instructions: int
     encoding: str = "count"
     planes: int = 1
     value_bytes: int = 0
     largest_term: int = 1  # of a plane that must be summed exactly; 0 for floats
     finite: bool = True
+    may_overflow: bool = False  # whether a sum could be other than finite
     accumulator: str = "float32"
-    points_first: bool = False  # whether the values are (points, rows), or else (rows, points)
-    may_overflow: bool = False  # whether a sum of finite values could be infinite
-    has_initial: bool = False
 
     @property
     def plane_bytes(self) -> int:
@@ -199,11 +220,16 @@ class Problem:
         return 4 if self.accumulator == "float32" else 2
 
     @property
+    def core_bytes_per_ns(self) -> float:
+        """At best. Two cores share one stack of HBM."""
+        return min(self.target.dma_gb_per_s, self.target.hbm_bytes_per_ns / self.cores)
+
+    @property
     def floor_ns(self) -> float:
-        """The time to read the input and to write the sums, at the cores' peak DMA rate."""
-        points = self.points_per_core * (self.index_bytes + self.rows * self.value_bytes)
-        sums = self.bins * self.rows * self.sum_bytes * (1 + self.has_initial) / self.cores
-        return (points + sums) / self.target.dma_gb_per_s
+        """The time to read each point and to write the totals."""
+        point = self.index_bytes + 4 * bool(self.sources) + self.rows * self.value_bytes
+        sums = self.bins * self.rows * self.sum_bytes / self.cores
+        return self.groups * (self.points_per_core * point + sums) / self.core_bytes_per_ns
 
     def for_products(self) -> Problem:
         """As a strategy that multiplies values by zero has to see it."""

@@ -1,175 +1,221 @@
-"""Checks the arguments of a segment sum, chooses its types, and describes it for the planner."""
+"""Checks the arguments of a reduction, on arrays of any library, and describes it to the planner.
+
+Whatever the caller's axes, values are held as (groups, rows, points) and results as (groups, rows,
+bins). The rows of one group share their indices.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Set
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from workbench.core.arguments import integer
-from workbench.core.platform.environment import max_instructions
-from workbench.core.values.arrays import Spec
-from workbench.kernels.segment_sum.shared import FLOAT32_MAX
-from workbench.operations.launching import (
-    BFLOAT16,
-    DEVICE_FLOATS,
-    FLOAT32,
-    Operand,
-    convert,
-    dtype_of,
-    is_whole,
-    read_dtype,
-    read_reals,
-)
-from workbench.operations.segment_sum.configs import MAX_SIZE, Problem
-from workbench.runners.emulate import Settings
+from workbench.core.arguments import integer, one_of
+from workbench.core.platform.targets import Target
+from workbench.kernels.segment_sum.shared import FLOAT32_MAX, IDENTITIES
+from workbench.operations.frameworks import cast, dtype_name, is_on_host, library_of
+from workbench.operations.segment_sum.configs import MAX_SIZE, Method, Problem
 
-MAX_SHARDS = 128
 
-# The 8-bit floats that every target computes with. Any other is widened to bfloat16.
-PORTABLE_FLOAT8 = (np.dtype(ml_dtypes.float8_e4m3), np.dtype(ml_dtypes.float8_e5m2))
+@dataclass(frozen=True)
+class Arguments:
+    """values: (..., n), or a scalar for every point. float64 is rounded to float32.
+    indices: (n,) integers, or (..., n) that broadcast with the values. One of `size` or more is
+        dropped; a negative one is an error.
+    method: a config, or "batched", "onehot", "blocked", "sorted" or "auto" for an automatic form.
+    subset: (start, length) gives those bins alone. `start` is not compiled into the kernel.
+    dtype: of the output; by default float32, or for a sum of integers an integer type of 32 bits
+        or more. Such sums are exact, or a ValueError if it cannot hold them.
+    shards: how many ranks share the points; an all-reduce joins their results.
+    axis: of the points in `values`, and of the bins in the output. With 0, the layout of an
+        embedding's gradient, `indices` may have the shape of several leading axes.
+    ignore_index: an index to drop, such as a padding token or -100.
+    initial: one more term of each bin. It broadcasts to the output's shape, and is not changed.
+    take: with axis=0, reduces `values[take]` without building it, as over the edges of a graph.
+    indices_are_sorted: skips the sort. Indices that are not sorted are then a ValueError.
+    """
+
+    values: Any
+    indices: Any
+    size: int
+    method: str | Method = "auto"
+    subset: tuple[int, int] | None = None
+    dtype: Any = None
+    shards: int = 1
+    _: KW_ONLY
+    axis: int = -1
+    ignore_index: int | None = None
+    initial: Any = None
+    take: Any = None
+    indices_are_sorted: bool = False
+
+
+class Axes(NamedTuple):
+    """The caller's axes: those that are `kept`, with the reduced one at `axis` among them."""
+
+    kept: tuple[int, ...]
+    axis: int
+    grouped: tuple[int, ...] = ()  # the kept axes along which the indices differ
+
+    def shape(self, length: int) -> tuple[int, ...]:
+        return *self.kept[: self.axis], length, *self.kept[self.axis :]
+
+    def arrange(self, array: Any, length: int) -> Any:
+        """As (groups, rows, length), from anything that broadcasts to `shape(length)`."""
+        library = library_of(array)
+        moved = library.moveaxis(library.broadcast_to(array, self.shape(length)), *self._moves())
+        ends = len(self.grouped), -1
+        sizes = math.prod(moved.shape[: ends[0]]), math.prod(moved.shape[ends[0] : ends[1]])
+        return moved.reshape(*sizes, length)
+
+    def restore(self, array: Any) -> Any:
+        rows = [size for axis, size in enumerate(self.kept) if axis not in self.grouped]
+        apart = array.reshape(*(self.kept[axis] for axis in self.grouped), *rows, array.shape[2])
+        return library_of(array).moveaxis(apart, *reversed(self._moves()))
+
+    def _moves(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (*self.grouped, self.axis), (*range(len(self.grouped)), len(self.kept))
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """A valid call. With a scalar for values, `values` is None and `weight` is that scalar."""
+    """A call whose shapes are valid."""
 
-    values: Operand | None  # (points, rows) if `points_first`, or else (rows, points)
-    weight: int | float
-    indices: Operand
+    op: str  # "sum", "mean", "max" or "min"
+    values: Any  # None to count
+    indices: Any  # (groups, points)
+    take: Any  # None, or (1, points)
+    initial: Any  # None, or (groups, rows, length)
     size: int
-    subset: tuple[int, int] | None
-    dtype: np.dtype[Any]
-    shards: int
-    row_shape: tuple[int, ...] = ()  # the axes of the values that are kept
-    axis: int = 0  # of the bins, in the result
-    initial: Operand | None = None  # in the result's shape
+    start: int  # of the subset, which is all of the bins by default
+    length: int
+    ignore_index: int | None
+    presorted: bool
+    axes: Axes
+    shards: int = 1
+    accumulator: str = "float32"  # the type in which a kernel may return a sum
 
     @property
     def points(self) -> int:
-        return self.indices.shape[0]
-
-    @property
-    def points_first(self) -> bool:
-        return self.axis == 0 and self.row_shape != ()
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Of the result."""
-        return *self.row_shape[: self.axis], self.length, *self.row_shape[self.axis :]
+        return int(self.indices.shape[1])
 
     @property
     def rows(self) -> int:
-        return math.prod(self.row_shape)
+        """Those that a kernel reduces. A mean counts its points by a further row, of ones."""
+        return 1 if self.values is None else self.values.shape[1] + (self.op == "mean")
 
     @property
-    def start(self) -> int:
-        return min(self.subset[0], self.size) if self.subset else 0
+    def kernel_op(self) -> str:
+        return "sum" if self.op == "mean" else self.op
 
     @property
-    def length(self) -> int:
-        return self.subset[1] if self.subset else self.size
+    def identity(self) -> float:
+        return IDENTITIES[self.kernel_op]
+
+    @property
+    def stop(self) -> int:
+        return min(self.start + self.length, self.size)
+
+    @property
+    def bins(self) -> int:
+        """Those that a kernel fills, wherever the subset starts."""
+        return min(self.length, self.size)
 
     @property
     def is_empty(self) -> bool:
-        return 0 in (self.points, self.rows, self.size, self.length)
+        return 0 in (self.points, self.bins, *self.axes.kept)
+
+    def with_own_indices(self) -> Request:
+        """The caller may fill its arrays anew before the backward pass."""
+        take = None if self.take is None else self.take + 0
+        return replace(self, indices=self.indices + 0, take=take)
+
+    def holding(self, values: Any, initial: Any) -> Request:
+        """With these arrays, which are as the caller shaped them."""
+        if values is not None:
+            sources = self.points if self.take is None else values.shape[0]
+            flat = values.reshape(self.axes.shape(sources)) if self.axes.axis == 0 else values
+            values = self.axes.arrange(flat, sources)
+        if initial is not None:
+            initial = self.axes.arrange(initial, self.length)
+        return replace(self, values=values, initial=initial)
 
 
-def read_request(
-    values: Any,
-    indices: Any,
-    size: Any,
-    subset: Any,
-    dtype: Any,
-    shards: Any,
-    axis: Any,
-    ignore_index: Any,
-    initial: Any,
-) -> Request:
-    size = integer("size", size, 0, MAX_SIZE)
-    shards = integer("shards", shards, 1, MAX_SHARDS)
-    subset = _read_subset(subset)
-    indices = _read_indices(indices, size, ignore_index)
-    asked = None if dtype is None else _read_dtype(dtype)
-    operand = read_reals("values", values)
-    if isinstance(operand, Spec) and not operand.shape:
-        operand = np.ones((), dtype_of(operand))
-    dimensions = max(len(operand.shape), 1)
-    axis = integer("axis", axis, -dimensions, dimensions - 1)
-    if len(indices.shape) != 1 and (axis != 0 or not indices.shape):
+def read_request(op: str, given: Arguments) -> Request:
+    """The arrays have been read by now, and the values are None to count."""
+    values, indices, take, initial = given.values, given.indices, given.take, given.initial
+    size = integer("size", given.size, 0, MAX_SIZE)
+    if (ignored := given.ignore_index) is not None:
+        ignored = integer("ignore_index", ignored, -(2**63))
+    if not isinstance(is_sorted := given.indices_are_sorted, bool | np.bool_):
+        raise TypeError(f"indices_are_sorted must be True or False, not {is_sorted!r}")
+    for name, array in (("indices", indices), ("take", take)):
+        if array is not None and "int" not in dtype_name(array):
+            raise TypeError(f"{name} must have an integer dtype, not {dtype_name(array)}")
+    shape, indexed = () if values is None else tuple(values.shape), tuple(indices.shape)
+    dimensions = max(len(shape), 1)
+    axis = integer("axis", given.axis, -dimensions, dimensions - 1)
+    if take is not None:
+        if not shape or axis % dimensions or tuple(take.shape) != indexed:
+            raise ValueError(
+                f"take needs an array of values whose points come first, as with axis=0, and the "
+                f"shape {indexed} of the indices. It has shape {tuple(take.shape)}"
+            )
+        axis, shape, take = 0, indexed + shape[1:], take.reshape(1, math.prod(indexed))
+    axes = _read_axes(shape, indexed, axis)
+    groups = math.prod(axes.kept[each] for each in axes.grouped)
+    indices = indices.reshape(groups, math.prod(indexed) if axis == 0 else indexed[-1])
+    start, length = (0, size) if given.subset is None else _read_subset(given.subset)
+    bins = size, min(start, size), length
+    op = one_of("op", op, ("sum", "mean", "max", "min"))
+    request = Request(op, None, indices, take, None, *bins, ignored, bool(is_sorted), axes)
+    result = axes.shape(request.length)
+    if initial is not None and _broadcast(tuple(initial.shape), result) != result:
         raise ValueError(
-            f"indices must have shape (n,), not {indices.shape}. With axis=0 they may have the "
-            "shape of the values' leading axes"
+            f"initial must broadcast to the result's shape {result}, not {tuple(initial.shape)}"
         )
-    flat = _reshaped(indices, (math.prod(indices.shape),))
-    if isinstance(operand, np.ndarray) and operand.ndim == 0:
-        weight, result = _read_weight(operand, not hasattr(values, "dtype"), asked)
-        return _with_initial(Request(None, weight, flat, size, subset, result, shards), initial)
-    if not is_whole(dtype_of(operand)):
-        operand = _fit_floats(operand, asked)
-    result = _default_dtype(dtype_of(operand)) if asked is None else asked
-    axis %= dimensions
-    matrix, row_shape = _as_matrix(operand, indices.shape, axis)
-    request = Request(matrix, 1, flat, size, subset, result, shards, row_shape, axis)
-    return _with_initial(request, initial)
+    return request.holding(values, initial)
 
 
-def _as_matrix(
-    values: Operand, indexed: tuple[int, ...], axis: int
-) -> tuple[Operand, tuple[int, ...]]:
-    """The values as `Request` holds them, and their other axes. Only a middle axis is moved."""
-    shape, end = values.shape, axis + len(indexed)
-    if shape[axis:end] != indexed:
-        where = "the last axis" if axis == len(shape) - 1 else f"axis {axis}"
-        need, given = (x[0] if len(indexed) == 1 else x for x in (shape[axis:end], indexed))
+def _read_axes(shape: tuple[int, ...], indexed: tuple[int, ...], axis: int) -> Axes:
+    """A scalar, whose `shape` is (), stands at every point."""
+    shape, spanned = shape or (indexed if axis == 0 else indexed[-1:]), len(indexed)
+    last = axis != 0 and axis in (-1, len(shape) - 1)
+    if not spanned or (spanned > 1 and axis != 0 and not last):
         raise ValueError(
-            f"values of shape {shape} need {need} indices, one for each point on {where}, "
-            f"not {given}" + ". If the points come first, pass axis=0" * (shape[0] == given)
+            f"indices must have shape (n,), not {indexed}. With axis=-1 they may broadcast with "
+            "the values, and with axis=0 have the shape of their leading axes"
         )
-    row_shape = shape[:axis] + shape[end:]
-    rows, points = math.prod(row_shape), math.prod(indexed)
-    if axis == 0 and row_shape:
-        return _reshaped(values, (points, rows)), row_shape
-    if end < len(shape) and isinstance(values, np.ndarray):
-        values = np.moveaxis(values, axis, -1)
-    return _reshaped(values, (rows, points)), row_shape
-
-
-def _reshaped(operand: Operand, shape: tuple[int, ...]) -> Operand:
-    return Spec(shape, operand.dtype) if isinstance(operand, Spec) else operand.reshape(shape)
-
-
-def _with_initial(request: Request, given: Any) -> Request:
-    if given is None:
-        return request
-    initial = read_reals("initial", given)
-    if is_whole(request.dtype) and not is_whole(dtype_of(initial)):
-        raise TypeError(
-            f"initial is {initial.dtype}, but the sums are {request.dtype}: use a float dtype"
+    first, own = axis % len(shape), indexed[-1:] if last else indexed
+    if (found := shape[first : first + len(own)]) != own:
+        need, given = (x[0] if len(own) == 1 else x for x in (found, own))
+        raise ValueError(
+            f"values of shape {shape} need {need} indices, one for each point on "
+            f"{'the last axis' if last else f'axis {first}'}, not {given}"
+            + ". If the points come first, pass axis=0"
+            * (shape[0] == given)
         )
-    if request.dtype in DEVICE_FLOATS and not is_whole(dtype_of(initial)):
-        initial = convert("initial", initial, FLOAT32)
+    if not last:
+        return Axes(shape[:first] + shape[first + spanned :], first)
+    if (kept := _broadcast(shape[:-1], indexed[:-1])) is None:
+        raise ValueError(
+            f"indices of shape {indexed} do not broadcast with values of shape {shape}"
+        )
+    sizes = enumerate(indexed[:-1], len(kept) + 1 - spanned)
+    return Axes(kept, len(kept), tuple(each for each, size in sizes if size != 1))
+
+
+def _broadcast(one: tuple[int, ...], other: tuple[int, ...]) -> tuple[int, ...] | None:
     try:
-        spread = np.broadcast_to(
-            np.broadcast_to(0, initial.shape) if isinstance(initial, Spec) else initial,
-            request.shape,
-        )
+        return np.broadcast_shapes(one, other)
     except ValueError:
-        raise ValueError(
-            f"initial must broadcast to the result's shape {request.shape}, not {initial.shape}"
-        ) from None
-    return replace(
-        request, initial=Spec(spread.shape, initial.dtype) if isinstance(initial, Spec) else spread
-    )
-
-
-def _read_subset(subset: Any) -> tuple[int, int] | None:
-    if subset is None:
         return None
+
+
+def _read_subset(subset: Any) -> tuple[int, int]:
     in_order = not isinstance(subset, Set | Mapping)
     try:
         start, length = subset if in_order else []
@@ -178,114 +224,82 @@ def _read_subset(subset: Any) -> tuple[int, int] | None:
     return integer("subset's start", start), integer("subset's length", length, 0, MAX_SIZE)
 
 
-def _read_indices(given: Any, size: int, ignore_index: Any) -> Operand:
-    """An ignored index becomes `size`, which is dropped."""
-    ignored = None if ignore_index is None else integer("ignore_index", ignore_index, -(2**63))
-    if isinstance(given, list | tuple | range) and len(given) == 0:
-        return np.zeros(0, np.int32)
-    indices = read_reals("indices", given)
-    if dtype_of(indices).kind not in "iu":
-        raise TypeError(f"indices must have an integer dtype, not {indices.dtype}")
-    if isinstance(indices, Spec):
-        return indices
-    if ignored is not None and (dropped := indices == ignored).any():
-        indices = indices.astype(indices.dtype if np.iinfo(indices.dtype).max >= size else np.int32)
-        indices[dropped] = size
-    if indices.min(initial=0) < 0:
-        first = np.unravel_index(np.argmax(indices < 0), indices.shape)
-        raise ValueError(
-            f"indices[{', '.join(map(str, first))}] is {indices[first]}, and an index may not be "
-            "negative. To drop a point, give it an index of size or more, or pass ignore_index"
-        )
-    return indices
+def widened(numbers: Any) -> Any:
+    """As int32, with those past its range at its ends. torch wraps a number to compare with."""
+    library = library_of(numbers)
+    if dtype_name(numbers) in ("uint32", "uint64", "int64"):
+        least = -(2**31) if dtype_name(numbers) == "int64" else 0
+        numbers = library.clip(numbers, least, 2**31 - 1)
+    return cast(numbers, library.int32)
 
 
-def _read_dtype(given: Any) -> np.dtype[Any]:
-    dtype = read_dtype(given)
-    if dtype.kind not in "iu" and dtype not in (*DEVICE_FLOATS, np.float64):
-        raise TypeError(
-            f"dtype must be an integer type, float16, bfloat16, float32 or float64, not {dtype}"
-        )
-    return dtype
+def is_ignored(indices: Any, ignore_index: int) -> Any:
+    limits = np.iinfo(dtype_name(indices))
+    within = limits.min <= ignore_index <= limits.max
+    return (indices == (ignore_index if within else 0)) & within
 
 
-def _default_dtype(values: np.dtype[Any]) -> np.dtype[Any]:
-    if not is_whole(values):
-        return FLOAT32
-    return np.dtype(f"{'u' if values.kind == 'u' else 'i'}{max(4, values.itemsize)}")
+def check_indices(request: Request, shape: tuple[int, ...]) -> Any:
+    """Refuse wrong indices, whose `shape` was this. On a device, return whether there are any."""
+    spoilt = None
+    for name, numbers, wrong, why in _faults(request):
+        if not is_on_host(numbers):
+            spoilt = wrong.any() if spoilt is None else spoilt | wrong.any()
+        elif wrong.any():
+            first = int(np.argmax(np.asarray(wrong)))
+            place = ", ".join(map(str, np.unravel_index(first, shape)))
+            raise ValueError(f"{name}[{place}] is {int(numbers.reshape(-1)[first])}, {why}")
+    return spoilt
 
 
-def _read_weight(
-    scalar: np.ndarray, plain_python: bool, asked: np.dtype[Any] | None
-) -> tuple[int | float, np.dtype[Any]]:
-    """The weight, as an int where the sums must be exact, and the result's dtype."""
-    if is_whole(scalar.dtype):
-        small = plain_python and abs(int(scalar)) < 2**31
-        default = np.dtype(np.int32) if small else _default_dtype(scalar.dtype)
-        return int(scalar), default if asked is None else asked
-    weight, result = float(scalar), FLOAT32 if asked is None else asked
-    if is_whole(result) and not weight.is_integer():
-        raise TypeError(f"a weight of {weight} cannot be summed in {result}: use a float dtype")
-    if result in DEVICE_FLOATS:
-        convert("values", scalar, FLOAT32)  # refuses a weight that would become infinite
-    return int(weight) if weight == 1 or is_whole(result) else weight, result
+def _faults(request: Request) -> Iterator[tuple[str, Any, Any, str]]:
+    indices, take, ignored = request.indices, request.take, request.ignore_index
+    negative = indices < 0 if ignored is None else (indices < 0) & ~is_ignored(indices, ignored)
+    cure = "To drop a point, give it an index of size or more, or pass ignore_index"
+    yield "indices", indices, negative, f"and an index may not be negative. {cure}"
+    if request.presorted:
+        previous = library_of(indices).concatenate([indices[:, :1], indices[:, :-1]], 1)
+        why = "less than the one before it. Sort them, or leave out indices_are_sorted"
+        yield "indices", indices, indices < previous, why
+    if take is not None:
+        sources, wide = request.values.shape[2], widened(take)
+        yield "take", take, (wide < 0) | (wide >= sources), f"and values has {sources:,} points"
 
 
-def _fit_floats(values: Operand, asked: np.dtype[Any] | None) -> Operand:
-    """Float values in a type of the device. Only float64 loses bits."""
-    dtype = dtype_of(values)
-    if asked is not None and asked not in DEVICE_FLOATS:
-        raise TypeError(
-            f"{dtype} values cannot be summed in {asked}: the device adds floats in float32. "
-            "Use dtype=np.float32, bfloat16 or float16, or pass integer values"
-        )
-    if dtype in DEVICE_FLOATS + PORTABLE_FLOAT8:
-        return values
-    return convert("values", values, BFLOAT16 if dtype.itemsize == 1 else FLOAT32)
-
-
-def _index_bytes(request: Request) -> int:
-    """As narrow as given, within 32 bits, and wide enough to pad with an index that is dropped."""
-    return max(
-        min(4, dtype_of(request.indices).itemsize), np.min_scalar_type(request.size).itemsize
-    )
-
-
-def describe_problem(request: Request, settings: Settings) -> Problem:
+def describe_problem(request: Request, target: Target, cores: int, largest: float) -> Problem:
+    """`largest` is the greatest magnitude that the values may have."""
+    values, indices = request.values, request.indices
+    # As narrow as given, within 32 bits, and wide enough for the bin of a dropped point.
+    needed = 1 if request.bins < 2**8 else 2 if request.bins < 2**15 else 4
     counting = Problem(
+        op=request.kernel_op,
+        groups=indices.shape[0],
         points=request.points,
-        bins=min(request.length, request.size),
+        bins=request.bins,
         rows=request.rows,
-        index_bytes=_index_bytes(request),
-        windowed=request.subset is not None,
+        sources=0 if request.take is None else values.shape[2],
+        index_bytes=max(needed, min(4, indices.dtype.itemsize)),
+        presorted=request.presorted,
+        points_first=request.axes.axis == 0,
         shards=request.shards,
-        cores=settings.lnc,
-        target=settings.target,
-        max_instructions=max_instructions(),
-        points_first=request.points_first,
-        has_initial=request.initial is not None,
+        cores=cores,
+        target=target,
     )
-    values = request.values
     if values is None:
         return counting
-    dtype = dtype_of(values)
-    if is_whole(dtype):
+    name, width = dtype_name(values), values.dtype.itemsize
+    if "float" not in name:
+        encoding = "signed_bytes" if name.startswith("int") else "bytes"
         return replace(
-            counting,
-            encoding="signed_bytes" if dtype.kind == "i" else "bytes",
-            planes=dtype.itemsize,
-            value_bytes=dtype.itemsize,
-            largest_term=255,
+            counting, encoding=encoding, planes=width, value_bytes=width, largest_term=255
         )
-    with np.errstate(invalid="ignore"):  # NaN has no place in the order
-        ends = (values.min(), values.max()) if isinstance(values, np.ndarray) else (0, 0)
-    largest = np.abs(np.array(ends, np.float64)).max()
+    is_final = request.op == "sum" and request.initial is None
     return replace(
         counting,
         encoding="plain",
-        value_bytes=dtype.itemsize,
+        value_bytes=width,
         largest_term=0,
-        finite=bool(np.isfinite(largest)),
+        finite=math.isfinite(largest),
         may_overflow=not largest * request.points < FLOAT32_MAX,
-        accumulator=request.dtype.name if request.initial is None else "float32",
+        accumulator=request.accumulator if is_final else "float32",
     )

@@ -1,1 +1,0 @@
-"""Tiles a segment sum for each strategy, and picks the cheapest."""
