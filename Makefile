@@ -27,7 +27,7 @@ notebooks: $(READY)
 
 docs: $(READY)
 	$(BIN)/python tools/nki_api.py
-	$(BIN)/python tools/latency_docs.py
+	$(BIN)/python -m tools.latency_docs
 	$(BIN)/python -m tools.rule_docs
 
 bench: $(READY)

@@ -6,15 +6,19 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
+from operator import attrgetter
 from pathlib import Path
 
 import workbench as wb
+from tests.studies.validation.cases import INSTRUCTIONS, KERNELS, STAMP, modelled_ns
 from workbench.core.platform.ops import OPS, Rate
-from workbench.core.platform.targets import INSTANCES, TARGETS, Instance, Target
-from workbench.studies.validation import STORED, Report
-from workbench.studies.validation.timings import SOURCES
+from workbench.core.platform.targets import CALIBRATED, INSTANCES, TARGETS, Instance, Target
+from workbench.studies.validation import STORED, Report, modelled
+from workbench.studies.validation.timings import published
 
-DOCS = Path(__file__).parent.parent / "docs"
+ROOT = Path(__file__).parent.parent
+DOCS = ROOT / "docs"
+_COLUMNS = "timings", "median error", "within 20%", "inside range_ns", "median error of busy times"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -63,23 +67,36 @@ def figures() -> str:
     return "\n\n".join(f"## {title}\n\n{body}" for title, body in sections.items())
 
 
-def outside_sources() -> str:
-    rows = [
-        [f"`{s.repository}`", f"`{s.commit}`", s.nki_version, s.times] for s in SOURCES.values()
-    ]
-    return table(["kernels", "commit", "NKI", "times"], rows)
-
-
-def problems(report: Report) -> str:
+def by_project(report: Report) -> str:
     rows = []
-    for name in dict.fromkeys(row.problem for row in report.kernels):
-        own = Report(tuple(row for row in report.kernels if row.problem == name))
-        ratios = [1 + row.error for row in own.kernels]
-        cells = own.figures()
-        columns = cells["timings"], cells["median error"], f"{min(ratios):.2f} to {max(ratios):.2f}"
-        rows.append([name, own.kernels[0].role, *columns, cells["inside range_ns"]])
-    header = ["problem", "role", "timings", "median error", "modelled / measured", "inside range"]
-    return table(header, sorted(rows, key=lambda row: row[1] == "open"))
+    for api, own_api in report.by(attrgetter("api")).items():
+        parts = own_api.by(attrgetter("source"))
+        aside = Report(tuple(row for row in own_api.kernels if row.role == "set aside"))
+        if api == "today's API":
+            parts["Of Tilebench, those set aside"] = aside
+        for name, part in parts.items():
+            ratios, cells = [1 + row.error for row in part.kernels], part.figures()
+            span = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            rows.append([name, api, *(cells[key] for key in _COLUMNS), span])
+    return table(["project", "API", *_COLUMNS, "modelled / measured"], rows)
+
+
+def headline(report: Report) -> str:
+    """For the README."""
+    parts = {api: part.figures() for api, part in report.by(attrgetter("api")).items()}
+    return " ".join(
+        f"{api.capitalize().replace('api', 'API')}: median error {cells['median error']}, "
+        f"{cells['within 20%']} within 20%, the worst {cells['worst factor']} times off."
+        for api, cells in parts.items()
+    )
+
+
+def stamp() -> dict[str, object]:
+    """What shows, without any checkout, that the model has changed since the table was stored."""
+    calibrated = [f.name for f in fields(Target) if f.metadata.get("basis") == CALIBRATED]
+    figures = {name: [getattr(chip, name) for chip in TARGETS.values()] for name in calibrated}
+    times = {case.name: round(modelled_ns(case)) for case in (*KERNELS, *INSTRUCTIONS)}
+    return {"figures": figures, "times": times}
 
 
 def replace_generated(page: Path, part: str, body: str) -> None:
@@ -89,30 +106,25 @@ def replace_generated(page: Path, part: str, body: str) -> None:
     )
 
 
-def store(report: Report) -> None:
-    if report.missing:
-        raise SystemExit("\n".join(["The stored table needs every kernel:", *report.missing]))
-    records = (
-        {
-            "total_ns": round(row.modelled_ns),
-            "range_ns": list(map(round, row.range_ns)),
-            "busy_ns": {engine: round(ns) for engine, (_, ns) in row.busy_ns.items()},
-        }
-        for row in report.kernels
-    )
-    STORED.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+def store(folder: Path) -> None:
+    if missing := {point.unavailable(folder) for point in published()} - {""}:
+        raise SystemExit("\n".join(["The stored table needs every kernel:", *missing]))
+    STORED.write_text("".join(f"{json.dumps(modelled(p, folder))}\n" for p in published()))
+    STAMP.write_text(json.dumps(stamp(), indent=1) + "\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--outside", type=Path, help="first time the checkouts in this folder")
     if folder := parser.parse_args().outside:
-        store(wb.validation.validate(outside=folder))
+        store(folder)
     report = wb.validation.validate()
-    tables = table(*report.summary_cells()), problems(report)
+    tables = table(*report.summary_cells()), by_project(report)
     replace_generated(DOCS / "hardware-figures.md", "figures", figures())
-    replace_generated(DOCS / "validation.md", "sources", outside_sources())
-    replace_generated(DOCS / "validation.md", "outside", "\n\n".join(tables))
+    replace_generated(DOCS / "latency.md", "outside", "\n\n".join(tables))
+    readme = ROOT / "README.md"
+    row = r"(\[The latency model\].*? \| ).*"
+    readme.write_text(re.sub(row, rf"\g<1>{headline(report)} |", readme.read_text()))
     (DOCS / "images" / "validation.png").write_bytes(wb.plot.validation(report)._repr_png_())
 
 

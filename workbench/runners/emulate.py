@@ -9,6 +9,7 @@ from typing import Any
 
 from workbench.analysis.checks import check
 from workbench.analysis.timing import schedule
+from workbench.analysis.timing.calibration import calibrated
 from workbench.core.arguments import integer
 from workbench.core.findings import Findings, KernelError, fold
 from workbench.core.platform.capabilities import checked_version
@@ -69,7 +70,7 @@ def emulate(
         run.findings = find()
         log_launch(trace, run.findings)
     else:
-        run.timeline = schedule(trace, settings.target, find)
+        run.timeline = schedule(trace, calibrated(settings.target), find)
         if is_heard():
             log_launch(trace, run.timeline.findings)
     return run

@@ -114,7 +114,9 @@ class Run(Showable):
 
 def _latency(timeline: Timeline) -> object:
     likely = Unprinted(lambda: quiet(f" (likely {' to '.join(map(duration, timeline.range_ns))})"))
-    return f"{duration(timeline.total_ns)} modelled", likely, f", bottleneck {timeline.bottleneck}"
+    own = f", calibrated by {timeline.calibration}" if timeline.calibration else ""
+    rest = f", bottleneck {timeline.bottleneck}{own}"
+    return f"{duration(timeline.total_ns)} modelled", likely, rest
 
 
 def describe(output: Any) -> str:

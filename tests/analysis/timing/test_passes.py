@@ -75,7 +75,7 @@ def test_the_legacy_compiler_reuses_a_recent_load(columns, reads):
                 nisa.tensor_reduce(tile(3)[:, :1], nl.add, part, 1)
 
     x = wb.Spec((128, 512 * columns), "float32")
-    assert as_legacy(kernel, x).hbm_traffic() == (reads * 128 * 512 * columns * 4, 0)
+    assert as_legacy(kernel, x).hbm_traffic == (reads * 128 * 512 * columns * 4, 0)
 
 
 @pytest.mark.parametrize(("changes", "products"), [(False, 1), (True, 5)])

@@ -252,3 +252,11 @@ def test_a_failed_estimate_restores_the_collector():
     with pytest.raises(ZeroDivisionError):
         wb.estimate(lambda: 1 / 0)
     assert max(gc.get_threshold()) < 10**6
+
+
+def test_a_comparison_shows_the_lines_that_changed():
+    difference = streamed(8192, 32).compare(streamed(8192, 1024))
+    line, (before, after) = next(iter(difference.by_line.items()))
+    assert "dma_copy" in line and before > 5 * after and line[:60] in repr(difference)
+    running_ns = difference.before.total_ns - difference.before.launch_ns
+    assert sum(ns for ns, _ in difference.by_line.values()) == pytest.approx(running_ns, rel=0.01)

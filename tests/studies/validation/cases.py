@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from tests.studies.validation.kernels import additions, mamba, matmuls, threefry
@@ -13,6 +14,8 @@ from workbench.core.values.arrays import Spec
 from workbench.runners.dispatch import estimate
 
 US, MS = 1e3, 1e6
+# The model's figures, and its times for these cases, when the validation's table was last stored.
+STAMP = Path(__file__).with_name("stamp.json")
 
 # A calibration row set a figure or prompted a mechanism. A check row did neither, but was studied
 # while the model or its kernel was designed. A held-out row changed nothing.
@@ -39,6 +42,25 @@ class Case:
     model: Callable[..., float]
     turns: tuple[int, ...] = ()
     sample_turns: int = 1  # enough to reach a steady pace
+
+
+def extrapolated(model, turns, sample):
+    """Each long loop from two lengths, so that the launch and the pipeline's filling count once."""
+    if not turns:
+        return model()
+
+    def with_outer(count):
+        return extrapolated(partial(model, count), turns[1:], sample)
+
+    if turns[0] <= 3 * sample:
+        return with_outer(turns[0])
+    first_ns = with_outer(sample)
+    return first_ns + (with_outer(2 * sample) - first_ns) * (turns[0] - sample) / sample
+
+
+@cache
+def modelled_ns(case: Case) -> float:
+    return extrapolated(partial(case.model, case.target), case.turns, case.sample_turns)
 
 
 def _matmul(

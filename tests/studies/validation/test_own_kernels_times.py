@@ -2,30 +2,17 @@
 measure of its accuracy.
 """
 
-from functools import partial
+import json
 
 import pytest
 
-from tests.studies.validation.cases import INSTRUCTIONS, KERNELS
+from tests.studies.validation.cases import INSTRUCTIONS, KERNELS, STAMP, modelled_ns
+from workbench.core.platform.targets import TARGETS
 from workbench.validation import Report, Row
 
 
-def extrapolated(model, turns, sample):
-    """Each long loop from two lengths, so that the launch and the pipeline's filling count once."""
-    if not turns:
-        return model()
-
-    def with_outer(count):
-        return extrapolated(partial(model, count), turns[1:], sample)
-
-    if turns[0] <= 3 * sample:
-        return with_outer(turns[0])
-    first_ns = with_outer(sample)
-    return first_ns + (with_outer(2 * sample) - first_ns) * (turns[0] - sample) / sample
-
-
 def row_of(case):
-    ns = extrapolated(partial(case.model, case.target), case.turns, case.sample_turns)
+    ns = modelled_ns(case)
     return Row(case.name, case.family, case.target, case.measured_ns, ns, case.role, case.source)
 
 
@@ -45,3 +32,12 @@ def test_an_instruction_takes_about_its_published_time(case):
 def test_extrapolation_agrees_with_a_whole_run():
     (case,) = (case for case in KERNELS if case.name == "Mamba v3, 4096 channels, length 512")
     assert row_of(case).modelled_ns == pytest.approx(case.model(case.target, *case.turns), rel=0.01)
+
+
+def test_the_stored_validation_is_of_this_model():
+    cure = "the model has changed: run python -m tools.latency_docs --outside FOLDER"
+    stamp = json.loads(STAMP.read_text())
+    figures = {name: [getattr(t, name) for t in TARGETS.values()] for name in stamp["figures"]}
+    assert figures == stamp["figures"], cure
+    times = {case.name: modelled_ns(case) for case in (*KERNELS, *INSTRUCTIONS)}
+    assert times == pytest.approx(stamp["times"], rel=0.002, abs=1), cure

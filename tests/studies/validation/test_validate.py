@@ -1,14 +1,18 @@
-import hashlib
+import runpy
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
 import workbench as wb
+from workbench.analysis.timing.uncertainty import SPREADS
 from workbench.cli import main
-from workbench.studies.validation import timings
+from workbench.core.platform.targets import Target
+from workbench.studies.validation import fitted_spread, stored_rows, timings
 from workbench.studies.validation.timings import Source, digest, published
 
+ROOT = Path(__file__).parents[3]
 KERNEL = """
 import nki.isa as nisa
 import nki.language as nl
@@ -39,8 +43,8 @@ def folder(tmp_path, monkeypatch):
         + 'other,open,absent,k.py,0,"k()",trn2,1,1,,,,\n'
     )
     sources = {
-        "own": Source("someone/kernels", "abc1234", "a test", "0.7", package_root="src"),
-        "absent": Source("someone/absent", "def5678", "a test", "0.7"),
+        "own": Source("Ours", "someone/kernels", "abc1234", "0.7", package_root="src"),
+        "absent": Source("Theirs", "someone/absent", "def5678", "0.7"),
     }
     monkeypatch.setattr(timings, "TABLE", tmp_path / "table.csv")
     monkeypatch.setattr(timings, "SOURCES", sources)
@@ -52,9 +56,9 @@ def test_kernels_run_from_a_checkout(folder, capsys):
     report = wb.validation.validate(outside=folder)
     assert [row.error for row in report.kernels] == pytest.approx([0, -0.5], abs=0.01)
     figures = report.figures()
-    assert figures["inside range_ns"] == figures["right bottleneck"] == "1 of 2"
+    assert figures["inside range_ns"] == "1 of 2"
     assert figures["variants in the right order"] == "1 of 1"
-    assert report.summary()[0] == "1 timings, set aside: median error 50.0%, worst 2.00 times off"
+    assert report.summary() == ["2 timings, today's API: median error 25.0%, worst 2.00 times off"]
     assert "is not a checkout of someone/absent at def5678" in repr(report)
     assert (sys.path, capsys.readouterr().out) == (path, "")
     assert "their_package" not in sys.modules
@@ -75,22 +79,35 @@ def test_an_edited_kernel_is_not_run_and_other_line_endings_are(folder):
         wb.validation.validate(outside=folder)
 
 
-def test_a_third_of_the_kernels_are_set_aside_by_the_stated_rule():
-    points = published()
-    kernels = {(point.problem, point.file, point.call.partition("(")[0]) for point in points}
-    aside = {point.problem for point in points if point.role == "set aside"}
-    assert 3 * sum(problem in aside for problem, *_ in kernels) >= len(kernels)
-    assert all((point.problem in aside) == (point.role == "set aside") for point in points)
-    unstudied = aside | {"matmul", "lora", "attention_cte"}
-    by_hash = sorted(unstudied, key=lambda name: hashlib.sha256(name.encode()).hexdigest())
-    assert set(by_hash[: len(aside)]) == aside
+def test_a_projects_own_figures_are_undone_for_its_kernels_alone():
+    undone = {point.source.project: point.unfitted_target for point in published()}
+    assert undone["Tilebench"].scatter_ns == 0 < undone["nki-library"].scatter_ns
+    for figure in fields(Target):
+        for project in ("Tilebench", "NKIBench", "nki-autotune"):
+            if (
+                figure.metadata.get("basis") == "calibrated"
+                and project in figure.metadata["source"]
+            ):
+                assert figure.name in timings.UNLEARNT[project]
+
+
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_the_range_is_the_fitted_one_and_holds_four_in_five_of_each_left_out_project(is_legacy):
+    assert SPREADS[is_legacy] == fitted_spread(
+        [r for r in stored_rows() if r.is_legacy == is_legacy]
+    )
+    rows = [row for row in wb.validation.validate().kernels if row.is_legacy == is_legacy]
+    assert sum(r.range_ns[0] <= r.measured_ns <= r.range_ns[1] for r in rows) >= 0.8 * len(rows)
 
 
 def test_without_checkouts_the_stored_table_is_printed_as_the_manual_has_it(capsys):
     assert main(["validate"]) == 0
     printed = capsys.readouterr().out
     assert "stored" in printed and all(point.name in printed for point in published())
-    page = (Path(__file__).parents[3] / "docs" / "validation.md").read_text()
+    page = (ROOT / "docs" / "latency.md").read_text()
+    tool = runpy.run_path(str(ROOT / "tools" / "latency_docs.py"))
+    assert tool["by_project"](wb.validation.validate()) in page
+    assert tool["headline"](wb.validation.validate()) in (ROOT / "README.md").read_text()
     for cells in wb.validation.validate().summary_cells()[1]:
         assert f"| {' | '.join(cells)} |" in page
 

@@ -79,6 +79,8 @@ def write_in_place(program: Program, target: Target) -> Program:
 
 def broadcast_on_tensor(program: Program, target: Target) -> Program:
     """A result that fits a bank stays in PSUM, where Vector reads it through a port of its own."""
+    if not target.broadcasts_on_tensor:
+        return program
     in_psum: dict[Buffer, Buffer] = {}
     instructions = []
     for instruction in program.trace.instructions:
@@ -160,7 +162,7 @@ _FILLS = {name for name, op in OPS.items() if op.fills}
 def sink_fills(program: Program, target: Target) -> Program:
     """A tile is filled just before it is next used, so that a constant is never spilled."""
     fills = _free_fills(program)
-    if not fills:
+    if not (fills and target.sinks_fills):
         return program
     waiting: dict[Buffer, int] = {}
     places = list(range(len(program.trace)))
@@ -179,7 +181,7 @@ def sink_fills(program: Program, target: Target) -> Program:
 def fold_zeroing(program: Program, target: Target) -> Program:
     """Where a matmul adds to PSUM that was just zeroed, it overwrites instead."""
     fills = _free_fills(program)
-    if not fills:
+    if not (fills and target.folds_zeroing):
         return program
     folded = {
         position

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 LANES = ("tensor", "vector", "scalar", "gpsimd", "dma issue", "dma", "sync", "collective")
 ENGINES = tuple(lane for lane in LANES if lane != "dma issue")
@@ -24,6 +24,7 @@ SBUF_PORT, PSUM_PORT, SYNC_DGE, SCALAR_DGE, GPSIMD_DMA = (1 << bit for bit in ra
 ARRAY_HALF = 1 << 11  # the rows of Tensor's array that a contraction of 64 or less leaves idle
 FIRST_DMA_ENGINE = 1 << 12
 SEQUENCERS = {"tensor": TENSOR, "vector": VECTOR, "scalar": SCALAR, "gpsimd": GPSIMD, "sync": SYNC}
+_TIMES = "busy_ns", "result_ns", "signal_ns", "hbm_ns"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +35,12 @@ class Task:
     result_ns: float = 0.0  # from the end of `busy_ns` until what it wrote can be read
     signal_ns: float = 0.0  # and from then until another engine knows it
     hbm_ns: float = 0.0  # how long it would take if only HBM, which two cores share, set its pace
+    hbm_bytes: tuple[int, int] = (0, 0)  # read and written
+    is_rare: bool = False  # a kind of DMA that few published timings cover
 
-    def scaled(self, factor: float, delay: float) -> Task:
-        times = self.busy_ns * factor, self.result_ns * delay, self.signal_ns * delay
-        return Task(self.lane, self.resources, *times, self.hbm_ns * factor)
+    def scaled(self, factor: float) -> Task:
+        times = {name: factor * getattr(self, name) for name in _TIMES}
+        return replace(self, **times)
 
 
 # Why one node waits for another.

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -14,11 +16,11 @@ from workbench.analysis.timing.advice import Advice, advise
 from workbench.analysis.timing.costs.compute import matmul_flops
 from workbench.analysis.timing.schedule import Schedule, make_schedule
 from workbench.analysis.timing.tasks import DISPLAY_NAMES, ENGINES
-from workbench.analysis.timing.trials import Trials, WhatIf
+from workbench.analysis.timing.trials import WhatIf
 from workbench.analysis.timing.uncertainty import Range, latency_range
 from workbench.analysis.timing.views import lanes
 from workbench.analysis.timing.views.bounds import Roofline, floor_ns, roofline
-from workbench.analysis.timing.views.breakdown import Breakdown, Difference, breakdown
+from workbench.analysis.timing.views.breakdown import SHOWN_ROWS, Breakdown, breakdown
 from workbench.analysis.timing.views.lanes import Occupancy, occupancy, perfetto
 from workbench.analysis.timing.views.waits import CriticalPath, Idleness, critical_path, idleness
 from workbench.core import text
@@ -31,6 +33,7 @@ from workbench.core.showable import Card, Facts, Listing, Meter, Showable, Table
 from workbench.core.trace import Trace
 
 _ALWAYS_LISTED = ("tensor", "vector", "scalar", "gpsimd", "dma")
+_NOTABLE = 0.01  # of the total, for the change in one line
 
 
 class Timeline(Showable):
@@ -48,6 +51,7 @@ class Timeline(Showable):
         self._schedule = steps
         self.trace = steps.trace
         self.total_ns = steps.total_ns
+        self.calibration = steps.target.calibration  # empty for the published figures
 
     @cached_property
     def findings(self) -> Findings:
@@ -85,22 +89,18 @@ class Timeline(Showable):
         """The busiest engine, or "none" for a kernel without instructions."""
         return max(self.busy_ns, key=self.busy_ns.__getitem__) if len(self.trace) else "none"
 
-    @cached_property
-    def _hbm_traffic(self) -> tuple[int, int]:
-        return self._schedule.hbm_traffic()
-
     @property
     def hbm_read_bytes(self) -> int:
-        return self._hbm_traffic[0]
+        return self._schedule.hbm_traffic[0]
 
     @property
     def hbm_write_bytes(self) -> int:
-        return self._hbm_traffic[1]
+        return self._schedule.hbm_traffic[1]
 
     @property
     def hbm_bytes(self) -> int:
         """Read and written by all cores, spills included."""
-        return sum(self._hbm_traffic)
+        return sum(self._schedule.hbm_traffic)
 
     @cached_property
     def matmul_flops(self) -> int:
@@ -112,21 +112,21 @@ class Timeline(Showable):
 
     @cached_property
     def by_line(self) -> Breakdown:
-        return breakdown("line", self._schedule, self._critical_ns)
+        return breakdown("line", self._schedule)
 
     @cached_property
     def by_stage(self) -> Breakdown:
-        return breakdown("stage", self._schedule, self._critical_ns)
+        return breakdown("stage", self._schedule)
 
     @cached_property
     def by_function(self) -> Breakdown:
         """By the function that makes the NKI call, without the functions that it calls."""
-        return breakdown("function", self._schedule, self._critical_ns)
+        return breakdown("function", self._schedule)
 
     @cached_property
     def by_caller(self) -> Breakdown:
         """By the line of the kernel itself, with all that it calls."""
-        return breakdown("caller", self._schedule, self._critical_ns)
+        return breakdown("caller", self._schedule)
 
     @cached_property
     def idle(self) -> Idleness:
@@ -159,16 +159,8 @@ class Timeline(Showable):
         return steps
 
     @cached_property
-    def _critical_ns(self) -> np.ndarray:
-        """Each instruction's part of the critical path. The launch is no instruction's."""
-        parts = np.zeros(len(self.trace))
-        for number, link in enumerate(self.critical_path):
-            parts[link.position] += link.end_ns - link.start_ns + (link.wait_ns if number else 0.0)
-        return parts
-
-    @cached_property
     def advice(self) -> list[Advice]:
-        return advise(Trials(self._schedule, self._critical_ns, self._with_what_ifs))
+        return advise(self._schedule, self._with_what_ifs)
 
     @cached_property
     def occupancy(self) -> Occupancy:
@@ -209,12 +201,13 @@ class Timeline(Showable):
         trace = self.trace
         ranks = f", {trace.ranks} ranks" if trace.ranks > 1 else ""
         changes = "".join(f", if {change}" for change in self._what_ifs)
-        return f"{trace.kernel} on {trace.target}, LNC {trace.lnc}{ranks}{changes}"
+        own = f", calibrated by {self.calibration}" if self.calibration else ""
+        return f"{trace.kernel} on {trace.target}, LNC {trace.lnc}{ranks}{own}{changes}"
 
     def _card(self) -> Card:
         total = f"{text.duration(self.total_ns)} modelled"
         floor = "{}: the model has no faster order of this work"
-        read, written = map(text.size, self._hbm_traffic)
+        read, written = map(text.size, self._schedule.hbm_traffic)
         summary = {
             (Unprinted("likely "), "range"): str(self.range_ns),
             "floor": Unprinted(lambda: floor.format(text.duration(self.floor_ns))),
@@ -248,6 +241,69 @@ class Timeline(Showable):
         if any(instruction.stage for instruction in self.trace):
             views.append(self.by_stage)
         return [view._card() for view in views]
+
+
+@dataclass(frozen=True, repr=False)
+class Difference(Showable):
+    before: Timeline
+    after: Timeline
+
+    @property
+    def speedup(self) -> float:
+        """How many times as fast `after` is, by the model."""
+        if not self.after.total_ns:
+            return float("inf") if self.before.total_ns else 1.0
+        return self.before.total_ns / self.after.total_ns
+
+    @property
+    def by_line(self) -> dict[str, tuple[float, float]]:
+        """Each line's part of the two critical paths, the largest change first.
+
+        Lines are matched by their text, as an edit moves them.
+        """
+        parts: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        for side, timeline in enumerate((self.before, self.after)):
+            for cost in timeline.by_line:
+                parts[cost.source or cost.label][side] += cost.critical_ns
+        changed = sorted(parts.items(), key=lambda item: -abs(item[1][1] - item[1][0]))
+        return {line: (before, after) for line, (before, after) in changed}
+
+    def _title(self) -> str:
+        if self.speedup == 1:
+            return "The two take the same time (modelled)"
+        if not self.before.total_ns or not self.after.total_ns:
+            return f"The {'second' if self.before.total_ns else 'first'} issues no instruction"
+        if self.speedup > 1:
+            return f"The second is {self.speedup:.4g} times as fast (modelled)"
+        return f"The second takes {1 / self.speedup:.4g} times as long (modelled)"
+
+    def _card(self) -> Card:
+        both = self.before, self.after
+        rows = [
+            ["kernel", *(t.trace.kernel for t in both)],
+            ["target", *(f"{t.trace.target}, LNC {t.trace.lnc}" for t in both)],
+            ["total", *(text.duration(t.total_ns) for t in both)],
+            ["bottleneck", *(DISPLAY_NAMES.get(t.bottleneck, "none") for t in both)],
+            ["instructions", *(f"{len(t.trace):,}" for t in both)],
+            ["HBM traffic", *(text.size(t.hbm_bytes) for t in both)],
+        ]
+        for engine in ENGINES:
+            if any(busy := [t.busy_ns.get(engine, 0.0) for t in both]):
+                rows.append([f"{DISPLAY_NAMES[engine]} busy", *map(text.duration, busy)])
+        if any(instruction.stage for t in both for instruction in t.trace):
+            stages = [{cost.label: cost.busy_ns for cost in t.by_stage} for t in both]
+            for stage in stages[0] | stages[1]:
+                rows.append([f"stage {stage}", *(text.duration(s.get(stage, 0)) for s in stages)])
+        if any(t.calibration for t in both):
+            rows.append(["calibrated by", *(t.calibration for t in both)])
+        lines = [
+            [line[:60], *map(text.duration, (before, after))]
+            for line, (before, after) in self.by_line.items()
+            if abs(after - before) > _NOTABLE * max(t.total_ns for t in both)
+        ]
+        header = ["on the critical path", "first", "second"]
+        by_line = Table(header, lines[:SHOWN_ROWS], right=(1, 2), code=[0]) if lines else None
+        return Card(self._title(), Table(["", *header[1:]], rows, right=(1, 2)), by_line)
 
 
 @brief_interrupts()

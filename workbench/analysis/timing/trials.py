@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
 from typing import NamedTuple
@@ -12,88 +12,96 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.analysis.timing.schedule import Schedule, make_schedule
-from workbench.analysis.timing.tasks import DISPLAY_NAMES, ENGINES, LANES
+from workbench.analysis.timing.tasks import DISPLAY_NAMES, ENGINES
 from workbench.core.arguments import finite_amount, one_of
 from workbench.core.findings import Line, short_place
-from workbench.core.platform.targets import Target
 from workbench.core.trace import Instruction, Trace
 
 LEAST_GAIN = 0.03  # of the total
+# A longer kernel is tried on a few stretches, each of which stands for an equal part of its time.
+_TRIED_WHOLE, _STRETCHES, _STRETCH = 6000, 3, 500  # instructions
+
+Rewrite = dict[int, Instruction | None]  # by position; None drops one
 
 
-class Remedy(NamedTuple):
-    code: str
-    message: str
-    place: Line
-    total_ns: float  # once it is followed
+@dataclass(eq=False)
+class Stretch:
+    """Some of a kernel's instructions, or all, scheduled by themselves."""
 
+    schedule: Schedule
+    origins: Sequence[int]  # their positions in the whole trace
+    weight: float  # the kernel's time that each of its nanoseconds stands for
+    adjust: Callable[[Schedule], Schedule]  # repeats the kernel's what-ifs on a new schedule
 
-class Trials:
-    def __init__(
-        self, schedule: Schedule, critical_ns: np.ndarray, adjust: Callable[[Schedule], Schedule]
-    ) -> None:
-        """`adjust` repeats on a new schedule the what-ifs that this one has had."""
-        self.schedule, self.trace, self.target = schedule, schedule.trace, schedule.target
-        self.critical_ns = critical_ns
-        self.least_gain_ns = LEAST_GAIN * schedule.total_ns
-        self._adjust = adjust
+    @property
+    def trace(self) -> Trace:
+        return self.schedule.trace
 
     @cached_property
     def repeats(self) -> list[list[int]]:
-        """The positions of each call that a core makes again and again on operands of one shape."""
+        """The positions of each call that is made again and again on operands of one shape."""
         groups: dict[Hashable, list[int]] = defaultdict(list)
         for position, i in enumerate(self.trace):
             if i.writes:
-                groups[i.rank, i.core, i.stack, i.op, i.writes[0].shape].append(position)
+                groups[i.stack, i.op, i.writes[0].shape].append(position)
         return [group for group in groups.values() if len(group) > 1]
+
+    def critical_ns(self, positions: Iterable[int]) -> float:
+        return float(self.schedule.critical_ns[list(positions)].sum())
 
     def matter(self, positions: Iterable[int]) -> bool:
         """Work that is hardly on the critical path cannot save much, and needs no trial."""
-        return self.critical_ns[list(positions)].sum() >= self.least_gain_ns
+        return self.critical_ns(positions) >= LEAST_GAIN * self.schedule.total_ns
 
-    def costliest_lines(self, positions: Iterable[int]) -> list[tuple[Line, list[int], float]]:
-        """Each line, those of the positions that are on it, and their time on the critical path."""
-        lines = defaultdict(list)
-        for position in positions:
-            instruction = self.trace[position]
-            lines[instruction.file, instruction.line].append(position)
-        costs = [(line, own, sum(self.critical_ns[own])) for line, own in lines.items()]
-        return sorted(costs, key=lambda cost: -cost[2])
+    def gain_ns(self, rewrite: Rewrite, figures: Mapping[str, float]) -> float:
+        """What the whole kernel saves here with other instructions, or other hardware figures."""
+        trace = _selection(self.trace, {**dict(enumerate(self.trace)), **rewrite})
+        target = replace(self.schedule.target, **figures)  # type: ignore[arg-type]
+        after = self.adjust(make_schedule(trace, target))
+        return self.weight * (self.schedule.total_ns - after.total_ns)
 
-    def costliest(self, positions: Iterable[int]) -> Line:
-        return self.costliest_lines(positions)[0][0]
 
-    def scaled(self, factors: np.ndarray) -> float:
-        """The total, with a factor on the cost of each node."""
-        return self.schedule.scaled(factors).total_ns
+def stretches(schedule: Schedule, adjust: Callable[[Schedule], Schedule]) -> list[Stretch]:
+    trace = schedule.trace
+    if len(trace) <= _TRIED_WHOLE:
+        return [Stretch(schedule, range(len(trace)), 1.0, adjust)]
+    nodes = np.array(schedule.graph.last_nodes)
+    each_ns = (schedule.total_ns - schedule.launch_ns) / _STRETCHES
+    middles = schedule.launch_ns + each_ns * (np.arange(_STRETCHES) + 0.5)
+    chosen: list[list[int]] = [[] for _ in middles]
+    for core in range(trace.lnc):  # the first rank stands for all
+        own = np.flatnonzero(schedule.cores[nodes] == core)
+        reached = np.searchsorted(np.maximum.accumulate(schedule.ends[nodes[own]]), middles)
+        for positions, at in zip(chosen, reached.tolist(), strict=True):
+            if at < len(own):
+                positions += own[max(at - _STRETCH // 2, 0) : at + _STRETCH // 2].tolist()
+    found = []
+    for positions in map(sorted, filter(None, chosen)):
+        part = _selection(trace, {position: trace[position] for position in positions})
+        alone = adjust(make_schedule(part, schedule.target))
+        # Where it is shorter than its part, the rest is taken to be like it.
+        weight = each_ns / max(alone.total_ns - alone.launch_ns, each_ns / len(trace))
+        found.append(Stretch(alone, positions, weight, adjust))
+    return found
 
-    def replaced(self, changes: Iterable[tuple[list[int], Instruction, int]]) -> float:
-        """The total if, of the instructions at some positions, each so many became a given one."""
-        factors = np.ones((len(self.trace), len(LANES) + 1))  # a join's lane is -1
-        delays = np.ones(len(self.trace))
-        for positions, merged, count in changes:
-            before, after = self._cost(self.trace[positions[0]]), self._cost(merged)
-            ratios = np.divide(after, before, out=np.ones(len(LANES)), where=before > 0)
-            factors[positions, :-1] = ratios / count
-            delays[positions] = 1 / count
-        nodes = self.schedule.positions
-        return self.schedule.scaled(factors[nodes, self.schedule.lanes], delays[nodes]).total_ns
 
-    def _cost(self, instruction: Instruction) -> np.ndarray:
-        """Its time in each lane, after a twin that pays for whatever only the first one needs."""
-        alone = replace(instruction, after=(), loops=())
-        pair = make_schedule(replace(self.trace, instructions=[alone, alone]), self.target)
-        return pair.by_lane(pair.durations, pair.positions, 2)[1]
+def _selection(trace: Trace, chosen: Mapping[int, Instruction | None]) -> Trace:
+    kept = {position: i for position, i in chosen.items() if i is not None}
+    places = {position: place for place, position in enumerate(kept)}
+    instructions = [
+        replace(i, after=tuple(places[p] for p in i.after if p in places)) if i.after else i
+        for i in kept.values()
+    ]
+    return replace(trace, instructions=instructions)
 
-    def rebuilt(
-        self, changed: Mapping[int, Instruction] | None = None, target: Target | None = None
-    ) -> float:
-        """The total with other instructions at some positions, or with other hardware figures."""
-        instructions = list(self.trace)
-        for position, instruction in (changed or {}).items():
-            instructions[position] = instruction
-        trace = replace(self.trace, instructions=instructions)
-        return self._adjust(make_schedule(trace, target or self.target)).total_ns
+
+def costliest(schedule: Schedule, positions: Iterable[int]) -> Line:
+    """Of the lines of those instructions, the one with most time on the critical path."""
+    lines: dict[Line, float] = defaultdict(float)
+    for position in positions:
+        instruction = schedule.trace[position]
+        lines[instruction.file, instruction.line] += schedule.critical_ns[position]
+    return max(lines, key=lines.__getitem__)
 
 
 _LINES_LISTED = 12

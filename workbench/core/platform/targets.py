@@ -92,16 +92,13 @@ class Target:
     )
     vector_16_bit_speedup: int = _figure(DOCUMENTED, f"{_TRN2_GUIDE}: performance mode", 1, 2, 2)
     scalar_16_bit_speedup: int = _figure(DOCUMENTED, TRN3_GUIDE, 1, 1, 2)
-    float32_matmul_passes: int = _figure(DOCUMENTED, TRN1_GUIDE, 4)
+    float32_matmul_passes: float = _figure(DOCUMENTED, TRN1_GUIDE, 4)
     float32_transpose_passes: int = _figure(DOCUMENTED, f"{_TRN2_GUIDE}: transpose mode", 4, 2, 2)
     tensor_sustained_share: float = _figure(
         CALIBRATED, "A third party's dense matmuls on inf2, against trn1", 1.0, inf2=0.72
     )
     throttled_share: float = _figure(DOCUMENTED, _THROTTLING, 1.0, 0.5, 0.5)
     throttle_window_ns: float = _figure(DOCUMENTED, _THROTTLING, 3000.0)
-    trusts_fast_paths: bool = _figure(
-        ASSUMED, "Faster modes hold for strided and mixed types, and `onezero` halves float32", True
-    )
     activation_table_ns: float = _figure(CALIBRATED, f"Profiles in the {_DMA_OVERVIEW}", 1300.0)
     vector_blocks_gpsimd: bool = _figure(DOCUMENTED, f"{TRN1_GUIDE}; {TRNRAND}", True)
     vector_blocks_scalar_on_psum: bool = _figure(DOCUMENTED, _ARCHITECTURE, True, False, False)
@@ -145,6 +142,9 @@ class Target:
 
     # What the compiler does.
     static_dmas: bool = _figure(DOCUMENTED, "Only with --disable-dge in NEURON_CC_FLAGS", False)
+    sinks_fills: bool = _figure(CALIBRATED, "The bytes that the tutorial's matmul spills", True)
+    folds_zeroing: bool = _figure(CALIBRATED, "nki-autotune's best matmul", True)
+    broadcasts_on_tensor: bool = _figure(CALIBRATED, "The Mamba tutorial: legacy NKI", True)
     rotating_buffers: int = _figure(
         CALIBRATED, "The tutorial's matmuls on trn2: the fewest for one line's tiles", 3
     )
@@ -158,6 +158,8 @@ class Target:
     engine_balance_cycles: int = _figure(
         ASSUMED, "How much past work counts when a copy goes to the less busy engine", 4096
     )
+
+    calibration: str = ""  # where the user's own figures came from, if they replace these
 
     @property
     def sbuf_usable_bytes(self) -> int:

@@ -106,7 +106,7 @@ def _place_along(axes: Any, values: pd.Series) -> pd.Series:
     return values
 
 
-_ROLE_STYLES = {"open": (BLUE, "o"), "set aside": (RED, "^")}
+_API_STYLES = {"legacy API": (RED, "^"), "today's API": (BLUE, "o")}
 
 
 def validation(report: Report) -> Picture:
@@ -115,7 +115,7 @@ def validation(report: Report) -> Picture:
 
     if not isinstance(report, Report):
         raise TypeError(f"expected wb.validation.validate()'s report, not {type(report).__name__}")
-    rows, labels = report.kernels, [row.problem for row in report.kernels]
+    rows, labels = report.kernels, [row.source for row in report.kernels]
     places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
     picture, (times, errors) = figure(
         f"modelled against measured, {report.summary()[0]}",
@@ -127,12 +127,12 @@ def validation(report: Report) -> Picture:
     for factor, colour in ((2, GREY), (1 + MEDIAN_ERROR_BOUND, ORANGE)):
         errors.axvspan(1 / factor, factor, color=colour, alpha=0.12, lw=0)
     times.plot(*[(span.min(), span.max())] * 2, color=GREY, lw=1)
-    for role, (colour, marker) in _ROLE_STYLES.items():
-        if own := [row for row in rows if row.role == role]:
+    for api, (colour, marker) in _API_STYLES.items():
+        if own := [row for row in rows if row.api == api]:
             points = np.array([(row.measured_ns, row.modelled_ns) for row in own]) / 1e3
-            times.plot(*points.T, marker, color=colour, label=role, alpha=0.6)
+            times.plot(*points.T, marker, color=colour, label=api, alpha=0.6)
     for row, label in zip(rows, labels, strict=True):
-        colour, marker = _ROLE_STYLES[row.role]
+        colour, marker = _API_STYLES[row.api]
         errors.plot(1 + row.error, places[label], marker, color=colour, alpha=0.6)
     log_axes(times, "measured (us)", "modelled (us)")
     times.legend(frameon=False)

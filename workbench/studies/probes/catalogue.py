@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from workbench.analysis.timing import schedule
+from workbench.analysis.timing.calibration import PROBED_LARGE_WIDTH
 from workbench.core.findings import ERROR, KernelError
 from workbench.core.platform.installed_sdk import require_sdk
 from workbench.core.release import __version__
@@ -282,7 +284,9 @@ def _costs() -> Iterator[Probe]:
         )
     yield step("handover", "From Scalar to Vector and back", on_tile, tile(width=1), "handover")
     yield step("dma-small", "A load and a store of 512 bytes", round_trip, tile(width=1))
-    yield step("dma-large", "A load and a store of 1 MiB", round_trip, tile(width=2048))
+    large = tile(width=PROBED_LARGE_WIDTH)
+    yield step("dma-large", "A load and a store of 1 MiB", round_trip, large)
+    yield step("dma-issue", "One of many loads of 512 bytes", kernels.repeat_load, tile())
     yield step("dma-gather", "A gather of 128 words", kernels.repeat_gather, tile(np.int32, 1))
 
 
@@ -371,7 +375,8 @@ def _cost_ns(chosen: Probe, settings: Settings) -> float:
             raise KernelError(run.findings)
         if run.timeline is None:
             raise ValueError("the probes of costs need the profiler: unset WORKBENCH_MEASURE")
-        return float(run.timeline.total_ns)
+        # With the published figures, which a calibration scales by how far off they are here.
+        return schedule(run.timeline.trace, settings.target).total_ns
 
     if not chosen.repeats:
         return total_ns()

@@ -187,6 +187,15 @@ def scatter(rows: nl.NkiTensor, indices: nl.NkiTensor) -> nl.NkiTensor:
     return result
 
 
+@nki.jit
+def repeat_load(a: nl.NkiTensor, count: int) -> nl.NkiTensor:
+    """Every second column, so that the compiler cannot join the loads."""
+    tile = nl.ndarray((a.shape[0], count), dtype=a.dtype, buffer=nl.sbuf)
+    for step in range(count):
+        nisa.dma_copy(tile[:, step : step + 1], a[:, 2 * step : 2 * step + 1])
+    return stored(tile)
+
+
 # In the kernels below every step needs the one before, so that the compiler can drop none.
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
+from workbench.analysis.timing.calibration import PROBES_FORMAT, PROBES_VERSION
 from workbench.core.arguments import one_of, suggest
 from workbench.core.process.files import (
     check_header,
@@ -19,7 +20,6 @@ from workbench.core.process.files import (
 )
 from workbench.core.showable import Card, Showable, Table, badge
 
-FORMAT, VERSION = "nki-workbench probes", 1
 AGREES, DIFFERS, FAILED, NOT_RUN = "agrees", "differs", "failed", "not run"
 _TONES = {AGREES: "good", DIFFERS: "warning", FAILED: "error"}
 
@@ -94,7 +94,7 @@ class ProbeReport(Showable):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as JSON, atomically."""
-        record = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        record = {"format": PROBES_FORMAT, "version": PROBES_VERSION, **asdict(self)}
         with replacing(path) as file:
             file.write(json.dumps(record, indent=1).encode() + b"\n")
 
@@ -110,6 +110,6 @@ def load_report(path: str | os.PathLike[str]) -> ProbeReport:
     """Open a report that `save` wrote."""
     content = users_path(path).read_bytes()
     with naming_damage(path, "a report of probes"):
-        check_header(record := json.loads(content), FORMAT, VERSION, path)
+        check_header(record := json.loads(content), PROBES_FORMAT, PROBES_VERSION, path)
         results = tuple(from_record(ProbeResult, result) for result in record["results"])
         return from_record(ProbeReport, record, results=results)

@@ -25,7 +25,8 @@ import numpy as np
 
 from workbench.core.arguments import suggest
 from workbench.core.findings import ERROR, Finding, KernelError
-from workbench.core.platform.environment import compiler_flags
+from workbench.core.platform.environment import CALIBRATION_VARIABLE, compiler_flags, variable
+from workbench.core.process.files import users_path
 from workbench.core.process.user_code import (
     closure_of,
     codes_in,
@@ -249,6 +250,8 @@ class Study:
         self._defaults = {"target": settings.target.name, "lnc": settings.lnc}
         self._environment = settings.runner, settings.nki_version, *compiler_flags()
         self._variables = sorted(v for v in os.environ.items() if v[0].startswith(_SDKS_OWN))
+        if report := variable(CALIBRATION_VARIABLE):
+            self._variables.append((CALIBRATION_VARIABLE, users_path(report).read_text("utf-8")))
 
     @property
     def name(self) -> str:

@@ -1,24 +1,31 @@
-"""The latency model against times that others measured on devices and published."""
+"""The latency model against published times, with each project left out of its own fit."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from workbench.analysis.timing import schedule
+from workbench.analysis.timing.uncertainty import SPREADS
 from workbench.core import text
+from workbench.core.platform.capabilities import LEGACY
 from workbench.core.process.files import users_path
 from workbench.core.showable import Card, Showable, Table
 from workbench.studies.validation.timings import Published, published
 
 MEDIAN_ERROR_BOUND = 0.2
-SET_ASIDE = "set aside"
+# A range's two ends each leave out this share of the other projects' times.
+_TAIL = 0.06
 # Variants that differ by more than this on the device must come in the same order in the model.
 _DISTINCT = 1.2
 # An engine's busy time is compared if it was at least this share of the measured total.
@@ -31,12 +38,17 @@ class Row(NamedTuple):
     target: str
     measured_ns: float
     modelled_ns: float
-    role: str  # open or set aside
-    source: str
+    role: str  # open, or set aside until the model was frozen
+    source: str  # the project
     problem: str = ""
     lnc: int = 1
     range_ns: tuple[float, float] = (0.0, 0.0)
     busy_ns: Mapping[str, tuple[float, float]] = {}  # measured and modelled, where published
+    is_legacy: bool = False
+
+    @property
+    def api(self) -> str:
+        return "legacy API" if self.is_legacy else "today's API"
 
     @property
     def error(self) -> float:
@@ -77,9 +89,11 @@ class Report(Showable):
             if a.family == b.family and b.measured_ns > _DISTINCT * a.measured_ns
         ]
 
-    def _by_role(self) -> dict[str, Report]:
-        roles = sorted({row.role for row in self.kernels}, key=lambda role: role != SET_ASIDE)
-        return {role: Report(tuple(r for r in self.kernels if r.role == role)) for role in roles}
+    def by(self, key: Callable[[Row], str]) -> dict[str, Report]:
+        """Its parts, such as `report.by(lambda row: row.api)`, with today's API first."""
+        rows = sorted(self.kernels, key=lambda row: row.is_legacy)
+        names = dict.fromkeys(map(key, rows))
+        return {name: Report(tuple(row for row in rows if key(row) == name)) for name in names}
 
     def figures(self) -> dict[str, str]:
         rows, pairs = self.kernels, len(self._distinct_pairs())
@@ -90,7 +104,6 @@ class Report(Showable):
             for measured, modelled in row.busy_ns.values()
             if measured >= _BUSY_ENOUGH * row.measured_ns
         ]
-        named = [same for same in map(_same_bottleneck, rows) if same is not None]
         return {
             "timings": str(len(rows)),
             "median error": f"{self.median_error:.1%}",
@@ -99,31 +112,30 @@ class Report(Showable):
             "inside range_ns": f"{inside} of {len(rows)}",
             "median high over low": f"{median(r.range_ns[1] / r.range_ns[0] for r in rows):.2f}",
             "variants in the right order": f"{pairs - len(self.misordered)} of {pairs}",
-            "right bottleneck": f"{sum(named)} of {len(named)}",
             "median error of busy times": f"{median(busy):.1%}" if busy else "",
         }
 
     def summary_cells(self) -> tuple[list[str], list[list[str]]]:
-        columns = {role: part.figures() for role, part in (self._by_role() | {"all": self}).items()}
-        rows = [[name, *(column[name] for column in columns.values())] for name in columns["all"]]
+        columns = {api: part.figures() for api, part in self.by(attrgetter("api")).items()}
+        rows = [[name, *(column[name] for column in columns.values())] for name in self.figures()]
         return ["", *columns], rows
 
     def summary(self) -> list[str]:
         return [
-            f"{len(part.kernels)} timings, {role}: median error {part.median_error:.1%}, "
+            f"{len(part.kernels)} timings, {api}: median error {part.median_error:.1%}, "
             f"worst {part.worst_factor:.2f} times off"
-            for role, part in self._by_role().items()
+            for api, part in self.by(attrgetter("api")).items()
         ]
 
     def _card(self) -> Card:
-        header = ["target", "measured", "modelled", "range", "error", "role", "kernel"]
+        header = ["target", "measured", "modelled", "range", "error", "project", "kernel"]
         rows = [
             [
                 f"{row.target}, LNC 2" if row.lnc == 2 else row.target,
                 *map(text.duration, (row.measured_ns, row.modelled_ns)),
                 " to ".join(map(text.duration, row.range_ns)),
                 f"{row.error:+z.0%}",
-                row.role,
+                row.source,
                 row.name,  # last, as some are wider than a terminal
             ]
             for row in self.kernels
@@ -137,14 +149,6 @@ class Report(Showable):
         )
 
 
-def _same_bottleneck(row: Row) -> bool | None:
-    """Among the published engines. None unless there are two, and one is busy half the time."""
-    busy = list(row.busy_ns.values())
-    if len(busy) < 2 or max(busy)[0] < row.measured_ns / 2:
-        return None
-    return max(busy, key=lambda ns: ns[0]) == max(busy, key=lambda ns: ns[1])
-
-
 # The modelled side of each published timing, in their order. tools/latency_docs.py writes it.
 STORED = Path(__file__).with_name("modelled.jsonl")
 
@@ -156,22 +160,60 @@ def validate(*, outside: str | os.PathLike[str] | None = None) -> Report:
     and running the kernels from their repositories' checkouts in that folder.
     """
     if outside is None:
-        stored = zip(published(), map(json.loads, STORED.read_text().splitlines()), strict=True)
-        return Report(tuple(_row(point, **times) for point, times in stored), is_stored=True)
+        return Report(_with_spreads(stored_rows()), is_stored=True)
     folder = users_path(outside)
     reasons = [(point, point.unavailable(folder)) for point in published()]
     missing = tuple(dict.fromkeys(reason for _, reason in reasons if reason))
     points = [point for point, reason in reasons if not reason]
     if not points:
         raise ValueError("\n".join([f"no published kernel can be run from {folder}:", *missing]))
-    timelines = ((point, schedule(point.trace(folder))) for point in points)
-    return Report(tuple(_row(p, t.total_ns, t.range_ns, t.busy_ns) for p, t in timelines), missing)
+    rows = [_row(point, **modelled(point, folder)) for point in points]
+    return Report(_with_spreads(rows), missing)
+
+
+def modelled(point: Published, folder: Path) -> dict[str, Any]:
+    """A record of the stored table. Its range lacks the spread, which is fitted to them all."""
+    timeline = schedule(point.trace(folder), point.unfitted_target)
+    spread = SPREADS[point.source.nki_version == LEGACY]
+    return {
+        "total_ns": round(timeline.total_ns),
+        "range_ns": [round(ns / by) for ns, by in zip(timeline.range_ns, spread, strict=True)],
+        "busy_ns": {engine: round(timeline.busy_ns[engine]) for engine in point.busy_ns},
+    }
+
+
+def stored_rows() -> list[Row]:
+    records = map(json.loads, STORED.read_text().splitlines())
+    return [_row(point, **times) for point, times in zip(published(), records, strict=True)]
+
+
+def fitted_spread(rows: Sequence[Row]) -> tuple[float, float]:
+    """The factors on the ends of these rows' ranges with which each misses only a few times."""
+    lows, highs = ([row.measured_ns / row.range_ns[end] for row in rows] for end in (0, 1))
+    low, high = np.quantile(lows, _TAIL), np.quantile(highs, 1 - _TAIL)
+    return round(min(float(low), 1.0), 2), round(max(float(high), 1.0), 2)
+
+
+def _with_spreads(rows: list[Row]) -> tuple[Row, ...]:
+    """Each row's range, with the spread that the other projects of its API give."""
+
+    @functools.cache
+    def spread(project: str, is_legacy: bool) -> tuple[float, float]:
+        others = [row for row in rows if row.is_legacy == is_legacy and row.source != project]
+        return fitted_spread(others) if others else SPREADS[is_legacy]
+
+    def widened(row: Row) -> Row:
+        low, high = spread(row.source, row.is_legacy)
+        return row._replace(range_ns=(row.range_ns[0] * low, row.range_ns[1] * high))
+
+    return tuple(map(widened, rows))
 
 
 def _row(
-    point: Published, total_ns: float, range_ns: tuple[float, float], busy_ns: dict[str, float]
+    point: Published, total_ns: float, range_ns: list[float], busy_ns: dict[str, float]
 ) -> Row:
     busy = {engine: (ns, busy_ns[engine]) for engine, ns in point.busy_ns.items()}
-    about = point.name, point.family, point.target, point.measured_ns, total_ns
-    low, high = range_ns
-    return Row(*about, point.role, point.source.times, point.problem, point.lnc, (low, high), busy)
+    about = point.name, point.family, point.target, point.measured_ns, total_ns, point.role
+    source, (low, high) = point.source, range_ns
+    is_legacy = source.nki_version == LEGACY
+    return Row(*about, source.project, point.problem, point.lnc, (low, high), busy, is_legacy)

@@ -12,10 +12,11 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from workbench.core.platform.targets import Target, find_target
 from workbench.core.trace import Trace
 from workbench.core.values.arrays import Spec
 from workbench.runners.dispatch import run_emulated
@@ -34,11 +35,10 @@ from neuronxcc.nki.language import par_dim
 class Source(NamedTuple):
     """Where some kernels and their times were published."""
 
+    project: str  # sources with the same authors or problems share it, and are left out together
     repository: str  # on GitHub. Its checkout has the name after the slash
     commit: str
-    times: str
     nki_version: str
-    dge_disabled: bool = False
     package_root: str = ""  # if the kernels import their neighbours
 
     @property
@@ -46,53 +46,48 @@ class Source(NamedTuple):
         return self.repository.partition("/")[2]
 
 
-_KDA = "Jerry2423/kda-for-trainium"
+_TUTORIALS, _NKIBENCH = "AWS's tutorials", "NKIBench"
 SOURCES = {
-    "tutorial": Source(
-        "aws-neuron/aws-neuron-sdk",
-        "81ce03a",
-        "yahavb/trainium-agent-labs at 3704662 and e390f63, projects/*-kernel-settings-loop",
-        "0.6",
-    ),
-    "legacy tutorial": Source(
-        "aws-neuron/nki-samples",
-        "b2be1a5",
-        "AWS's matmul and Mamba tutorials of SDK 2.26",
-        "legacy",
-    ),
-    "nki-autotune": Source(
-        "awslabs/nki-autotune", "dcc23bb", "The MFU in each file's name, of 78.64 TFLOPS", "0.3"
-    ),
-    "nki-library": Source(
-        "aws-neuron/nki-library",
-        "ddbca35",
-        "tpbSgCyclesSum in its tests, read as picoseconds",
-        "0.3",
-        package_root="src",
-    ),
-    "NKIBench": Source(
-        "zhang677/AccelOpt",
-        "47e29a7",
-        "experiments/full_complete_local/profile_results.csv",
-        "legacy",
-        dge_disabled=True,
-    ),
-    "NKIBench on trn2": Source(
-        "zhang677/AccelOpt", "47e29a7", f"{_KDA} at 90770f2, baselines.json", "legacy", True
-    ),
-    "kda-for-trainium": Source(_KDA, "90770f2", "workspaces/*/benchmark.csv", "legacy", True),
+    "tutorial": Source(_TUTORIALS, "aws-neuron/aws-neuron-sdk", "81ce03a", "0.6"),
+    "legacy tutorial": Source(_TUTORIALS, "aws-neuron/nki-samples", "b2be1a5", "legacy"),
+    "nki-autotune": Source("nki-autotune", "awslabs/nki-autotune", "dcc23bb", "0.3"),
+    "nki-library": Source("nki-library", "aws-neuron/nki-library", "ddbca35", "0.3", "src"),
     "Tilebench": Source(
-        "Deep-Learning-Profiling-Tools/Tilebench",
-        "bca791b",
-        "results/TRN2/csv",
-        "0.7",
-        package_root=".",
+        "Tilebench", "Deep-Learning-Profiling-Tools/Tilebench", "bca791b", "0.7", "."
     ),
-    "trainium-kernel-fusion": Source(
-        "allenkchau/trainium-kernel-fusion", "d709ddf", "profiling/reports and artifacts", "legacy"
-    ),
-    "Autocomp": Source("ucb-bar/autocomp", "dd26a56", "The scores in examples/trn-*", "legacy"),
-    "CS149": Source("xaviergonzalez/asst4-trainium2", "d155261", "writeup.md", "legacy"),
+    "NKIBench": Source(_NKIBENCH, "zhang677/AccelOpt", "47e29a7", "legacy"),
+    "kda-for-trainium": Source(_NKIBENCH, "Jerry2423/kda-for-trainium", "90770f2", "legacy"),
+    "fusion": Source("Kernel fusion", "allenkchau/trainium-kernel-fusion", "d709ddf", "legacy"),
+    "Autocomp": Source("Autocomp", "ucb-bar/autocomp", "dd26a56", "legacy"),
+    "CS149": Source("CS149", "xaviergonzalez/asst4-trainium2", "d155261", "legacy"),
+}
+
+# What each project's times taught the model, undone: the figure that AWS or another project gives.
+# A dict has a value for each chip.
+UNLEARNT: dict[str, dict[str, Any]] = {
+    _TUTORIALS: {
+        "sinks_fills": False,
+        "broadcasts_on_tensor": False,
+        "dma_strided_bytes_per_ns": 25.0,
+    },
+    "nki-autotune": {"folds_zeroing": False},
+    "Tilebench": {
+        "second_core_launch_ns": 500.0,  # the least absolute error on the others at LNC 2
+        "hbm_bytes_per_ns": 716.0,
+        "scatter_ns": 0.0,
+        "dma_wide_transpose_share": 0.9,
+    },
+    _NKIBENCH: {
+        "vector_start_cycles": 60,
+        "vector_psum_start_cycles": 60,
+        "scalar_start_cycles": 60,
+        "scalar_psum_start_cycles": 60,
+        "reciprocal_cycles": 8.0,
+        "dma_bytes_per_ns": {"trn1": 17.0, "trn2": 23.0},
+        "reuse_distance_bytes": -1,
+        "copies_on_scalar": False,
+    },
+    "CS149": {"launch_ns": 13_000.0, "swdge_ns": 555.0},
 }
 
 
@@ -104,7 +99,7 @@ class Published:
     role: str  # open or set aside
     source: Source
     file: str
-    digest: str  # the start of the SHA-256 of that file's text
+    digest: str  # the start of the SHA-256 of that file's text; empty where it is not known
     call: str  # Python, in which `float32[2,3]` is a tensor
     target: str
     lnc: int
@@ -120,7 +115,14 @@ class Published:
     def family(self) -> str:
         """Variants of one problem share it if they have the same inputs, chip and LNC."""
         inputs = " ".join(found[0] for found in _SHAPES.finditer(self.call))
-        return f"{self.problem} {inputs} {self.target} {self.lnc}"
+        return f"{self.source.project} {self.problem} {inputs} {self.target} {self.lnc}"
+
+    @property
+    def unfitted_target(self) -> Target:
+        """Its chip, with no figure that was fitted to its own project."""
+        figures = UNLEARNT.get(self.source.project, {})
+        own = {name: v[self.target] if isinstance(v, dict) else v for name, v in figures.items()}
+        return replace(find_target(self.target), **own)
 
     def unavailable(self, folder: Path) -> str:
         """Why its kernel cannot be run from `folder`, or nothing if it can."""
@@ -145,7 +147,7 @@ class Published:
             kwargs |= {"target": self.target, "lnc": self.lnc, "nki_version": source.nki_version}
             trace = run_emulated(names[entry], args, kwargs, computes=False).trace
         assert trace is not None
-        trace.compiler_flags = ("--disable-dge",) if source.dge_disabled else ()
+        trace.compiler_flags = ("--disable-dge",) if source.project == _NKIBENCH else ()
         return trace
 
 

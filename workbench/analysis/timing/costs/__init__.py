@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from workbench.analysis.timing.costs import compute
-from workbench.analysis.timing.costs.dma import accumulates, dma_tasks
+from workbench.analysis.timing.costs.dma import accumulates, dma_tasks, hbm_bytes
 from workbench.analysis.timing.tasks import COLLECTIVE, SEQUENCERS, SYNC, Task
 from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import Target
@@ -61,8 +61,10 @@ def tasks_alone(instruction: Instruction, target: Target, lnc: int) -> tuple[Tas
     if instruction.op not in OPS:
         raise compute.no_cost(instruction)
     if instruction.traits.kind == "dma":
-        return dma_tasks(instruction, target)  # a DMA's latency includes its signal
-    return (replace(_only_task(instruction, target, lnc), signal_ns=target.semaphore_ns),)
+        issue, move = dma_tasks(instruction, target)  # a DMA's latency includes its signal
+        return issue, replace(move, hbm_bytes=hbm_bytes(instruction))
+    task = _only_task(instruction, target, lnc)
+    return (replace(task, signal_ns=target.semaphore_ns, hbm_bytes=hbm_bytes(instruction)),)
 
 
 def _only_task(instruction: Instruction, target: Target, lnc: int) -> Task:

@@ -36,7 +36,7 @@ def tensor_task(instruction: Instruction, target: Target) -> Task:
     passes = matmul_passes(instruction, target)
     moving = instruction.reads[1] if op.kind == "matmul" else stationary
     if _is_widely_strided(moving, target):
-        passes = max(passes, 2) if target.trusts_fast_paths else 2 * passes
+        passes = max(passes, 2)
     # One column of the result leaves the array each cycle, however deep the contraction is.
     # The next stationary tile loads meanwhile.
     loading = result.shape[0] * target.stationary_load_cycles
@@ -52,8 +52,7 @@ def matmul_passes(instruction: Instruction, target: Target) -> float:
         return 1
     if instruction.traits.transposes or instruction.is_transpose:
         return target.float32_transpose_passes
-    halved = target.trusts_fast_paths and any(instruction.onezero)
-    return target.float32_matmul_passes / (2 if halved else 1)
+    return target.float32_matmul_passes / (2 if any(instruction.onezero) else 1)
 
 
 def vector_task(instruction: Instruction, target: Target) -> Task:
@@ -79,8 +78,6 @@ def scalar_task(instruction: Instruction, target: Target) -> Task:
     cycles = elements * _cycles(instruction, op.rate)
     if op.ported_inputs == 1 and all(tile.dtype in FLOATS_OF_16_BITS for tile in tiles):
         cycles /= target.scalar_16_bit_speedup
-    if not target.trusts_fast_paths and any(t.itemsize == 1 < _inner_stride(t) for t in tiles):
-        cycles *= 2
     on_psum = any(tile.buffer.space == "psum" for tile in tiles)
     resources = SCALAR | PSUM_PORT if on_psum and target.vector_blocks_scalar_on_psum else SCALAR
     start = target.scalar_psum_start_cycles if on_psum else target.scalar_start_cycles
@@ -159,8 +156,7 @@ def _vector_speedup(instruction: Instruction, tiles: list[Region], target: Targe
     in_sbuf = all(tile.buffer.space == "sbuf" for tile in tiles)
     narrow = all(tile.dtype in FLOATS_OF_16_BITS for tile in tiles)
     contiguous = narrow and all(_inner_stride(tile) == 1 for tile in tiles)
-    plain = all(tile.dtype == tiles[0].dtype and _inner_stride(tile) == 1 for tile in tiles)
-    ports = target.vector_sbuf_ports if plain or target.trusts_fast_paths else 1
+    ports = target.vector_sbuf_ports
     if op.ported_inputs == 1:
         return (ports if in_sbuf else 1) * (target.vector_16_bit_speedup if contiguous else 1)
     if op.fills:

@@ -47,7 +47,8 @@ def dma_tasks(instruction: Instruction, target: Target) -> tuple[Task, Task]:
     if instruction.writes[0].indirect == "vector":
         result_ns += target.scatter_ns
     hbm_ns = sum(hbm_bytes(instruction)) / target.hbm_bytes_per_ns
-    move = Task("dma", engines, move_ns, result_ns, hbm_ns=hbm_ns)
+    is_rare = bool(instruction.traits.transposes or transfer.turned or transfer.indices)
+    move = Task("dma", engines, move_ns, result_ns, hbm_ns=hbm_ns, is_rare=is_rare)
     return _issue(instruction, transfer, target), move
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress
+from operator import itemgetter
 
 import numpy as np
 
+from workbench.analysis.timing.calibration import calibrated
 from workbench.analysis.timing.costs import tasks_of
-from workbench.analysis.timing.costs.dma import hbm_bytes
 from workbench.analysis.timing.passes import compiled
 from workbench.analysis.timing.schedule.allocation import Allocator, Stay
 from workbench.analysis.timing.schedule.hazards import Place, find_places
@@ -172,23 +172,37 @@ class Schedule:
     def spills(self) -> dict[int, int]:
         return self.graph.spills
 
+    @cached_property
     def hbm_traffic(self) -> tuple[int, int]:
         """Bytes read and written by all cores: with spills, and without loads that were dropped."""
-        runs = self.is_task[self.graph.first_nodes].tolist()
-        moved = [hbm_bytes(instruction) for instruction in compress(self.trace, runs)]
+        moved = [task.hbm_bytes for task in self.graph.tasks]
         moved += [(max(-n, 0), max(n, 0)) for n in self.spills.values()]
-        return sum(read for read, _ in moved), sum(written for _, written in moved)
+        return sum(map(itemgetter(0), moved)), sum(map(itemgetter(1), moved))
 
-    def scaled(self, factors: np.ndarray, delays: np.ndarray | None = None) -> Schedule:
-        """The same work scheduled again, with each node taking `factors[node]` times as long.
+    @cached_property
+    def critical_nodes(self) -> np.ndarray:
+        """The tasks that set the total. Each was last held up by the one before."""
+        causes, nodes = self.causes.tolist(), []
+        node = int(np.argmax(np.where(self.is_task, self.done, -1.0))) if causes else -1
+        while node >= 0:
+            nodes.append(node)
+            node = causes[node]
+        chain = np.array(nodes[::-1], np.int64)
+        return chain[self.is_task[chain]]
 
-        `delays` scales the time until its result can be used, and by default equals `factors`.
-        """
-        delays = factors if delays is None else delays
+    @cached_property
+    def critical_ns(self) -> np.ndarray:
+        """Each instruction's part of the critical path. The launch is no instruction's."""
+        nodes = self.critical_nodes
+        times = np.diff(self.ends[nodes], prepend=self.starts[nodes[:1]])
+        return np.bincount(self.positions[nodes], times, len(self.trace))
+
+    def scaled(self, factors: np.ndarray) -> Schedule:
+        """The same work scheduled again, with each node taking `factors[node]` times as long."""
         graph = copy.copy(self.graph)
         graph.tasks = list(graph.tasks)
-        for node in np.flatnonzero((factors != 1) | (delays != 1)).tolist():
-            graph.tasks[node] = graph.tasks[node].scaled(float(factors[node]), float(delays[node]))
+        for node in np.flatnonzero(factors != 1).tolist():
+            graph.tasks[node] = graph.tasks[node].scaled(float(factors[node]))
         return _played(self.trace, self.target, graph, self.stays)
 
     @property
@@ -238,8 +252,8 @@ def merged(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 @old_objects_unscanned
 def make_schedule(trace: Trace, target: Target | None = None) -> Schedule:
-    """`target` gives the hardware figures. By default they are those of the trace's chip."""
-    target = target or find_target(trace.target)
+    """`target` gives the hardware figures. By default they are those in use for its chip."""
+    target = target or calibrated(find_target(trace.target))
     if "--disable-dge" in trace.compiler_flags:
         target = replace(target, static_dmas=True)
     return _played(trace, target, *build_graph(trace, target))
@@ -250,21 +264,11 @@ def _played(trace: Trace, target: Target, graph: Graph, stays: list[Stay]) -> Sc
     positions = np.fromiter(graph.positions, np.int64)
     cores = np.fromiter([i.rank * trace.lnc + i.core for i in trace], np.int64)[positions]
     launch_ns = target.launch_ns + (target.second_core_launch_ns if trace.lnc > 1 else 0.0)
-    played = play(graph, cores.tolist(), trace.lnc, target, launch_ns)
-    ends = np.fromiter(played.ends, float)
+    starts, ends, causes, reasons = map(
+        np.array, play(graph, cores.tolist(), trace.lnc, target, launch_ns)
+    )
     done = ends + np.fromiter([task.result_ns for task in graph.tasks], float)
+    times, total_ns = (starts, ends, done), float(done.max(initial=0.0))
     return Schedule(
-        trace,
-        target,
-        launch_ns,
-        float(done.max(initial=0.0)),
-        graph,
-        stays,
-        starts=np.fromiter(played.starts, float),
-        ends=ends,
-        done=done,
-        cores=cores,
-        positions=positions,
-        causes=np.fromiter(played.causes, np.int64),
-        reasons=np.fromiter(played.reasons, np.int8),
+        trace, target, launch_ns, total_ns, graph, stays, *times, cores, positions, causes, reasons
     )

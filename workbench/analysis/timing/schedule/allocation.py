@@ -12,7 +12,7 @@ import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from heapq import heappop, heappush
 
 from workbench.analysis.lifetimes import capacity, footprint
@@ -29,38 +29,23 @@ _NOTHING = 1e-9  # of a tile: what rounding leaves when all its parts are back
 Stay = tuple[Buffer, list[int]]
 
 
+@dataclass(slots=True, eq=False)
 class TrackedTile:
     """An SBUF or PSUM buffer, as the allocator follows it through the program."""
 
-    __slots__ = (
-        "arrival",
-        "buffer",
-        "changed",
-        "memory",
-        "nodes",
-        "parts",
-        "returns",
-        "saved",
-        "site",
-        "size",
-        "spilled",
-        "uses",
-    )  # fmt: skip
-
-    memory: _Memory
-    size: float  # of what is on chip, in each partition
-    arrival: list[Wait]  # what must be done before its space may be written
-    parts: dict[Hashable, list[Wait]]  # since it was spilled: what is back, and what that awaits
-    returns: list[tuple[float, int]]  # each such part's share, and its first place in `nodes`
-
-    def __init__(self, buffer: Buffer) -> None:
-        self.buffer = buffer
-        self.uses: list[int] = []  # positions in the trace
-        self.nodes: list[int] | None = None  # None while it is not on chip
-        self.changed: dict[int, Region] = {}  # what has no copy off chip
-        self.saved = -1  # the node after which the rest has one, if any
-        self.spilled = False
-        self.site: _Site | None = None  # until it first leaves the chip
+    buffer: Buffer
+    uses: list[int] = field(default_factory=list)  # positions in the trace
+    nodes: list[int] | None = None  # None while it is not on chip
+    changed: dict[int, Region] = field(default_factory=dict)  # what has no copy off chip
+    saved: int = -1  # the node after which the rest has one, if any
+    spilled: bool = False
+    site: _Site | None = None  # until it first leaves the chip
+    memory: _Memory = field(init=False)
+    size: float = field(init=False)  # of what is on chip, in each partition
+    arrival: list[Wait] = field(init=False)  # what must be done before its space may be written
+    # Since it was spilled: what each part that is back awaits, its share and its place in `nodes`.
+    parts: dict[Hashable, list[Wait]] = field(init=False)
+    returns: list[tuple[float, int]] = field(init=False)
 
 
 class _Site:

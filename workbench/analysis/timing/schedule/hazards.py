@@ -272,6 +272,7 @@ def find_places(
     changed = {region.buffer for regions in writes for region in regions}
     tiles: dict[Buffer, TrackedTile] = {}
     slots: dict[Hashable, Buffer] = {}
+    firsts: dict[Hashable, Place] = {}
     memories: dict[Hashable, dict[Hashable, Place]] = {}
     # Most operands are a view that was used before. The trace keeps each alive, and so its id.
     seen: list[dict[int, Place]] = [{} for _ in range(trace.lnc)]
@@ -288,10 +289,10 @@ def find_places(
             if tile is None:
                 tile = tiles[buffer] = TrackedTile(buffer)
         fresh = Place(region, tile)
-        if memory not in memories:
-            memories[memory] = {region[:7]: fresh}
+        first = firsts.setdefault(memory, fresh)
+        if first is fresh:  # most tiles have no other view
             return fresh
-        return memories[memory].setdefault(region[:7], fresh)
+        return memories.setdefault(memory, {first.region[:7]: first}).setdefault(region[:7], fresh)
 
     def find(regions: tuple[Region, ...], core: int, position: int) -> list[Place]:
         places, known = [], seen[core]

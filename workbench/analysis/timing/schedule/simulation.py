@@ -7,10 +7,9 @@ stands for the compiler, which reorders instructions to keep the engines busy.
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
 from heapq import heappop, heappush
 
-from workbench.analysis.timing.tasks import ARRAY_HALF, DATA, ISSUE, TENSOR, Graph, Task
+from workbench.analysis.timing.tasks import ARRAY_HALF, DATA, ISSUE, TENSOR, Graph
 from workbench.core.platform.targets import Target
 
 
@@ -46,126 +45,58 @@ class Throttle:
         return busy_ns
 
 
-class _Stack:
-    """The HBM that a logical core's two halves share. Each gets at least half of its rate."""
-
-    __slots__ = ("_free_at",)
-
-    def __init__(self) -> None:
-        self._free_at = 0.0
-
-    def duration(self, now: float, hbm_ns: float) -> float:
-        self._free_at = max(self._free_at, now) + hbm_ns
-        return min(self._free_at - now, 2 * hbm_ns)
-
-
 BUSY = -1  # a reason beside those of the graph: another task held a resource
 
 
-@dataclass
-class Played:
-    """For each node: when it ran, which node last held it up (-1 for none), and why."""
-
-    starts: list[float]
-    ends: list[float]
-    causes: list[int]
-    reasons: list[int]
-
-
 class _Core:
-    __slots__ = ("just_ended", "ready", "stack", "taken", "throttle")
+    __slots__ = ("just_ended", "ready", "taken", "throttle")
 
-    def __init__(self, target: Target, stack: _Stack) -> None:
-        self.stack = stack
+    def __init__(self, target: Target) -> None:
         self.taken = 0
         self.ready: dict[int, list[int]] = {}  # a heap of nodes for each set of resources
         self.just_ended: list[int] = []
         self.throttle = Throttle(target)
 
+    def take_first(self) -> int:
+        """The earliest ready node whose resources are free, or -1."""
+        first, taken = None, self.taken
+        for wanted, heap in self.ready.items():
+            if not wanted & taken and (first is None or heap[0] < first[0]):
+                first, resources = heap, wanted
+        if first is None:
+            return -1
+        if len(first) == 1:
+            del self.ready[resources]
+        return heappop(first)
 
-class _Player:
-    def __init__(
-        self, graph: Graph, core_numbers: list[int], lnc: int, target: Target, launch_ns: float
-    ) -> None:
-        count = len(graph.tasks)
-        self.tasks: list[Task] = graph.tasks
-        self.played = Played([launch_ns] * count, [0.0] * count, [-1] * count, [BUSY] * count)
-        stacks: dict[int, _Stack] = defaultdict(_Stack)
-        cores = {number: _Core(target, stacks[number // lnc]) for number in set(core_numbers)}
-        self.cores = [cores[number] for number in core_numbers]
-        self.pending = list(map(len, graph.waits))
-        self.waits = graph.waits
-        followers: list[list[int]] = [[] for _ in range(count)]
-        self.followers = followers
-        for node, waits in enumerate(graph.waits):
-            for earlier, _ in waits:
-                followers[earlier].append(node)
-        # A node that becomes ready, or the complement of one that ends.
-        self.events = [(launch_ns, node) for node in range(count) if not self.pending[node]]
 
-    def play(self) -> None:
-        events, tasks, cores = self.events, self.tasks, self.cores
-        changed: dict[_Core, None] = {}
-        while events:
-            now, node = heappop(events)
-            if node < 0:
-                core = cores[~node]
-                core.taken ^= tasks[~node].resources
-                core.just_ended.append(~node)
-                changed[core] = None
-            elif resources := tasks[node].resources:
-                core = cores[node]
-                if resources in core.ready:
-                    heappush(core.ready[resources], node)
-                else:
-                    core.ready[resources] = [node]
-                changed[core] = None
-            else:
-                self._finish(node, now)
-            if not events or events[0][0] > now:
-                for core in changed:
-                    if core.ready:
-                        self._dispatch(core, now)
-                    core.just_ended.clear()
-                changed.clear()
+def play(
+    graph: Graph, core_numbers: list[int], lnc: int, target: Target, launch_ns: float
+) -> tuple[list[float], list[float], list[int], list[int]]:
+    """For each node: its start, its end, which node last held it up (-1 for none), and why."""
+    tasks, waits, count = graph.tasks, graph.waits, len(graph.tasks)
+    starts, ends, causes, reasons = [launch_ns] * count, [0.0] * count, [-1] * count, [BUSY] * count
+    hbm_free_at: dict[int, float] = defaultdict(float)  # by rank, whose two cores share a stack
+    by_number = {number: _Core(target) for number in set(core_numbers)}
+    cores = list(map(by_number.__getitem__, core_numbers))
+    pending = list(map(len, waits))
+    followers: list[list[int]] = [[] for _ in range(count)]
+    for node, own in enumerate(waits):
+        for earlier, _ in own:
+            followers[earlier].append(node)
+    # A node that becomes ready, or the complement of one that ends.
+    events = [(launch_ns, node) for node in range(count) if not pending[node]]
 
-    def _dispatch(self, core: _Core, now: float) -> None:
-        played, ready, tasks = self.played, core.ready, self.tasks
-        while ready:
-            first, taken = None, core.taken
-            for wanted, heap in ready.items():
-                if not wanted & taken and (first is None or heap[0] < first[0]):
-                    first, resources = heap, wanted
-            if first is None:
-                break
-            node = heappop(first)
-            if not first:
-                del ready[resources]
-            core.taken |= resources
-            if played.starts[node] < now:
-                played.starts[node], played.reasons[node] = now, BUSY
-                for ended in core.just_ended:
-                    if tasks[ended].resources & resources:
-                        played.causes[node] = ended
-            busy_ns = tasks[node].busy_ns
-            if resources & TENSOR:
-                busy_ns = core.throttle.duration(now, busy_ns, resources & ARRAY_HALF > 0)
-            elif hbm_ns := tasks[node].hbm_ns:
-                busy_ns = max(busy_ns, core.stack.duration(now, hbm_ns))
-            heappush(self.events, (now + busy_ns, ~node))
-            self._finish(node, now + busy_ns)
-
-    def _finish(self, node: int, end: float) -> None:
+    def finish(node: int, end: float) -> None:
         """Its end is known, and with it perhaps when some of its followers are ready."""
-        pending, tasks, played = self.pending, self.tasks, self.played
-        played.ends[node] = end
-        for follower in self.followers[node]:
+        ends[node] = end
+        for follower in followers[node]:
             pending[follower] -= 1
             if pending[follower]:
                 continue
             latest, own_lane = -1.0, tasks[follower].lane
-            for earlier, why in self.waits[follower]:
-                ready = played.ends[earlier]
+            for earlier, why in waits[follower]:
+                ready = ends[earlier]
                 if why != ISSUE:
                     task = tasks[earlier]
                     if task.lane != own_lane:
@@ -174,19 +105,55 @@ class _Player:
                         ready += task.result_ns
                 if ready > latest:
                     latest, cause, reason = ready, earlier, why
-            played.starts[follower] = latest
-            played.causes[follower], played.reasons[follower] = cause, reason
-            heappush(self.events, (latest, follower))
+            starts[follower], causes[follower], reasons[follower] = latest, cause, reason
+            heappush(events, (latest, follower))
 
+    def start(core: _Core, node: int, now: float) -> None:
+        task = tasks[node]
+        resources, busy_ns = task.resources, task.busy_ns
+        core.taken |= resources
+        if starts[node] < now:
+            starts[node], reasons[node] = now, BUSY
+            for ended in core.just_ended:
+                if tasks[ended].resources & resources:
+                    causes[node] = ended
+        if resources & TENSOR:
+            busy_ns = core.throttle.duration(now, busy_ns, resources & ARRAY_HALF > 0)
+        elif task.hbm_ns and lnc > 1:
+            rank = core_numbers[node] // lnc
+            end = hbm_free_at[rank] = max(hbm_free_at[rank], now) + task.hbm_ns
+            busy_ns = max(busy_ns, min(end - now, 2 * task.hbm_ns))  # each gets at least half
+        heappush(events, (now + busy_ns, ~node))
+        finish(node, now + busy_ns)
 
-def play(
-    graph: Graph, core_numbers: list[int], lnc: int, target: Target, launch_ns: float
-) -> Played:
-    player = _Player(graph, core_numbers, lnc, target, launch_ns)
-    player.play()
-    if any(player.pending):
+    changed: dict[_Core, None] = {}
+    while events:
+        now, node = heappop(events)
+        is_last = not events or events[0][0] > now  # of those at this moment
+        if node < 0:
+            core = cores[~node]
+            core.taken ^= tasks[~node].resources
+            core.just_ended.append(~node)
+            changed[core] = None
+        elif not (resources := tasks[node].resources):
+            finish(node, now)
+            is_last = not events or events[0][0] > now
+        elif is_last and not changed and not resources & cores[node].taken:
+            start(cores[node], node, now)  # nothing competes with it
+        else:
+            core = cores[node]
+            heappush(core.ready.setdefault(resources, []), node)
+            if not resources & core.taken:
+                changed[core] = None
+        if changed and is_last:
+            for core in changed:
+                while core.ready and (node := core.take_first()) >= 0:
+                    start(core, node, now)
+                core.just_ended.clear()
+            changed.clear()
+    if any(pending):
         raise ValueError(
             "the kernel cannot be timed: its cores reach their synchronisations in different "
             "orders, so each would wait for the other"
         )
-    return player.played
+    return starts, ends, causes, reasons

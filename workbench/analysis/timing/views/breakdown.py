@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.analysis.source import Sources
 from workbench.analysis.timing.schedule import Schedule
-from workbench.analysis.timing.tasks import DISPLAY_NAMES, ENGINES, LANES
+from workbench.analysis.timing.tasks import DISPLAY_NAMES, LANES
 from workbench.core import text
 from workbench.core.arguments import suggest
 from workbench.core.findings import Line, Stack, short_place
 from workbench.core.showable import Card, Showable, Table, quiet
-from workbench.core.trace import Instruction, Trace
+from workbench.core.trace import Instruction
 
 SHOWN_ROWS = 20
 
@@ -78,7 +78,7 @@ def place_of(instruction: Instruction) -> str:
     return short_place(instruction.file, instruction.line)
 
 
-def breakdown(kind: str, schedule: Schedule, critical_ns: np.ndarray) -> Breakdown:
+def breakdown(kind: str, schedule: Schedule) -> Breakdown:
     trace, sources = schedule.trace, Sources(schedule.trace.sources)
     stages: dict[str, Line] = {}
 
@@ -95,7 +95,7 @@ def breakdown(kind: str, schedule: Schedule, critical_ns: np.ndarray) -> Breakdo
 
     rows: dict[tuple[str, str, int], int] = {}
     groups = np.array([rows.setdefault(row_of(i.stack, i.stage), len(rows)) for i in trace], int)
-    counts, critical = np.bincount(groups), np.bincount(groups, critical_ns)
+    counts, critical = np.bincount(groups), np.bincount(groups, schedule.critical_ns)
     busy = schedule.by_lane(schedule.durations, groups[schedule.positions], len(rows))
     costs = []
     for (label, file, line), group in rows.items():
@@ -103,61 +103,3 @@ def breakdown(kind: str, schedule: Schedule, critical_ns: np.ndarray) -> Breakdo
         totals = int(counts[group]), round(sum(lanes.values()), 6), lanes, float(critical[group])
         costs.append(Cost(label, *totals, file, line, trace.source_line(file, line)))
     return Breakdown(kind, tuple(sorted(costs, key=lambda cost: -round(cost.busy_ns, 3))))
-
-
-class Timed(Protocol):
-    """What is compared of a timeline."""
-
-    trace: Trace
-    total_ns: float
-
-    @property
-    def busy_ns(self) -> dict[str, float]: ...
-    @property
-    def by_stage(self) -> Breakdown: ...
-    @property
-    def bottleneck(self) -> str: ...
-    @property
-    def hbm_bytes(self) -> int: ...
-
-
-@dataclass(frozen=True, repr=False)
-class Difference(Showable):
-    before: Timed
-    after: Timed
-
-    @property
-    def speedup(self) -> float:
-        """How many times as fast `after` is, by the model."""
-        if not self.after.total_ns:
-            return float("inf") if self.before.total_ns else 1.0
-        return self.before.total_ns / self.after.total_ns
-
-    def _title(self) -> str:
-        if self.speedup == 1:
-            return "The two take the same time (modelled)"
-        if not self.before.total_ns or not self.after.total_ns:
-            return f"The {'second' if self.before.total_ns else 'first'} issues no instruction"
-        if self.speedup > 1:
-            return f"The second is {self.speedup:.4g} times as fast (modelled)"
-        return f"The second takes {1 / self.speedup:.4g} times as long (modelled)"
-
-    def _card(self) -> Card:
-        both = self.before, self.after
-        rows = [
-            ["kernel", *(t.trace.kernel for t in both)],
-            ["target", *(f"{t.trace.target}, LNC {t.trace.lnc}" for t in both)],
-            ["total", *(text.duration(t.total_ns) for t in both)],
-            ["bottleneck", *(DISPLAY_NAMES.get(t.bottleneck, "none") for t in both)],
-            ["instructions", *(f"{len(t.trace):,}" for t in both)],
-            ["HBM traffic", *(text.size(t.hbm_bytes) for t in both)],
-        ]
-        for engine in ENGINES:
-            if any(busy := [t.busy_ns.get(engine, 0.0) for t in both]):
-                rows.append([f"{DISPLAY_NAMES[engine]} busy", *map(text.duration, busy)])
-        if any(instruction.stage for t in both for instruction in t.trace):
-            stages = [{cost.label: cost.busy_ns for cost in t.by_stage} for t in both]
-            for stage in stages[0] | stages[1]:
-                rows.append([f"stage {stage}", *(text.duration(s.get(stage, 0)) for s in stages)])
-        header = ["", "first", "second"]
-        return Card(self._title(), Table(header, rows, right=(1, 2)))

@@ -141,14 +141,8 @@ class CriticalPath(Sequence[Link], Showable):
 
 
 def critical_path(schedule: Schedule) -> CriticalPath:
-    if not schedule.is_task.any():
-        return CriticalPath([], schedule.total_ns)
-    links = []
-    node = int(np.argmax(np.where(schedule.is_task, schedule.done, -1.0)))
-    while node >= 0:
-        links.append(link(schedule, node))
-        node = cause_of(schedule, node)
-    return CriticalPath(links[::-1], schedule.total_ns)
+    links = [link(schedule, node) for node in schedule.critical_nodes.tolist()]
+    return CriticalPath(links, schedule.total_ns)
 
 
 SHOWN_IDLE_ROWS = 4  # for each engine
