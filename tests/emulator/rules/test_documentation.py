@@ -75,7 +75,7 @@ def test_every_rule_holds_somewhere():
         assert any(rule.severity(*place) for place in places), rule.fault
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op != "scalar_alu"])  # operators issue it
+@pytest.mark.parametrize("op", OPS)
 def test_each_instruction_documents_its_cost(op):
     assert "\nCost:\n    " in getattr(nisa if op in nisa.__all__ else ncc, op).__doc__
 

@@ -23,6 +23,7 @@ from workbench.analysis.checks.compiler import (
     check_float8,
     check_names,
     check_outputs,
+    check_scalar_memory,
 )
 from workbench.analysis.checks.cores import (
     check_degree,
@@ -120,6 +121,7 @@ CHECKS = (
     Check(check_legacy_source, Scope(nki="legacy")),
     Check(check_names),
     Check(check_outputs),
+    Check(check_scalar_memory, Scope(nki="0.8+")),
     Check(check_float8),
     Check(check_collectives),
     Check(check_device_loops),

@@ -96,6 +96,22 @@ NEVER_MUTATED = Rule(
     "A parameter is annotated as a `mutable_tensor`, but nothing stores to it",
     "Drop the annotation, or store to it on every path",
 )
+SCALAR_AT_THE_BORDER = Rule(
+    "scalar-in-argument-or-output",
+    "wont-compile",
+    "scalar_load or scalar_store works on an argument of the kernel, or a tensor that it returns",
+    "Go through a tile, with nisa.dma_copy",
+)
+
+
+def check_scalar_memory(run: CheckedRun) -> Breaches:
+    found = Breaches(run)
+    for move in (i for i in run.trace if i.op in ("scalar_load", "scalar_store")):
+        tensor = move.regions[0].buffer
+        is_outside = tensor.role == "input" or tensor in run.returned
+        if is_outside and found.is_new(SCALAR_AT_THE_BORDER, move):
+            found.explain(f"{move.op} cannot reach {describe(tensor, move.file)}")
+    return found
 
 
 def check_outputs(run: CheckedRun) -> Iterator[Finding]:

@@ -241,7 +241,8 @@ RACE = Rule(
     "unordered-core-access",
     "core-race",
     "Both cores touch an element of shared HBM, one of them writing, with no barrier between",
-    "Put nisa.core_barrier(tensor, (0, 1)) between the two, or give each core its own part",
+    "Put core_barrier(tensor, (0, 1)) between the two, or give each core its own part. It is in "
+    "nki.lnc from NKI 0.8, and in nki.isa before",
     inherent="The two cores run at their own pace",
     runs=True,
 )
@@ -249,7 +250,7 @@ WRONG_BARRIER = Rule(
     "barrier-on-other-tensor",
     "core-race",
     "The only barrier between two cores' accesses to a tensor names another tensor",
-    "Call nisa.core_barrier on this tensor too",
+    "Call core_barrier on this tensor too",
     runs=True,
 )
 

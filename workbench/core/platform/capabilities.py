@@ -117,6 +117,11 @@ INDIRECT_VIEWS = Scope("trn3")
 ACTIVATE2 = Scope("trn3", "0.4+")
 TRN3_OPERATORS = Scope("trn3", "0.4+")  # abs_max and abs_min; square and relu on Vector
 GPSIMD_ACTIVATION = Scope("trn3", "0.7+")
+TRN2_GPSIMD_ACTIVATION = Scope("trn2+", "0.8+")
+GPSIMD_REDUCE = Scope(nki="0.8+")
+BITVEC_ONLY_ON_VECTOR = Scope(nki="0.8+")  # another engine is ignored, and will be refused
+COUNTED_LOCAL_GATHER = Scope(nki="0.8+")  # without num_valid_indices, its result is undefined
+NARROWED_CONSTANT = Scope(nki="0.8+")  # tensor_copy_predicated keeps an integer's low bits
 REDUCE_WITHOUT_RESULT = Scope(nki="0.6+")
 TOPK = Scope(nki="0.6+")
 BITVEC_SCALAR_TENSOR_TENSOR = Scope(nki="0.8+")
@@ -134,6 +139,7 @@ SKIPPING_TRANSPOSE = Scope(nki="0.5+")  # oob_mode.skip with a scalar_offset
 SENDRECV_COMPUTE = Scope(nki="0.7+")
 NAMED_COLLECTIVES = Scope(nki="0.5+")
 LNC_MODULE = Scope(nki="0.8+")  # nki.lnc, in place of the same instructions of nki.isa
+DMA_HINTS = Scope(nki="0.8+")  # dma_engines= and prefetch=
 INDEX_COLUMNS = Scope(nki="0.7+")  # a vector_offset of more than one column
 
 # The language
@@ -141,12 +147,17 @@ TILE_SIZE_IN_BYTES = Scope(nki="0.4+")
 PSUM_BANK_COUNT = Scope(nki="0.5+")
 VECTOR_COPY = Scope(nki="0.6+")  # nl.copy is bit-exact, and can leave PSUM
 DEVICE_SCALARS = Scope(nki="0.7+")
+SCALAR_ALU = Scope(nki="0.8+")  # also uint32 scalars, usable comparisons, and their engines
+SCALAR_CONDITIONS = Scope(nki="0.8+")  # if_else, and scalars as while_loop's condition
 GPSIMD_RSQRT = Scope(nki="0.5+")  # nl.rsqrt takes the precise, slower engine
 VIEW_METHODS = Scope(nki="0.5+")
 STRUCTURED_LOOPS = Scope(nki="0.6+")  # fori_loop and while_loop
+UNROLLED_LOOPS = Scope(nki="0.8+")
+SHARDS_AND_STREAMS = Scope(nki="0.8+")
 TRACER = Scope(nki="0.7+")  # Python runs the kernel; before it, NKI's own parser reads it
 TILE_GRIDS = Scope(nki="0.7+")
 RUN_TIME_SUBSCRIPTS = Scope(nki="0.7+")
+RUN_TIME_PATTERNS = Scope(nki="0.8+")
 PARTITION_MEAN = Scope(nki="0.7+")
 PROFILER_REGIONS = Scope(nki="0.7+")
 LNC_VARIABLE_SETS_KERNEL = Scope(nki="0.7+")

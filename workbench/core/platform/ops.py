@@ -142,6 +142,7 @@ OPS: dict[str, Op] = {
     "tensor_reduce": Op(
         "compute",
         _ONE,
+        _AS_ADD,
         indirect_operands=_DATA,
         packs_bfloat16=(("add",), ("maximum",), ("max",)),
         flow="axes",

@@ -63,6 +63,7 @@ PREDICATES = (uint8, uint16, uint32, bool_)
 NUMBERS = (int, float, np.number, np.bool_, ml_dtypes.bfloat16)  # the types of a constant
 ALL = frozenset(_BY_NAME.values())
 UNPACKED = frozenset(dtype for dtype in ALL if not dtype.is_packed)
+int64 = _define("int64", np.int64)  # not among ALL: only a DMA and the device scalars take it
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -77,6 +78,6 @@ def as_dtype(dtype: Any) -> DType:
             name = repr(dtype)
     if name not in _BY_NAME:
         narrower = name.replace("64", "32")
-        advice = f"NKI has no 64-bit types: use {narrower}" if narrower in _BY_NAME else ""
+        advice = f"The engines have no 64-bit types: use {narrower}" if narrower in _BY_NAME else ""
         raise TypeError(f"{name} is not an NKI dtype. {advice or 'Use ' + ', '.join(_BY_NAME)}")
     return _BY_NAME[name]

@@ -12,6 +12,7 @@ from workbench.core.values import dtypes
 from workbench.emulator.isa.reductions import FusedReduction
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.cores import has
 from workbench.emulator.machine.faults import OPERAND
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
@@ -46,8 +47,6 @@ from workbench.emulator.rules.operands import (
     tiles_among,
 )
 from workbench.emulator.rules.placement import check_scalar_scatter
-
-__all__ = ["activate2", "activation", "activation_reduce", "exponential"]
 
 _SCALAR_COMMANDS = ("idle", "reset", "reduce", "reset_reduce")
 _BIAS_DTYPES = (*dtypes.NARROW_FLOATS, dtypes.float32, *dtypes.INTEGERS)
@@ -125,8 +124,8 @@ def activation(
     reduce_op: Any = None,
     reduce_res: Tensor | None = None,
     reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
-    name: str | None = None,
     engine: enums.engine = enums.engine.scalar,
+    name: str | None = None,
 ) -> None:
     """`dst = op(data * scale + bias)`, which can also be summed into the engine's registers."""
     _activation(call, dst, op, data, bias, scale, reduce_op, reduce_res, reduce_cmd, name, engine)
@@ -189,7 +188,8 @@ def _choose_engine(call: Call, engine: Any, function: str, dst: Tensor, data: Te
     allowed = ("gpsimd",) if function == "log1p" else ("scalar", "gpsimd")
     chosen = choose_engine(call, engine, allowed)
     if chosen == "gpsimd":
-        expect_available(call, capabilities.GPSIMD_ACTIVATION, f"{function} on GpSimd")
+        if not has(capabilities.TRN2_GPSIMD_ACTIVATION):
+            expect_available(call, capabilities.GPSIMD_ACTIVATION, f"{function} on GpSimd")
         expect_in(call, SBUF, dst=dst, data=data)
     return chosen
 
@@ -274,8 +274,8 @@ def activate2(
     reduce_op: Any = None,
     reduce_res: Tensor | None = None,
     reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
-    name: str | None = None,
     engine: enums.engine = enums.engine.scalar,
+    name: str | None = None,
 ) -> None:
     """`dst = op((data <op0> imm0) <op1> imm1)`, which can also be reduced into the registers."""
     function = find_function(call, op)

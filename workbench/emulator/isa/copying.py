@@ -15,7 +15,7 @@ from workbench.core.values import dtypes
 from workbench.emulator.isa.registers import VirtualRegister
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import has
+from workbench.emulator.machine.cores import deprecated, has
 from workbench.emulator.machine.faults import OPERAND, UNDEFINED
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
@@ -45,11 +45,6 @@ from workbench.emulator.rules.placement import (
     partition_runs,
     unwind_groups,
 )
-
-__all__ = [
-    "affine_select", "iota", "local_gather", "memset", "nc_n_gather", "nc_stream_shuffle",
-    "tensor_copy", "tensor_copy_predicated",
-]  # fmt: skip
 
 SCALAR_COPY = Rule(
     "copy-on-scalar-engine",
@@ -158,6 +153,8 @@ def tensor_copy_predicated(
     chosen = (read_like(call, predicate, dst) != 0) != bool(reverse_pred)
     if isinstance(src, Tensor):
         values = casts.convert(call, read_like(call, src, dst), src.dtype, dst.dtype)
+    elif dst.dtype.is_integer and isinstance(src, int) and has(capabilities.NARROWED_CONSTANT):
+        values = np.array(src % 2**32).astype(dst.dtype.storage)
     else:
         values = _constant(call, src, dst.dtype)
     call.write(dst, np.where(chosen, values, call.read(dst)))
@@ -348,6 +345,9 @@ def _gather_counts(
     """How many indices each group uses, and how many elements each index brings."""
     held, wanted = GPSIMD_GROUP * index._region.free_size, dst._region.free_size
     count = held if stated is None else stated
+    if stated is None and has(since := capabilities.COUNTED_LOCAL_GATHER):
+        deprecated(since, "local_gather without num_valid_indices", "that parameter")
+        call.broke(UNDEFINED, f"num_valid_indices is missing; the emulator takes all {held}")
     expect_int32(call, "num_valid_indices", count)
     if not 1 <= count <= held:
         call.stop(OPERAND, f"num_valid_indices is {count}, but a group's index holds {held}")

@@ -30,10 +30,9 @@ from workbench.emulator.rules.operands import (
     takes,
 )
 
-__all__ = ["dma_compute", "dma_copy", "dma_transpose"]
-
 _MAX_SOURCES = 16
 _END = Tile(DMA_REACH, ANY_DTYPE, placed=False)
+_COPY_END = Tile(DMA_REACH, ANY_DTYPE | {dtypes.int64}, placed=False)
 
 SUM_FORM = Rule(
     "dma-compute-form",
@@ -59,7 +58,8 @@ SKIPPED_ADDITION = Rule(
 @takes(
     transfers.DESCRIPTORS, transfers.HWDGE_CONVERSION, transfers.TILE_AT_RUN_TIME_OFFSET,
     transfers.INDEXED_WITHIN_HBM, transfers.FAR_OFFSET, transfers.WIDE_SPAN, DUPLICATE_INDEX,
-    transfers.GATHER_PAST_ROW, transfers.SKIP_INTO_LOOP_TILE, dst=_END, src=_END,
+    transfers.GATHER_PAST_ROW, transfers.SKIP_INTO_LOOP_TILE,
+    dst=_COPY_END, src=_COPY_END,
 )  # fmt: skip
 def dma_copy(
     call: Call,
@@ -70,6 +70,8 @@ def dma_copy(
     dge_mode: enums.dge_mode = enums.dge_mode.unknown,
     engine: enums.engine = enums.engine.unknown,
     name: str | None = None,
+    *,
+    dma_engines: int | None = None,
 ) -> None:
     """Copy between HBM and SBUF, gathering or scattering if a view is indirect.
 
@@ -77,6 +79,8 @@ def dma_copy(
     """
     transfers.check_ends(call, dst, src=src)
     transfers.check_priority(call, priority)
+    if dma_engines is not None:
+        expect_available(call, capabilities.DMA_HINTS, "dma_engines=")
     skip = expect_member(call, enums.oob_mode, "oob_mode", oob_mode) is enums.oob_mode.skip
     mode = transfers.descriptor_mode(call, dge_mode, dst, src)
     attrs = {"dge_mode": mode}

@@ -14,7 +14,7 @@ from workbench.core.values.dtypes import WORDS
 from workbench.emulator.isa.reductions import FusedReduction
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import has
+from workbench.emulator.machine.cores import deprecated, has
 from workbench.emulator.machine.faults import OPERAND
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
@@ -64,10 +64,6 @@ from workbench.emulator.rules.placement import (
     expect_one_base,
 )
 
-__all__ = [
-    "reciprocal", "scalar_tensor_tensor", "tensor_scalar", "tensor_scalar_reduce", "tensor_tensor",
-]  # fmt: skip
-
 GPSIMD_FLOATS = Rule(
     "gpsimd-floats",
     "NCC_IXCG965",
@@ -111,7 +107,9 @@ def tensor_tensor(
     if operator.name == "power":
         expect_in(call, SBUF, dst=dst, data1=data1, data2=data2)
         chosen = choose_engine(call, engine, ("gpsimd",))
-    elif operator.bitvec or "psum" in (dst._space, data1._space, data2._space):
+    elif operator.bitvec:
+        chosen = _bitvec_engine(call, engine, "gpsimd")
+    elif "psum" in (dst._space, data1._space, data2._space):
         chosen = choose_engine(call, engine, ("vector",))
     else:
         chosen = choose_engine(
@@ -288,6 +286,14 @@ def tensor_scalar(
         float_math(call, dst, values, steps)
 
 
+def _bitvec_engine(call: Call, engine: Any, *tolerated: str) -> str:
+    since = capabilities.BITVEC_ONLY_ON_VECTOR
+    if getattr(engine, "name", "") not in tolerated or not has(since):
+        return choose_engine(call, engine, ("vector",))
+    deprecated(since, f"a bitvec {call.op} on {engine.name}", "the Vector engine")
+    return "vector"
+
+
 def _are_bitvec(call: Call, first: Operator, last: Operator) -> bool:
     if first.bitvec != last.bitvec:
         problem = f"nl.{first.name} and nl.{last.name} must be both bitvec or both arithmetic"
@@ -331,7 +337,7 @@ def _tensor_scalar_engine(
         expect_in(call, SBUF, dst=dst, data=data)
         return choose_engine(call, engine, ("gpsimd",))
     if OPERATORS[ops[0]].bitvec:
-        return choose_engine(call, engine, ("vector",))
+        return _bitvec_engine(call, engine, "gpsimd", "scalar")
     chosen = choose_engine(call, engine, ("vector", "scalar", "gpsimd"))
     if chosen == "vector":
         return chosen

@@ -38,8 +38,6 @@ from workbench.emulator.rules.operands import (
 )
 from workbench.emulator.rules.placement import first_partition
 
-__all__ = ["dropout", "rand2", "rand_get_state", "rand_set_state", "rng", "set_rng_seed"]
-
 _STATE_WORDS = {"gpsimd": 6, "vector": 24}
 _STATE_ON = {"gpsimd": capabilities.GPSIMD_GENERATOR, "vector": capabilities.VECTOR_GENERATOR_STATE}
 _BOUND = Column((dtypes.float32,), optional=False)

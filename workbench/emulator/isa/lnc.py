@@ -13,8 +13,6 @@ from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.rules.operands import ANY_DTYPE, Tile, expect_in, takes
 from workbench.emulator.rules.transfers import check_priority
 
-__all__ = ["core_barrier", "sendrecv", "sendrecv_compute"]
-
 _PRIVATE = ("sbuf", "private_hbm")
 
 

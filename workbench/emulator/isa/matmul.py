@@ -33,8 +33,6 @@ from workbench.emulator.rules.operands import (
 )
 from workbench.emulator.rules.placement import MATMUL_AT_RUN_TIME_OFFSET, gathers
 
-__all__ = ["nc_matmul", "nc_transpose"]
-
 TILING = Rule(
     "matmul-tiling",
     "invalid-operand",

@@ -27,8 +27,6 @@ from workbench.emulator.rules.operands import (
 )
 from workbench.emulator.rules.placement import first_partition, gathers
 
-__all__ = ["nc_matmul_mx", "quantize_mx"]
-
 _PACK = 4
 _GROUP_PARTITIONS = 8
 _SCALE_ROWS = QUADRANT // _GROUP_PARTITIONS  # in each quadrant

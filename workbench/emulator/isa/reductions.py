@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.core.platform import capabilities
 from workbench.core.platform.targets import PARTITIONS
 from workbench.core.rules import Rule
 from workbench.core.values import dtypes
@@ -45,6 +46,8 @@ from workbench.emulator.rules.operands import (
     TWO_IN_PSUM,
     Column,
     Tile,
+    choose_engine,
+    expect_available,
     expect_bitvec,
     expect_member,
     expect_one_in_sbuf,
@@ -52,11 +55,6 @@ from workbench.emulator.rules.operands import (
     takes,
     tiles_among,
 )
-
-__all__ = [
-    "bn_aggr", "bn_stats", "tensor_partition_reduce", "tensor_reduce", "tensor_scalar_cumulative",
-    "tensor_tensor_scan",
-]  # fmt: skip
 
 BN_STATS_MAX = 512
 
@@ -87,8 +85,14 @@ def tensor_reduce(
     negate: bool = False,
     keepdims: bool = False,
     name: str | None = None,
+    *,
+    engine: enums.engine = enums.engine.unknown,
 ) -> None:
     """Reduce the last free axes of `data`."""
+    if engine is not enums.engine.unknown:
+        expect_available(call, capabilities.GPSIMD_REDUCE, "engine=")
+    in_psum = "psum" in (dst._space, data._space)
+    chosen = choose_engine(call, engine, ("vector",) if in_psum else ("vector", "gpsimd"))
     operator = _find_reduction(call, op, REDUCTIONS, dst, data)
     if negate and operator.bitvec:
         call.broke(OPERAND, f"negate is for arithmetic, not for nl.{operator.name}")
@@ -96,7 +100,7 @@ def tensor_reduce(
     kept = [dim for dim in range(data.ndim) if dim not in axes]
     expect_shape(call, data.shape[0], math.prod(data.shape[dim] for dim in kept[1:]), dst=dst)
     if call.issue(
-        "vector", (data,), (dst,), name, ops=(operator.name,), axis=axes, negate=bool(negate)
+        chosen, (data,), (dst,), name, ops=(operator.name,), axis=axes, negate=bool(negate)
     ):
         values = call.read(data).transpose(*kept, *axes).reshape(dst.size, -1)
         _reduce(call, dst, operator, values, 1, negate)

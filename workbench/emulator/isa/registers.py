@@ -13,24 +13,30 @@ import numpy as np
 from workbench.core.platform import capabilities
 from workbench.core.rules import Rule
 from workbench.core.values import dtypes
+from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.control_flow import OpenBody, Register, WhileLoop
-from workbench.emulator.machine.cores import current_core, report, stop, user_stack
+from workbench.emulator.machine.cores import (
+    current_core,
+    deprecated,
+    has,
+    report,
+    require,
+    stop,
+    user_stack,
+)
 from workbench.emulator.machine.faults import OPERAND, UNDEFINED
 from workbench.emulator.machine.memory import Tensor
-from workbench.emulator.rules.operands import DMA_REACH, Tile, takes
+from workbench.emulator.rules.operands import (
+    DMA_REACH,
+    Tile,
+    choose_engine,
+    expect_available,
+    takes,
+)
 from workbench.emulator.rules.placement import COMPUTE_AT_RUN_TIME_OFFSET
 
-__all__ = [
-    "NkiScalar",
-    "VirtualRegister",
-    "register_alloc",
-    "register_load",
-    "register_move",
-    "register_store",
-    "scalar_load",
-    "scalar_store",
-]
+__all__ = ["NkiScalar", "VirtualRegister", "register_alloc", "scalar_alu", "scalar_load"]
 
 
 READ_ONLY = Rule(
@@ -50,38 +56,63 @@ REGISTER_IN_PYTHON = Rule(
     "register-in-python",
     "wont-compile",
     "Python computes with a register, such as a device loop's index",
-    "Give the loop a step and use its index as a scalar_offset, or store the register to a tile "
-    "with nisa.register_store, on trn1 by way of HBM, and compute there",
+    "From NKI 0.7, compute on scalars from nisa.scalar_load, and from 0.8 branch with nl.if_else. "
+    "Before that, store the register to a tile, on trn1 by way of HBM, and compute there",
+)
+SCALAR_USE = Rule(
+    "misused-scalar",
+    "wont-compile",
+    "A device scalar has a dtype, or is bound to an engine, that its use does not allow",
 )
 PARSER_ONLY = Rule(
     "parser-only-loop",
     "wont-compile",
-    "The kernel has nl.dynamic_range or `while register:`, without NKI_COMPILER_FRONTEND=custom",
+    "The kernel has nl.dynamic_range or `while register:`. In NKI 0.7 alone, "
+    "NKI_COMPILER_FRONTEND=custom brings them back",
     "Use nl.fori_loop or nl.while_loop",
 )
 
 
 def require_parser(what: str, instead: str) -> None:
     if not capabilities.uses_parser(current_core().settings.nki_version):
-        cure = f"Use {instead}, or set NKI_COMPILER_FRONTEND=custom"
-        report(PARSER_ONLY, f"{what} does not compile from NKI 0.7", cure)
+        report(PARSER_ONLY, f"{what} does not compile from NKI 0.7", f"Use {instead}")
 
 
 _NO_VALUE_YET = "a register has no value until the device runs, so Python cannot compute with it"
 _WHILE_STATEMENT = re.compile(r"\s*while\b")
 _ELEMENT = Tile(DMA_REACH, placed=False)
-_INT32_ELEMENT = Tile(DMA_REACH, (dtypes.int32,), placed=False)
+_SCALAR_ELEMENT = Tile(DMA_REACH, (*dtypes.WORDS, dtypes.int64), placed=False)
+SEQUENCERS = ("gpsimd", "vector", "scalar", "tensor", "sync")
 
 
-def _arithmetic(apply: Callable[[int, int], int], reverse: bool = False) -> Callable[..., Any]:
+def _truncated(a: int, b: int) -> int:
+    return abs(a) // abs(b) * (-1 if (a < 0) != (b < 0) else 1)
+
+
+_Operations = dict[str, Callable[[int, int], int]]
+_OF_ANY_WIDTH: _Operations = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+}
+_COMPARISONS: _Operations = {
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+}
+_DIVISIONS: _Operations = {"divide": _truncated, "fmod": lambda a, b: a - b * _truncated(a, b)}
+_ALU: _Operations = {**_OF_ANY_WIDTH, **_COMPARISONS, **_DIVISIONS, "maximum": max, "minimum": min}
+_UNLISTED: _Operations = {"//": operator.floordiv, "%": operator.mod}
+
+
+def _arithmetic(op: str, reverse: bool = False) -> Callable[..., Any]:
     def method(self: VirtualRegister, other: Any) -> Any:
         if not isinstance(other, Register | int | np.integer):
             return NotImplemented
-        if not isinstance(self, NkiScalar):
-            report(REGISTER_IN_PYTHON, _NO_VALUE_YET)
-        result = NkiScalar()
-        _scalar_alu(result, *((other, self) if reverse else (self, other)), apply)
-        return result
+        return _apply(op, *((other, self) if reverse else (self, other)))
 
     return method
 
@@ -91,7 +122,7 @@ class VirtualRegister(Register):
 
     def __bool__(self) -> bool:
         """`while register:` shows itself only as two tests of a register at one line."""
-        require_parser("a register as a Python condition", "nl.while_loop")
+        require_parser("a register as a Python condition", "nl.while_loop or nl.if_else")
         body, stack = current_core().open_body, user_stack()
         if not _WHILE_STATEMENT.match(linecache.getline(*stack[0])):
             return bool(self.known(bool))
@@ -108,48 +139,106 @@ class VirtualRegister(Register):
         report(REGISTER_IN_PYTHON, _NO_VALUE_YET)
         return value
 
-    __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
-    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
-    __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, True)
-    __mod__, __rmod__ = _arithmetic(operator.mod), _arithmetic(operator.mod, True)
-    __floordiv__ = _arithmetic(operator.floordiv)
-    __rfloordiv__ = _arithmetic(operator.floordiv, True)
-    __lt__, __le__ = _arithmetic(operator.lt), _arithmetic(operator.le)
-    __gt__, __ge__ = _arithmetic(operator.gt), _arithmetic(operator.ge)
-    __ne__ = _arithmetic(operator.ne)
-    __eq__ = _arithmetic(operator.eq)
+    __add__, __radd__ = _arithmetic("add"), _arithmetic("add", True)
+    __sub__, __rsub__ = _arithmetic("subtract"), _arithmetic("subtract", True)
+    __mul__, __rmul__ = _arithmetic("multiply"), _arithmetic("multiply", True)
+    __mod__, __rmod__ = _arithmetic("%"), _arithmetic("%", True)
+    __floordiv__, __rfloordiv__ = _arithmetic("//"), _arithmetic("//", True)
+    __lt__, __le__ = _arithmetic("less"), _arithmetic("less_equal")
+    __gt__, __ge__ = _arithmetic("greater"), _arithmetic("greater_equal")
+    __eq__, __ne__ = _arithmetic("equal"), _arithmetic("not_equal")
     __hash__ = object.__hash__
+
+    def __neg__(self) -> NkiScalar:
+        return _apply("subtract", 0, self)
 
 
 class NkiScalar(VirtualRegister):
-    """An int32 on the device. Arithmetic and comparisons on it give another."""
+    """An int32, uint32 or int64 on the device. Arithmetic, which wraps, gives another."""
 
-    dtype = "int32"
+    def __init__(self, state: int | None = None, dtype: Any = None, engine: Any = None) -> None:
+        super().__init__(state, frozen=True)
+        self.dtype = dtypes.as_dtype(dtype or dtypes.int32)
+        self.engine = engine  # whose sequencer alone holds it
+        self._is_comparison = False
 
     def __bool__(self) -> bool:
         return self.__index__() != 0
 
+    def expect_number(self, of_32_bits: str = "") -> None:
+        if self._is_comparison:
+            require(capabilities.SCALAR_ALU, "using the result of a comparison")
+        if of_32_bits and self.dtype is dtypes.int64:
+            report(SCALAR_USE, f"{of_32_bits} cannot be int64", "Load an int32")
 
-def _on_scalars(call: Call, dst: NkiScalar, data1: Any, data2: Any, op: Any) -> None:
+
+def scalar_alu(
+    data1: NkiScalar | int, data2: NkiScalar | int, op: Any, name: str | None = None
+) -> NkiScalar | int:
+    require(capabilities.SCALAR_ALU, "nisa.scalar_alu", "+, - and * on scalars")
+    if (chosen := getattr(op, "__name__", repr(op))) not in _ALU:
+        stop(OPERAND, f"scalar_alu: op must be one of nl's {', '.join(_ALU)}, not {chosen}")
+    for operand in (data1, data2):
+        if not isinstance(operand, Register | int | np.integer):
+            stop(OPERAND, f"scalar_alu: it takes scalars and integers, not {operand!r}")
+    if isinstance(data1, Register) or isinstance(data2, Register):
+        return _apply(chosen, data1, data2, name)
+    return _compute(chosen, int(data1), int(data2))
+
+
+def _compute(op: str, a: int, b: int) -> int:
+    if b == 0 and (op in _DIVISIONS or op in _UNLISTED):
+        stop(OPERAND, "a device scalar is divided by 0")
+    return (_ALU.get(op) or _UNLISTED[op])(a, b)
+
+
+def _apply(op: str, data1: Any, data2: Any, name: str | None = None) -> NkiScalar:
+    scalars = [operand for operand in (data1, data2) if isinstance(operand, NkiScalar)]
+    dtype = scalars[0].dtype if scalars else dtypes.int32
+    for operand in (data1, data2):
+        if isinstance(operand, NkiScalar):
+            operand.expect_number("" if op in _OF_ANY_WIDTH else f"an operand of {op}")
+            if operand.dtype is not dtype:
+                report(SCALAR_USE, f"one scalar is {dtype} and the other {operand.dtype}")
+        elif isinstance(operand, Register):
+            report(REGISTER_IN_PYTHON, _NO_VALUE_YET)
+        elif not dtype.low <= operand <= dtype.high:
+            report(SCALAR_USE, f"{operand} does not fit the other operand's {dtype}")
+    if op in _UNLISTED and scalars:
+        problem = f"AWS lists no {op} among the operators of scalars; the emulator's is Python's"
+        report(UNDEFINED, problem, "Use nisa.scalar_alu with nl.divide or nl.fmod")
+    engine = next((scalar.engine for scalar in scalars if scalar.engine), None)
+    result = NkiScalar(None, dtypes.int32 if op in _COMPARISONS else dtype, engine)
+    result._is_comparison = op in _COMPARISONS
+    _scalar_alu(result, data1, data2, op, name)
+    return result
+
+
+@takes(SCALAR_USE, op="scalar_alu")
+def _scalar_alu(
+    call: Call, dst: NkiScalar, data1: Any, data2: Any, op: str, name: str | None
+) -> None:
+    """`data1 <op> data2`. nl.divide rounds toward 0, and a comparison gives an int32 0 or 1."""
     a, b = (call.use(x) if isinstance(x, Register) else int(x) for x in (data1, data2))
-    dst.frozen = True
-    call.issue("sync", (), (), None)
-    if b == 0 and op in (operator.floordiv, operator.mod):
-        call.stop(OPERAND, "a device scalar is divided by 0")
-    _assign(call, dst, None if a is None or b is None else (op(a, b) + 2**31) % 2**32 - 2**31)
+    call.issue("sync", (), (), name)
+    low, span = dst.dtype.low, 256**dst.dtype.itemsize
+    _assign(call, dst, None if a is None or b is None else (_compute(op, a, b) - low) % span + low)
 
 
-_scalar_alu: Callable[..., Any] = takes(op="scalar_alu")(_on_scalars)
+def _superseded(name: str, instead: str) -> None:
+    deprecated(capabilities.SCALAR_ALU, f"nisa.{name}", instead)
 
 
 def register_alloc(x: int | None = None) -> VirtualRegister:
     """A new register, which holds `x` if that is given."""
+    _superseded("register_alloc", "nisa.scalar_load")
     return VirtualRegister(None if x is None else _constant("register_alloc", x))
 
 
 @takes(READ_ONLY)
 def register_move(call: Call, dst: VirtualRegister, src: int | VirtualRegister) -> None:
     """Put a constant, or another register's value, in a register."""
+    _superseded(call.op, "arithmetic on scalars")
     _expect_writable(call, dst)
     value = call.use(src) if isinstance(src, VirtualRegister) else _constant(call.op, src)
     call.issue("sync", (), (), None)
@@ -159,42 +248,63 @@ def register_move(call: Call, dst: VirtualRegister, src: int | VirtualRegister) 
 @takes(READ_ONLY, COMPUTE_AT_RUN_TIME_OFFSET, src=_ELEMENT)
 def register_load(call: Call, dst: VirtualRegister, src: Tensor) -> None:
     """Put a tensor's one element in a register."""
+    _superseded(call.op, "nisa.scalar_load")
     _expect_writable(call, dst)
-    if src._space == "sbuf" and src._region.indirect == "scalar":
-        call.broke(COMPUTE_AT_RUN_TIME_OFFSET, "src lies at a run-time offset in SBUF")
     _load(call, dst, src)
 
 
 @takes(STORE_ON_CHIP, dst=_ELEMENT)
 def register_store(call: Call, dst: Tensor, src: VirtualRegister) -> None:
     """Write a register's value to a tensor of one element."""
-    if dst._space == "sbuf":
-        call.broke(STORE_ON_CHIP, "dst is in SBUF, but this chip stores registers only to HBM")
+    _superseded(call.op, "nisa.scalar_store")
     _store(call, dst, src)
 
 
-def scalar_load(src: Tensor) -> NkiScalar:
-    scalar = NkiScalar(frozen=True)
-    _scalar_load(scalar, src)
+def scalar_load(src: Tensor, engine: enums.engine | None = None) -> NkiScalar:
+    dtype = getattr(src, "dtype", None)
+    scalar = NkiScalar(None, dtype if dtype in _SCALAR_ELEMENT.dtypes else None, engine)
+    _scalar_load(scalar, src, engine)
     return scalar
 
 
-@takes(needs=capabilities.DEVICE_SCALARS, op="scalar_load", src=_INT32_ELEMENT)
-def _scalar_load(call: Call, dst: NkiScalar, src: Tensor) -> None:
-    """An int32 tensor's one element, as a value that takes arithmetic on the device."""
+@takes(needs=capabilities.DEVICE_SCALARS, op="scalar_load", src=_SCALAR_ELEMENT)
+def _scalar_load(call: Call, dst: NkiScalar, src: Tensor, engine: enums.engine | None) -> None:
+    """A tensor's one element, as a scalar. With `engine`, only that engine's sequencer holds it."""
+    _check_scalar_access(call, src, engine)
     _load(call, dst, src)
 
 
-scalar_load.__doc__ = _scalar_load.__doc__
+scalar_alu.__doc__, scalar_load.__doc__ = _scalar_alu.__doc__, _scalar_load.__doc__
 
 
-@takes(needs=capabilities.DEVICE_SCALARS, dst=_INT32_ELEMENT)
-def scalar_store(call: Call, dst: Tensor, value: NkiScalar) -> None:
-    """Write a device scalar to an int32 tensor of one element."""
+@takes(SCALAR_USE, STORE_ON_CHIP, needs=capabilities.DEVICE_SCALARS, dst=_SCALAR_ELEMENT)
+def scalar_store(
+    call: Call, dst: Tensor, value: NkiScalar, engine: enums.engine | None = None
+) -> None:
+    """Write a scalar to a tensor of one element, of the scalar's dtype."""
     if not isinstance(value, NkiScalar):
         problem = f"value must come from nisa.scalar_load, not be {value!r}"
         call.stop(OPERAND, f"{problem}. Write a constant with nisa.memset")
+    _check_scalar_access(call, dst, engine)
+    if not call.core.pinned_stack:  # once, and not for each iteration
+        value.expect_number()
+    if value.dtype is not dst.dtype:
+        call.broke(SCALAR_USE, f"value is {value.dtype} and dst {dst.dtype}", "Give both one dtype")
+    if value.engine not in (None, engine):
+        call.broke(SCALAR_USE, f"only {value.engine} holds value", "Pass that as engine")
     _store(call, dst, value)
+
+
+def _check_scalar_access(call: Call, tensor: Tensor, engine: Any) -> None:
+    if engine is not None or tensor.dtype is dtypes.uint32:
+        expect_available(call, capabilities.SCALAR_ALU, "engine=" if engine else "a uint32 scalar")
+    if engine is not None:
+        choose_engine(call, engine, SEQUENCERS)
+
+
+def device_value(value: int) -> VirtualRegister:
+    """For what the device knows by itself. NKI 0.7 announced that these would become scalars."""
+    return NkiScalar(value) if has(capabilities.SCALAR_ALU) else VirtualRegister(value)
 
 
 def _constant(op: str, value: Any) -> int:
@@ -232,12 +342,16 @@ def _assign(call: Call, register: VirtualRegister, value: int | None) -> None:
 
 def _load(call: Call, dst: VirtualRegister, src: Tensor) -> None:
     _expect_one_element(call, src=src)
+    if src._space == "sbuf" and src._region.indirect == "scalar":
+        call.broke(COMPUTE_AT_RUN_TIME_OFFSET, "src lies at a run-time offset in SBUF")
     computes = call.issue("sync", (src,), (), None)
     _assign(call, dst, _bits(call.read(src)).item() if computes else None)
 
 
 def _store(call: Call, dst: Tensor, src: Any) -> None:
     _expect_one_element(call, dst=dst)
+    if dst._space == "sbuf":
+        call.broke(STORE_ON_CHIP, "dst is in SBUF, but this chip stores registers only to HBM")
     if not isinstance(src, VirtualRegister):
         call.stop(OPERAND, f"src must be a register, not {src!r}")
     value = call.use(src)

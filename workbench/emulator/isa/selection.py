@@ -46,11 +46,6 @@ from workbench.emulator.rules.placement import (
     unwind_groups,
 )
 
-__all__ = [
-    "max8", "nc_find_index8", "nc_match_replace8", "nonzero_with_count", "range_select",
-    "select_reduce", "sequence_bounds", "topk",
-]  # fmt: skip
-
 _FLOAT32_MIN = float(np.finfo(np.float32).min)
 _RANGE_TESTS = ("equal", "less", "less_equal", "greater", "greater_equal")
 _SELECTABLE = (*dtypes.NARROW_FLOATS, dtypes.float32, *dtypes.NARROW_INTEGERS)
@@ -302,8 +297,8 @@ def topk(
     idx_dst: Tensor,
     src: Tensor,
     n: int,
-    name: str | None = None,
     sorted: bool = False,
+    name: str | None = None,
 ) -> None:
     """The K largest of `n` values, ascending, and their places, for each 16 partitions.
 

@@ -9,6 +9,7 @@ import numpy as np
 from workbench.core.platform import capabilities
 from workbench.core.rules import Rule
 from workbench.emulator.isa.collectives.exchange import REDUCTIONS
+from workbench.emulator.isa.registers import SEQUENCERS
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import Core, deprecated, has
@@ -26,9 +27,6 @@ from workbench.emulator.rules.operands import (
 )
 from workbench.emulator.rules.placement import GPSIMD_GROUP
 
-__all__ = ["core_barrier", "sendrecv", "sendrecv_compute"]
-
-_SEQUENCERS = ("gpsimd", "vector", "scalar", "tensor", "sync")
 _GPSIMD_DMA_ELEMENTS = 256  # in each partition
 
 
@@ -86,7 +84,7 @@ def barrier(
         members = [call.core] if may_be_alone and call.core.settings.lnc == 1 else _both_cores(call)
         if not isinstance(cores, tuple | list) or sorted(cores) != [0, 1]:
             call.broke(OPERAND, f"cores must be (0, 1), not {cores!r}")
-    chosen = choose_engine(call, engine, _SEQUENCERS)
+    chosen = choose_engine(call, engine, SEQUENCERS)
     meeting = call.core.meeting(("core_barrier", call.core.rank))
     call.issue(chosen, (), (), name, sync=meeting.id, buffer=data._region.buffer.id)
     call.core.meet(meeting, members, None, "core_barrier")

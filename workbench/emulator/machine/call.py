@@ -384,5 +384,5 @@ def instruction(
         assert step is not None
         return NkiInstruction(step)
 
-    run.__signature__ = public  # type: ignore[attr-defined]
+    vars(run).update(__signature__=public, is_public=True)
     return run

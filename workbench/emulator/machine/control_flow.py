@@ -7,14 +7,18 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.core.findings import Stack
+from workbench.core.findings import Finding, Stack
+from workbench.core.rules import Rule
 from workbench.core.trace import Buffer, DeviceLoop
 from workbench.emulator.machine.cores import (
+    Allocation,
     Bindings,
     Block,
     Core,
+    Machine,
     Step,
     current_core,
+    flattened,
     inside_kernel,
     stop,
     user_stack,
@@ -25,6 +29,16 @@ from workbench.emulator.machine.objects import NKIObject
 NEEDS_DATA = (
     "this control flow depends on a tensor's data, which an estimate does not have here. "
     "Pass real arrays for what decides it, or run the kernel and read run.timeline"
+)
+_LEFT_OUT = "only its operands were checked: not its values, unwritten reads, capacity or races"
+
+BODY_NOT_RUN = Rule(
+    "body-not-run",
+    "not-checked",
+    "A device loop had no iterations, or a side of nl.if_else was never taken",
+    "Run the kernel on inputs that reach it too",
+    inherent="The checks of the whole trace see only what ran",
+    runs=True,
 )
 
 
@@ -56,6 +70,9 @@ class Register(NKIObject):
             )
         return self.value
 
+    def expect_number(self, of_32_bits: str = "") -> None:
+        """Report why it cannot serve as a number, or as the thing named, which has 32 bits."""
+
     def known(self, seen_as: type[int] = int) -> int:
         """The value, for Python's own control flow. The steps that follow hold only for it."""
         value = self.read()
@@ -84,8 +101,8 @@ class _Guard(Step):
     def perform(self, bindings: Bindings) -> None:
         value = bindings.register(self.register).value
         if value is not None and type(self.value)(value) != self.value:
-            problem = "this branch on a register goes another way than when it was traced"
-            raise NOT_EMULATED.fatal(problem, self.stack, "Use a device loop of 0 or 1 iterations")
+            problem = "this line holds for its register's first value only, and that has changed"
+            raise NOT_EMULATED.fatal(problem, self.stack)
 
 
 class _Unknown(Exception):
@@ -105,6 +122,8 @@ class Loop(Block):
     kind: str
     stack: Stack = field(default_factory=user_stack, kw_only=True)
     body: list[Step] = field(default_factory=list, kw_only=True)
+    is_marked: bool = field(default=True, kw_only=True)  # a branch or an unrolled loop is not
+    has_run: bool = field(default=False, kw_only=True)
 
     def turns(self, bindings: Bindings) -> Iterator[object]:
         """Yields before each iteration, with its registers set."""
@@ -115,11 +134,14 @@ class Loop(Block):
         core, trace = bindings.core, bindings.core.machine.trace
         place, start = len(trace.loops), len(trace)
         loop = DeviceLoop(self.kind, self.stack, core.index, core.rank, core.loops, start, start)
-        trace.loops.append(loop)
+        if self.is_marked:
+            trace.loops.append(loop)
         try:
             for _ in self.turns(bindings):
-                core.loops = (*loop.outer, (place, loop.iterations))
+                if self.is_marked:
+                    core.loops = (*loop.outer, (place, loop.iterations))
                 loop.iterations += 1
+                self.has_run = True
                 yield True
                 core.pinned_stack = self.stack
         finally:
@@ -132,6 +154,11 @@ class Loop(Block):
                 bindings.perform(self.body, self.kept)
         except _Unknown:
             raise NOT_EMULATED.fatal(NEEDS_DATA, self.stack) from None
+        for step in flattened(self.body) if self.kept else ():
+            # A body that did not run still leaves the tensors that the kernel uses after it.
+            buffer = step.buffer if isinstance(step, Allocation) else None
+            if buffer in self.kept and buffer not in bindings.storages:
+                step.perform(bindings)
 
 
 @dataclass(eq=False)
@@ -156,20 +183,51 @@ class CountedLoop(Loop):
 
 @dataclass(eq=False)
 class WhileLoop(Loop):
-    first: Register
+    first: Register | int
     given: Register  # to the body, holding the condition that let it run
-    later: Register  # as the body leaves it
+    later: Register | int  # as the body leaves it
 
     def deciders(self) -> Iterable[Any]:
-        return self.first, self.later
+        return [given for given in (self.first, self.later) if isinstance(given, Register)]
 
     def turns(self, bindings: Bindings) -> Iterator[None]:
         condition = self.first
         while value := _value(condition, bindings):
             bindings.core.machine.step_while()
-            bindings.register(self.given).assign(value, bindings.register(condition).after)
+            after = bindings.register(condition).after if isinstance(condition, Register) else ()
+            bindings.register(self.given).assign(value, after)
             yield
             condition = self.later
+
+
+@dataclass(eq=False)
+class Branch(Loop):
+    """One side of `if_else`."""
+
+    condition: Register
+    wanted: bool
+
+    def deciders(self) -> Iterable[Any]:
+        return (self.condition,)
+
+    def turns(self, bindings: Bindings) -> Iterator[None]:
+        if bool(_value(self.condition, bindings)) == self.wanted:
+            yield
+
+
+def unrun_bodies(machine: Machine) -> list[Finding]:
+    """Those that ran on no core, unless they lie within another such."""
+    ran = {(loop.kind, loop.stack) for loop, _ in machine.bodies if loop.has_run}
+    unrun = {
+        (loop.kind, loop.stack): None
+        for loop, outer in machine.bodies
+        if any(True for _ in loop.uses()) and (outer is None or outer.has_run)
+    }
+    return [
+        BODY_NOT_RUN.warning(f"the body of this {kind} did not run, so {_LEFT_OUT}", stack)
+        for kind, stack in unrun
+        if (kind, stack) not in ran
+    ]
 
 
 class OpenBody:
@@ -178,6 +236,7 @@ class OpenBody:
     def __init__(self, loop: Loop) -> None:
         core: Core = current_core()
         core.record(loop)
+        core.machine.bodies.append((loop, core.open_body and core.open_body.loop))
         self.loop, self._core = loop, core
         self._outer = core.open_body, core.steps, core.only_records, core.calling
         self._first_buffer = len(core.machine.trace.buffers)

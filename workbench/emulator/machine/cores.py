@@ -322,6 +322,7 @@ class Machine:
         self.watcher = watcher
         self.computes = settings.computes
         self.undecided: Stack = ()  # a loop whose count the first pass could not know
+        self.bodies: list[tuple[Any, Any]] = []  # each loop or branch, and the one around it
         self.front_end = front_end
         self.settings = settings
         self.trace = trace

@@ -25,6 +25,7 @@ from workbench.core.process.user_code import kernel_name, place_of
 from workbench.core.trace import Trace
 from workbench.core.values.nested import Written, leaves, map_leaves, refuse_gradients, write_back
 from workbench.emulator.machine.call import kept
+from workbench.emulator.machine.control_flow import unrun_bodies
 from workbench.emulator.machine.cores import Core, FrontEnd, Machine, inside_kernel
 from workbench.emulator.machine.faults import EMULATOR_LIMIT, NOT_EMULATED
 from workbench.emulator.machine.memory import Tensor
@@ -142,6 +143,7 @@ def execute(
         results = watched(first.machine, lambda: first.run(call))
         if first.machine.undecided or first.machine.computes != settings.computes:
             last, results = _finished_by_replay(first, results, (args, kwargs))
+        trace.notes += unrun_bodies(first.machine)
         hosts = last.hosts
         outputs = [host.to_host(result) for host, result in zip(hosts, results, strict=True)]
         written = [pair for host in hosts for pair in host.written()]

@@ -31,7 +31,7 @@ VALUES_IN_PYTHON = Rule(
     "values-in-python",
     "wont-compile",
     "The kernel's Python reads a tensor's values, as with `np.asarray`, `int` or `== 0`",
-    "Compute with NKI's functions. To choose by a value, use nl.where or a device loop",
+    "Compute with NKI's functions. To choose by a value, use nl.where or nl.if_else",
     inherent="A kernel's Python runs once, before the device has any values",
 )
 DEADLOCK = Rule(

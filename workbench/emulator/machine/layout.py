@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from workbench.core.trace import row_major_strides
@@ -171,11 +171,9 @@ def reinterpret(layout: Layout, old_size: int, new_size: int) -> Layout:
     )
 
 
-def from_pattern(pattern: Any, offset: int) -> Layout:
+def from_pattern(pattern: Any, offset: int, as_int: Callable[[Any], int]) -> Layout:
     try:
-        strides, shape = zip(
-            *((operator.index(a), operator.index(b)) for a, b in pattern), strict=True
-        )
+        strides, shape = zip(*((as_int(a), as_int(b)) for a, b in pattern), strict=True)
     except (TypeError, ValueError):
         raise LayoutError(
             f"pattern must be a list of [stride, count] pairs of integers, not {pattern!r}"

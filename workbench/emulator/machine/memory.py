@@ -11,13 +11,22 @@ from typing import Any, NoReturn, Self, cast
 import numpy as np
 
 from workbench.core.findings import Finding, KernelError
+from workbench.core.platform.capabilities import DEVICE_SCALARS
 from workbench.core.platform.environment import MAX_BYTES_VARIABLE
 from workbench.core.platform.targets import PARTITIONS
 from workbench.core.trace import ON_CHIP, Buffer, Region, new_region, whole
-from workbench.core.values.dtypes import DType, as_dtype
+from workbench.core.values.dtypes import DType, as_dtype, int64
 from workbench.emulator.machine import layout
 from workbench.emulator.machine.control_flow import Register
-from workbench.emulator.machine.cores import Allocation, Bindings, Core, Machine, stop, user_stack
+from workbench.emulator.machine.cores import (
+    Allocation,
+    Bindings,
+    Core,
+    Machine,
+    has,
+    stop,
+    user_stack,
+)
 from workbench.emulator.machine.faults import EMULATOR_LIMIT, OPERAND, OUT_OF_BOUNDS
 from workbench.emulator.machine.layout import Layout
 
@@ -154,6 +163,8 @@ def _new_storage(
 ) -> Storage:
     machine = core.machine
     machine.step()
+    if dtype is int64 and not has(DEVICE_SCALARS):
+        raise TypeError(f"{name or 'a tensor'} is int64, which needs NKI 0.7 or later: use int32")
     partitions = shape[0] if space in ON_CHIP else 1
     row_bytes = math.prod(shape[space in ON_CHIP :]) * dtype.itemsize
     buffers = machine.trace.buffers

@@ -174,6 +174,8 @@ def expect_dtype(call: Call, allowed: Collection[DType], **tiles: Any) -> None:
         if tile.dtype.is_packed and not any(dtype.is_packed for dtype in allowed):
             problem = f"it cannot compute on {tile.dtype}, which packs four values for nc_matmul_mx"
             call.stop(OPERAND, problem)
+        if tile.dtype is dtypes.int64:
+            call.stop(DTYPE, f"{label} is int64, which only feeds device scalars", "Use int32")
         call.broke(DTYPE, f"{label} is {tile.dtype} but must be {' or '.join(allowed)}")
 
 
@@ -294,7 +296,7 @@ def _either(choices: Iterable[str]) -> str:
 
 
 def _of(allowed: Collection[DType]) -> str:
-    return "" if allowed in (dtypes.UNPACKED, ANY_DTYPE) else f", of {_either(allowed)}"
+    return "" if dtypes.UNPACKED.issubset(allowed) else f", of {_either(allowed)}"
 
 
 @dataclass(frozen=True, slots=True)

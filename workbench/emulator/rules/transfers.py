@@ -8,6 +8,7 @@ from workbench.core.platform import capabilities
 from workbench.core.platform.targets import GIB, PARTITIONS
 from workbench.core.rules import Rule
 from workbench.core.text import size
+from workbench.core.values.dtypes import UNPACKED
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import has
@@ -140,7 +141,7 @@ def check_ends(call: Call, dst: Tensor, **sources: Tensor) -> None:
         if dst.shape != src.shape and dst.size != src.size:
             shapes = f"{label} has shape {src.shape} and dst {dst.shape}"
             call.stop(OPERAND, shapes, "They need as many elements")
-        if src.dtype is not dst.dtype and (src.dtype.is_packed or dst.dtype.is_packed):
+        if src.dtype is not dst.dtype and not {src.dtype, dst.dtype} <= UNPACKED:
             problem = f"{src.dtype} cannot be converted to {dst.dtype}"
             call.stop(OPERAND, problem, "To keep the bits, use .view()")
         if src._region.buffer.row_bytes > _MOST_ELEMENTS:

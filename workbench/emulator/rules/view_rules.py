@@ -9,7 +9,7 @@ from workbench.core.findings import Finding
 from workbench.core.platform import capabilities
 from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP
-from workbench.core.values.dtypes import DType
+from workbench.core.values.dtypes import INTEGERS, DType
 from workbench.emulator.machine.control_flow import Register
 from workbench.emulator.machine.cores import report, require, stop, user_stack
 from workbench.emulator.machine.faults import OUT_OF_BOUNDS
@@ -185,13 +185,14 @@ def check_index(tensor: Tensor, kind: str, index: Any, dim: int = 0) -> None:
     if kind == "scalar" and isinstance(index, Register):
         if index.frozen:
             report(LOOP_INDEX_AS_OFFSET, "in NKI 0.3 a loop's index cannot be a scalar_offset")
+        index.expect_number("an offset on chip" if tensor._space in ON_CHIP else "")
         return
     label = {"scalar": "scalar_offset", "vector": "vector_offset", "free": "index"}[kind]
     if not isinstance(index, Tensor):
         advice = "Add a constant to offset instead" if isinstance(index, int) else "Pass a tile"
         tensor._refuse(f"{label} must be a tile of integers, not {index!r}. {advice}")
-    if not index.dtype.is_integer or index._indirection is not None:
-        tensor._refuse(f"{label} must be a direct view of integers, not {index._describe()}")
+    if index.dtype not in INTEGERS or index._indirection is not None:
+        tensor._refuse(f"{label} must be a direct view of int32 or less, not {index._describe()}")
     if index._space != "sbuf":
         report(MEMORY, f"{label} is in {index._space}", "Copy it to SBUF first")
     on_chip = tensor._space in ON_CHIP

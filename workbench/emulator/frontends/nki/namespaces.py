@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
@@ -23,6 +24,7 @@ _SOURCES = {
     "nki.isa.constants": "isa.constants",
     "nki.lnc": "isa.lnc",
     "nki.collectives": "isa.collectives",
+    "nki.compiler": "frontends.nki.compiler",
     "nki.dtype": "frontends.nki.language.types",
     "nki.typing": "frontends.nki.annotations",
 }
@@ -30,8 +32,6 @@ _SOURCES = {
 _APART = ("isa.collectives", "isa.lnc")  # the other files of isa/ make up nki.isa
 
 NOT_EMULATED = {
-    "nki.language.int64": "only 32-bit device scalars are",
-    "nki.compiler": "there is no compiler here",
     "nki.experimental": "AWS publishes no reference for it",
 }
 
@@ -86,8 +86,12 @@ def submodule(name: str) -> ModuleType:
 
 
 def _public_names(source: ModuleType) -> dict[str, Any]:
-    """What a file lists in `__all__`, or a folder's files do, less those of another module."""
+    """The instructions and `public` functions of a file or a folder, and what `__all__` adds."""
     names = {public: getattr(source, public) for public in getattr(source, "__all__", ())}
+    for name, value in vars(source).items():
+        is_marked = inspect.isfunction(value) and hasattr(value, "is_public")
+        if is_marked and value.__module__ == source.__name__ and not name.startswith("_"):
+            names[name] = value
     for part in pkgutil.iter_modules(getattr(source, "__path__", []), f"{source.__name__}."):
         if part.name.removeprefix("workbench.emulator.") not in _APART:
             names |= _public_names(importlib.import_module(part.name))

@@ -33,7 +33,7 @@ NAMES = {
     "baremetal": "@nki.jit, called with NumPy arrays",
     "simulate_kernel": "nki.simulate(kernel)(...)",
     "trace": "a plain function, which a kernel can call",
-    "all_reduce": "nisa.sendrecv between the two cores, then nisa.tensor_tensor",
+    "all_reduce": "nki.lnc.sendrecv between the two cores, then nisa.tensor_tensor",
     "static_cast": "array.astype(...) with a dtype of NumPy or ml_dtypes",
     "finfo": "np.finfo, or ml_dtypes.finfo",
     "fp32": "the number itself: -3.4028235e38 for fp32.min",
@@ -109,7 +109,7 @@ def mend_arguments(
 
 
 def public(function: F) -> F:
-    """Mark a function of `nki.language`, so that a wrong call of it is explained."""
+    """Put a function in `nki.language`, where a wrong call of it is explained."""
 
     name = f"nl.{function.__name__}"
 
@@ -126,6 +126,7 @@ def public(function: F) -> F:
         finally:
             core.calling = outer
 
+    vars(call)["is_public"] = True
     return cast(F, call)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar, cast
@@ -19,9 +20,9 @@ from workbench.emulator.frontends.nki.lowering import assign, reshape_across_par
 from workbench.emulator.frontends.nki.namespaces import submodule
 from workbench.emulator.isa.registers import VirtualRegister
 from workbench.emulator.machine import layout
-from workbench.emulator.machine.cores import inside_kernel, report, require, stop
+from workbench.emulator.machine.cores import has, inside_kernel, report, require, stop
 from workbench.emulator.machine.enums import INPUT_HBM, MemoryRegion
-from workbench.emulator.machine.faults import OPERAND, OUT_OF_BOUNDS, VALUES_IN_PYTHON
+from workbench.emulator.machine.faults import NOT_EMULATED, OPERAND, OUT_OF_BOUNDS, VALUES_IN_PYTHON
 from workbench.emulator.machine.layout import LayoutError, dimension, whole_number, whole_numbers
 from workbench.emulator.machine.memory import Indirection, Tensor
 from workbench.emulator.machine.objects import DynamicSlice, NKIObject
@@ -67,7 +68,7 @@ def _conversion(kind: type) -> Callable[..., Any]:
         problem = (
             f"a tensor has no value until the device runs, so it cannot be a Python {kind.__name__}"
         )
-        cure = "Pass it as an operand or a scalar_offset, or load it with nisa.register_load"
+        cure = "Pass it as an operand or a scalar_offset, or load it with nisa.scalar_load"
         if self.size != 1 or not self._has_values() or (kind is int and not self.dtype.is_integer):
             stop(VALUES_IN_PYTHON, problem, cure)
         report(VALUES_IN_PYTHON, problem, cure)
@@ -140,6 +141,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _MEMORY_REGIONS = {region.value: region for region in MemoryRegion}
 _ALL = slice(None)
+
+
+def _in_ap(value: Any) -> int:
+    """A run-time stride or count is emulated while it keeps its first value."""
+    if isinstance(value, VirtualRegister) and has(capabilities.RUN_TIME_PATTERNS):
+        return value.known()
+    return operator.index(value)
 
 
 def _view_method(needs: Scope | None = None) -> Callable[[F], F]:
@@ -223,6 +231,9 @@ class NkiTensor(Tensor, PythonOperators):
                     count, step = stop - start, 1
                 else:
                     start, count, step = view_rules.slice_bounds(self, dim, part)
+            elif type(part) is range and part.step > 0 and part.start >= 0:  # nl.affine_range's
+                part = builtins.slice(part.start, max(part.stop, 0), part.step)
+                return self[(*keys[:dim], part, *keys[dim + 1 :])]
             elif part is Ellipsis:
                 return self[view_rules.full_keys(self, keys)]
             else:
@@ -400,12 +411,15 @@ class NkiTensor(Tensor, PythonOperators):
         vector_offset: NkiTensor | None = None,
         indirect_dim: int = 0,
         dtype: Any = None,
+        partition_axes: Any = None,
     ) -> NkiTensor:
         """Any `[stride, count]` pattern over the buffer, `offset` elements into this view."""
+        if partition_axes is not None:
+            stop(NOT_EMULATED, ".ap(): partition_axes is not emulated")
         new = self.dtype if dtype is None else as_dtype(dtype)
         sizes = (self.dtype.itemsize, new.itemsize)
         start = layout.rescale(self.offset, *sizes, "the view's offset")
-        result = layout.from_pattern(pattern, start + whole_number("offset", offset or 0))
+        result = layout.from_pattern(pattern, start + whole_number("offset", offset or 0), _in_ap)
         indirection = None
         if scalar_offset is not None and vector_offset is not None:
             raise LayoutError("pass scalar_offset or vector_offset, not both")

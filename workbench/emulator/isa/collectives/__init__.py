@@ -1,1 +1,1 @@
-"""`nki.collectives`: each file lists its public names in `__all__`."""
+"""`nki.collectives`."""

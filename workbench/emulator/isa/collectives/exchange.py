@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,9 @@ from workbench.core.platform.ops import OPS
 from workbench.core.rules import Rule
 from workbench.core.text import size
 from workbench.core.values.dtypes import DType
-from workbench.emulator.isa.registers import VirtualRegister
+from workbench.emulator.isa.registers import NkiScalar, VirtualRegister, device_value
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import Core, current_core, stop
+from workbench.emulator.machine.cores import Core, current_core, require, stop
 from workbench.emulator.machine.faults import OPERAND
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.machine.objects import NKIObject
@@ -26,7 +28,10 @@ from workbench.emulator.numerics import casts
 from workbench.emulator.rules.operands import expect_available, expect_in
 from workbench.emulator.rules.transfers import check_priority
 
-__all__ = ["ReplicaGroup", "collective_permute_implicit_current_processing_rank_id", "rank_id"]
+__all__ = [
+    "ReplicaGroup", "collective_permute_implicit_current_processing_rank_id", "rank_id",
+    "rg_partition_op", "self_index_in_replica_group",
+]  # fmt: skip
 
 REDUCTIONS = {"add": np.add, "minimum": np.minimum, "maximum": np.maximum}
 
@@ -227,6 +232,12 @@ def _expect_agreement(call: Call, group: tuple[int, ...], requests: list[str]) -
 MAX_CHANNELS = 4
 
 
+class rg_partition_op(Enum):
+    div = "floordiv"
+    mod = "mod"
+    bitwise_and = "and_"
+
+
 @dataclass(init=False, unsafe_hash=True)
 class ReplicaGroup(NKIObject):
     """Disjoint lists of ranks. The ranks of each list run a collective among themselves."""
@@ -247,6 +258,15 @@ class ReplicaGroup(NKIObject):
         if uses > 1:
             raise ValueError(f"ReplicaGroup lists rank {rank} {uses} times; lists must not overlap")
 
+    @staticmethod
+    def from_partition_op(world_size: int, op: rg_partition_op, operand: int) -> ReplicaGroup:
+        """The ranks with an equal `op(rank, operand)` share a list."""
+        lists: dict[int, list[int]] = {}
+        for rank in range(world_size):
+            key = getattr(operator, rg_partition_op(op).value)(rank, operand)
+            lists.setdefault(key, []).append(rank)
+        return ReplicaGroup(lists.values())
+
 
 def own_group(core: Core, op: str, replica_group: Any) -> tuple[int, ...]:
     """The list that holds this core's rank."""
@@ -263,7 +283,14 @@ def own_group(core: Core, op: str, replica_group: Any) -> tuple[int, ...]:
 
 def rank_id(name: str | None = None) -> VirtualRegister:
     """This rank's number, in a register: use it as a `scalar_offset`."""
-    return VirtualRegister(current_core().rank)
+    return device_value(current_core().rank)
+
+
+def self_index_in_replica_group(replica_group: ReplicaGroup, name: str | None = None) -> NkiScalar:
+    """This rank's place in its own list of the group."""
+    require(capabilities.DEVICE_SCALARS, "self_index_in_replica_group")
+    core = current_core()
+    return NkiScalar(own_group(core, "self_index_in_replica_group", replica_group).index(core.rank))
 
 
 def collective_permute_implicit_current_processing_rank_id(
@@ -274,4 +301,4 @@ def collective_permute_implicit_current_processing_rank_id(
     ring = own_group(core, "collective_permute_implicit_current_processing_rank_id", replica_group)
     integer("channel_id", channel_id, 0, MAX_CHANNELS - 1)
     steps = integer("iteration_id", iteration_id)
-    return VirtualRegister((ring.index(core.rank) - steps) % len(ring))
+    return device_value((ring.index(core.rank) - steps) % len(ring))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -22,15 +22,11 @@ from workbench.emulator.isa.collectives.exchange import (
     reduce,
     tensor_lists,
 )
-from workbench.emulator.machine.call import Call, instruction
+from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.cores import stop
 from workbench.emulator.machine.faults import NOT_EMULATED, OPERAND
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.rules.operands import HBM, SBUF, takes
-
-__all__ = [
-    "all_gather", "all_gather_v", "all_reduce", "all_to_all", "all_to_all_v", "collective_permute",
-    "collective_permute_implicit", "collective_permute_implicit_reduce", "reduce_scatter",
-]  # fmt: skip
 
 
 @takes(*LIMITS, NARROW_TILE)
@@ -297,28 +293,12 @@ def _by_channel(call: Call, channel_ids: Any, **lists: Any) -> list[Tensors]:
     return operands
 
 
-def _not_emulated(fixed_form: str) -> Any:
-    def refuse(
-        call: Call,
-        srcs: list[Tensor],
-        dsts: list[Tensor],
-        replica_group: ReplicaGroup,
-        metadata_tensor: Tensor,
-        recv_counts_known: bool = False,
-        has_rdispls: bool = False,
-        priority: int | None = None,
-        name: str | None = None,
-    ) -> None:
-        """Not emulated: stops the kernel with a `not-emulated` finding."""
-        call.stop(
-            NOT_EMULATED,
-            f"the emulator has no variable-size collectives. Pad to one size and use {fixed_form}, "
-            "or run on a device",
-        )
-
-    refuse.__name__ = refuse.__qualname__ = f"{fixed_form}_v"
-    return instruction(refuse)
+def _variable_size(*args: Any, **kwargs: Any) -> NoReturn:
+    cure = "Pad to one size and use all_gather or all_to_all, or run on a device"
+    stop(NOT_EMULATED, "the emulator has no variable-size collectives", cure)
 
 
-all_gather_v = _not_emulated("all_gather")
-all_to_all_v = _not_emulated("all_to_all")
+__all__ = [
+    f"{op}_v{part}" for op in ("all_gather", "all_to_all") for part in ("", "_prepare", "_trigger")
+]
+globals().update({name: partial(_variable_size) for name in __all__})

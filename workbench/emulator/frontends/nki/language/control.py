@@ -14,12 +14,13 @@ from workbench.core.rules import Rule
 from workbench.emulator.frontends.nki.lowering import expect_tensor, integers
 from workbench.emulator.frontends.nki.signatures import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
-from workbench.emulator.isa.registers import VirtualRegister, require_parser
+from workbench.emulator.isa.registers import SCALAR_USE, NkiScalar, VirtualRegister, require_parser
 from workbench.emulator.machine.call import on_device
-from workbench.emulator.machine.control_flow import CountedLoop, OpenBody, WhileLoop
+from workbench.emulator.machine.control_flow import Branch, CountedLoop, OpenBody, WhileLoop
 from workbench.emulator.machine.cores import (
     Bindings,
     current_core,
+    has,
     inside_kernel,
     report,
     require,
@@ -30,22 +31,9 @@ from workbench.emulator.machine.faults import OPERAND
 from workbench.emulator.machine.objects import DynamicSlice
 
 __all__ = [
-    "affine_range",
-    "device_print",
-    "ds",
-    "dynamic_range",
-    "fori_loop",
-    "no_reorder",
-    "num_programs",
-    "profiler_region_close",
-    "profiler_region_open",
-    "program_id",
-    "program_ndim",
-    "range",
-    "sequential_range",
-    "static_range",
-    "while_loop",
-]
+    "affine_range", "contiguous_indices", "ds", "interleaved_indices", "no_reorder",
+    "profiler_region_close", "program_ndim",
+]  # fmt: skip
 
 
 LOOP_IN_ORDERED_BLOCK = Rule(
@@ -96,6 +84,30 @@ def program_ndim() -> int:
     return int(current_core().settings.lnc > 1)
 
 
+def _check_shards(extent: int, shard_id: int, num_shards: int) -> None:
+    if inside_kernel():
+        require(capabilities.SHARDS_AND_STREAMS, "a shard's slice")
+    if any(type(value) is not int for value in (extent, shard_id, num_shards)):
+        raise TypeError("extent, shard_id and num_shards must be Python integers")
+    if not 0 <= shard_id < num_shards <= extent:
+        given = f"{shard_id}, {num_shards} and {extent}"
+        raise ValueError(f"a shard needs 0 <= shard_id < num_shards <= extent, not {given}")
+
+
+def contiguous_indices(extent: int, *, shard_id: int, num_shards: int) -> slice:
+    """One of `num_shards` adjacent parts of `range(extent)`. The first take what is left over."""
+    _check_shards(extent, shard_id, num_shards)
+    size, left = divmod(extent, num_shards)
+    start = shard_id * size + min(shard_id, left)
+    return slice(start, start + size + (shard_id < left))
+
+
+def interleaved_indices(extent: int, *, shard_id: int, num_shards: int) -> slice:
+    """Every `num_shards`th index of `range(extent)`, from `shard_id`."""
+    _check_shards(extent, shard_id, num_shards)
+    return slice(shard_id, extent, num_shards)
+
+
 @public
 def static_range(start: int, stop: int | None = None, step: int = 1) -> builtins.range:
     """Python's `range`: the compiler unrolls the loop."""
@@ -112,16 +124,25 @@ def _enter_device_loop(name: str) -> None:
         report(LOOP_IN_ORDERED_BLOCK, f"nl.{name} cannot be inside nl.no_reorder()")
 
 
-def _device_indices(name: str, start: Any, end: Any, step: Any) -> Iterator[VirtualRegister]:
-    _enter_device_loop(name)
+def _device_indices(
+    name: str, start: Any, end: Any, step: Any, unroll: bool | None = None
+) -> Iterator[VirtualRegister]:
+    if not unroll:
+        _enter_device_loop(name)
     if not isinstance(step, int | np.integer) or step < 1:
         stop(OPERAND, f"nl.{name}: step must be a positive constant, not {step!r}")
     for bound in (start, end):
-        if not isinstance(bound, VirtualRegister | int | np.integer):
-            problem = f"nl.{name}: a bound must be an integer or a register, not {bound!r}"
-            stop(OPERAND, f"{problem}. Load a tile with nisa.register_load first")
-    index = VirtualRegister(frozen=True)
-    body = OpenBody(CountedLoop(name, start, end, int(step), index))
+        if isinstance(bound, VirtualRegister):
+            bound.expect_number("a loop's bound")
+            if unroll:
+                report(OPERAND, f"nl.{name}: unroll=True needs bounds that are Python integers")
+        elif not isinstance(bound, int | np.integer):
+            problem = f"nl.{name}: a bound must be an integer or a scalar, not {bound!r}"
+            stop(OPERAND, f"{problem}. Load a tile with nisa.scalar_load first")
+    is_scalar = name == "fori_loop" and VirtualRegister not in (type(start), type(end))
+    is_scalar &= has(capabilities.DEVICE_SCALARS)
+    index = NkiScalar() if is_scalar else VirtualRegister(frozen=True)
+    body = OpenBody(CountedLoop(name, start, end, int(step), index, is_marked=not unroll))
     yield index
     body.close()
 
@@ -136,29 +157,65 @@ def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Virtu
 
 @public
 def fori_loop(
-    lower: Any, upper: Any, body_fun: Callable[[VirtualRegister], Any], step: int = 1
+    lower: Any,
+    upper: Any,
+    body_fun: Callable[[Any], Any],
+    step: int = 1,
+    unroll: bool | None = None,
 ) -> None:
-    """Run the instructions of `body_fun` for each index. It is called once, with a register."""
+    """Run the instructions of `body_fun` for each index. It is called once, even with `unroll`."""
     require(capabilities.STRUCTURED_LOOPS, "nl.fori_loop", "nl.dynamic_range")
-    for index in _device_indices("fori_loop", lower, upper, step):
+    if unroll is not None:
+        require(capabilities.UNROLLED_LOOPS, "unroll=")
+    for index in _device_indices("fori_loop", lower, upper, step, unroll):
         body_fun(index)
 
 
+def _condition(what: str, value: Any, allowed: tuple[str, ...]) -> Any:
+    if type(value) is VirtualRegister:
+        return value
+    if not isinstance(value, NkiScalar | int | np.integer):
+        stop(OPERAND, f"{what} must be a scalar or an integer, not {value!r}")
+    dtype = type(value).__name__ if isinstance(value, int) else value.dtype
+    if dtype not in allowed:
+        report(SCALAR_USE, f"{what} cannot be {dtype}", "Pass an int32, as a comparison gives")
+    if engine := getattr(value, "engine", None):
+        report(SCALAR_USE, f"every engine needs {what}, but only {engine} holds it")
+    return value
+
+
 @public
-def while_loop(
-    init: VirtualRegister, body_fun: Callable[[VirtualRegister], VirtualRegister]
-) -> None:
-    """Run the instructions of `body_fun` while the register, or the one it returns, is not 0."""
+def while_loop(init: Any, body_fun: Callable[[Any], Any]) -> None:
+    """Run the instructions of `body_fun` while `init`, or what that returns, is not 0."""
     require(capabilities.STRUCTURED_LOOPS, "nl.while_loop", "`while register:`")
     _enter_device_loop("while_loop")
-    if not isinstance(init, VirtualRegister):
-        stop(OPERAND, f"nl.while_loop: init must be a register, not {init!r}")
-    given = VirtualRegister()
+    if type(init) is not VirtualRegister:
+        require(capabilities.SCALAR_CONDITIONS, "a scalar or an integer as init", "a register")
+    _condition("nl.while_loop's init", init, ("int", "int32"))
+    given = VirtualRegister() if type(init) is VirtualRegister else NkiScalar()
     body = OpenBody(loop := WhileLoop("while_loop", init, given, given))
-    loop.later = body_fun(given)
-    if not isinstance(loop.later, VirtualRegister):
-        stop(OPERAND, f"nl.while_loop: body_fun must return a register, not {loop.later!r}")
+    loop.later = _condition("the result of nl.while_loop's body", body_fun(given), ("int", "int32"))
     body.close()
+
+
+@public
+def if_else(
+    cond: Any, then_fn: Callable[[], Any], else_fn: Callable[[], Any] | None = None
+) -> None:
+    """Run the instructions of `then_fn` if `cond` is not 0, and else those of `else_fn`.
+
+    With a scalar, Python calls both, once. With a Python value, it calls only the chosen one.
+    """
+    require(capabilities.SCALAR_CONDITIONS, "nl.if_else", "a device loop of 0 or 1 iterations")
+    for label, side, wanted in (("then_fn", then_fn, True), ("else_fn", else_fn, False)):
+        if isinstance(cond, int | np.integer | np.bool_):
+            if side is not None and bool(cond) == wanted:
+                side()
+        elif side is not None:
+            _condition("nl.if_else's cond", cond, ("int32", "uint32"))
+            body = OpenBody(Branch(label, cond, wanted, is_marked=False))
+            side()
+            body.close()
 
 
 @contextlib.contextmanager

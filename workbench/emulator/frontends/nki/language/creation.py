@@ -40,10 +40,7 @@ from workbench.emulator.machine.faults import OPERAND
 from workbench.emulator.machine.memory import allocate, allocate_shared, tensor_over
 from workbench.emulator.machine.objects import NKIObject
 
-__all__ = [
-    "full", "is_hbm", "is_on_chip", "is_psum", "is_sbuf", "ndarray", "ones", "rand", "random_seed",
-    "shared_constant", "shared_identity_matrix", "tile_size", "zeros", "zeros_like",
-]  # fmt: skip
+__all__ = ["is_hbm", "is_on_chip", "is_psum", "is_sbuf", "tile_size"]
 
 _SBUF = MemoryRegion.sbuf
 
@@ -71,12 +68,17 @@ def ndarray(
     buffer: MemoryRegion = _SBUF,
     name: str = "",
     address: tuple[int, int] | None = None,
+    prefetch: bool = False,
 ) -> NkiTensor:
     """A tensor that holds nothing yet. `address` is its first partition and its byte in each."""
     core, dtype, space = current_core(), as_dtype(dtype), _space(buffer)
     shape = integers("ndarray", "shape", (shape,) if isinstance(shape, int) else shape)
     if shape and min(shape) < 1:
         stop(OPERAND, f"nl.ndarray: every size must be at least 1, not {shape}")
+    if prefetch:
+        require(capabilities.DMA_HINTS, "prefetch=True")
+        if space != "sbuf" or address is not None:
+            report(OPERAND, "nl.ndarray: prefetch=True is for a tile in SBUF without an address")
     if address is not None:
         address = _checked_address(address, space)
     if space in ON_CHIP:

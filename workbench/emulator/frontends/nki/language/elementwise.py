@@ -178,5 +178,3 @@ def dropout(x: NkiTensor, rate: float | NkiTensor, dtype: Any = None) -> NkiTens
 _define(_binary, _BINARY)
 _define(_unary, (*_ACTIVATIONS, *_UNARY))
 _define(_only_operator, _ONLY_OPERATORS)
-
-__all__ = sorted({"dropout", "where", *_BINARY, *_ACTIVATIONS, *_UNARY, *_ONLY_OPERATORS})

@@ -1,9 +1,10 @@
-"""NKI 0.7's views of a tensor as a grid of tiles, or of blocks of tiles."""
+"""Views of a tensor as a grid of tiles, or of blocks of tiles."""
 
 from __future__ import annotations
 
 import math
 import operator
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from workbench.core.platform import capabilities
@@ -13,22 +14,14 @@ from workbench.emulator.frontends.nki.language.creation import is_on_chip, ndarr
 from workbench.emulator.frontends.nki.lowering import expect_tensor
 from workbench.emulator.frontends.nki.signatures import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
-from workbench.emulator.machine.cores import require, stop
+from workbench.emulator.isa.registers import VirtualRegister
+from workbench.emulator.machine.cores import current_target, require, stop
 from workbench.emulator.machine.enums import MemoryRegion
 from workbench.emulator.machine.faults import NOT_EMULATED, OPERAND, OUT_OF_BOUNDS
 from workbench.emulator.machine.layout import TRANSPOSE_AXES
 from workbench.emulator.machine.objects import NKIObject
 
-__all__ = [
-    "NkiBlockGrid",
-    "NkiGrid",
-    "NkiTileGrid",
-    "alloc_blocks",
-    "alloc_tiles",
-    "blocks",
-    "empty_like",
-    "tiles",
-]
+__all__ = ["NkiBlockGrid", "NkiGrid", "NkiStreamBuffers", "NkiTileGrid"]
 
 
 class Axis(NamedTuple):
@@ -39,6 +32,7 @@ class Axis(NamedTuple):
     tile: int = 0  # 0 for a leading dimension that is not tiled
     block: int = 1  # tiles in a block
     open: bool = True  # False once an integer has picked one cell
+    step: int = 1  # in cells: a slice may skip some
 
     @property
     def cell(self) -> int:
@@ -50,20 +44,34 @@ class Axis(NamedTuple):
 
     def pick(self, key: Any) -> Axis:
         if isinstance(key, slice):
-            first, end, step = key.indices(self.cells)
+            chosen = range(self.cells)[key]
         elif hasattr(type(key), "__index__") and not isinstance(key, NKIObject):
-            index, step = operator.index(key), 1
-            first = index + self.cells * (index < 0)
-            end = first + 1
+            first = operator.index(key) + self.cells * (key < 0)
+            chosen = range(max(first, 0), min(first + 1, self.cells))
         else:
-            stop(NOT_EMULATED, f"a grid takes integers and slices here, not {key!r}")
-        if step != 1:
-            stop(NOT_EMULATED, f"a slice of a grid with step {step} is not emulated")
-        if not 0 <= first < end <= self.cells:
+            stop(OPERAND, f"a grid takes integers, slices and run-time indices, not {key!r}")
+        if chosen.step < 1:
+            stop(OPERAND, f"a slice of a grid needs a positive step, not {chosen.step}")
+        if not chosen:
             stop(OUT_OF_BOUNDS, f"{key} takes nothing from a grid axis of {self.cells} cells")
-        size = min(end * self.cell, self.size) - first * self.cell
-        start = self.start + first * self.cell
-        return self._replace(start=start, size=size, open=isinstance(key, slice))
+        return self._replace(
+            start=self.start + chosen[0] * self.cell * self.step,
+            size=(len(chosen) - 1) * self.cell + min(self.cell, self.size - chosen[-1] * self.cell),
+            open=isinstance(key, slice),
+            step=self.step * chosen.step if len(chosen) > 1 else 1,
+        )
+
+    def regrouped(self, tile: int, block: int) -> Axis:
+        if self.step > 1 and tile * block != self.cell:
+            stop(NOT_EMULATED, "a slice with a step is tiled anew. Take the slice afterwards")
+        return self._replace(tile=tile, block=block, open=True)
+
+    def dims(self, stride: int, unit: int = 1) -> list[tuple[int, int]]:
+        """Its counts and strides, if `stride` leads from `unit` of its elements to the next."""
+        if self.step == 1:
+            return [(self.size // unit, stride)]
+        within = self.cell // unit
+        return [(self.cells, self.step * within * stride), *[(within, stride)] * (within > 1)]
 
 
 class NkiGrid(NKIObject):
@@ -85,8 +93,29 @@ class NkiGrid(NKIObject):
             keys[at : at + 1] = [slice(None)] * (len(self.shape) - len(keys) + 1)
         if len(keys) > len(self.shape):
             stop(OPERAND, f"{len(keys)} indices for a grid of shape {self.shape}")
-        axes = [axis.pick(keys.pop(0)) if axis.open and keys else axis for axis in self._axes]
-        return type(self)(self._tensor, axes, self._folded)
+        tensor, axes = self._tensor, list(self._axes)
+        for at, part in zip([n for n, axis in enumerate(axes) if axis.open], keys, strict=False):
+            if isinstance(part, NkiTensor | VirtualRegister):
+                tensor, axes[at] = self._at_run_time(tensor, at, part)
+            else:
+                axes[at] = axes[at].pick(part)
+        return type(self)(tensor, axes, self._folded)
+
+    def _at_run_time(self, tensor: NkiTensor, at: int, index: Any) -> tuple[NkiTensor, Axis]:
+        """A scalar or a (1, 1) tile picks a cell, and a (K, 1) tile picks K rows."""
+        axis, dim = self._axes[at], at + self._folded
+        if isinstance(index, NkiTensor) and index.size > 1:
+            if dim or self._leading or axis.step > 1:
+                stop(NOT_EMULATED, "a tile of indices picks only a grid's first rows, in HBM")
+            rows = tensor[axis.start : axis.start + axis.size].vector_select(0, index)
+            return rows, Axis(0, index.size, index.size, open=False)
+        unit = axis.tile if self._folded and at == self._leading else 1
+        moves = replace(
+            tensor._run_time_index(dim, index, 1),
+            stride=tensor.strides[dim] * axis.cell * axis.step // unit,
+            last=max(axis.size // axis.cell, 1) - 1,
+        )
+        return tensor._restride(*tensor._layout, None, moves), axis.pick(0)
 
     __iter__ = None
 
@@ -121,18 +150,16 @@ class NkiGrid(NKIObject):
     @property
     def is_data_representable(self) -> bool:
         rows = self._axes[self._leading]
-        return rows.size <= rows.tile or rows.size % rows.tile == 0
+        is_even = not any(axis.step > 1 and axis.size % axis.cell for axis in self._axes)
+        return is_even and (rows.size <= rows.tile or rows.size % rows.tile == 0)
 
     @property
     def data(self) -> NkiTensor:
         """Several rows of tiles come as (rows of one tile, ..., rows of tiles, ...), as on chip."""
         tensor, rows = self._tensor, self._axes[self._leading]
         if not self.is_data_representable:
-            stop(
-                OPERAND,
-                f"{rows.size} rows in tiles of {rows.tile} make no single access pattern. "
-                "Take the last row of tiles on its own",
-            )
+            problem = f"{self.element_shape} elements of {self} make no single access pattern"
+            stop(OPERAND, problem, "Take the last row of tiles, or the partial tile, on its own")
         strides = list(tensor.strides)
         row_stride = strides.pop(0) if self._folded else strides[self._leading]
         if not self._folded:
@@ -141,10 +168,10 @@ class NkiGrid(NKIObject):
         for axis, stride in zip(self._axes, strides, strict=True):
             if axis is rows:
                 offset += axis.start // rows.tile * stride + axis.start % rows.tile * row_stride
-                dims += [(axis.size // rows.tile, stride)] * (axis.size > rows.tile)
+                dims += axis.dims(stride, rows.tile) * (axis.size > rows.tile)
             else:
                 offset += axis.start * stride
-                dims += [(axis.size, stride)] * bool(axis.tile or axis.open)
+                dims += axis.dims(stride) * bool(axis.tile or axis.open)
         if tensor._space in ON_CHIP and not self._folded and rows.size > rows.tile:
             stop(NOT_EMULATED, "several rows of tiles across partitions as one operand")
         shape, steps = zip((min(rows.size, rows.tile), row_stride), *dims, strict=True)
@@ -183,7 +210,7 @@ def _tiled(element_shape: Shape, tile_shape: Any) -> list[Axis]:
 
 
 @public
-def tiles(source: NkiTensor | NkiGrid, tile_shape: Shape | None = None) -> NkiTileGrid:
+def tiles(source: NkiTensor | NkiGrid, *, tile_shape: Shape | None = None) -> NkiTileGrid:
     """A view of `source` that is indexed by tile. The last tile along each axis may be partial."""
     require(capabilities.TILE_GRIDS, "a grid of tiles", "slices")
     if isinstance(source, NkiTensor):
@@ -203,7 +230,7 @@ def tiles(source: NkiTensor | NkiGrid, tile_shape: Shape | None = None) -> NkiTi
     if source._folded and tile_shape[0] != source.tile_shape[0]:
         stop(NOT_EMULATED, "retiling the partitions of an allocated grid is not emulated")
     pairs = zip(source._axes[-rank:], tile_shape, strict=True)
-    tiled = [Axis(axis.start, axis.size, tile) for axis, tile in pairs]
+    tiled = [axis.regrouped(tile, 1) for axis, tile in pairs]
     return NkiTileGrid(source._tensor, [*source._axes[:-rank], *tiled], source._folded)
 
 
@@ -212,10 +239,10 @@ def blocks(
     source: NkiTensor | NkiGrid, *, tile_shape: Shape | None = None, block_shape: Shape
 ) -> NkiBlockGrid:
     """A view of `source` that is indexed by block, each of `block_shape` tiles."""
-    grid = tiles(source, tile_shape)
+    grid = tiles(source, tile_shape=tile_shape)
     rank = len(grid.tile_shape)
     pairs = zip(grid._axes[-rank:], _sizes("block_shape", block_shape, rank, rank), strict=True)
-    grouped = [axis._replace(block=block, open=True) for axis, block in pairs]
+    grouped = [axis.regrouped(axis.tile, block) for axis, block in pairs]
     return NkiBlockGrid(grid._tensor, [*grid._axes[:-rank], *grouped], grid._folded)
 
 
@@ -237,6 +264,7 @@ def _allocate(
 
 @public
 def alloc_tiles(
+    *,
     tile_shape: Shape,
     element_shape: Shape,
     buffer: MemoryRegion,
@@ -261,7 +289,8 @@ def alloc_blocks(
     name: str = "",
 ) -> NkiBlockGrid:
     """New storage as a grid of blocks of tiles."""
-    grid = alloc_tiles(tile_shape, element_shape, buffer, dtype, address, name)
+    place = {"buffer": buffer, "dtype": dtype, "address": address, "name": name}
+    grid = alloc_tiles(tile_shape=tile_shape, element_shape=element_shape, **place)
     return blocks(grid, block_shape=block_shape)
 
 
@@ -281,13 +310,63 @@ def empty_like(
         require(capabilities.TILE_GRIDS, "empty_like with transpose_axes or address", "nl.ndarray")
     dtype, buffer = x.dtype if dtype is None else dtype, buffer or x.buffer
     if isinstance(x, NkiGrid):
-        axes = [axis._replace(start=0) for axis in x._axes if axis.tile or axis.open]
-        rank = len(x.tile_shape)
-        axes[-rank:] = _transposed(axes[-rank:], transpose_axes, buffer)
-        return type(x)(*_allocate(axes, buffer, dtype, address, name))
+        return type(x)(*_allocate(_packed(x, transpose_axes, buffer), buffer, dtype, address, name))
     return ndarray(
         tuple(_transposed(x.shape, transpose_axes, buffer)), dtype, buffer, name, address
     )
+
+
+class NkiStreamBuffers(NKIObject):
+    """`buffers[k]` is slot `k % num_slots`, trimmed to step `k` of the stream."""
+
+    def __init__(self, slots: list[Any], steps: list[list[Axis]]) -> None:
+        self.num_slots, self._slots, self._steps = len(slots), slots, steps
+
+    def __getitem__(self, k: int) -> Any:
+        if type(k) is not int:
+            raise TypeError(f"a stream's step must be a Python integer, not {k!r}")
+        if not 0 <= k < len(self._steps):
+            raise IndexError(f"the stream has {len(self._steps)} steps, so there is no step {k}")
+        slot = self._slots[k % self.num_slots]
+        return type(slot)(slot._tensor, self._steps[k], True) if self._steps[k] else slot
+
+    __iter__ = None
+
+
+@public
+def alloc_stream_buffers(
+    view: NkiTensor | NkiGrid,
+    *,
+    buffer: MemoryRegion,
+    dim: int,
+    num_slots: int = 2,
+    dtype: Any = None,
+    transpose_axes: Shape | None = None,
+    address: Address = None,
+    name: str = "",
+) -> NkiStreamBuffers:
+    """Slots on chip, each of which fits `view` at one index of `dim`. Placed ones are adjacent."""
+    require(capabilities.SHARDS_AND_STREAMS, "nl.alloc_stream_buffers", "a list of tiles")
+    if not is_on_chip(buffer) or num_slots < 1 or not -len(view.shape) <= dim < len(view.shape):
+        raise ValueError(f"it needs nl.sbuf or nl.psum, a slot or more, and a dim of {view.shape}")
+    before = (slice(None),) * (dim % len(view.shape))
+    steps = [view[(*before, k)] for k in range(view.shape[dim])]
+    slots = []
+    for _ in range(num_slots):
+        slots.append(slot := empty_like(steps[0], dtype, buffer, name, transpose_axes, address))
+        if address is not None:
+            unit = current_target().psum_bank_bytes if buffer is MemoryRegion.psum else 1
+            width = getattr(slot, "_tensor", slot)._region.buffer.row_bytes
+            address = address[0], address[1] + -(-width // unit) * unit
+    sizes = [_packed(s, transpose_axes, buffer) if isinstance(s, NkiGrid) else [] for s in steps]
+    return NkiStreamBuffers(slots, sizes)
+
+
+def _packed(grid: NkiGrid, order: Shape | None, buffer: MemoryRegion) -> list[Axis]:
+    """The axes of a copy that holds only what `grid` selects."""
+    axes = [axis._replace(start=0, step=1) for axis in grid._axes if axis.tile or axis.open]
+    rank = len(grid.tile_shape)
+    return [*axes[:-rank], *_transposed(axes[-rank:], order, buffer)]
 
 
 def _transposed(parts: Any, order: Shape | None, buffer: MemoryRegion) -> list[Any]:

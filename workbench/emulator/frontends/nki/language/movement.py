@@ -28,19 +28,6 @@ from workbench.emulator.machine.faults import NOT_EMULATED, OPERAND
 from workbench.emulator.machine.layout import LayoutError
 from workbench.emulator.rules.operands import MEMORY
 
-__all__ = [
-    "broadcast_to",
-    "copy",
-    "expand_dims",
-    "gather_flattened",
-    "load",
-    "load_transpose2d",
-    "matmul",
-    "store",
-    "transpose",
-]
-
-
 COPY_FROM_PSUM = Rule(
     "copy-from-psum", "wont-compile", "nl.copy reads PSUM", "Use nisa.tensor_copy"
 )

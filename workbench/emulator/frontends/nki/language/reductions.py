@@ -28,8 +28,6 @@ from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.machine.cores import report, require, stop
 from workbench.emulator.machine.faults import OPERAND
 
-__all__ = ["all", "max", "mean", "min", "prod", "rms_norm", "softmax", "sum", "var"]
-
 Axis = int | tuple[int, ...] | list[int]
 
 _FLOAT32 = dtypes.float32

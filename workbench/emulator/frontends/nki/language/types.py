@@ -1,60 +1,32 @@
 """The types and memory regions of `nki.language`."""
 
-from workbench.core.values.dtypes import (
-    DType,
-    bfloat16,
-    bool_,
-    float4_e2m1fn_x4,
-    float8_e4m3,
-    float8_e4m3fn,
-    float8_e4m3fn_x4,
-    float8_e5m2,
-    float8_e5m2_x4,
-    float8_e8m0fnu,
-    float16,
-    float32,
-    int8,
-    int16,
-    int32,
-    tfloat32,
-    uint8,
-    uint16,
-    uint32,
-)
+from typing import NamedTuple
+
+from workbench.core.values import dtypes
+from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.machine.enums import MemoryRegion
 from workbench.emulator.machine.objects import DynamicSlice, NKIObject
 
+
+class Op(NamedTuple):
+    """For annotations: an operator such as `nl.add`. Instructions go by an operator's name."""
+
+    name: str
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+
+_DTYPES = {name: value for name, value in vars(dtypes).items() if type(value) is DType}
+globals().update(_DTYPES)
+
 __all__ = [
-    "DType",
-    "DynamicSlice",
-    "MemoryRegion",
-    "NKIObject",
-    "NkiTensor",
-    "bfloat16",
-    "bool_",
-    "float4_e2m1fn_x4",
-    "float8_e4m3",
-    "float8_e4m3fn",
-    "float8_e4m3fn_x4",
-    "float8_e5m2",
-    "float8_e5m2_x4",
-    "float8_e8m0fnu",
-    "float16",
-    "float32",
-    "hbm",
-    "int8",
-    "int16",
-    "int32",
-    "private_hbm",
-    "psum",
-    "sbuf",
-    "shared_hbm",
-    "tfloat32",
-    "uint8",
-    "uint16",
-    "uint32",
-]
+    "DType", "DynamicSlice", "MemoryRegion", "NKIObject", "NkiTensor", "Op",
+    "hbm", "private_hbm", "psum", "sbuf", "shared_hbm",
+]  # fmt: skip
+__all__ += list(_DTYPES)
 
 sbuf = MemoryRegion.sbuf
 psum = MemoryRegion.psum

@@ -1,0 +1,97 @@
+"""`nki.compiler`: configurations, which are checked as AWS checks them and change nothing here."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any, ClassVar
+
+from workbench.core.arguments import suggest
+
+__all__ = [
+    "AddressRotation", "Allocation", "AllocationMode", "CompileConfig", "OptLevel",
+    "SchedulingHeuristic", "SpecializationConfig",
+]  # fmt: skip
+
+AddressRotation = Enum(
+    "AddressRotation", {"AUTO": "auto", "ENABLE": "enable", "DISABLE": "disable"}
+)
+Allocation = Enum("Allocation", "COLORING LINEAR")
+AllocationMode = Enum("AllocationMode", "RING FAST MAX_REUSE")
+OptLevel = Enum("OptLevel", "O0 O1 O2")
+SchedulingHeuristic = Enum("SchedulingHeuristic", "ASAP CRITICAL_PATH DMA_PREFETCH TRIVIAL")
+
+_MODES = [f"experimental_{memory}allocation_mode" for memory in ("", "sbuf_", "psum_", "hbm_")]
+_OF_ALLOCATION = ("prefetch_auto", "split_reused_buffers", *_MODES)
+_OF_SCHEDULING = ("engine_balancing", "experimental_scheduling_heuristic")
+_KINDS: dict[str, type] = {
+    "address_rotation": AddressRotation,
+    "allocation": Allocation,
+    "opt_level": OptLevel,
+    "experimental_scheduling_heuristic": SchedulingHeuristic,
+    **dict.fromkeys(_MODES, AllocationMode),
+}
+FIRST_OPTIONS = (
+    "address_rotation", "barrier_check", "dead_code_elim", "nki_alloc_fallback",
+    "non_ssa_legalization", "prefetch_auto",
+)  # fmt: skip
+_LATER_SWITCHES = (
+    "scheduling", "dma_copy_elim", "element_widening", "register_load_reuse", "tensor_copy_elim",
+    "remove_overwritten_writes", "remove_unused_instructions", "sbuf_allocation_fallback",
+)  # fmt: skip
+
+
+class Config:
+    """It holds only what was set, so that AWS's own class can be made with the same words."""
+
+    _DEFAULTS: ClassVar[dict[str, Any]]
+
+    def __init__(self, **options: Any) -> None:
+        for name in options.keys() - self._DEFAULTS.keys():
+            raise TypeError(f"there is no option {name!r}{suggest(name, self._DEFAULTS)}")
+        vars(self).update(options)
+
+    def __init_subclass__(cls) -> None:
+        for name, default in cls._DEFAULTS.items():
+            setattr(cls, name, default)
+
+    def __eq__(self, other: object) -> bool:
+        alike = type(other) is type(self)
+        return alike and all(getattr(self, n) == getattr(other, n) for n in self._DEFAULTS)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v}' for k, v in vars(self).items())})"
+
+
+class CompileConfig(Config):
+    """How the compiler allocates, schedules and optimises. None leaves an option to it."""
+
+    _DEFAULTS: ClassVar = {
+        **dict.fromkeys(
+            (*FIRST_OPTIONS, *_LATER_SWITCHES, *_OF_ALLOCATION, *_OF_SCHEDULING, *_KINDS)
+        ),
+        "address_rotation": AddressRotation.AUTO,
+        "nki_alloc_fallback": True,
+    }
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        for name, kind in _KINDS.items():
+            if not isinstance(value := options.get(name), kind | None):
+                raise TypeError(f"{name} must be an nki.compiler.{kind.__name__}, not {value!r}")
+        allocation, schedules = options.get("allocation"), options.get("scheduling")
+        if schedules and allocation is not Allocation.LINEAR:
+            raise ValueError("scheduling=True needs allocation=Allocation.LINEAR")
+        for name in filter(options.get, options):
+            if name in _OF_ALLOCATION and allocation is Allocation.COLORING:
+                raise ValueError(f"{name} does nothing with Allocation.COLORING: use LINEAR")
+            if name in _OF_SCHEDULING and not schedules:
+                raise ValueError(f"{name} does nothing without scheduling=True")
+
+
+class SpecializationConfig(Config):
+    """With its one option, a nested kernel's differing configuration warns instead of raising."""
+
+    _DEFAULTS: ClassVar = {"allow_nested_config_override": False}
