@@ -152,6 +152,8 @@ def launch(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], settings
     if is_operation(kernel):
         return _OPERATIONS[kernel](*args, settings=settings, **kwargs)
     function, args, kwargs = plain_call(kernel, args, kwargs)
+    inner = kernel.func if isinstance(kernel, functools.partial) else kernel
+    settings = replace(settings, kernel_options=getattr(inner, "options", {}))
     if settings.runner == "reference":
         raise ValueError(
             "the reference runner is only for built-in operations: a kernel has no NumPy "

@@ -18,6 +18,11 @@ from workbench.emulator.frontends.legacy.modules import PACKAGE
 from workbench.emulator.frontends.table import APIS
 from workbench.runners import jit, legacy_launchers
 
+_NO_NKILIB = (
+    "No module named 'nkilib'. It comes with AWS's compiler, and is open source: clone "
+    "https://github.com/aws-neuron/nki-library, and put its src/nkilib_src on PYTHONPATH"
+)
+
 
 class LastFinder:
     """It comes last in `sys.meta_path`, so it is asked only for what no installed package has."""
@@ -26,6 +31,9 @@ class LastFinder:
         self._modules = modules
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        # Only an import is told: `importlib.util.find_spec` must give None for what is missing.
+        if name == "nkilib" and sys._getframe(2).f_code.co_name != "find_spec":
+            raise ModuleNotFoundError(_NO_NKILIB, name=name)
         parent, _, child = name.rpartition(".")
         is_missing = name in ("neuronxcc", PACKAGE) or self._is_ours(parent)
         if is_missing and name in self._modules:

@@ -14,7 +14,12 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from workbench.analysis.checks.accumulation import check_accumulation, check_open_sums
-from workbench.analysis.checks.bad_reads import check_initialization, check_overlap, collect_notes
+from workbench.analysis.checks.bad_reads import (
+    check_initialization,
+    check_loop_tiles,
+    check_overlap,
+    collect_notes,
+)
 from workbench.analysis.checks.capacity import check_capacity, check_hbm_capacity
 from workbench.analysis.checks.checked_run import CheckedRun
 from workbench.analysis.checks.compiler import (
@@ -125,6 +130,7 @@ CHECKS = (
     Check(check_float8),
     Check(check_collectives),
     Check(check_device_loops),
+    Check(check_loop_tiles),
     Check(check_loops_agree),
     Check(check_capacity, _EVERY_VERSION),
     Check(check_hbm_capacity, _EVERY_VERSION),

@@ -281,6 +281,32 @@ def check_initialization(run: CheckedRun) -> Breaches:
     return found
 
 
+PARTLY_WRITTEN = Rule(
+    "loop-tile-partly-written",
+    "NCC_IGCA108",
+    "A tile that is allocated in a device loop is only partly written there, so that the compiler "
+    "takes it to carry values from one iteration to the next",
+    "Fill it with nisa.memset first, or allocate it before the loop",
+)
+
+
+def check_loop_tiles(run: CheckedRun) -> Breaches:
+    found = Breaches(run)
+    if not (run.trace.loops and run.finished and PARTLY_WRITTEN.holds(run.trace)):
+        return found
+    written, tiles = Written(run), {}
+    for region in (region for instruction in run.trace for region in instruction.writes):
+        tile = region.buffer
+        is_first = tile.loops and not any(iteration for _, iteration in tile.loops)
+        if is_first and tile.space == "sbuf" and not tile.address:
+            tiles[tile] = None
+            written.add(region)
+    for tile in filter(written.has_gaps, tiles):
+        if found.is_new(PARTLY_WRITTEN, tile):
+            found.explain(f"the loop's body writes only a part of {describe(tile, tile.file)}")
+    return found
+
+
 def collect_notes(run: CheckedRun) -> Iterator[Finding]:
     """What showed as the kernel ran, less the notes about the NaNs that fill fresh tiles."""
     yield from run.trace.notes

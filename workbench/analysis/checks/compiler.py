@@ -151,7 +151,7 @@ NESTED = Rule(
     "nested-device-loop",
     "NCC_ICFG018",
     "A device loop lies inside another",
-    "Unroll one of them with range, or move to NKI 0.6",
+    "Unroll one of them with range. From trn2 on, NKI 0.6 or later takes it",
 )
 PSUM_FROM_OUTSIDE = Rule(
     "psum-from-outside-loop",

@@ -16,7 +16,7 @@ from workbench.analysis.checks.checked_run import Breaches, CheckedRun, describe
 from workbench.analysis.source import Sources, called_name
 from workbench.core.findings import Finding, Stack
 from workbench.core.rules import Rule
-from workbench.core.trace import Buffer, Trace
+from workbench.core.trace import Buffer, Instruction, Trace
 
 OUT_OF_SCOPE = Rule(
     "legacy-tensor-out-of-scope",
@@ -42,6 +42,20 @@ ANNOTATED_SHAPE = Rule(
     "A new tile's shape is not the one in its variable's `nt.tensor[...]` annotation",
     "Correct one of them",
 )
+EXTREME_OF_COUNTER = Rule(
+    "legacy-min-of-counter",
+    "out-of-bounds",
+    "Python's min() or max() is given a loop counter, which is only a symbol to the compiler",
+    "Compare the index with the whole size in the mask, or loop with nl.static_range",
+)
+ALIASED_COPY = Rule(
+    "legacy-copy-follows-source",
+    "unverified-semantics",
+    "The result of `nl.copy(tile)` is read after a write to that tile, which it has followed on a "
+    "device",
+    "Write the new values to a tile of their own",
+    runs=True,
+)
 
 _KEPT_LOOPS = ("range", "affine_range", "sequential_range")  # only static_range is unrolled
 _CREATORS = ("ndarray", "zeros", "ones", "full", "memset", "load")
@@ -66,6 +80,8 @@ class _Outline:
         self._file = file
         self.block_at: dict[int, _Block] = {}  # the innermost
         self.curved_masks: list[range] = []
+        self.extremes: dict[int, _Block] = {}  # lines with min() or max() of a counter
+        self.copies: set[int] = set()  # lines such as `y = nl.copy(x)`
         self.annotations: dict[int, tuple[int, ...]] = {}
         self._walk(tree.body, {})
 
@@ -102,6 +118,13 @@ class _Outline:
             is_mask = isinstance(node, ast.keyword) and node.arg == "mask"
             if is_mask and _is_affine(node.value, symbols) is False:  # type: ignore[attr-defined]
                 self.curved_masks.append(_lines([statement]))
+            match node:
+                case ast.Call(func=ast.Name(id="min" | "max"), args=args, lineno=line):
+                    is_counted = any(_is_affine(arg, symbols) is not None for arg in args)
+                    if is_counted and line in self.block_at:
+                        self.extremes[line] = self.block_at[line]
+                case ast.Assign(targets=[ast.Name()], value=ast.Call(args=[ast.Name()]) as call):
+                    self.copies |= {call.lineno} if called_name(call) == "copy" else set()
         match statement:
             case ast.Assign(targets=[ast.Name(id=name)], value=value):
                 if called_name(value) == "loop_reduce":  # its result is meant for after the loop
@@ -167,7 +190,30 @@ def check_legacy_source(run: CheckedRun) -> Iterator[Finding]:
             if where and found.is_new(NESTED_SHARED_HBM, buffer):
                 found.explain(f"this tensor is created inside {where}")
     _check_annotations(trace, outline, found)
+    _check_copies(trace, outline, found)
     yield from found
+    reached = {place for stack in {instruction.stack for instruction in trace} for place in stack}
+    for file in sorted({file for file, _ in reached}):
+        for line, block in outline(file).extremes.items():
+            if any((file, inside) in reached for inside in block.lines):
+                problem = "the compiler cannot follow a bound through min() or max() of a counter"
+                yield from EXTREME_OF_COUNTER.broken(trace, problem, [(file, line)])
+
+
+def _check_copies(trace: Trace, outline: Callable[[str], _Outline], found: Breaches) -> None:
+    copies_of: dict[Buffer, list[Instruction]] = defaultdict(list)
+    outdated: dict[Buffer, Instruction] = {}
+    for instruction in trace.instructions:
+        for region in instruction.reads if outdated else ():
+            if (copy := outdated.get(region.buffer)) and found.is_new(ALIASED_COPY, copy):
+                found.explain("the source changes before this copy is read, and the copy may too")
+        for region in instruction.writes if copies_of else ():
+            outdated |= {copy.writes[0].buffer: copy for copy in copies_of.pop(region.buffer, ())}
+        if instruction.traits.copies and instruction.line in outline(instruction.file).copies:
+            source, result = instruction.reads[0], instruction.writes[0]
+            is_alike = (source.dtype, source.buffer.space) == (result.dtype, result.buffer.space)
+            if is_alike and source.covers_buffer:
+                copies_of[source.buffer].append(instruction)
 
 
 def _helper_around(buffer: Buffer, trace: Trace, sources: Sources) -> str:

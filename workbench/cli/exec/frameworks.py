@@ -1,4 +1,4 @@
-"""The few names of `torch_xla` and `torch_neuronx` that kernels' drivers use, on the CPU."""
+"""The few names of AWS's PyTorch packages that kernels' drivers use, on the CPU."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
+from workbench.core.platform.environment import default_target
 from workbench.core.process.user_code import package_of
 from workbench.runners import legacy_launchers
 from workbench.runners.jit import jit
 from workbench.runners.launch_log import log_supplied
 
-PACKAGES = ("torch_xla", "torch_neuronx")
+PACKAGES = ("torch_xla", "torch_neuronx", "libtorch_neuronx_lite")
 _ACCELERATOR = re.compile(r"(xla|neuron)(:\d+)?")
 
 
@@ -40,6 +41,10 @@ def _trace(func: Callable[..., Any], example_inputs: Any, *args: Any, **kwargs: 
     return func
 
 
+def _platform(*args: Any, **kwargs: Any) -> str:
+    return default_target().name
+
+
 _MODULES: dict[str, dict[str, Any]] = {
     "torch_xla": {"device": _device, "sync": _wait},
     "torch_xla.core": {},
@@ -55,8 +60,14 @@ _MODULES: dict[str, dict[str, Any]] = {
         "synchronize": _wait,
     },
     "torch_neuronx.nki_hop": {"wrap_nki": jit},
+    "torch_neuronx.utils": {"get_platform_target": _platform},
     "torch_neuronx.xla_impl": {},
     "torch_neuronx.xla_impl.ops": {"nki_jit": legacy_launchers.jit},
+    "libtorch_neuronx_lite": {},
+    "libtorch_neuronx_lite.compile": {},
+    "libtorch_neuronx_lite.compile.platform": {"get_platform_target": _platform},
+    "libtorch_neuronx_lite.nki": {},
+    "libtorch_neuronx_lite.nki.nki_hop": {"wrap_nki": jit},
 }
 
 
@@ -99,7 +110,7 @@ def supply(package: str) -> None:
             parent, _, child = name.rpartition(".")
             if parent:
                 setattr(sys.modules[parent], child, module)
-    if package == "torch_neuronx":
+    if package != "torch_xla":
         vars(sys.modules["torch"])["neuron"] = SimpleNamespace(synchronize=_wait)
     sys.meta_path.append(_RefusingFinder(package))
     log_supplied(package)

@@ -160,6 +160,8 @@ RUN_TIME_SUBSCRIPTS = Scope(nki="0.7+")
 RUN_TIME_PATTERNS = Scope(nki="0.8+")
 PARTITION_MEAN = Scope(nki="0.7+")
 PROFILER_REGIONS = Scope(nki="0.7+")
+CONFIGURATIONS = Scope(nki="0.7+")  # those of nki.compiler
+OWN_ALLOCATION = Scope(nki="0.8+")  # and the other options that came with it
 LNC_VARIABLE_SETS_KERNEL = Scope(nki="0.7+")
 
 PARSER = Scope(nki="0.3-0.6")

@@ -172,7 +172,7 @@ class Settings:
     on_launch: Callable[..., None] | None = None  # sees the function and arguments of each kernel
     on_trace: Callable[..., None] | None = None  # sees the emulator's trace, and its arguments
     precheck: bool = True  # whether the emulator runs before the SDK does
-    kernel_options: Mapping[str, Any] = field(default_factory=dict, compare=False)  # for the SDK
+    kernel_options: Mapping[str, Any] = field(default_factory=dict, compare=False)  # nki.jit's
     max_instructions: int = field(default_factory=max_instructions)
     max_bytes: int = field(default_factory=max_bytes)
     max_python_seconds: int = field(default_factory=max_python_seconds)

@@ -80,6 +80,8 @@ def recipe_of(value: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
         return property, (value.fget, value.fset, value.fdel), {}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value), tuple(value), {}
+    if getattr(type(value), "_IS_ITS_KEYWORDS", False):  # as a configuration of `nki.compiler` is
+        return type(value), (), vars(value)
     if inspect.ismethod(value) and getattr(value.__self__, value.__name__, None) == value:
         return getattr, (value.__self__, value.__name__), {}
     return None

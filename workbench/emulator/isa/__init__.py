@@ -1,1 +1,1 @@
-"""`nki.isa`: a file per instruction family. Each lists its public names in `__all__`."""
+"""`nki.isa`: a file for each family of instructions."""

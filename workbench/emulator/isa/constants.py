@@ -39,7 +39,7 @@ unknown_engine = engine.unknown
 
 
 class NkiValidationError(Exception):
-    """AWS's class for a broken hardware rule. The emulator reports those as findings instead."""
+    """AWS's class for a broken hardware rule. The emulator reports most as findings instead."""
 
 
 def get_nc_version() -> nc_version:

@@ -58,7 +58,7 @@ SKIPPED_ADDITION = Rule(
 @takes(
     transfers.DESCRIPTORS, transfers.HWDGE_CONVERSION, transfers.TILE_AT_RUN_TIME_OFFSET,
     transfers.INDEXED_WITHIN_HBM, transfers.FAR_OFFSET, transfers.WIDE_SPAN, DUPLICATE_INDEX,
-    transfers.GATHER_PAST_ROW, transfers.SKIP_INTO_LOOP_TILE,
+    transfers.GATHER_PAST_ROW, transfers.SKIP_INTO_LOOP_TILE, transfers.FROM_RUN_TIME_OFFSET,
     dst=_COPY_END, src=_COPY_END,
 )  # fmt: skip
 def dma_copy(

@@ -73,6 +73,12 @@ BN_STATS_WIDTH = Rule(
     f"bn_stats is given more than {BN_STATS_MAX} elements in a partition",
     "Take it in parts, and join their statistics with bn_aggr",
 )
+INTEGERS_ACROSS = Rule(
+    "partition-reduce-of-integers",
+    "NCC_IXCG864",
+    "tensor_partition_reduce does arithmetic on integers",
+    "Convert them to float32 with nisa.tensor_copy, which is exact up to 2^24",
+)
 
 
 @takes(LAST_AXES, BITVEC_CONVERSION, dst=Tile(), data=Tile())
@@ -106,12 +112,14 @@ def tensor_reduce(
         _reduce(call, dst, operator, values, 1, negate)
 
 
-@takes(BITVEC_CONVERSION, dst=Tile(SBUF), data=Tile(SBUF))
+@takes(BITVEC_CONVERSION, INTEGERS_ACROSS, dst=Tile(SBUF), data=Tile(SBUF))
 def tensor_partition_reduce(
     call: Call, dst: Tensor, op: Any, data: Tensor, name: str | None = None
 ) -> None:
     """Reduce across the partitions of `data`, into one."""
     operator = _find_reduction(call, op, _ACROSS_PARTITIONS, dst, data)
+    if data.dtype.is_integer and not operator.bitvec:
+        call.broke(INTEGERS_ACROSS, f"data is {data.dtype}")
     expect_shape(call, 1, data._region.free_size, dst=dst)
     if call.issue("gpsimd", (data,), (dst,), name, ops=(operator.name,)):
         _reduce(call, dst, operator, read_rows(call, data), 0)

@@ -328,19 +328,25 @@ def topk(
         if k > _LARGEST_SORTED_K:
             call.broke(TOPK_SIZES, f"K is {k}, but it sorts at most {_LARGEST_SORTED_K:,}")
     used = src[:, : -(-n // GPSIMD_GROUP)] if src.ndim == 2 else src
-    if not call.issue("gpsimd", (used,), (val_dst, idx_dst), name, n=int(n), k=k):
+    writes = (*_first_of_each_snake(val_dst, k), *_first_of_each_snake(idx_dst, k))
+    if not call.issue("gpsimd", (used,), writes, name, n=int(n), k=k):
         return
     snakes = casts.to_float32(unwind_groups(read_rows(call, used)))[:, :n]
     places = np.argsort(-snakes, kind="stable")[:, :k][:, :: 1 if sorted else -1]
-    casts.store(call, val_dst, _wind_groups(np.take_along_axis(snakes, places, 1)))
-    call.write(idx_dst, _wind_groups(places).astype(idx_dst.dtype.storage))
+    for dst, found in ((val_dst, np.take_along_axis(snakes, places, 1)), (idx_dst, places)):
+        lists = unwind_groups(read_rows(call, dst)).copy()
+        lists[:, :k] = found
+        call.write(dst, lists.reshape(len(lists), k, GPSIMD_GROUP).transpose(0, 2, 1))
 
 
-def _wind_groups(snakes: np.ndarray) -> np.ndarray:
-    """Lay each list of K down 16 partitions of K columns, with zeros after it."""
-    groups, k = snakes.shape
-    padded = np.pad(snakes, ((0, 0), (0, (GPSIMD_GROUP - 1) * k)))
-    return padded.reshape(groups, k, GPSIMD_GROUP).transpose(0, 2, 1).reshape(-1, k)
+def _first_of_each_snake(tile: Tensor, k: int) -> list[Tensor]:
+    """Views of the K places that each 16 partitions fill. The rest of the tile is not written."""
+    if tile.ndim > 2 or tile.is_indirect():
+        return [tile]
+    columns, left = divmod(k, GPSIMD_GROUP)
+    starts = range(0, tile.shape[0], GPSIMD_GROUP) if left else ()
+    ends = [tile[start : start + left, columns : columns + 1] for start in starts]
+    return [tile[:, :columns], *ends] if columns else ends
 
 
 @takes(

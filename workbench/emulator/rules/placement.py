@@ -82,6 +82,12 @@ COMPUTE_AT_RUN_TIME_OFFSET = Rule(
     "An operand of a compute instruction or of register_load lies at a run-time offset",
     "Put the run-time offset on the HBM side of a nisa.dma_copy, and compute on a fixed tile",
 )
+READ_AT_RUN_TIME_OFFSET = Rule(
+    "read-at-run-time-offset",
+    "NCC_INLA001",
+    "A compute instruction reads SBUF at a run-time offset",
+    COMPUTE_AT_RUN_TIME_OFFSET.cure,
+)
 
 
 def first_partition(tile: Tensor) -> int:
@@ -132,6 +138,8 @@ def check_placement(call: Call, label: str, operands: Mapping[str, Any]) -> None
         in_matmul = op.kind == "matmul" and tile._space == "sbuf"
         rule = MATMUL_AT_RUN_TIME_OFFSET if in_matmul else COMPUTE_AT_RUN_TIME_OFFSET
         call.broke(rule, f"{label} lies at a run-time offset, which this compiler refuses here")
+        if label != "dst" and tile._space == "sbuf":
+            call.broke(READ_AT_RUN_TIME_OFFSET, f"{label} lies at a run-time offset in SBUF")
     if region.indirect == "free":
         _check_indirect(call, label, operands)
     elif label == "dst" and not op.may_discard_dst:

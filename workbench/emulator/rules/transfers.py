@@ -40,6 +40,12 @@ TILE_AT_RUN_TIME_OFFSET = Rule(
     "In a device loop, a DMA writes SBUF at a run-time offset. It compiles, and fails to load",
     "Load a fixed tile, and move it to the offset with nisa.tensor_copy",
 )
+FROM_RUN_TIME_OFFSET = Rule(
+    "dma-from-run-time-offset",
+    "wont-compile",
+    "A DMA reads SBUF at a run-time offset, which crashes the compiler",
+    "Put the run-time offset on the HBM side, or use NKI 0.6 or later",
+)
 SKIP_INTO_LOOP_TILE = Rule(
     "skip-into-loop-tile",
     "NCC_IGCA103",
@@ -146,6 +152,8 @@ def check_ends(call: Call, dst: Tensor, **sources: Tensor) -> None:
             call.stop(OPERAND, problem, "To keep the bits, use .view()")
         if src._region.buffer.row_bytes > _MOST_ELEMENTS:
             _check_reach(call, label, src)
+        if src._indirection is not None and src._space == "sbuf":
+            call.broke(FROM_RUN_TIME_OFFSET, f"{label} lies at a run-time offset in SBUF")
     if dst._region.buffer.row_bytes > _MOST_ELEMENTS:
         _check_reach(call, "dst", dst)
     if dst._indirection is not None and dst._space == "sbuf" and call.core.loops:

@@ -116,6 +116,9 @@ class Tensor(View):
         assert self.shape == tuple(shape), f"the tensor has shape {self.shape}, not {tuple(shape)}"
         return self
 
+    def as_tile(self) -> View:
+        return self._as_tile()
+
     def astype(self, dtype: Any) -> View:
         """A copy in another dtype."""
         return creation.copy(self, dtype=dtype)

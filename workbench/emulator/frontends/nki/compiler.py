@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any, ClassVar
 
 from workbench.core.arguments import suggest
+from workbench.core.platform import capabilities
+from workbench.emulator.isa.constants import NkiValidationError
+from workbench.emulator.machine.cores import current_core, require, user_stack
 
 __all__ = [
     "AddressRotation", "Allocation", "AllocationMode", "CompileConfig", "OptLevel",
@@ -30,7 +35,7 @@ _KINDS: dict[str, type] = {
     "experimental_scheduling_heuristic": SchedulingHeuristic,
     **dict.fromkeys(_MODES, AllocationMode),
 }
-FIRST_OPTIONS = (
+_FIRST_OPTIONS = (
     "address_rotation", "barrier_check", "dead_code_elim", "nki_alloc_fallback",
     "non_ssa_legalization", "prefetch_auto",
 )  # fmt: skip
@@ -43,6 +48,7 @@ _LATER_SWITCHES = (
 class Config:
     """It holds only what was set, so that AWS's own class can be made with the same words."""
 
+    _IS_ITS_KEYWORDS = True
     _DEFAULTS: ClassVar[dict[str, Any]]
 
     def __init__(self, **options: Any) -> None:
@@ -70,7 +76,7 @@ class CompileConfig(Config):
 
     _DEFAULTS: ClassVar = {
         **dict.fromkeys(
-            (*FIRST_OPTIONS, *_LATER_SWITCHES, *_OF_ALLOCATION, *_OF_SCHEDULING, *_KINDS)
+            (*_FIRST_OPTIONS, *_LATER_SWITCHES, *_OF_ALLOCATION, *_OF_SCHEDULING, *_KINDS)
         ),
         "address_rotation": AddressRotation.AUTO,
         "nki_alloc_fallback": True,
@@ -95,3 +101,34 @@ class SpecializationConfig(Config):
     """With its one option, a nested kernel's differing configuration warns instead of raising."""
 
     _DEFAULTS: ClassVar = {"allow_nested_config_override": False}
+
+
+def configurations(compile_config: Any, specialization_config: Any) -> dict[str, Any]:
+    """Those that were given, by their keyword."""
+    options = {"compile_config": compile_config, "specialization_config": specialization_config}
+    for name, kind in zip(options, ("CompileConfig", "SpecializationConfig"), strict=True):
+        if options[name] is not None and type(options[name]).__name__ != kind:
+            raise TypeError(f"{name} must be an nki.compiler.{kind}, not {options[name]!r}")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def check_version(options: Mapping[str, Any]) -> None:
+    for name, config in options.items():
+        require(capabilities.CONFIGURATIONS, name)
+        if type(config) is CompileConfig and (later := vars(config).keys() - _FIRST_OPTIONS):
+            require(capabilities.OWN_ALLOCATION, f"CompileConfig's {min(later)}")
+
+
+def check_nested(kernel: str, options: Mapping[str, Any]) -> None:
+    """The outermost kernel's configuration applies to all that it calls."""
+    outer = current_core().settings.kernel_options
+    if (config := options.get("compile_config")) in (
+        None,
+        outer.get("compile_config", CompileConfig()),
+    ):
+        return
+    problem = f"{kernel} is called from a kernel with another configuration than its {config}"
+    choices = (given.get("specialization_config") for given in (outer, options))
+    if not any(getattr(choice, "allow_nested_config_override", False) for choice in choices):
+        raise NkiValidationError(f"{problem}. Give both the same, or allow_nested_config_override")
+    warnings.warn_explicit(f"{problem}, which is ignored", UserWarning, *user_stack()[0])

@@ -10,10 +10,11 @@ from typing import Any
 from workbench.core.findings import Finding
 from workbench.core.rules import Rule
 from workbench.core.trace import Buffer
+from workbench.emulator.frontends.nki.compiler import check_version
 from workbench.emulator.frontends.nki.signatures import as_written, mend_arguments
 from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.machine.call import on_device
-from workbench.emulator.machine.cores import Bindings, FrontEnd, report
+from workbench.emulator.machine.cores import Bindings, FrontEnd, current_core, report
 
 LIST_ARGUMENT = Rule(
     "list-argument", "wont-compile", "An argument of the kernel is a list", "Pass a tuple"
@@ -28,6 +29,12 @@ PRIVATE_OUTPUT = Rule(
 
 class NkiFrontEnd(FrontEnd):
     tensor_type = NkiTensor
+
+    def call(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        check_version(current_core().settings.kernel_options)
+        return function(*args, **kwargs)
 
     def check_argument(self, value: Any, name: str) -> None:
         if type(value) is list and name.isidentifier():

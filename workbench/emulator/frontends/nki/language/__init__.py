@@ -1,1 +1,1 @@
-"""`nki.language`: each file lists its public names in `__all__`."""
+"""`nki.language`: its files' `public` functions, and what their `__all__` adds."""

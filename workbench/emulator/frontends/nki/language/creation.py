@@ -47,8 +47,14 @@ _SBUF = MemoryRegion.sbuf
 ADDRESS = Rule(
     "misplaced-address",
     "invalid-operand",
-    f"An address= is not on chip, not at a multiple of {QUADRANT} partitions, or in PSUM not at a "
-    "bank",
+    f"An address= is not on chip, or not at a multiple of {QUADRANT} partitions",
+)
+_PSUM_SLOT_BYTES = 512
+PSUM_ADDRESS = Rule(
+    "psum-address-within-slot",
+    "NCC_IBIR110",
+    f"An address= in PSUM is no multiple of {_PSUM_SLOT_BYTES} bytes",
+    f"Start each tile at a bank, or at a multiple of {_PSUM_SLOT_BYTES} bytes within one",
 )
 FILLED_IN_HBM = Rule(
     "filled-in-hbm",
@@ -107,10 +113,8 @@ def _checked_address(address: Any, space: str) -> tuple[int, int] | None:
     if place[0] % QUADRANT:
         problem = f"a tile starts at a partition that is a multiple of {QUADRANT}, not {place[0]}"
         report(ADDRESS, problem)
-    bank = current_core().target.psum_bank_bytes
-    if space == "psum" and place[1] % bank:
-        problem = f"a PSUM tile starts at a bank, a multiple of {bank:,} bytes, not {place[1]:,}"
-        report(ADDRESS, problem)
+    if space == "psum" and place[1] % _PSUM_SLOT_BYTES:
+        report(PSUM_ADDRESS, f"this PSUM tile starts at byte {place[1]:,}")
     return place[0], place[1]
 
 
