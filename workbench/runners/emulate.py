@@ -18,7 +18,7 @@ from workbench.core.platform.installed_sdk import default_nki_version
 from workbench.core.platform.targets import Target, find_target
 from workbench.core.trace import Trace
 from workbench.emulator.frontends.table import front_end_for
-from workbench.emulator.machine.execution import execute, new_trace
+from workbench.emulator.machine.execution import execute, new_trace, positional_names
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.machine.objects import NKIObject
 from workbench.runners.launch_log import is_heard, log_launch
@@ -49,8 +49,9 @@ def emulate(
         _warn_of_imprecise_mode(trace)
     if settings.on_trace is not None:
         settings.on_trace(trace, (args, kwargs))
-    passed = [v for v in (*args, *kwargs.values()) if callable(v) or isinstance(v, NKIObject)]
-    find = functools.partial(check, trace, function, passed)
+    named = dict(zip(positional_names(function, args, kwargs), args, strict=True), **kwargs)
+    given = {k: v for k, v in named.items() if callable(v) or isinstance(v, NKIObject | bool)}
+    find = functools.partial(check, trace, function, given)
 
     def on_results(results: list[Tensor]) -> None:
         if settings.computes:

@@ -145,15 +145,18 @@ CHECKS = (
 
 @old_objects_unscanned
 def check(
-    trace: Trace, function: Callable[..., Any], passed: Iterable[Any] = (), finished: bool = True
+    trace: Trace,
+    function: Callable[..., Any],
+    given: Mapping[str, Any] | None = None,
+    finished: bool = True,
 ) -> Findings:
     """Every finding of a run of `function`, or of its trace from shapes alone.
 
-    `passed` holds the functions and objects among its arguments, whose code is part of the kernel.
+    `given` holds those of its arguments that decide which code is part of the kernel, by name.
     `finished` is False if the run stopped part-way. Errors come first, and then the causes of wrong
     numbers. Each kind follows the kernel's lines, so that a cause precedes what follows from it.
     """
-    run = CheckedRun(trace, function, list(passed), finished)
+    run = CheckedRun(trace, function, given or {}, finished)
     findings = fold(
         finding
         for row in CHECKS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -74,7 +74,7 @@ NOT_CHECKED = Rule(
 class CheckedRun:
     trace: Trace
     function: Callable[..., Any]
-    passed: Sequence[Any]  # the functions and objects among the arguments: part of the kernel
+    given: Mapping[str, Any]  # the functions, objects and switches among the arguments
     finished: bool  # False if the run stopped part-way
     _results: dict[Any, Any] = field(default_factory=dict)
     _masks: dict[bytes, bytes] = field(default_factory=dict)

@@ -9,8 +9,8 @@ from __future__ import annotations
 import ast
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun, describe
 from workbench.analysis.source import Sources, called_name
@@ -73,15 +73,24 @@ def _lines(statements: Sequence[ast.stmt]) -> range:
     return range(statements[0].lineno, (statements[-1].end_lineno or 0) + 1)
 
 
+def _passed_over(tree: ast.Module, switches: Mapping[str, Any]) -> Iterator[ast.AST]:
+    """What stands in a branch that an argument of the kernel has turned off."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If | ast.IfExp) and (name := ast.unparse(node.test)) in switches:
+            side = node.orelse if switches[name] else node.body
+            for part in side if isinstance(side, list) else [side]:
+                yield from ast.walk(part)
+
+
 class _Outline:
     """One file's blocks, and the faults in its text."""
 
-    def __init__(self, file: str, tree: ast.Module) -> None:
-        self._file = file
+    def __init__(self, file: str, tree: ast.Module, switches: Mapping[str, Any]) -> None:
+        self._file, self._passed_over = file, set(_passed_over(tree, switches))
         self.block_at: dict[int, _Block] = {}  # the innermost
         self.curved_masks: list[range] = []
         self.extremes: dict[int, _Block] = {}  # lines with min() or max() of a counter
-        self.copies: set[int] = set()  # lines such as `y = nl.copy(x)`
+        self.copies: set[int] = set()  # lines with nl.copy of a whole tile
         self.annotations: dict[int, tuple[int, ...]] = {}
         self._walk(tree.body, {})
 
@@ -121,10 +130,10 @@ class _Outline:
             match node:
                 case ast.Call(func=ast.Name(id="min" | "max"), args=args, lineno=line):
                     is_counted = any(_is_affine(arg, symbols) is not None for arg in args)
-                    if is_counted and line in self.block_at:
+                    if is_counted and line in self.block_at and node not in self._passed_over:
                         self.extremes[line] = self.block_at[line]
-                case ast.Assign(targets=[ast.Name()], value=ast.Call(args=[ast.Name()]) as call):
-                    self.copies |= {call.lineno} if called_name(call) == "copy" else set()
+                case ast.Call(args=[ast.Name()], lineno=line) if called_name(node) == "copy":
+                    self.copies.add(line)
         match statement:
             case ast.Assign(targets=[ast.Name(id=name)], value=value):
                 if called_name(value) == "loop_reduce":  # its result is meant for after the loop
@@ -159,7 +168,7 @@ def _is_affine(node: ast.AST, symbols: dict[str, bool]) -> bool | None:
 def check_legacy_source(run: CheckedRun) -> Iterator[Finding]:
     trace, found = run.trace, Breaches(run)
     sources = Sources(trace.sources)
-    outline = functools.cache(lambda file: _Outline(file, sources.tree(file)))
+    outline = functools.cache(lambda file: _Outline(file, sources.tree(file), run.given))
 
     @functools.cache
     def blocks_around(stack: Stack) -> list[_Block]:
@@ -212,7 +221,7 @@ def _check_copies(trace: Trace, outline: Callable[[str], _Outline], found: Breac
         if instruction.traits.copies and instruction.line in outline(instruction.file).copies:
             source, result = instruction.reads[0], instruction.writes[0]
             is_alike = (source.dtype, source.buffer.space) == (result.dtype, result.buffer.space)
-            if is_alike and source.covers_buffer:
+            if is_alike and source.covers_buffer and result.covers_buffer:
                 copies_of[source.buffer].append(instruction)
 
 

@@ -139,7 +139,7 @@ def check_python_subset(run: CheckedRun) -> Iterator[Finding]:
     # Asked for in a later version, the parser still refuses what it did in its last own one.
     own_version = capabilities.PARSER.in_nki(trace.nki_version)
     earlier = SimpleNamespace(target=trace.target, nki_version=capabilities.PARSER.versions[-1])
-    for definition in kernel_definitions(run.function, trace, run.passed):
+    for definition in kernel_definitions(run.function, trace, list(run.given.values())):
         for rule, line in _breaches(definition):
             is_reported = any(item.scope.in_nki(trace.nki_version) for item in rule.evidence)
             setting: Any = trace if own_version or is_reported else earlier

@@ -123,7 +123,7 @@ def execute(
     `on_results` gets the returned tensors, then the arguments that were written, while the
     caller's arrays still hold their old values.
     """
-    names = _positional_names(function, args, kwargs)
+    names = positional_names(function, args, kwargs)
     program = trace.program = Program(settings, front_end, names)
     first = last = Pass(program, trace, (args, kwargs))
 
@@ -192,7 +192,7 @@ def _users_frames(error: Exception) -> TracebackType | None:
     return theirs[0]
 
 
-def _positional_names(
+def positional_names(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[str]:
     signature = inspect.signature(function)
