@@ -21,7 +21,14 @@ from workbench.emulator.frontends.table import version_of
 from workbench.emulator.machine.cores import inside_kernel
 from workbench.runners.emulate import emulate, emulator_settings
 
-LAUNCHERS = ["execute", "jit", "multi_rank_execute", "multi_rank_simulate", "simulate"]
+LAUNCHERS = [
+    "MultiRankExecutionError",
+    "execute",
+    "jit",
+    "multi_rank_execute",
+    "multi_rank_simulate",
+    "simulate",
+]
 
 # Options that `nki.jit` once took, and what replaces each. It ignores the rest, such as `mode`.
 _REFUSED_OPTIONS = {
@@ -34,6 +41,10 @@ class FindingWarning(UserWarning):
     """A finding from a kernel that was called directly or through `nki.simulate`."""
 
     finding: Finding
+
+
+class MultiRankExecutionError(Exception):
+    """AWS's class for ranks that fail on devices. The emulator raises a rank's own error."""
 
 
 class Kernel:

@@ -157,3 +157,19 @@ for device in (torch_xla.device(), "xla"):
 @pytest.mark.skipif(not find_spec("torch") or find_spec("torch_xla"), reason="needs plain torch")
 def test_a_move_to_the_device_or_back_copies(workbench_exec):
     assert workbench_exec(MOVES, "program.py").stdout == "0.0 0.0 1.0 True\n" * 2
+
+
+OTHER_NAMES = """
+import importlib.util
+from torch_neuronx.utils import get_platform_target
+from libtorch_neuronx_lite.nki.nki_hop import wrap_nki
+print(get_platform_target(), wrap_nki(lambda: 7)[1](), importlib.util.find_spec("nkilib"))
+import nkilib
+"""
+
+
+@pytest.mark.skipif(not find_spec("torch") or find_spec("nkilib"), reason="needs plain torch")
+def test_the_other_names_that_drivers_import(workbench_exec):
+    done = workbench_exec(OTHER_NAMES, "--target", "trn3", "program.py")
+    assert done.stdout.split() == ["trn3", "7", "None"]
+    assert "github.com/aws-neuron/nki-library" in done.stderr

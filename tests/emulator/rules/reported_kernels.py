@@ -457,3 +457,46 @@ def size_in_bytes(bad):
 def printing_a_vector(x, bad):
     nl.device_print("x", x[0, 0] if bad else x[0])  # <-
     return stored(nl.load(x))
+
+
+def copying_from_offset(x, bad):
+    result = sbuf((32, 32))
+    nisa.dma_copy(result, row_at(nl.load(x) if bad else x, first_column(1)))  # <-
+    return stored(result)
+
+
+def integers_across_partitions(bad):
+    top = sbuf((1, 1), I32 if bad else F32)
+    nisa.tensor_partition_reduce(top, nl.maximum, ones((32, 1), top.dtype))  # <-
+    return stored(top)
+
+
+def short_column_of_topk(table, bad):
+    k = 26 if bad else 32
+    best, places = sbuf((16, k), BF16), sbuf((16, k), nl.uint32)
+    nisa.topk(best, places, nl.load(table), 2048)
+    out = nl.ndarray((16, 2), BF16, buffer=nl.shared_hbm)
+    nisa.dma_copy(out, best[:, 0:2])  # <-
+    return out
+
+
+def crowded_psum_bank(bad):
+    second = nl.ndarray((32, 32), F32, buffer=nl.psum, address=(0, 256 if bad else 512))  # <-
+    nisa.nc_matmul(second, ones((32, 32)), ones((32, 32)), accumulate=False)
+    return drained(second)
+
+
+def half_a_tile_in_a_loop(bad):
+    total = ones((32, 4))
+
+    def body(i):
+        tile = nl.ndarray((32, 8), F32, buffer=nl.sbuf)  # <-
+        nisa.memset(tile[:, 0 : 4 if bad else 8], 1.0)
+        nisa.tensor_tensor(total, total, tile[:, 0:4], nl.add)
+
+    nl.fori_loop(0, 2, body)
+    return stored(total)
+
+
+def sum_without_keepdims(bad):
+    return stored(nl.sum(ones((32, 8)), axis=1, keepdims=not bad))  # <-

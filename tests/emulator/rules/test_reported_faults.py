@@ -32,6 +32,13 @@ arithmetic_at_offset              trn1 0.6  NCC_IBIR829       warning  trn2 0.6
 load_to_offset                    trn2 0.6  invalid-operand   warning  trn2 0.7
 skipping_in_a_loop                trn1 0.6  NCC_IGCA103       warning  trn2 0.6
 register_from_offset              trn1 0.6  NCC_IBIR829       warning  trn2 0.6
+copying_from_offset               trn2 0.5  wont-compile      warning  trn1 0.5
+arithmetic_at_offset              trn2 0.3  NCC_INLA001       warning  trn3 0.3
+integers_across_partitions        trn2 0.3  NCC_IXCG864       warning  trn2 0.8
+short_column_of_topk              trn2 0.6  uninitialized-read warning
+crowded_psum_bank                 trn2 0.6  NCC_IBIR110       error
+half_a_tile_in_a_loop             trn3 0.7  NCC_IGCA108       warning  trn3 0.8
+sum_without_keepdims              trn2 0.6  invalid-operand   warning  trn2 0.5
 negative_offset                   trn2 0.7  wont-compile      warning  trn2 0.6
 transposing_at_offset             trn2 0.3  wont-compile      warning  trn2 0.4
 storing_a_register                trn1 0.6  NCC_IXCG832       warning  trn2 0.6
@@ -136,6 +143,12 @@ def test_a_fault_and_its_twin(row):
 def test_the_run_carries_on_to_the_values_that_were_meant(name, target, version, expected):
     for bad in (True, False):
         np.testing.assert_array_equal(launch(wb.run, name, bad, target, version).output, expected)
+
+
+@pytest.mark.parametrize("name", ["copying_from_offset", "arithmetic_at_offset"])
+def test_evidence_ends_a_report(name):
+    assert launch(wb.run, name, True, "trn2", "0.5").findings
+    assert launch(wb.run, name, True, "trn2", "0.6").findings == []
 
 
 def test_a_warning_from_thin_evidence_says_so():

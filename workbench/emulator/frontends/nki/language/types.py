@@ -10,13 +10,9 @@ from workbench.emulator.machine.objects import DynamicSlice, NKIObject
 
 
 class Op(NamedTuple):
-    """For annotations: an operator such as `nl.add`. Instructions go by an operator's name."""
+    """For annotations: the type of an operator such as `nl.add`."""
 
     name: str
-
-    @property
-    def __name__(self) -> str:
-        return self.name
 
 
 _DTYPES = {name: value for name, value in vars(dtypes).items() if type(value) is DType}
