@@ -9,6 +9,7 @@ from compare import best_seconds, peak_bytes, report
 import workbench as wb
 from workbench.analysis.checks import check
 
+import nki
 import nki.collectives as ncc
 import nki.isa as nisa
 import nki.language as nl
@@ -94,7 +95,7 @@ def barriers(x: Any, steps: int) -> Any:
     out = nl.ndarray((128, steps), x.dtype, nl.shared_hbm)
     for step in range(nl.program_id(0), steps, 2):
         nisa.dma_copy(out[:, step : step + 1], nl.load(x[:, :1]))
-        nisa.core_barrier(out, (0, 1))
+        nki.lnc.core_barrier(out, (0, 1))
     return out
 
 

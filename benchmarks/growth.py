@@ -9,6 +9,7 @@ from compare import best_seconds, peak_bytes, report
 
 import workbench as wb
 
+import nki
 import nki.collectives as ncc
 import nki.isa as nisa
 import nki.language as nl
@@ -52,7 +53,7 @@ def barriers(x: Any, n: int) -> Any:
     out = new(x.shape)
     for i in range(nl.program_id(0), n, 2):
         nisa.dma_copy(out[:, i : i + 1], nl.load(x[:, i : i + 1]))
-        nisa.core_barrier(out, (0, 1))
+        nki.lnc.core_barrier(out, (0, 1))
     return out
 
 

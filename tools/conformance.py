@@ -2,12 +2,13 @@
 
 It fetches their source distributions with pip into a temporary folder. The tests need torch, so
 they run in a temporary environment unless --python names one that has torch, pytest and the
-workbench already.
+workbench already. With --library, it runs a sample of the cases of AWS's nki-library instead.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -21,6 +22,8 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTHON_VARIABLE = "WORKBENCH_CONFORMANCE_PYTHON"
+LIBRARY_VERSION = "0.3"  # the NKI of nki-library's commit ddbca35
+MOST_FLAGGED = 0.15
 
 
 class Project(NamedTuple):
@@ -97,6 +100,33 @@ def judge(project: Project, python: str, source: Path) -> tuple[bool, str]:
     return passed, f"{project.name} {project.version}: {verdict}"
 
 
+def judge_library(checkout: Path, python: str, per_file: int, folder: Path) -> tuple[bool, str]:
+    """Of the runs that match their reference, none may get an error, and few any finding."""
+    log = folder / "cases.jsonl"
+    log.touch()
+    paths = (ROOT / "tools", checkout / "src", checkout, os.environ.get("PYTHONPATH", ROOT))
+    variables = {
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "WORKBENCH_NKI_VERSION": LIBRARY_VERSION,
+        "LIBRARY_CASES_LOG": str(log),
+        "LIBRARY_CASES_PER_FILE": str(per_file),
+    }
+    options = ["-p", "library_cases", "-m", "fast", "-q", "--tb=line", "--disable-warnings"]
+    command = [python, "-m", "pytest", *options, "--continue-on-collection-errors"]
+    subprocess.run([*command, "test/integration"], cwd=checkout, env=os.environ | variables)
+    cases = [json.loads(line) for line in log.read_text().splitlines()]
+    right = [case["findings"] for case in cases if case["matches"]]
+    for (severity, rule), count in Counter(
+        kind for findings in right for kind in {tuple(finding[:2]) for finding in findings}
+    ).most_common():
+        print(f"{count:4} {severity} {rule}")
+    errors = sum(any(finding[0] == "error" for finding in findings) for findings in right)
+    flagged = sum(map(bool, right))
+    verdict = f"{len(right)} of {len(cases)} match; {errors} get an error, {flagged} any finding"
+    passed = bool(right) and not errors and flagged <= MOST_FLAGGED * len(right)
+    return passed, f"nki-library: {verdict}"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -104,13 +134,21 @@ def main() -> int:
         default=os.environ.get(PYTHON_VARIABLE),
         help=f"a Python with torch, pytest and the workbench (default: ${PYTHON_VARIABLE})",
     )
-    chosen = parser.parse_args().python
+    parser.add_argument("--library", type=Path, help="a checkout of aws-neuron/nki-library")
+    parser.add_argument("--per-file", type=int, default=2, help="its cases from each test file")
+    arguments = parser.parse_args()
+    chosen = arguments.python
     with tempfile.TemporaryDirectory(prefix="workbench-conformance-") as name:
         folder = Path(name)
         # The tests run in another folder, where a relative path would mean something else.
         python = os.path.abspath(chosen) if chosen and os.sep in chosen else chosen
         python = python or make_environment(folder / "environment")
-        results = [judge(project, python, fetch(project, python, folder)) for project in PROJECTS]
+        if arguments.library:
+            pip(python, "install", "allpairspy", "boto3", "filelock", "pytest-xdist")
+            checkout = arguments.library.resolve()
+            results = [judge_library(checkout, python, arguments.per_file, folder)]
+        else:
+            results = [judge(each, python, fetch(each, python, folder)) for each in PROJECTS]
     for passed, verdict in results:
         print("ok    " if passed else "FAILED", verdict)
     return int(not all(passed for passed, _ in results))

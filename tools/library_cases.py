@@ -7,6 +7,7 @@ device. This one emulates it, compares it with the test's own reference, and log
 from __future__ import annotations
 
 import importlib.util
+import inspect
 import json
 import os
 import random
@@ -89,6 +90,16 @@ def pytest_fixture_setup(fixturedef: Any, request: Any) -> Any:
     manager = SimpleNamespace(trace_mode=None, execute=lambda c: _execute(c, request.node.nodeid))
     fixturedef.cached_result = (manager, fixturedef.cache_key(request), None)
     return manager
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(obj: Any) -> list[Any] | None:
+    """Merely listing the cases of the library's sweeps takes minutes, so they are left out."""
+    if not inspect.isfunction(obj):
+        return None
+    marks = {mark.name for mark in getattr(obj, "pytestmark", ())}
+    is_sweep = "range_test_options" in inspect.signature(obj).parameters
+    return [] if is_sweep or "coverage_parametrize" in marks else None
 
 
 @pytest.hookimpl(trylast=True)

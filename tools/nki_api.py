@@ -24,10 +24,11 @@ NOTES = {
     **dict.fromkeys(["nl.divide", "nl.mod", "nl.fmod"], _NO_COMPILE),
     **dict.fromkeys(["nl.average", "nl.bypass", "nl.prelu"], _OPERATOR),
     "nl.dynamic_range": "`wont-compile` from NKI 0.7",
-    "nl.int64": "Device scalars are 32-bit only",
+    "nki.compiler.CompileConfig": "Checked, and changes neither values nor modelled times",
+    "nki.MultiRankExecutionError": "Never raised: a rank's own error is",
     "nl.NkiTensor": "Made by `nl.ndarray` and views, not by its constructor",
-    "nl.NkiGrid": "No stepped slices or run-time indices",
-    "nisa.NkiValidationError": "Never raised: a broken rule is a finding",
+    "NkiTensor.ap": "No `partition_axes`. A run-time stride or count must keep its first value",
+    "nisa.NkiValidationError": "Only for a nested kernel's configuration",
 }
 
 INTRODUCTION = """\
@@ -53,9 +54,9 @@ class Status(NamedTuple):
     emulated: bool
     named_in_a_test: bool
 
-    def row(self) -> str:
-        status = "emulated" if self.emulated else "not emulated"
-        return f"| `{self.name}` | {status} | {NOTES.get(self.name, '')} |"
+    @property
+    def note(self) -> str:
+        return NOTES.get(self.name, "") if self.emulated else "Not emulated"
 
 
 def spellings(path: Path) -> list[str]:
@@ -76,7 +77,7 @@ def statuses() -> dict[str, list[Status]]:
     named = {name for path in TESTS.rglob("test_*.py") for name in spellings(path)}
 
     def status(owner: str, name: str) -> Status:
-        spelt = f"{PREFIXES[owner]}.{name}"
+        spelt = f"{PREFIXES.get(owner, owner)}.{name}"
         return Status(spelt, hasattr(owners[owner], name), spelt in named)
 
     versions = tomllib.loads((ROOT / "tools" / "nki_names.toml").read_text())
@@ -92,8 +93,9 @@ def page() -> str:
         done = sum(status.emulated for status in names)
         title = "NKI 0.6" if version == "0.6" else f"New in NKI {version}"
         summary.append(f"- {title}: {done} of {len(names)} names are emulated.")
-        rows = "\n".join(status.row() for status in names)
-        tables.append(f"\n## {title}\n\n| Name | Status | Note |\n|---|---|---|\n{rows}\n")
+        plain = ", ".join(f"`{status.name}`" for status in names if not status.note)
+        rows = "".join(f"| `{status.name}` | {status.note} |\n" for status in names if status.note)
+        tables.append(f"\n## {title}\n\n{plain}.\n\n| Name | Limit |\n|---|---|\n{rows}")
     return INTRODUCTION.format(summary="\n".join(summary)) + "".join(tables)
 
 

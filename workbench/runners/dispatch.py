@@ -152,8 +152,6 @@ def launch(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], settings
     if is_operation(kernel):
         return _OPERATIONS[kernel](*args, settings=settings, **kwargs)
     function, args, kwargs = plain_call(kernel, args, kwargs)
-    inner = kernel.func if isinstance(kernel, functools.partial) else kernel
-    settings = replace(settings, kernel_options=getattr(inner, "options", {}))
     if settings.runner == "reference":
         raise ValueError(
             "the reference runner is only for built-in operations: a kernel has no NumPy "
@@ -169,8 +167,9 @@ def launch(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], settings
                 "Use runner='emulator' for several ranks"
             )
         settings = replace(settings, runner="emulator")
-    if RUNNERS[settings.runner].uses_sdk:
-        settings = replace(settings, kernel_options=kernel_options(kernel))
+    own = getattr(kernel.func if isinstance(kernel, functools.partial) else kernel, "options", {})
+    options = kernel_options(kernel) if RUNNERS[settings.runner].uses_sdk else own
+    settings = replace(settings, kernel_options=options)
     with brief_interrupts():
         return RUNNERS[settings.runner].launch(function, args, kwargs, settings)
 

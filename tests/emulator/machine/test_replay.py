@@ -87,7 +87,9 @@ def test_a_device_loops_body_is_traced_once(count, capsys):
 
     run = wb.run(counts, ONES, np.int32([[count]]), target="trn2")
     assert (run.output == 1 + count).all()
-    assert [finding.rule for finding in run.findings] == ["no-such-operator"]
+    assert [finding.rule for finding in run.findings] == ["no-such-operator"] + ["body-not-run"] * (
+        not count
+    )
     assert capsys.readouterr().out.split()[1::2] == [f"[[{2 + n}.]]" for n in range(count)]
 
 
@@ -115,7 +117,8 @@ def test_nested_loops_with_counts_from_data_equal_numpys(counts, rounds):
             expected = 0.5 * expected + row
     numbers = np.int32(counts)[:, None], np.int32([[rounds]])
     run = wb.run(kernel, x, *numbers, target="trn2")
-    assert (run.output == expected).all() and not run.findings
+    assert (run.output == expected).all()
+    assert [f.rule for f in run.findings] == ["body-not-run"] * (not any(counts[:rounds]))
     estimate = wb.estimate(kernel, wb.Spec(x.shape, x.dtype), *numbers, target="trn2")
     assert estimate.total_ns == run.timeline.total_ns
 

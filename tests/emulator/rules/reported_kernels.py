@@ -298,7 +298,7 @@ def replacing_with_places(x, bad):
 def top_of_odd_columns(bad):
     values, source = sbuf((16, 8), BF16), ones((16, 3 if bad else 4), BF16)
     nisa.topk(values, sbuf((16, 8), nl.uint32), source, 48)  # <-
-    return stored(values)
+    return stored(values[0:8, 0:1])
 
 
 def quantizing_with_a_stride(bad):

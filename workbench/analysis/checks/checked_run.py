@@ -61,7 +61,7 @@ def locate(region: Region, marked: np.ndarray) -> str:
 T = TypeVar("T")
 
 NOT_CHECKED = Rule(
-    "not-checked",
+    "check-left-out",
     "not-checked",
     "A check could not be made: it needs run-time indices in an estimate, or missing source",
     "Run the kernel on real inputs",

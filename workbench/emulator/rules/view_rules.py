@@ -192,7 +192,8 @@ def check_index(tensor: Tensor, kind: str, index: Any, dim: int = 0) -> None:
         advice = "Add a constant to offset instead" if isinstance(index, int) else "Pass a tile"
         tensor._refuse(f"{label} must be a tile of integers, not {index!r}. {advice}")
     if index.dtype not in INTEGERS or index._indirection is not None:
-        tensor._refuse(f"{label} must be a direct view of int32 or less, not {index._describe()}")
+        wanted = "a direct view of integers of up to 32 bits"
+        tensor._refuse(f"{label} must be {wanted}, not {index._describe()}")
     if index._space != "sbuf":
         report(MEMORY, f"{label} is in {index._space}", "Copy it to SBUF first")
     on_chip = tensor._space in ON_CHIP

@@ -350,7 +350,8 @@ def test_a_rule_fires_and_its_twin_is_clean(kernel, rule, severity):
 
 def test_every_rule_has_a_case():
     defined = {r for m in (rules, legacy_source) for r in vars(m).values() if isinstance(r, Rule)}
-    assert defined == {case.values[1] for case in CASES}
+    reported = {legacy_source.ALIASED_COPY, legacy_source.EXTREME_OF_COUNTER}  # test_reported.py
+    assert defined - reported == {case.values[1] for case in CASES}
 
 
 def test_rules_of_later_versions_do_not_fire():

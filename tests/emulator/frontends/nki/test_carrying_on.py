@@ -97,7 +97,7 @@ def test_a_removed_keyword_is_dropped_only_if_it_changes_nothing():
     ("body", "words"),
     [
         (lambda t: t // 2, "right_shift"),
-        (lambda t: range(t), "register_load"),
+        (lambda t: range(t), "scalar_load"),
         (lambda t: nl.affine_range(8 / 2), "tuple of integers"),
         (lambda t: nl.broadcast_to(t, 8), "tuple of integers"),
         (lambda t: nl.rms_norm(t, t, 1, n=0), "n counts"),

@@ -198,8 +198,7 @@ def test_modules_that_other_kernels_import():
         (nl, "mgrid", "legacy.*slices"),
         (nl, "arange", "nisa.iota"),
         (nki, "benchmark", "timeline"),
-        (nki, "compiler", "not emulated"),
-        (nl, "int64", "not emulated"),
+        (nki, "experimental", "not emulated"),
         (nisa, "tensor_tenser", "did you mean 'tensor_tensor'"),
     ],
 )

@@ -125,9 +125,10 @@ def test_misused_registers():
     assert fatal(wb.run, empty).code == "uninitialized-read"
     assert "one element" in fatal(wb.run, register_of, ROWS).message
     assert "positive" in fatal(wb.run, lambda: nl.fori_loop(0, 2, print, 0)).message
-    assert "must return" in fatal(wb.run, lambda: nl.while_loop(nisa.register_alloc(1), id)).message
+    assert "must be a scalar" in fatal(wb.run, lambda: nl.while_loop(1, lambda r: None)).message
     for body in (lambda i: i * 2, lambda i: i == 0, lambda i: nisa.register_move(i, 0)):
-        assert codes(wb.run(lambda body=body: nl.fori_loop(0, 2, body))) == ["wont-compile"]
+        run = wb.run(lambda body=body: nl.fori_loop(0, nisa.register_alloc(2), body))
+        assert codes(run) == ["wont-compile"]
 
 
 def test_device_scalars_take_arithmetic():
@@ -138,7 +139,9 @@ def test_device_scalars_take_arithmetic():
         return x[index]
 
     n = number(5)
-    assert_array_equal(clean(on_hbm(body, ROWS, n)), ROWS[4])
+    run = on_hbm(body, ROWS, n, nki_version="0.7")
+    assert_array_equal(run.output, ROWS[4])
+    assert {finding.rule for finding in run.findings} == {"undocumented-result", "later-nki"}
     assert n == 10
 
 

@@ -94,7 +94,7 @@ def test_rand_is_uniform_and_follows_its_seed(target):
         (((4,), nl.float32), "invalid-operand", "two dimensions"),
         (((4, 4), nl.float32, "sbuf"), "wont-compile", "nl.sbuf"),
         (((4, 4), nl.float32, nl.sbuf, "", (5, 0)), "invalid-operand", "multiple of 32"),
-        (((4, 4), nl.float32, nl.psum, "", (0, 512)), "invalid-operand", "bank"),
+        (((4, 4), nl.float32, nl.psum, "", (0, 256)), "NCC_IBIR110", "bank"),
     ],
 )
 def test_a_doubtful_allocation_is_reported(arguments, code, words):

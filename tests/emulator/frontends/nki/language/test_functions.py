@@ -211,7 +211,9 @@ def test_functions_of_several_instructions_suit_every_target(target, version):
 def test_a_reduction(function, expected, axis, keepdims):
     x = X.reshape(8, 4, 6)
     wanted = expected(x, axis, keepdims=keepdims)
-    result = clean(on_tiles(lambda t: function(t, axis, keepdims=keepdims), x))
+    run = on_tiles(lambda t: function(t, axis, keepdims=keepdims), x)
+    assert [f.rule for f in run.findings] == ["reduction-to-one-dimension"] * (wanted.ndim == 1)
+    result = run.output
     assert_allclose(result, wanted[:, None] if wanted.ndim == 1 else wanted, rtol=1e-5, atol=1e-6)
 
 
@@ -239,7 +241,7 @@ def test_where():
 def test_matrices():
     result = clean(on_tiles(lambda x, y: nl.matmul(x, y, transpose_x=True), X, Y))
     assert_allclose(result, X.T @ Y, atol=1e-5)
-    run = on_tiles(nl.matmul, X, Y.T)
+    run = on_tiles(nl.matmul, X, Y.T, nki_version="0.7")
     assert [finding.severity for finding in run.findings] == ["warning"]
     assert_allclose(run.output, X @ Y.T, atol=1e-5)
     assert_array_equal(clean(on_tiles(nl.transpose, X)), X.T)

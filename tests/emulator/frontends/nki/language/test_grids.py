@@ -13,7 +13,7 @@ X = counting(10, 14)
 def test_tiles_cover_a_tensor_with_remainders():
     def kernel(x):
         result = nl.empty_like(x)
-        sources, targets = nl.tiles(x, (4, 6)), nl.tiles(result, tile_shape=(4, 6))
+        sources, targets = nl.tiles(x, tile_shape=(4, 6)), nl.tiles(result, tile_shape=(4, 6))
         assert isinstance(sources, nl.NkiTileGrid) and isinstance(sources, nl.NkiGrid)
         assert (sources.shape, sources.index_step_elements) == ((3, 3), (4, 6))
         assert sources[-1, -1].element_shape == (2, 2)
@@ -29,7 +29,9 @@ def test_tiles_cover_a_tensor_with_remainders():
 
 def test_a_leading_dimension_is_indexed_by_slab():
     x = counting(3, 4, 6)
-    assert_array_equal(clean(on_hbm(lambda t: nl.tiles(t, (2, 3))[2, 1, 0].data, x)), x[2, 2:, :3])
+    assert_array_equal(
+        clean(on_hbm(lambda t: nl.tiles(t, tile_shape=(2, 3))[2, 1, 0].data, x)), x[2, 2:, :3]
+    )
 
 
 def test_a_block_moves_at_once_and_is_used_by_tile():
@@ -45,9 +47,11 @@ def test_a_block_moves_at_once_and_is_used_by_tile():
 
 def test_allocated_grids():
     def body(x):
-        tiles = nl.alloc_tiles((5, 7), (10, 14), nl.sbuf, nl.float32)
+        tiles = nl.alloc_tiles(
+            tile_shape=(5, 7), element_shape=(10, 14), buffer=nl.sbuf, dtype=nl.float32
+        )
         blocks = nl.alloc_blocks((5, 7), (2, 1), (10, 14), nl.hbm, nl.float32)
-        nisa.dma_copy(tiles.data, nl.tiles(x, (5, 7)).data)
+        nisa.dma_copy(tiles.data, nl.tiles(x, tile_shape=(5, 7)).data)
         nisa.dma_copy(blocks.data, tiles.data)
         return nl.tiles(blocks[0, 1])[1].data
 
@@ -58,7 +62,9 @@ def test_misused_grids():
     with pytest.raises(TypeError, match="tile_shape"):
         wb.run(nl.tiles, X)
     with pytest.raises(ValueError, match="positive"):
-        wb.run(nl.tiles, X, (4, 0))
-    assert fatal(wb.run, lambda x: nl.tiles(x, (4, 6))[3], X).code == "out-of-bounds"
-    assert fatal(wb.run, lambda x: nl.tiles(x, (4, 6))[::2], X).code == "not-emulated"
-    assert "last row" in fatal(wb.run, lambda x: nl.tiles(x, (4, 6)).data, X).message
+        wb.run(nl.tiles, X, tile_shape=(4, 0))
+    assert fatal(wb.run, lambda x: nl.tiles(x, tile_shape=(4, 6))[3], X).code == "out-of-bounds"
+    assert (
+        fatal(wb.run, lambda x: nl.tiles(x, tile_shape=(4, 6))[::-1], X).code == "invalid-operand"
+    )
+    assert "last row" in fatal(wb.run, lambda x: nl.tiles(x, tile_shape=(4, 6)).data, X).message

@@ -180,8 +180,14 @@ def _condition(what: str, value: Any, allowed: tuple[str, ...]) -> Any:
     if dtype not in allowed:
         report(SCALAR_USE, f"{what} cannot be {dtype}", "Pass an int32, as a comparison gives")
     if engine := getattr(value, "engine", None):
-        report(SCALAR_USE, f"every engine needs {what}, but only {engine} holds it")
+        report(SCALAR_USE, f"{what} is held only by {engine}", "Load it without engine=")
     return value
+
+
+def _loop_condition(label: str, value: Any) -> Any:
+    if type(value) is not VirtualRegister:
+        require(capabilities.SCALAR_CONDITIONS, f"a scalar or an integer as {label}", "a register")
+    return _condition(f"nl.while_loop: {label}", value, ("int", "int32"))
 
 
 @public
@@ -189,12 +195,10 @@ def while_loop(init: Any, body_fun: Callable[[Any], Any]) -> None:
     """Run the instructions of `body_fun` while `init`, or what that returns, is not 0."""
     require(capabilities.STRUCTURED_LOOPS, "nl.while_loop", "`while register:`")
     _enter_device_loop("while_loop")
-    if type(init) is not VirtualRegister:
-        require(capabilities.SCALAR_CONDITIONS, "a scalar or an integer as init", "a register")
-    _condition("nl.while_loop's init", init, ("int", "int32"))
+    _loop_condition("init", init)
     given = VirtualRegister() if type(init) is VirtualRegister else NkiScalar()
     body = OpenBody(loop := WhileLoop("while_loop", init, given, given))
-    loop.later = _condition("the result of nl.while_loop's body", body_fun(given), ("int", "int32"))
+    loop.later = _loop_condition("the result of body_fun", body_fun(given))
     body.close()
 
 
@@ -212,7 +216,7 @@ def if_else(
             if side is not None and bool(cond) == wanted:
                 side()
         elif side is not None:
-            _condition("nl.if_else's cond", cond, ("int32", "uint32"))
+            _condition("nl.if_else: cond", cond, ("int32", "uint32"))
             body = OpenBody(Branch(label, cond, wanted, is_marked=False))
             side()
             body.close()
