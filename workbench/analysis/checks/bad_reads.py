@@ -294,7 +294,8 @@ def check_loop_tiles(run: CheckedRun) -> Breaches:
     found = Breaches(run)
     if not (run.trace.loops and run.finished and PARTLY_WRITTEN.holds(run.trace)):
         return found
-    written, tiles = Written(run), {}
+    written = Written(run)
+    tiles: dict[Buffer, None] = {}
     for region in (region for instruction in run.trace for region in instruction.writes):
         tile = region.buffer
         is_first = tile.loops and not any(iteration for _, iteration in tile.loops)
