@@ -11,7 +11,16 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .words import bitwise, calculate, field, load_fields, new_tile, on_vector, packed
+from .words import (
+    bitwise,
+    calculate,
+    field,
+    has_two_ports,
+    load_fields,
+    new_tile,
+    on_vector,
+    packed,
+)
 
 # The float32 just below pi, so that no angle leaves the range of `sin`.
 _PI = 3.141592502593994
@@ -37,7 +46,7 @@ def write_normals(dst: nl.NkiTensor, words: list[Any]) -> None:
         calculate(radius, nl.multiply, -2.0, nl.maximum, _LEAST_SQUARE, dst=radius)
         nisa.activation(dst=radius, op=nl.sqrt, data=radius)
     for index in range(1, len(words), 2):
-        directions.extend(_cosine_and_sine(packed(words[index])))
+        directions.extend(_cosine_and_sine(packed(words[index], has_two_ports())))
     for index in range(len(words)):
         on_vector(field(dst, index, len(words)), radii[index // 2], nl.multiply, directions[index])
 
@@ -76,8 +85,10 @@ def polynomial(x: nl.NkiTensor, coefficients: Any) -> nl.NkiTensor:
 
 def activated(op: Any, x: nl.NkiTensor, scale: float = 1.0, bias: float = 0.0) -> nl.NkiTensor:
     """`op(x * scale + bias)` on Scalar. trn1 takes the bias only as a tile."""
-    result, column = new_tile(x.shape[1], nl.float32), new_tile(1, nl.float32)
-    nisa.memset(dst=column, value=bias)
+    result, column = new_tile(x.shape[1], nl.float32), bias
+    if not has_two_ports():
+        column = new_tile(1, nl.float32)
+        nisa.memset(dst=column, value=bias)
     nisa.activation(dst=result, op=op, data=x, scale=scale, bias=column)
     return result
 
@@ -90,8 +101,7 @@ def _cosine_and_sine(word: nl.NkiTensor) -> list[nl.NkiTensor]:
     sine = new_tile(width, nl.float32)
     nisa.activation(dst=sine, op=nl.sin, data=angle, scale=radians)
     # There is no cosine activation: cos(t) = sin(pi / 2 - |t|).
-    size = calculate(angle, nl.multiply, -1.0, nl.maximum, angle)
-    return [activated(nl.sin, size, -radians, _PI / 2), sine]
+    return [activated(nl.sin, calculate(angle, nl.abs, 0.0), -radians, _PI / 2), sine]
 
 
 @nki.jit

@@ -22,6 +22,7 @@ import nki.language as nl
 from .words import (
     PARTITIONS,
     bitwise,
+    calculate,
     carries,
     field,
     has_two_ports,
@@ -31,7 +32,6 @@ from .words import (
     new_tile,
     on_gpsimd,
     on_vector,
-    part,
     store_fields,
     upper,
     xor,
@@ -120,7 +120,7 @@ def by_gpsimd(a: list[nl.NkiTensor], b: list[nl.NkiTensor]) -> tuple[nl.NkiTenso
 
 def by_bytes(word: nl.NkiTensor, digits: Any) -> tuple[nl.NkiTensor, nl.NkiTensor]:
     """Loose (high, low), with one multiply-add on Vector for each digit."""
-    width = word.shape[1]
+    width = word.view(nl.uint32).shape[1]
     sums = [new_tile(2 * width, nl.int32), new_tile(2 * width, nl.int32)]
     for column in range(4):
         _add_on_vector(sums, column, word, digits[column])
@@ -132,7 +132,7 @@ def _add_on_vector(sums: list[Any], column: int, word: nl.NkiTensor, digits: Any
     addend = _carry_into(sums, column) if column > 0 else None
     for i in range(4):
         if digits[i] != 0:
-            byte, digit = part(word, i, 4, nl.uint8), float(digits[i])
+            byte, digit = _byte(word.view(nl.uint8), i, word), float(digits[i])
             if addend == None:
                 nisa.activation(dst=total, op=nl.copy, data=byte, scale=digit)
             else:
@@ -143,29 +143,40 @@ def _add_on_vector(sums: list[Any], column: int, word: nl.NkiTensor, digits: Any
             addend = total
 
 
+def _byte(planes: nl.NkiTensor, i: int, word: nl.NkiTensor) -> nl.NkiTensor:
+    """Byte i of each word, from `planes` that lie as the bytes of the whole or parted `word` do."""
+    if word.dtype == nl.uint32:
+        return field(planes, i, 4)
+    return field(planes[:, i // 2 * word.shape[1] : (i // 2 + 1) * word.shape[1]], i % 2, 2)
+
+
 def _carry_into(sums: list[Any], column: int) -> nl.NkiTensor:
     return carries(sums[(column - 1) // 2], (column - 1) % 2)
 
 
 def diagonals(digits: Any) -> list[Any]:
-    """For each column that the Tensor engine sums, its terms as (byte, multiple of the identity).
+    """For each column that the Tensor engine sums, its terms and what to add to their sum.
 
-    The last column has one term. Vector adds that with the carry, if it can read both at once.
+    A term is a byte less 128, and a multiple of the identity. The last column has one. Vector adds
+    that with the carry, if it can read both at once.
     """
     off_diagonal = new_tile(PARTITIONS, nl.float32)
     nisa.iota(dst=off_diagonal, pattern=[[1, PARTITIONS]], offset=0, channel_multiplier=-1)
     factors: list[int] = []
     matrices = []
-    columns = []
+    columns, owed = [], 0
     for column in range(3 if has_two_ports() else 4):
         terms = []
         for i in range(4):
+            owed += 128 * digits[column][i]
             for factor in _terms_of(digits[column][i]):
                 if factor not in factors:
                     factors.append(factor)
                     matrices.append(_diagonal(off_diagonal, factor))
                 terms.append((i, matrices[factors.index(factor)]))
-        columns.append(terms)
+        passed_on = owed // 65536 if column == 1 else 0  # which keeps this column within 2^24
+        columns.append((terms, float(owed - 65536 * passed_on)))
+        owed = passed_on
     return columns
 
 
@@ -192,31 +203,32 @@ def by_matmuls(word: nl.NkiTensor, digits: Any, columns: Any) -> tuple[nl.NkiTen
 
     The bytes are converted where they lie, as Scalar may be slower on strided ones.
     """
-    width = word.shape[1]
+    width = word.view(nl.uint32).shape[1]
     planes = new_tile(4 * width, nl.float16)
-    nisa.activation(dst=planes, op=nl.copy, data=word.view(nl.uint8))
+    nisa.activation(dst=planes, op=nl.copy, data=word.view(nl.uint8), bias=-128.0)
     sums = [new_tile(2 * width, nl.int32), new_tile(2 * width, nl.int32)]
     for column in range(4):
         if column >= len(columns):
             _add_on_vector(sums, column, word, digits[column])
             continue
-        total = _sum_terms(planes, columns[column])
+        terms, owed = columns[column]
+        total = _sum_terms(planes, word, terms)
         dst = field(sums[column // 2], column % 2, 2)
         if column == 0:
-            nisa.activation(dst=dst, op=nl.copy, data=total)
+            nisa.activation(dst=dst, op=nl.copy, data=total, bias=owed)
         else:
-            nisa.tensor_tensor(dst=dst, data1=total, data2=_carry_into(sums, column), op=nl.add)
+            calculate(total, nl.add, owed, nl.add, _carry_into(sums, column), dst=dst)
     return loose(sums[1]), loose(sums[0])
 
 
-def _sum_terms(planes: nl.NkiTensor, terms: Any) -> nl.NkiTensor:
+def _sum_terms(planes: nl.NkiTensor, word: nl.NkiTensor, terms: Any) -> nl.NkiTensor:
     count = planes.shape[1] // 4
     total = nl.ndarray((PARTITIONS, count), dtype=nl.float32, buffer=nl.psum)
     for term in range(len(terms)):
         i, matrix = terms[term]
         for first in range(0, count, _PSUM_BANK):
             last = min(first + _PSUM_BANK, count)
-            plane = planes[:, 4 * first + i : 4 * last : 4]
+            plane = _byte(planes, i, word)[:, first:last]
             nisa.nc_matmul(total[:, first:last], matrix, plane, accumulate=term > 0)
     return total
 

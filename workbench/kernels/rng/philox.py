@@ -9,7 +9,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from .multiply import by_bytes, by_gpsimd, by_limbs, by_matmuls, diagonals, split, split_constant
-from .words import add, bitwise, constant, load_fields, new_tile, store_fields, xor
+from .words import add, bitwise, constant, load_fields, new_tile, store_fields, xor, xor_with_key
 
 MULTIPLIERS = ((0xD251, 0x1F53), (0xCD9E, 0x8D57))
 KEY_STEPS = ((0x9E37, 0x79B9), (0xBB67, 0xAE85))
@@ -31,6 +31,21 @@ BYTE_DIGITS = (
         (0, 0, 0, 0xCE),
     ),
 )
+# Bytes less 128 leave room for larger digits in the second column, which saves a term.
+CENTRED_DIGITS = (
+    (
+        BYTE_DIGITS[0][0],
+        (0xD251, 0x5120, 0x1F53, 0x5300 - 0x10000),
+        (0, 0xD2, 0xD251, 0x5120 - 0x10000),
+        BYTE_DIGITS[0][3],
+    ),
+    (
+        BYTE_DIGITS[1][0],
+        (0xCD9E, 0x9E8D - 0x10000, 0x8D57 - 0x10000, 0x5700),
+        (0, 0xCE, 0xCD9F, 0x9E8D - 0x10000),
+        BYTE_DIGITS[1][3],
+    ),
+)
 
 
 def prepare(method: str, bits: int) -> list[Any]:
@@ -39,7 +54,7 @@ def prepare(method: str, bits: int) -> list[Any]:
     for index in range(2):
         high, low = MULTIPLIERS[index]
         if method == "tensor":
-            form: Any = diagonals(BYTE_DIGITS[index])
+            form: Any = diagonals(CENTRED_DIGITS[index])
         elif method == "gpsimd":
             form = [constant(0, low), constant(0, high)]
         else:
@@ -59,19 +74,21 @@ def _multiply(word: nl.NkiTensor, multiplier: Any) -> tuple[nl.NkiTensor, nl.Nki
     return by_limbs(split(word, bits), form, bits)
 
 
-def _round(state: list[Any], first: int, keys: list[Any], multipliers: list[Any]) -> list[Any]:
+def _round(
+    state: list[Any], first: int, keys: list[Any], multipliers: list[Any], last: bool
+) -> list[Any]:
     """Each side feeds the other, so the side that was made first in the last round goes `first`."""
     after: list[Any] = [None, None, None, None]
     for side in (first, 1 - first):
         other = 1 - side
         high, low = _multiply(state[2 * side], multipliers[side])
-        after[2 * other] = xor(xor(high, state[2 * other + 1]), keys[other])
+        after[2 * other] = xor_with_key(high, state[2 * other + 1], keys[other], not last)
         after[2 * other + 1] = low
     return after
 
 
 def stream_round(
-    state: list[Any], number: int, scalars: list[Any], multipliers: list[Any]
+    state: list[Any], number: int, scalars: list[Any], multipliers: list[Any], last: bool
 ) -> list[Any]:
     """One of ten rounds, on counters that differ only in their first word and its carry.
 
@@ -80,9 +97,11 @@ def stream_round(
     ones where the carry is set.
     """
     if number >= 2:
-        return _round(state, 1 - number % 2, scalars[2 * number + 2 : 2 * number + 4], multipliers)
+        return _round(
+            state, 1 - number % 2, scalars[2 * number + 2 : 2 * number + 4], multipliers, last
+        )
     high, low = _multiply(state[0], multipliers[number])
-    mixed, wrapped = xor(high, scalars[number]), state[1]
+    mixed, wrapped = xor_with_key(high, None, scalars[number], True), state[1]
     if number == 0:
         return [mixed, wrapped, low]
     third = xor(state[2], _known_word(wrapped, scalars[2], scalars[3]))
@@ -111,6 +130,8 @@ def philox4x32(
             schedule.append(add(schedule[index], steps[index % 2]))
         state = load_fields(counters[tile], 4)
         for number in range(rounds):
-            state = _round(state, number % 2, schedule[2 * number : 2 * number + 2], multipliers)
+            state = _round(
+                state, number % 2, schedule[2 * number : 2 * number + 2], multipliers, True
+            )
         store_fields(blocks[tile], state)
     return blocks

@@ -12,7 +12,19 @@ import nki.isa as nisa
 import nki.language as nl
 
 from . import philox, threefry
-from .words import bitwise, calculate, copied, fields, load_row, lower, new_tile, spread, upper, xor
+from .words import (
+    bitwise,
+    calculate,
+    copied,
+    field,
+    fields,
+    load_row,
+    lower,
+    new_tile,
+    spread,
+    upper,
+    xor,
+)
 
 PHILOX_WORDS = 23  # in a state: the first counter's low word, then the generator's own
 THREEFRY_WORDS = 9
@@ -96,7 +108,7 @@ def blocks(gen: Stream, words: list[Any], place: list[Any], firsts: Any, width: 
     is_philox = len(words) == PHILOX_WORDS - 1
     lanes = []
     for first in firsts:
-        lane = _counters(place, first, columns)
+        lane = _counters(gen, place, first, columns)
         if not is_philox:
             lane = threefry.stream_blocks(lane, words, gen["constants"], gen["method"])
         lanes.append(lane)
@@ -106,14 +118,17 @@ def blocks(gen: Stream, words: list[Any], place: list[Any], firsts: Any, width: 
             keys.append(word if gen["by_bytes"] else spread(word, width))
         for number in range(gen["rounds"]):
             for index in range(len(lanes)):
-                lanes[index] = philox.stream_round(lanes[index], number, keys, gen["constants"])
+                lanes[index] = philox.stream_round(
+                    lanes[index], number, keys, gen["constants"], number == gen["rounds"] - 1
+                )
     return lanes
 
 
-def _counters(place: list[Any], first: int, columns: nl.NkiTensor) -> list[Any]:
+def _counters(gen: Stream, place: list[Any], first: int, columns: nl.NkiTensor) -> list[Any]:
     """The counters' low words, and a mask of all ones where they have passed 2^32."""
     width = columns.shape[1]
     low = calculate(columns, nl.add, place[0], nl.add, float(first), dst=new_tile(width))
-    high = calculate(upper(low), nl.add, place[1], dst=new_tile(width))
+    carry = field(low.view(nl.uint16), 1, 2) if gen["by_bytes"] else upper(low)
+    high = calculate(carry, nl.add, place[1], dst=new_tile(width))
     wrapped = calculate(high, nl.greater, 65535.0, nl.multiply, -1.0, dst=new_tile(width, nl.int32))
     return [xor(bitwise(high, nl.left_shift, 16), lower(low)), wrapped.view(nl.uint32)]

@@ -130,7 +130,9 @@ def fill(
         lanes = _divide_up(lanes, LANES) * LANES
     lane_width = _divide_up(count, lanes)
     place, words, phase = _origin(gen, start, stride, (rows - 1) * stride + width, per_block)
-    place, phase = _row_origins(place, phase, stride, per_block, pieces, lane_width)
+    place, phase = _row_origins(
+        place, phase if spare else None, stride, per_block, pieces, lane_width
+    )
     step = pieces * lane_width
     for first in range(0, lanes, LANES):
         firsts = range(first * step, min(first + LANES, lanes) * step, step)
@@ -170,18 +172,20 @@ def _origin(gen: Stream, start: Any, stride: int, extent: int, per_block: int) -
 
 def _row_origins(
     place: list[Any], phase: Any, stride: int, per_block: int, pieces: int, piece_width: int
-) -> tuple[list[Any], nl.NkiTensor]:
+) -> tuple[list[Any], Any]:
     """The same for each partition. Partition p has piece `p % pieces` of row `p // pieces`."""
-    partition = new_tile(1)
-    nisa.iota(dst=partition, pattern=[[0, 1]], offset=0, channel_multiplier=1)
-    row = bitwise(partition, nl.right_shift, _LOG2[str(pieces)])
-    piece = bitwise(partition, nl.bitwise_and, pieces - 1)
-    rest = calculate(row, nl.multiply, float(stride % per_block), nl.add, phase, dst=new_tile(1))
-    step = stride // per_block
-    low = calculate(bitwise(rest, nl.right_shift, _LOG2[str(per_block)]), nl.add, place[0])
-    low = calculate(piece, nl.multiply, float(piece_width), nl.add, low)
+    row, step, low = new_tile(1), stride // per_block, place[0]
+    nisa.iota(dst=row, pattern=[[0, 1]], offset=0, channel_multiplier=1)
+    if pieces > 1:
+        piece = bitwise(row, nl.bitwise_and, pieces - 1)
+        low = calculate(piece, nl.multiply, float(piece_width), nl.add, low)
+        row = bitwise(row, nl.right_shift, _LOG2[str(pieces)])
+    if phase is not None:
+        rest = float(stride % per_block)
+        phase = calculate(row, nl.multiply, rest, nl.add, phase, dst=new_tile(1))
+        low = calculate(bitwise(phase, nl.right_shift, _LOG2[str(per_block)]), nl.add, low)
     low = calculate(row, nl.multiply, float(step % 65536), nl.add, low)
-    return [low, calculate(row, nl.multiply, float(step // 65536), nl.add, place[1])], rest
+    return [low, calculate(row, nl.multiply, float(step // 65536), nl.add, place[1])], phase
 
 
 def _values(words: list[Any], kind: str, per_block: int, dst: Any) -> Any:

@@ -5,17 +5,20 @@ column. Reading a half or a byte through an access pattern costs nothing, and gi
 enough for the float32 engines. The patterns assume little-endian words, as `.view()` does.
 
 Arithmetic on halves leaves each half in an int32 of its own, below its carry. Such *loose* words
-are a (128, 2 * width) uint16 view of the halves alone. `xor` reads them where they lie.
+are a (128, 2 * width) uint16 view of the halves alone. `xor` reads them where they lie. *Parted*
+words are a whole tile of that shape, with all the low halves and then all the high ones.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+import nki
 import nki.isa as nisa
 import nki.language as nl
 
 PARTITIONS = 128
+_MAY_FUSE = nki.__version__ >= "0.8"  # here too, so that an older parser never compares strings
 
 
 def new_tile(width: int, dtype: Any = nl.uint32) -> nl.NkiTensor:
@@ -33,12 +36,15 @@ def loose(sums: nl.NkiTensor) -> nl.NkiTensor:
     return part(sums, 0, 2, nl.uint16)
 
 
-def packed(words: nl.NkiTensor) -> nl.NkiTensor:
-    """As a word tile, whether loose or not."""
+def packed(words: nl.NkiTensor, by_vector: bool = False) -> nl.NkiTensor:
+    """As a word tile, whether loose or not. Scalar packs them, or Vector if it is the less busy."""
     if words.dtype == nl.uint32:
         return words
     result = new_tile(words.shape[1] // 2)
-    nisa.activation(dst=result.view(nl.uint16), op=nl.copy, data=words)
+    if by_vector:
+        copy(result.view(nl.uint16), words)
+    else:
+        nisa.activation(dst=result.view(nl.uint16), op=nl.copy, data=words)
     return result
 
 
@@ -84,6 +90,33 @@ def xor(a: nl.NkiTensor, b: nl.NkiTensor) -> nl.NkiTensor:
     result = new_tile(a.shape[1])
     nisa.tensor_tensor(dst=result, data1=a, data2=packed(b), op=nl.bitwise_xor)
     return result
+
+
+def xor_with_key(a: nl.NkiTensor, b: Any, key: nl.NkiTensor, may_part: bool) -> nl.NkiTensor:
+    """`a ^ b ^ key`, where `b` may be None. From NKI 0.8 one instruction does both xors.
+
+    A key's halves differ, so loose words then take an instruction for each, and come out parted.
+    """
+    if not (_MAY_FUSE and nki.__version__ >= "0.8" and key.shape[1] == 1):
+        return xor(a if b is None else xor(a, b), key)
+    if not (may_part and a.dtype == nl.uint16 and has_two_ports()):
+        a = packed(a)
+        return _xors(new_tile(a.shape[1]), a, None if b is None else packed(b), key)
+    width = a.shape[1] // 2
+    result = new_tile(2 * width, nl.uint16)
+    for half in range(2):
+        other = None if b is None else field(b if b.dtype == a.dtype else b.view(a.dtype), half, 2)
+        dst = result[:, half * width : (half + 1) * width]
+        _xors(dst, field(a, half, 2), other, field(key.view(nl.uint16), half, 2))
+    return result
+
+
+def _xors(dst: nl.NkiTensor, a: nl.NkiTensor, b: Any, column: nl.NkiTensor) -> nl.NkiTensor:
+    if b is None:
+        nisa.tensor_scalar(dst, a, nl.bitwise_xor, column)
+    else:
+        nisa.scalar_tensor_tensor(dst, a, nl.bitwise_xor, column, nl.bitwise_xor, b)
+    return dst
 
 
 def has_two_ports() -> bool:
