@@ -16,7 +16,7 @@ def emulator_time() -> None:
         lambda: generator.standard_normal(N),
         repeats=9,
     )
-    report("2^20 normals: emulator's time over NumPy's", ours / numpy, "at most 30")
+    report("2^20 normals: emulator's time over NumPy's", ours / numpy, "at most 25")
 
 
 def emulator_memory() -> None:

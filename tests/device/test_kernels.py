@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import randomgen
+from scipy import stats
 
 import workbench as wb
 from workbench.kernels import rng as kernel_rng
@@ -75,6 +76,27 @@ def test_a_dropout_mask(runner):
     run = wb.run(dropout, x, wb.random.state(SEED, STREAM), runner=runner)
     kept = words(x.size).reshape(x.shape) >= 2**31
     np.testing.assert_array_equal(output_of(run, runner), 2 * x * kept)
+
+
+def test_sobols_points(runner):
+    run = wb.random.sobol(256, 5, runner=runner)
+    expected = stats.qmc.Sobol(5, scramble=False).random(256)
+    np.testing.assert_array_equal(output_of(run, runner), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "law"),
+    [
+        ("gamma", (0.5, 1), stats.gamma(0.5)),
+        ("beta", (2, 3), stats.beta(2, 3)),
+        ("poisson", (4,), stats.poisson(4)),
+        ("gumbel", (0, 1), stats.gumbel_r()),
+    ],
+)
+def test_distributions(runner, name, arguments, law):
+    generator = wb.random.Generator(SEED, runner=runner)
+    getattr(generator, name)(*arguments, 5000)
+    assert wb.random.assess(output_of(generator.last_run, runner), law).ok
 
 
 @pytest.mark.parametrize("method", ["batched", "onehot", "blocked"])

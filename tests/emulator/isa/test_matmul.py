@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.emulator.isa.tiles import clean, filled, integers, into, normal, only, run, tile
+from workbench.emulator.numerics import products
 
 import nki.isa as nisa
 import nki.language as nl
@@ -211,3 +212,12 @@ def test_a_faulty_matmul_is_reported_each_time_after_a_sound_one_like_it(moving,
 
     (finding,) = run(body, normal(32, 4), normal(32, 16)).findings
     assert words in finding.message and finding.count == 3
+
+
+@pytest.mark.parametrize("stray", [0, -0.0, np.inf, np.nan])
+@pytest.mark.parametrize("diagonal", [[2, 2, 2], [-3, 0, 0.1]])
+def test_a_diagonal_gives_the_bits_of_the_whole_product(diagonal, stray):
+    left, right = np.diag(np.float32(diagonal)), np.float32(np.arange(-7, 8).reshape(3, 5) / 7)
+    right[0, 1] = stray
+    with np.errstate(invalid="ignore"):
+        assert products.multiply(left, right).tobytes() == (left.T @ right).tobytes()

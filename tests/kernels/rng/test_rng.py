@@ -310,3 +310,14 @@ def test_fused_dropout_is_modelled_faster_than_a_mask_through_hbm(target, lnc):
     x = wb.Spec((128, 16384), "float32")
     apart = modelled_ns(wb.random.uniform, 128 * 16384) + modelled_ns(apply_mask, x, x)
     assert modelled_ns(tiled, x, wb.random.state(0), "dropout", 128, 8192) < apart
+
+
+def test_masks_of_8_bits_and_tiles_of_few_rows_are_modelled_cheap():
+    def modelled_ns(shape, kind, height):
+        x, state = wb.Spec(shape, "float32"), wb.random.state(0)
+        return wb.estimate(tiled, x, state, kind, height, 8192, target="trn2", lnc=2).total_ns
+
+    assert modelled_ns((512, 8192), "dropout", 128) >= 2.5 * modelled_ns(
+        (512, 8192), "dropout8", 128
+    )
+    assert modelled_ns((8, 128_256), "gumbel", 8) <= 0.5e6

@@ -23,7 +23,8 @@ def test_the_defaults_are_the_models_best(generator, target, lnc):
 
 def test_philox_is_within_its_goals_and_ahead_of_threefry():
     timeline = wb.estimate(wb.random.normal, N, target="trn2", lnc=2)
-    assert timeline.total_ns <= 0.62e6
+    assert timeline.total_ns <= 0.55e6
+    assert modelled_ns(rounds=7, target="trn2", lnc=2) <= 0.42e6
     assert timeline.range_ns[1] <= 1.1e6
     assert timeline.total_ns < modelled_ns(generator="threefry", target="trn2", lnc=2)
     assert modelled_ns(target="trn1") <= 1.3e6

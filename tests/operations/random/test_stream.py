@@ -204,3 +204,12 @@ def test_a_broken_multiply_is_not_hidden_by_the_reference(draw, monkeypatch):
     monkeypatch.setattr("workbench.kernels.rng.philox._multiply", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         draw(8, seed=0)
+
+
+@pytest.mark.parametrize("runner", ["emulator", "reference"])
+def test_seven_rounds_give_random123s_known_answer(runner):
+    words = wb.random.bits(4, seed=0, rounds=7, runner=runner).output
+    assert words.tolist() == [0x5F6FB709, 0x0D893F64, 0x4F121F81, 0x4F730A48]
+    for refused in ({"rounds": 6}, {"rounds": 7, "generator": "threefry"}):
+        with pytest.raises(ValueError, match="rounds"):
+            wb.random.bits(4, seed=0, **refused)

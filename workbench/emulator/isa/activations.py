@@ -229,6 +229,11 @@ def _run(
     if to_float and function == "copy" and reduction.idle and not _as_steps(function, scale, bias):
         call.write(dst, casts.convert(call, values, data.dtype, dst.dtype, bit_exact=False))
         return
+    plain = function == "copy" and reduction.idle and np.ndim(scale) == np.ndim(bias) == 0
+    if plain and values.dtype == np.uint8 and dst.dtype in (dtypes.float16, dtypes.bfloat16):
+        each = fused_multiply_add(np.arange(256, dtype=np.uint8), scale, bias)
+        call.write(dst, casts.look_up(casts.from_float32(call, each, dst.dtype), values))
+        return
     keeps_integers = dst.dtype.is_integer and function in ("copy", "abs", "relu", "square")
     steps = _as_steps(function, scale, bias) if keeps_integers else []
     if keeps_integers and reduction.idle and small_integer_math(call, dst, values, steps):

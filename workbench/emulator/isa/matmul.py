@@ -214,7 +214,7 @@ def nc_matmul(
         _transpose_on_tensor_engine(call, dst, stationary)
         return
     left = _operand(call, stationary, dst, depth, "stationary", is_stationary_onezero)
-    products.store_product(call, dst, left.T @ right, adds)
+    products.store_product(call, dst, products.multiply(left, right), adds)
 
 
 def _operand(

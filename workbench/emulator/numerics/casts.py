@@ -85,8 +85,15 @@ def _bytes_to_bfloat16(values: np.ndarray) -> np.ndarray:
 
 def _by_table(values: np.ndarray, storage: np.dtype[Any]) -> np.ndarray:
     """Faster than NumPy's and ml_dtypes' own casts to and from narrow floats."""
-    bits = values.view(f"u{values.itemsize}")
-    return _every_value(values.dtype, storage).take(bits, mode="clip")  # the quickest mode
+    return look_up(_every_value(values.dtype, storage), values.view(f"u{values.itemsize}"))
+
+
+def look_up(table: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """A few rows at a time, so that NumPy's 64-bit copy of the places stays in the cache."""
+    found, rows = np.empty(places.shape, table.dtype), len(places) * 2**15 // (places.size + 1) + 1
+    for top in range(0, len(places), rows):
+        table.take(places[top : top + rows], out=found[top : top + rows], mode="clip")
+    return found
 
 
 @functools.cache

@@ -117,6 +117,18 @@ def widen(call: Call, tile: Tensor, dst: Tensor) -> np.ndarray:
     return storage.widened[view]
 
 
+def multiply(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """`left.T @ right`. A diagonal, with which kernels add tiles in PSUM, only scales the rows."""
+    diagonal = left.diagonal()
+    may_be = 0 < len(left) == left.shape[1] < right.shape[1] and not left[0, 1:].any()
+    is_diagonal = may_be and np.count_nonzero(left != 0) == np.count_nonzero(diagonal)
+    if not (is_diagonal and np.isfinite(right).all()):  # 0 times an infinity spreads NaN
+        return left.T @ right
+    product = right * (diagonal[0] if (diagonal == diagonal[0]).all() else diagonal[:, None])
+    product += 0  # a sum of products is never -0
+    return product
+
+
 def store_product(call: Call, dst: Tensor, product: np.ndarray, adds: bool | np.ndarray) -> None:
     in_place = dst.dtype is dtypes.float32 and dst._indirection is None and product.itemsize == 4
     if adds is True and in_place:

@@ -20,6 +20,7 @@ from .words import (
     new_tile,
     on_vector,
     packed,
+    write_fields,
 )
 
 # The float32 just below pi, so that no angle leaves the range of `sin`.
@@ -53,13 +54,12 @@ def write_normals(dst: nl.NkiTensor, words: list[Any]) -> None:
 
 def write_gumbels(dst: nl.NkiTensor, words: list[Any]) -> None:
     """-log(-log(u)). Near 1, where float32 has few digits of u, a series in 1 - u gives log(u)."""
-    for index in range(len(words)):
-        word = packed(words[index])
-        series = polynomial(open_uniform(inverted(word)), [-1 / 3, -1 / 2, -1.0])
-        # The series never lies below the logarithm, so the lesser is the better, but for rounding.
-        logs = calculate(log_of_uniform(word), nl.add, 2.0**-24, nl.minimum, series)
-        gumbels = field(dst, index, len(words))
-        calculate(activated(nl.log, logs, -1.0), nl.multiply, -1.0, dst=gumbels)
+    word = new_tile(dst.shape[1])
+    write_fields(word, words)
+    series = polynomial(open_uniform(inverted(word)), [-1 / 3, -1 / 2, -1.0])
+    # The series never lies below the logarithm, so the lesser is the better, but for rounding.
+    logs = calculate(log_of_uniform(word), nl.add, 2.0**-24, nl.minimum, series, dst=series)
+    calculate(activated(nl.log, logs, -1.0), nl.multiply, -1.0, dst=dst)
 
 
 def open_uniform(word: nl.NkiTensor) -> nl.NkiTensor:

@@ -206,13 +206,19 @@ def by_matmuls(word: nl.NkiTensor, digits: Any, columns: Any) -> tuple[nl.NkiTen
     width = word.view(nl.uint32).shape[1]
     planes = new_tile(4 * width, nl.float16)
     nisa.activation(dst=planes, op=nl.copy, data=word.view(nl.uint8), bias=-128.0)
+    banks = []  # for each bank of a sum, its part of each byte's plane
+    for first in range(0, width, _PSUM_BANK):
+        parts = []
+        for i in range(4):
+            parts.append(_byte(planes, i, word)[:, first : min(first + _PSUM_BANK, width)])
+        banks.append(parts)
     sums = [new_tile(2 * width, nl.int32), new_tile(2 * width, nl.int32)]
     for column in range(4):
         if column >= len(columns):
             _add_on_vector(sums, column, word, digits[column])
             continue
         terms, owed = columns[column]
-        total = _sum_terms(planes, word, terms)
+        total = _sum_terms(banks, terms, width)
         dst = field(sums[column // 2], column % 2, 2)
         if column == 0:
             nisa.activation(dst=dst, op=nl.copy, data=total, bias=owed)
@@ -221,15 +227,13 @@ def by_matmuls(word: nl.NkiTensor, digits: Any, columns: Any) -> tuple[nl.NkiTen
     return loose(sums[1]), loose(sums[0])
 
 
-def _sum_terms(planes: nl.NkiTensor, word: nl.NkiTensor, terms: Any) -> nl.NkiTensor:
-    count = planes.shape[1] // 4
-    total = nl.ndarray((PARTITIONS, count), dtype=nl.float32, buffer=nl.psum)
-    for term in range(len(terms)):
-        i, matrix = terms[term]
-        for first in range(0, count, _PSUM_BANK):
-            last = min(first + _PSUM_BANK, count)
-            plane = _byte(planes, i, word)[:, first:last]
-            nisa.nc_matmul(total[:, first:last], matrix, plane, accumulate=term > 0)
+def _sum_terms(banks: list[Any], terms: Any, width: int) -> nl.NkiTensor:
+    total = nl.ndarray((PARTITIONS, width), dtype=nl.float32, buffer=nl.psum)
+    for bank in range(len(banks)):
+        dst = total[:, bank * _PSUM_BANK : min((bank + 1) * _PSUM_BANK, width)]
+        for term in range(len(terms)):
+            i, matrix = terms[term]
+            nisa.nc_matmul(dst, matrix, banks[bank][i], accumulate=term > 0)
     return total
 
 

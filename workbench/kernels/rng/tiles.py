@@ -241,7 +241,10 @@ def _finish(dst: nl.NkiTensor, values: nl.NkiTensor, kind: str, data: Any, const
             # Two SBUF inputs must start at one partition, and few rows may start at 32, 64 or 96.
             given = copied(data[:, left:right]) if 2 * rows <= PARTITIONS else data[:, left:right]
             kept = calculate(drawn, nl.greater_equal, constants[0], nl.multiply, given)
-            calculate(kept, nl.multiply, constants[1], dst=part)
+            if values.dtype == nl.float32:
+                calculate(kept, nl.multiply, constants[1], dst=part)
+            else:  # Scalar has time to spare here, though it takes subnormal numbers as 0
+                nisa.activation(dst=part, op=nl.copy, data=kept, scale=constants[1])
         elif kind == "round":
             _round(part, calculate(data[:, left:right], nl.multiply, 1.0), drawn, constants)
         elif kind == "uniform" and dst.dtype != nl.float32:  # rounding must not reach 1
