@@ -191,7 +191,7 @@ def test_a_draw_past_the_limit_is_refused_before_anything_is_computed(call, monk
 
 
 def test_a_draw_at_the_limit_runs(monkeypatch):
-    monkeypatch.setenv("WORKBENCH_MAX_INSTRUCTIONS", "2000")
+    monkeypatch.setenv("WORKBENCH_MAX_INSTRUCTIONS", "1500")
     with pytest.raises(wb.KernelError, match="at least") as refusal:
         wb.random.bits(1500, seed=0, tile_width=1)
     needed = re.search(r"at least ([\d,]+)", str(refusal.value))[1].replace(",", "")
