@@ -1,4 +1,4 @@
-"""How long `wb.diagnose` of a causal attention takes, and its memory, against one `wb.run`."""
+"""How long `wb.diagnose`, `assert_close` and a sweep take at real sizes, and with what memory."""
 
 import time
 from functools import partial
@@ -69,7 +69,43 @@ def cpu_seconds(work: Any) -> float:
     return time.process_time() - start
 
 
+def scaled(x: Any, width: int = 2048, factor: float = 2.0) -> Any:
+    out = nl.ndarray(x.shape, x.dtype, nl.shared_hbm)
+    for row in range(0, x.shape[0], TILE):
+        for column in range(0, x.shape[1], width):
+            part = slice(row, row + TILE), slice(column, column + width)
+            nl.store(out[part], nl.tanh(nl.multiply(nl.load(x[part]), factor)))
+    return out
+
+
+def large() -> None:
+    """An elementwise kernel of 8192 by 4096."""
+    inputs = partial(np.random.default_rng(0).standard_normal, (8192, 4096), np.float32)
+    x, widths = inputs(), [256, 512, 1024, 2048]
+
+    def reference(x: np.ndarray) -> np.ndarray:
+        return np.tanh(2 * x.astype(np.float64)).astype(np.float32)
+
+    run = partial(wb.run, scaled, x, target="trn2")
+    output, expected = run(512).output, reference(x)
+    close = cpu_seconds(partial(wb.testing.assert_close, output, expected))
+    plain = cpu_seconds(partial(np.allclose, output, expected))
+    report("assert_close of 8192 x 4096, against np.allclose", close / plain, "at most 3")
+
+    grid = {"width": widths}
+    swept = cpu_seconds(lambda: wb.sweep(scaled, grid, lambda: inputs(), reference, target="trn2"))
+    parts = cpu_seconds(lambda: ([repr(run(width)) for width in widths], reference(inputs())))
+    report("a sweep of 4 points, against its runs and one reference", swept / parts, "at most 1.5")
+
+    work = partial(wb.diagnose, scaled, x, 512, 3.0, reference=expected, target="trn2")
+    ratio = cpu_seconds(work) / cpu_seconds(partial(run, 512))
+    report("diagnose of a wrong constant at 8192 x 4096, against a run", ratio, "at most 10")
+    ratio = peak_bytes(work) / peak_bytes(partial(run, 512))
+    report("the same: memory", ratio, "a few times")
+
+
 def main() -> None:
+    large()
     inputs, expected = problem(TOKENS)
     run = partial(wb.run, attention, *inputs, "none", target="trn2")
     for fault, cause in CAUSES.items():

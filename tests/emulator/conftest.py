@@ -10,9 +10,6 @@ class Results(Watcher):
     def wants(self, position):
         return False
 
-    def end(self, results):
-        self.bits = {region.buffer: tensor._storage.bytes.tobytes() for region, tensor in results}
-
 
 @pytest.fixture(autouse=True)
 def a_replay_gives_the_bits_of_the_first_pass(monkeypatch):
@@ -20,8 +17,9 @@ def a_replay_gives_the_bits_of_the_first_pass(monkeypatch):
 
     def compare_and_search(trace, results, inputs):
         replay(trace, inputs, again := Results())
+        bits = {region.buffer: t._storage.bytes.tobytes() for region, t in again.results}
         for tensor in results:
-            assert again.bits[tensor._region.buffer] == tensor._storage.bytes.tobytes()
+            assert bits[tensor._region.buffer] == tensor._storage.bytes.tobytes()
         return search(trace, results, inputs)
 
     monkeypatch.setattr(emulate, "non_finite_findings", compare_and_search)

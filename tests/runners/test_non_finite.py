@@ -131,3 +131,23 @@ def test_threads_leave_standard_output_as_it_was():
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(lambda _: found(naive_softmax, HUNDREDS), range(6)))
     assert sys.stdout is before
+
+
+def test_a_row_that_a_mask_among_the_arguments_hides_whole_is_found():
+    def kernel(x, mask):
+        return stored(tile_softmax(nl.add(nl.load(x), nl.load(mask))))
+
+    mask = np.zeros_like(X)
+    mask[3, 1:] = -np.inf
+    assert found(kernel, X, mask) == []
+    mask[3] = -np.inf
+    ((_, message),) = found(kernel, X, mask)
+    assert "Leave an element of each row unmasked" in message
+
+
+def test_only_an_exponential_that_is_summed_is_told_to_subtract_the_maximum():
+    def softplus(x):
+        return stored(nl.log(nl.add(nl.exp(nl.load(x)), 1.0)))
+
+    assert "softplus" in found(softplus, HUNDREDS)[0][1]
+    assert found(naive_softmax, HUNDREDS)[0][1].endswith("Subtract each row's maximum first")

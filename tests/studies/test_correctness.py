@@ -224,3 +224,24 @@ def test_a_complex_reference_is_refused():
 def test_the_default_tolerance_is_the_manuals(dtype, within, beyond):
     assert verdict(np.ones(4, dtype), np.full(4, 1 + within)).correct
     assert not verdict(np.ones(4, dtype), np.full(4, 1 + beyond)).correct
+
+
+def test_each_output_may_have_its_own_tolerance():
+    exact, rough = np.ones(4, np.float32), np.full(4, 1.01, np.float32)
+    wb.testing.assert_close((exact, rough), (exact, exact), rtol=(None, 0.02))
+    wb.testing.assert_close({"a": rough, "b": exact}, {"a": exact, "b": exact}, atol={"a": 0.1})
+    with pytest.raises(AssertionError, match=r"output\[1\]"):
+        wb.testing.assert_close((exact, rough), (exact, exact), rtol=(0.02, None))
+    for unfit in ((0.1,), {"c": 0.1}):
+        with pytest.raises(ValueError, match="do not fit the outputs"):
+            wb.testing.assert_close((exact, rough), (exact, exact), rtol=unfit)
+
+
+def test_one_wrong_value_in_a_small_row_of_a_large_tensor_is_found():
+    expected = np.random.default_rng(0).standard_normal((1500, 1024), np.float32)
+    expected[1400] *= 1e-5
+    actual = expected * np.float32(1 + 2e-5)
+    wb.testing.assert_close(actual, expected)
+    actual[1400, 7] += 5e-5
+    with pytest.raises(AssertionError, match=r"^1 of .* output\[1400:1401, 7:8\]"):
+        wb.testing.assert_close(actual, expected)

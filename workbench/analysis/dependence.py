@@ -16,7 +16,6 @@ from workbench.analysis.lifetimes import lifetimes
 from workbench.core.elements import ElementMaps
 from workbench.core.platform.targets import PARTITIONS, QUADRANT, SHUFFLE_KEEPS, find_target
 from workbench.core.trace import Instruction, Region, Trace, whole
-from workbench.core.values.dtypes import as_dtype
 
 Mask = np.ndarray  # of bool, in the shape of a region
 
@@ -249,25 +248,6 @@ class Wanted:
             self._registers[engine] = held
         takes_part = summed.any() or any(mask.any() for mask in read_out)
         return [written[0], summed], continues and takes_part
-
-
-def needed_for(trace: Trace, region: Region, mask: Mask) -> set[int]:
-    """The instructions that must compute for those elements to come out as in a whole run."""
-    wanted, needed = Wanted(trace, [(region, mask)]), set()
-    for position, partners in wanted.backwards():
-        instruction = trace[position]
-        link = wanted.step(position, partners)
-        for source in link.sources if link else ():
-            wanted.add(source.region, source.mask)
-        # Registers, seeds and indices steer the run, whatever becomes of the data.
-        indirect = any(operand.indirect for operand in instruction.regions)
-        for read in instruction.reads:
-            if not instruction.writes or (indirect and as_dtype(read.dtype).is_integer):
-                wanted.add(read)
-        has_state = instruction.meeting is not None or instruction.traits.draws
-        if link or has_state or not instruction.writes:
-            needed.add(position)
-    return needed
 
 
 def last_write(

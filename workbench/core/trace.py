@@ -264,6 +264,12 @@ class _TypedOperands:
 # These say with whom an instruction meets, or when and how it runs, and not what it computes.
 _INCIDENTAL = {"sync", "send_to_rank", "recv_from_rank", "pipe_id", "priority", "dge_mode"}
 
+# The parameters that may hold a number which an instruction computes with, or writes.
+CONSTANTS = (
+    "operand0", "operand1", "imm0", "imm1", "bias", "scale", "imm", "initial", "max_value",
+    "on_false", "on_false_value", "reduce_init", "src", "value",
+)  # fmt: skip
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class Instruction(Placed, _TypedOperands):
@@ -297,6 +303,11 @@ class Instruction(Placed, _TypedOperands):
         """How many of `reads` come before the tiles of run-time indices."""
         indexed = [region for region in self.reads + self.writes if region.indirect]
         return max(len(self.reads) - len(indexed), 1)
+
+    @property
+    def constants(self) -> dict[str, float]:
+        given = ((name, self.attrs.get(name)) for name in CONSTANTS)
+        return {name: float(v) for name, v in given if v not in (None, TENSOR, REGISTER)}
 
     @property
     def computation(self) -> str:

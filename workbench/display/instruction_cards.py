@@ -28,7 +28,8 @@ def step_title(trace: Trace, position: int, failure: Finding | None) -> str:
     source = trace.source_line(instruction.file, instruction.line)
     place = short_place(instruction.file, instruction.line)
     stopped = f" (then stopped by {failure.code})" if failure else ""
-    return f"instruction {position} of {len(trace):,}{stopped}, {place}: {source or instruction.op}"
+    number = f"{position} of 0 to {len(trace) - 1}"
+    return f"instruction {number}{stopped}, {place}: {source or instruction.op}"
 
 
 def step_card(

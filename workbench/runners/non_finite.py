@@ -15,7 +15,6 @@ import numpy as np
 
 from workbench.analysis.dependence import KEPT, Link, Mask, Source, Wanted, element, keeps_dst
 from workbench.core.findings import Finding
-from workbench.core.platform.ops import OPS
 from workbench.core.rules import Rule
 from workbench.core.trace import Instruction, Region, Trace
 from workbench.core.values import dtypes
@@ -36,12 +35,12 @@ NON_FINITE = Rule(
 _AWAY_FROM_ZERO = "Keep the operand away from zero, by adding an epsilon or with nl.maximum"
 _POSITIVE = "Keep the operand positive, by adding an epsilon or with nl.maximum"
 _CURES = {
-    "exp": "Subtract each row's maximum first",
+    "exp": "Keep the operand small, as max(x, 0) + log(1 + exp(-abs(x))) does for softplus",
     **dict.fromkeys(("reciprocal", "divide"), _AWAY_FROM_ZERO),
     **dict.fromkeys(("log", "sqrt", "rsqrt"), _POSITIVE),
 }
 _FINITE_MASK = "Leave an element of each row unmasked, or mask with a finite value such as -3e38"
-_CONSTANTS = {"operand0": None, "operand1": None, "imm0": None, "imm1": None, "bias": 0, "scale": 1}
+_NEUTRAL = {"bias": 0, "scale": 1, "max_value": 0, "reduce_init": 0}
 
 
 class Origin(NamedTuple):
@@ -85,14 +84,20 @@ class NonFinite(Watcher):
     def writers(self) -> list[Operand]:
         return sorted(operand for operand in self._places if operand.role == "written")
 
-    def origins(
-        self, seeds: Iterable[tuple[Region, Mask]], given_too: bool = False
-    ) -> list[Origin]:
-        """The first at each line, in order. Infinities that were given count with `given_too`."""
+    def follow(self, link: Link) -> None:
+        """Leave among its sources only what is not finite, if any of it is."""
+        unfit = [self._of(operand_of(source), source.mask)[0] for source in link.sources]
+        if any(mask.any() for mask in unfit):
+            for source, mask in zip(link.sources, unfit, strict=True):
+                source.mask[...] = mask
+
+    def origins(self, seeds: Iterable[tuple[Region, Mask]]) -> list[Origin]:
+        """The first at each line, in order."""
         found: list[Origin] = []
         sums: dict[str, Origin] = {}  # by engine: overflows, unless an earlier part was not finite
-        masked = given_too
-        for link in Wanted(self.trace, seeds).walk():
+        masked = False
+        wanted = Wanted(self.trace, seeds)
+        for link in wanted.walk():
             instruction = self.trace[link.position]
             given = [self._of(operand_of(source), source.mask) for source in link.sources]
             for source, masks in zip(link.sources, given, strict=True):
@@ -108,8 +113,15 @@ class NonFinite(Watcher):
                 found.append(origin)
         # A NaN made from infinities is the fault only if those were meant, as a mask's are.
         chosen = [origin for origin in (*sums.values(), *found) if origin.from_finite]
-        chosen = chosen or (found if masked else [])
+        if not chosen and (masked or self._are_masks(wanted)):
+            chosen = [o for o in found if masked or self.trace[o.position].traits.kind != "matmul"]
         return sorted({self.trace[origin.position].stack: origin for origin in chosen}.values())
+
+    def _are_masks(self, wanted: Wanted) -> bool:
+        """Whether the infinities that came from arguments are all negative."""
+        given = (region for region, _ in self.results if region.buffer.role == "input")
+        values = np.concatenate([[], *(to_float32(self.result(r, wanted.mask(r))) for r in given)])
+        return bool(np.isneginf(values).any() and not np.isposinf(values).any())
 
     def _of(self, operand: Operand, wanted: Mask) -> np.ndarray:
         return self.masks(operand, wanted.shape) & wanted
@@ -123,16 +135,16 @@ class NonFinite(Watcher):
 
 def _is_a_mask(instruction: Instruction) -> bool:
     """Whether it may write an infinity or a NaN that the kernel spells out."""
-    spelt = any(value in ("inf", "-inf", "nan") for value in instruction.attrs.values())
-    return spelt or OPS[instruction.op].flow == "select"
+    spelt = not np.isfinite([*instruction.constants.values()]).all()
+    return spelt or instruction.traits.flow == "select"
 
 
 def _origin_in(
     link: Link, instruction: Instruction, made: list[np.ndarray], given: list[np.ndarray]
 ) -> Origin | None:
     """An element that is not finite though its sources are, or a NaN though none of them is."""
-    flow = OPS[instruction.op].flow
-    if not given or flow == "select" or "nan" in instruction.attrs.values():
+    flow = instruction.traits.flow
+    if not given or flow == "select" or np.isnan([*instruction.constants.values()]).any():
         return None
     for number, new in enumerate(masks.copy() for masks in made):
         for masks in given:
@@ -179,13 +191,21 @@ def in_words(values: np.ndarray) -> str:
 
 
 def operands_in_words(instruction: Instruction, operands: Iterable[np.ndarray]) -> str:
-    constants = (
-        f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}"
-        for name, neutral in _CONSTANTS.items()
-        if (value := instruction.attrs.get(name)) not in (None, neutral)
-        if not str(value).startswith("<")
-    )
+    given = instruction.constants.items()
+    constants = (f"{name}={value:.6g}" for name, value in given if value != _NEUTRAL.get(name))
     return " and ".join([*(in_words(values) for values in operands if values.size), *constants])
+
+
+def _is_summed(trace: Trace, position: int) -> bool:
+    """Whether a sum takes in what the instruction wrote, as in a softmax."""
+    reached = {region.buffer for region in trace[position].writes}
+    for step in trace[position + 1 :]:
+        if any(region.buffer in reached for region in step.reads):
+            if step.traits.flow == "axes" or step.traits.kind == "matmul":
+                return True
+            if "log" not in step.operators:
+                reached.update(region.buffer for region in step.writes)
+    return bool(trace[position].writes[1:])
 
 
 def _finding(
@@ -194,6 +214,8 @@ def _finding(
     instruction = trace[origin.position]
     operators = (*instruction.operators, instruction.op)
     cure = next((_CURES[name] for name in operators if name in _CURES), None)
+    if cure == _CURES["exp"] and _is_summed(trace, origin.position):
+        cure = "Subtract each row's maximum first"
     dtype = instruction.writes[origin.number].dtype
     problem = (
         f"{instruction.label} made {in_words(made)} in {dtype} "
@@ -227,7 +249,7 @@ def _is_finite(tensor: Tensor) -> bool:
 
 def only_moves(instruction: Instruction) -> bool:
     """Whether each value that it writes is one that it read, or a constant."""
-    op, dst = OPS[instruction.op], instruction.writes[0].dtype
+    op, dst = instruction.traits, instruction.writes[0].dtype
     given = {region.dtype for region in instruction.reads[:1]}
     if op.flow == "select":  # beside a predicate of integers
         given = {region.dtype for region in instruction.reads if region.dtype in dtypes.FLOATS}

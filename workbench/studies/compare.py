@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.core import text
 from workbench.core.findings import Finding, KernelError
 from workbench.core.showable import Card, Showable, Table, badge
-from workbench.core.values.comparing import Difference, check_tolerances, first_difference
+from workbench.core.values.comparing import (
+    Difference,
+    Tolerance,
+    check_tolerances,
+    first_difference,
+)
 from workbench.core.values.nested import arrays_in, copy_arrays
 from workbench.runners.dispatch import is_operation, run, runner_named, settings_for, usable_runners
 from workbench.runners.run import Run
@@ -79,8 +84,8 @@ def compare(
     /,
     *args: Any,
     runners: Sequence[str] | None = None,
-    rtol: float = 0.0,
-    atol: float = 0.0,
+    rtol: Tolerance = 0.0,
+    atol: Tolerance = 0.0,
     target: str | None = None,
     lnc: int | None = None,
     nki_version: str | None = None,
@@ -119,7 +124,9 @@ def compare(
         results.update([*arrays_in(own_args, "args"), *arrays_in(own_kwargs, "kwargs")])
         baseline = baseline or results
         found = (
-            first_difference(baseline[name], results[name], rtol or 0.0, atol or 0.0, name)
+            first_difference(baseline[name], results[name], rtol, atol, name)
+            if name == "output" or not any(isinstance(t, Collection) for t in (rtol, atol))
+            else first_difference(baseline[name], results[name], name=name)
             for name in results
         )
         if difference := next(filter(None, found), None):

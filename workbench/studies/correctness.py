@@ -6,7 +6,6 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -20,11 +19,13 @@ from workbench.core.text import counted
 from workbench.core.trace import Region, Trace, whole
 from workbench.core.values.arrays import as_array
 from workbench.core.values.comparing import (
+    Tolerance,
+    beyond,
     check_tolerances,
     distances,
     first_difference,
+    for_each,
     index_of_largest,
-    mismatches,
     tensors_in,
 )
 from workbench.core.values.nested import arrays_in, copy_arrays, map_leaves
@@ -45,6 +46,10 @@ _FEWEST_IN_A_LINE = 3  # fewer may all be small by chance
 _NOISE = 1e-6  # of the usual size: what a reference leaves of a sum that cancels exactly
 _STRETCH = 16
 
+_MOST_SORTED = 2**20  # elements: the medians of a larger tensor come from a sample
+_LEAST_SAMPLE = 128  # of each line
+_PIECE = 2**14  # elements that are compared at once, which stay in the cache
+
 
 def default_rtol(dtype: np.dtype[Any]) -> float:
     if dtype.kind in "iub":
@@ -62,53 +67,60 @@ def default_atol(
     """
     if not (rtol and expected.size):
         return np.zeros(())
-    sizes = np.abs(expected)
-    sizes[~np.isfinite(sizes)] = 0
-    sizes[sizes >= _least_mask(sizes)] = 0
-    usual = _usual_size(sizes)
-    allowed = (min(rtol, _WIDEST_SHARE) if dtype.itemsize == 1 else rtol) * usual
-    noise = _NOISE * float(usual.min())
+    sizes = np.abs(expected.astype(np.float64 if expected.itemsize > 4 else np.float32, copy=False))
+    if not np.isfinite(largest := float(sizes.max())) or largest >= _SMALLEST_MASK:
+        sizes[~np.isfinite(sizes)] = 0
+        sizes[sizes >= _least_mask(sizes)] = 0
+        largest = float(sizes.max())
+    allowed = _usual_size(sizes, largest)
+    noise = _NOISE * float(allowed.min())
+    allowed *= min(rtol, _WIDEST_SHARE) if dtype.itemsize == 1 else rtol
     for axis in range(sizes.ndim):
-        allowed = np.minimum(allowed, _most_in_line(sizes, axis, noise))
-    if (dropped := _dropped_stretches(actual, sizes > noise)).any():
-        allowed = np.where(dropped, 0.0, allowed)
+        np.minimum(allowed, _most_in_line(sizes, axis, noise), out=allowed)
+    if (dropped := _dropped_stretches(actual, sizes, noise)) is not None:
+        allowed[dropped] = 0.0
     if dtype.kind in "iub":
         return allowed
     underflow = max(float(ml_dtypes.finfo(dtype).smallest_subnormal), _FLUSHED)
     # A dtype in which every value underflows does not hold the result.
-    return allowed if 0 < sizes.max() < underflow else np.maximum(allowed, underflow)
+    return allowed if 0 < largest < underflow else np.maximum(allowed, underflow, out=allowed)
 
 
 def _least_mask(sizes: np.ndarray) -> float:
     """Masks such as -1e9 lie far above the other values, and say nothing of their errors."""
-    if sizes.max() < _SMALLEST_MASK:
-        return np.inf
-    exponents = np.frexp(sizes[sizes > 0])[1]
-    counts = np.bincount(exponents - exponents.min())
+    kind = np.finfo(sizes.dtype)
+    counts = np.zeros(2**kind.nexp, np.int64)  # by the exponent's bits
+    for bits in _pieces(sizes.view(f"i{sizes.itemsize}")):
+        counts += np.bincount(bits >> kind.nmant, minlength=counts.size)
+    counts[0] = 0
     present = np.flatnonzero(counts)
     gaps, below = np.diff(present) - 1, np.cumsum(counts[present])[:-1]
-    floors = np.ldexp(0.5, present[1:] + exponents.min())
+    floors = np.ldexp(0.5, present[1:] + kind.minexp)
     is_mask = (gaps >= _GAP_BELOW_MASKS) & (gaps * below >= _BEYOND_CHANCE)
     return float(floors[is_mask & (floors >= _SMALLEST_MASK)].min(initial=np.inf))
 
 
-def _usual_size(sizes: np.ndarray) -> np.ndarray:
+def _usual_size(sizes: np.ndarray, largest: float) -> np.ndarray:
     """For each element, the greatest median magnitude: of the tensor, its row, its column.
 
     The first rows of a causal attention are many times as large as the rest, and so are their
     errors. Zeros do not count, nor does the largest magnitude, which may be a clamp's.
     """
-    lesser = sizes < 0.99 * sizes.max()
-    sizes = (sizes * lesser if sizes[lesser].any() else sizes).clip(max=3e38).astype(np.float32)
-    usual = _median(sizes.reshape(-1), 0)
+    has_lesser = any(((part > 0) & (part < 0.99 * largest)).any() for part in _pieces(sizes))
+    top = 0.99 * largest if has_lesser else np.inf
+    usual = _median(sizes.reshape(-1), 0, top)
     for axis in range(sizes.ndim):
         if 1 < sizes.shape[axis] < sizes.size:
-            usual = np.maximum(usual, _median(sizes, axis))
-    return usual
+            usual = np.maximum(usual, _median(sizes, axis, top))
+    return usual if usual.shape == sizes.shape else np.broadcast_to(usual, sizes.shape).copy()
 
 
-def _median(sizes: np.ndarray, axis: int) -> np.ndarray:
-    """The lower median of those that are not zero."""
+def _median(sizes: np.ndarray, axis: int, top: float) -> np.ndarray:
+    """The lower median of those that are not zero, and below `top`."""
+    length = sizes.shape[axis]
+    if (count := max(_MOST_SORTED * length // sizes.size, _LEAST_SAMPLE)) < length:
+        sizes = sizes.take(np.sort(np.random.default_rng(0).integers(length, size=count)), axis)
+    sizes = (sizes * (sizes < top)).clip(max=3e38).astype(np.float32)
     middle = sizes.shape[axis] - 1 - np.count_nonzero(sizes, axis, keepdims=True) // 2
     return np.take_along_axis(np.sort(sizes, axis), middle, axis)
 
@@ -124,44 +136,84 @@ def _most_in_line(sizes: np.ndarray, axis: int, noise: float) -> np.ndarray:
     return np.where(judged, _PLAINLY_WRONG * largest, np.inf)
 
 
-def _dropped_stretches(actual: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _dropped_stretches(actual: np.ndarray, expected: np.ndarray, noise: float) -> np.ndarray | None:
     """Runs of exact zeros where the reference has values, which no rounding explains."""
-    missing = ((actual == 0) & counts).reshape(-1)
+    missing = (actual == 0).reshape(-1)
+    if np.count_nonzero(missing) < _STRETCH:
+        return None
+    missing &= (np.abs(expected) > noise).reshape(-1)
     runs = missing[: missing.size // _STRETCH * _STRETCH].reshape(-1, _STRETCH)
     runs &= runs.all(1, keepdims=True)
     missing[runs.size :] = False
-    return missing.reshape(actual.shape)
+    return missing.reshape(actual.shape) if missing.any() else None
 
 
-@dataclass(frozen=True, eq=False)
+def _pieces(*arrays: np.ndarray) -> Any:
+    """Of arrays that broadcast together, flat and in order."""
+    return np.nditer(
+        arrays, ("external_loop", "buffered", "zerosize_ok"), None, None, "C", buffersize=_PIECE
+    )
+
+
 class Output:
-    """One tensor beside its reference, both in float64."""
+    """One tensor beside its reference. `atol` broadcasts, and `region` is where a trace has it."""
 
-    name: str
-    actual: np.ndarray
-    expected: np.ndarray
-    given: tuple[np.ndarray, np.ndarray]  # the two in their own dtypes, which keep 64-bit integers
-    rtol: float
-    atol: np.ndarray  # which broadcasts against the values
-    region: Region | None  # where the trace has it
+    def __init__(
+        self,
+        name: str,
+        actual: np.ndarray,
+        expected: np.ndarray,
+        rtol: float,
+        atol: np.ndarray,
+        region: Region | None = None,
+    ) -> None:
+        self.name, self.actual, self.expected = name, actual, expected
+        self.rtol, self.atol, self.region = rtol, atol, region
+        self.wrong = np.zeros(actual.shape, bool)
+        self.max_error = 0.0
+        self.unfit = 0  # how many expected values are not finite
+        worst, squares, start = (-1.0, 0), np.zeros(2), 0
+        with np.errstate(all="ignore"):
+            for got, want, allowed in _pieces(actual, expected, atol):
+                exact = want.astype(np.float64)
+                apart = distances(exact if want.dtype.kind == "f" else want, got)
+                largest, size = apart.max(), exact @ exact
+                if not largest <= allowed.min():
+                    wrong = beyond(apart, exact, rtol, allowed)
+                    self.wrong.reshape(-1)[start : start + wrong.size] = wrong
+                    if wrong.any():
+                        errors = np.where(wrong, _in_tolerances(apart, exact, rtol, allowed), -1.0)
+                        worst = max(worst, (errors.max(), -start - int(errors.argmax())))
+                if not np.isfinite(size):
+                    finite = exact[np.isfinite(exact)]
+                    size, self.unfit = finite @ finite, self.unfit + exact.size - finite.size
+                self.max_error = float(np.maximum(self.max_error, largest))
+                squares += apart @ apart, size
+                start += apart.size
+            # The differences' root mean square, over the reference's.
+            self.overall_error = float(np.sqrt(squares[0] / squares[1])) if squares[0] else 0.0
+        self.worst_error, self.worst = worst[0], -worst[1]  # in tolerances, and its flat index
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.given[0].dtype
+    def at(self, index: Any, actual: np.ndarray | None = None) -> Output:
+        """Some elements alone, with the same tolerances, and perhaps with other values."""
+        atol = np.broadcast_to(self.atol, self.actual.shape)[index]
+        actual = self.actual[index] if actual is None else actual
+        return Output(self.name, actual, self.expected[index], self.rtol, atol, self.region)
 
-    @cached_property
-    def wrong(self) -> np.ndarray:
-        return mismatches(self.given[1], self.given[0], self.rtol, self.atol)
+    def errors(self, base: np.ndarray | None = None) -> np.ndarray:
+        """How far each value is from the reference or from `base`, in tolerances."""
+        apart = distances(self.expected if base is None else base, self.actual)
+        return _in_tolerances(apart, self.expected.astype(np.float64), self.rtol, self.atol)
 
-    def errors(self, values: np.ndarray, base: np.ndarray | None = None) -> np.ndarray:
-        """How far `values` are from the reference or from `base`: NaN beside a NaN."""
-        return distances(self.given[1] if base is None else base, values)
 
-    def in_tolerances(self, errors: np.ndarray) -> np.ndarray:
-        """The errors over what is allowed at each element, or as they are where none is."""
-        allowed = self.atol + self.rtol * np.abs(np.nan_to_num(self.expected, posinf=0, neginf=0))
-        with np.errstate(over="ignore"):
-            return np.where(np.isnan(errors), np.inf, errors / np.where(allowed > 0, allowed, 1.0))
+def _in_tolerances(apart: np.ndarray, expected: np.ndarray, rtol: float, atol: Any) -> np.ndarray:
+    """Distances over what is allowed at each element, or as they are where nothing is."""
+    with np.errstate(all="ignore"):
+        allowed = atol + rtol * np.abs(expected)
+        if np.isfinite((errors := apart / allowed).max(initial=0.0)):
+            return errors
+        allowed = np.where((allowed > 0) & np.isfinite(allowed), allowed, 1.0)
+        return np.where(np.isnan(apart), np.inf, apart / allowed)
 
 
 @dataclass(frozen=True, repr=False)
@@ -176,34 +228,25 @@ class Verdict:
         return f"{'right' if self.correct else 'wrong'}: {self.message}"
 
 
-def judge(run: Run, expected: Any, rtol: float | None = None, atol: float | None = None) -> Verdict:
+def judge(run: Run, expected: Any, rtol: Tolerance = None, atol: Tolerance = None) -> Verdict:
     """A value is right within `atol + rtol * |expected|`, and a NaN only where one is expected."""
+    expected = expected if isinstance(expected, Expected) else Expected(expected, None, {})
     outputs = tensors_in(run.output)
-    regions = run.trace.outputs if run.trace else []
+    regions = [] if run.trace is None else run.trace.outputs
     origins = dict(zip(outputs, regions, strict=True)) if len(regions) == len(outputs) else {}
-    return _judge(outputs, expected, rtol, atol, run.trace, origins)
-
-
-def judge_in_place(
-    run: Run, written: Mapping[str, Any], expected: Any, rtol: float | None, atol: float | None
-) -> Verdict:
-    """For a kernel that returns nothing: `written` is the arguments that it wrote to, by name."""
-    buffers = run.trace.buffers if run.trace else ()
-    origins = {buffer.name: whole(buffer) for buffer in buffers if buffer.role == "input"}
-    outputs = {name: as_array(value) for name, value in written.items()}
     return _judge(outputs, expected, rtol, atol, run.trace, origins)
 
 
 def _judge(
     found: Mapping[str, np.ndarray],
-    expected: Any,
-    rtol: float | None,
-    atol: float | None,
+    expected: Expected,
+    rtol: Tolerance,
+    atol: Tolerance,
     trace: Trace | None,
     origins: Mapping[str, Region],
 ) -> Verdict:
     """Outputs pair with the reference's by name, and those that are left over by position."""
-    wanted = tensors_in(map_leaves(lambda v, _: v.output if isinstance(v, Run) else v, expected))
+    wanted = tensors_in(_without_runs(expected.output))
     if not wanted:
         raise ValueError("the reference returned nothing to compare with: is its `return` missing?")
     if not found:
@@ -217,8 +260,16 @@ def _judge(
         if got.shape != wanted[name].shape:
             shapes = f"{name} has shape {got.shape}, but the reference gives {wanted[name].shape}"
             return Verdict(False, shapes)
-    outputs = [paired(n, got, wanted[n], rtol, atol, origins.get(n)) for n, got in found.items()]
+    rtols, atols = for_each(found, rtol), for_each(found, atol)
+    outputs = [
+        paired(name, got, wanted[name], rtols[name], atols[name], origins.get(name), expected.atols)
+        for name, got in found.items()
+    ]
     return _verdict(outputs, trace)
+
+
+def _without_runs(value: Any) -> Any:
+    return map_leaves(lambda part, _: part.output if isinstance(part, Run) else part, value)
 
 
 def paired(
@@ -226,46 +277,44 @@ def paired(
     actual: np.ndarray,
     expected: np.ndarray,
     rtol: float | None,
-    atol: float | None,
+    atol: Any,
     region: Region | None = None,
+    atols: dict[Any, np.ndarray] | None = None,
 ) -> Output:
+    """`atols` keeps a default for the next output that is compared with the same reference."""
     rtol = default_rtol(actual.dtype) if rtol is None else rtol
-    given = np.atleast_1d(actual, expected)
-    with np.errstate(invalid="ignore"):
-        got, want = (values.astype(np.float64) for values in given)
-    allowed = default_atol(got, want, actual.dtype, rtol) if atol is None else np.asarray(atol)
-    region = region if region and region.shape == got.shape else None
-    return Output(name, got, want, (given[0], given[1]), rtol, allowed, region)
+    actual, expected = np.atleast_1d(actual, expected)
+    if atol is None:
+        key = name, actual.dtype, rtol
+        if atols is None or _dropped_stretches(actual, expected, 0.0) is not None:
+            atols = {}  # it then depends on this output too
+        if key not in atols:
+            with np.errstate(invalid="ignore"):
+                atols[key] = default_atol(actual, expected, actual.dtype, rtol)
+        atol = atols[key]
+    region = region if region and region.shape == actual.shape else None
+    return Output(name, actual, expected, rtol, np.asarray(atol), region)
 
 
 def _verdict(outputs: list[Output], trace: Trace | None) -> Verdict:
-    errors = [_errors(output) for output in outputs]
-    largest = float(np.max(errors, axis=0)[0])
-    for output, error in zip(outputs, errors, strict=True):
+    largest = float(np.max([output.max_error for output in outputs]))
+    for output in outputs:
         if output.wrong.any():
             first = index_of_largest(output.wrong)
             link = last_write(trace, output.region, first) if trace and output.region else None
-            message = _mismatch(output, first) + _error_in_words(*error)
+            message = _mismatch(output, first) + _error_in_words(output)
             return Verdict(False, message, largest, link and link.position, tuple(outputs))
-    said = [_match(o) + _error_in_words(*error) for o, error in zip(outputs, errors, strict=True)]
+    said = [_match(output) + _error_in_words(output) for output in outputs]
     named = "; ".join(f"{output.name}: {text}" for output, text in zip(outputs, said, strict=True))
     return Verdict(True, named if said[1:] else said[0], largest, None, tuple(outputs))
 
 
-def _errors(output: Output) -> tuple[float, float]:
-    """The largest, and the differences' root mean square over the reference's."""
-    errors = output.errors(output.given[0])
-    with np.errstate(all="ignore"):
-        size = np.linalg.norm(output.expected[np.isfinite(output.expected)])
-        overall = np.linalg.norm(errors) / size if errors.any() else 0.0
-    return errors.max(initial=0.0), float(overall)
-
-
-def _error_in_words(largest: float, overall: float) -> str:
-    if not 0 < largest < math.inf:
+def _error_in_words(output: Output) -> str:
+    if not 0 < output.max_error < math.inf:
         return ""
+    overall = output.overall_error
     share = f", and the overall error {100 * overall:.2g}%" if overall < 1 else ""
-    return f". The largest error is {largest:.2g}{share}"
+    return f". The largest error is {output.max_error:.2g}{share}"
 
 
 def _within(output: Output) -> str:
@@ -275,8 +324,7 @@ def _within(output: Output) -> str:
 
 
 def _match(output: Output) -> str:
-    unfit = np.count_nonzero(~np.isfinite(output.actual))
-    note = f", but {unfit:,} are NaN or infinite in both" if unfit else ""
+    note = f", but {output.unfit:,} are NaN or infinite in both" if output.unfit else ""
     return f"all {output.actual.size:,} values match {_within(output)}{note}"
 
 
@@ -289,10 +337,10 @@ def box_around(mask: np.ndarray) -> str:
 
 
 def value_in_words(output: Output, index: tuple[int, ...]) -> str:
-    form = ".0f" if output.dtype.kind in "iub" else ".5g"
+    form = ".0f" if output.actual.dtype.kind in "iub" else ".5g"
     actual, expected = (
         str(int(side[index])) if side.dtype.kind in "iub" else f"{float(side[index]):{form}}"
-        for side in output.given
+        for side in (output.actual, output.expected)
     )
     return f"{output.name}{list(index)}: {actual}, expected {expected}"
 
@@ -306,7 +354,7 @@ def _mismatch(output: Output, first: tuple[int, ...]) -> str:
 
 
 def assert_close(
-    run_or_array: Any, expected: Any, rtol: float | None = None, atol: float | None = None
+    run_or_array: Any, expected: Any, rtol: Tolerance = None, atol: Tolerance = None
 ) -> None:
     """Fail unless every value is within `atol + rtol * |expected|`, in the same shape.
 
@@ -370,6 +418,7 @@ def call_with(function: Callable[..., Any], args: Sequence[Any], offered: Mappin
 class Expected(NamedTuple):
     output: Any
     arguments: tuple[Sequence[Any], Mapping[str, Any]] | None  # as a reference in place left them
+    atols: dict[Any, np.ndarray]  # the defaults that have been worked out for it
 
 
 def expect(
@@ -377,11 +426,10 @@ def expect(
 ) -> Expected | None:
     """`reference` is the expected output, or a function that may name `kwargs` and `context`."""
     if not callable(reference):
-        return None if reference is None else Expected(reference, None)
+        return None if reference is None else Expected(reference, None, {})
     copies = copy_arrays((tuple(args), {**context, **kwargs}))
-    output = call_with(reference, *copies)
-    output = map_leaves(lambda part, _: part.output if isinstance(part, Run) else part, output)
-    return Expected(output, copies if output is None else None)
+    output = _without_runs(call_with(reference, *copies))
+    return Expected(output, copies if output is None else None, {})
 
 
 def try_kernel(
@@ -389,8 +437,8 @@ def try_kernel(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     reference: Any,
-    rtol: float | None,
-    atol: float | None,
+    rtol: Tolerance,
+    atol: Tolerance,
 ) -> tuple[Run, Verdict | None]:
     check_tolerances(rtol=rtol, atol=atol)
     return run_against(kernel, args, kwargs, expect(reference, args, kwargs, {}), rtol, atol)
@@ -401,8 +449,8 @@ def run_against(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     expected: Expected | None,
-    rtol: float | None,
-    atol: float | None,
+    rtol: Tolerance,
+    atol: Tolerance,
 ) -> tuple[Run, Verdict | None]:
     """The kernel gets copies of the arguments, as it may write to them."""
     own_args, own_kwargs = copy_arrays((tuple(args), dict(kwargs)))
@@ -410,27 +458,31 @@ def run_against(
     if expected is None:
         return result, None
     if result.output is not None:
-        return result, judge(result, expected.output, rtol, atol)
+        return result, judge(result, expected, rtol, atol)
 
-    before, after = _by_name(kernel, args, kwargs), _by_name(kernel, own_args, own_kwargs)
-    written, wanted = _written(result, before, after), expected.output
+    before, after = (
+        tensors_by_name(kernel, args, kwargs),
+        tensors_by_name(kernel, own_args, own_kwargs),
+    )
+    # The trace also knows of a store that changed no value, but not every run has one.
+    names = stored_to(result.trace)
+    written = {
+        n: as_array(t) for n, t in after.items() if n in names or first_difference(before[n], t)
+    }
     if expected.arguments is not None:
-        wanted = tuple(map(_by_name(kernel, *expected.arguments).get, written))
-    return result, judge_in_place(result, written, wanted, rtol, atol)
+        wanted = tuple(map(tensors_by_name(kernel, *expected.arguments).get, written))
+        expected = Expected(wanted, None, {})
+    buffers = result.trace.buffers if result.trace else ()
+    origins = {buffer.name: whole(buffer) for buffer in buffers if buffer.role == "input"}
+    return result, _judge(written, expected, rtol, atol, result.trace, origins)
 
 
-def _by_name(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def tensors_by_name(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The tensors among a call's arguments."""
     given = inspect.signature(unwrap(kernel)[0]).bind_partial(*args).arguments | dict(kwargs)
     return dict(found for name, value in given.items() for found in arrays_in(value, name))
 
 
-def _written(result: Run, before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
-    """The trace also knows of a store that changed no value, but not every run has one."""
-    buffers = (region.buffer for step in result.trace or () for region in step.writes)
-    stored_to = {buffer.name for buffer in buffers if buffer.role == "input"}
-    return {
-        name: tensor
-        for name, tensor in after.items()
-        if name in stored_to or first_difference(before[name], tensor)
-    }
+def stored_to(trace: Trace | None) -> set[str]:
+    """The names of the arguments that it writes to."""
+    return {r.buffer.name for step in trace or () for r in step.writes if r.buffer.role == "input"}

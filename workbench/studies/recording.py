@@ -6,6 +6,7 @@ Only a window of instructions is kept. The values outside it come from another r
 from __future__ import annotations
 
 import contextlib
+import math
 import traceback
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -13,13 +14,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from workbench.analysis.dependence import last_write
+from workbench.analysis.dependence import element, last_write, sources
 from workbench.core.findings import ERROR, Finding, KernelError
 from workbench.core.trace import Trace
 from workbench.core.values.nested import copy_arrays
 from workbench.emulator.machine.replay import Finished, Inputs, Operand, Watcher, replay
 from workbench.runners.dispatch import run_emulated
-from workbench.runners.non_finite import NonFinite
+from workbench.runners.non_finite import NON_FINITE, NonFinite
 from workbench.runners.run import Run
 
 _STEPS_BACK = 256
@@ -46,6 +47,11 @@ def _rows(shape: tuple[int, ...]) -> int:
 def _first(mask: np.ndarray) -> tuple[int, int]:
     """The row and the column of the first marked element."""
     return divmod(int(np.argmax(mask)), mask.size // _rows(mask.shape))
+
+
+def _index(shape: tuple[int, ...], row: int, column: int) -> tuple[int, ...]:
+    flat = row * (math.prod(shape) // _rows(shape)) + column
+    return tuple(map(int, np.unravel_index(flat, shape)))
 
 
 def _matrix(values: np.ndarray, limit: int) -> np.ndarray:
@@ -142,12 +148,38 @@ class Recording:
     ) -> tuple[int, int, int] | None:
         """The position, row and column at which an element of `reads[operand]` was written."""
         region = self.trace[position].reads[operand]
-        flat = row * (region.size // _rows(region.shape)) + column
-        index = tuple(map(int, np.unravel_index(flat, region.shape)))
-        link = last_write(self.trace, region, index, position)
+        link = last_write(self.trace, region, _index(region.shape, row, column), position)
         if link is None:
             return None
         return link.position, *_first(next(mask for mask in link.written if mask.any()))
+
+    def unfit_sources(self, position: int, row: int, column: int) -> dict[int, tuple[int, int]]:
+        """By operand, the row and column of a NaN or an infinity that an element of dst is from."""
+        step = self.trace[position]
+        wanted = [np.zeros(region.shape, bool) for region in step.writes]
+        wanted[0] = element(step.writes[0], _index(step.writes[0].shape, row, column))
+        unfit = (
+            mask & self._non_finite.masks(Operand(position, "read", number), mask.shape)[0]
+            for number, mask in enumerate(sources(step, wanted))
+        )
+        return {number: _first(mask) for number, mask in enumerate(unfit) if mask.any()}
+
+    def place_of(self, finding: Finding) -> tuple[int, int, int]:
+        """The position, row and column of a finding that knows only its line."""
+        own = [at for at, step in enumerate(self.trace) if step.stack == finding.stack]
+        if finding.code == NON_FINITE.code and self.run:
+            seen = self._non_finite
+            floats = ((r, seen.result(r)) for r, tensor in seen.results if tensor._storage.written)
+            for at, number, index, *_ in seen.origins((r, ~np.isfinite(v)) for r, v in floats):
+                if at in own:
+                    return at, *_first(element(self.trace[at].writes[number], index))
+        for at in own if finding.code == "uninitialized-read" else ():
+            for number, region in enumerate(self.trace[at].reads):  # fresh floats hold NaN
+                if (
+                    nans := self._non_finite.masks(Operand(at, "read", number), region.shape)[1]
+                ).any():
+                    return at, *_first(nans)
+        return own[0] if own else len(self.trace) - 1, 0, 0
 
     def next_non_finite(self, after: int) -> tuple[int, int, int] | None:
         """The position, row and column of the next NaN or infinity that an instruction writes."""

@@ -58,7 +58,7 @@ def test_integers_show_as_hex_from_the_chosen_place():
 def test_the_saved_output_holds_a_picture():
     bundle, _ = wb.step(double, ramp())._repr_mimebundle_()
     assert "data:image/png;base64,iVBOR" in bundle["text/html"]
-    assert "instruction 0 of 6" in bundle["text/plain"]
+    assert "instruction 0 of 0 to 5" in bundle["text/plain"]
 
 
 def test_any_step_can_be_reached_in_bounded_memory():
@@ -184,7 +184,7 @@ def test_values_are_read_without_drawing_until_someone_looks(monkeypatch):
         assert stepper.text.value == ""
     stepper.controls["pictures"].value = True
     stepper.position = 4
-    assert "instruction 4 of 6" in stepper._repr_mimebundle_()[0]["text/plain"]
+    assert "instruction 4 of 0 to 5" in stepper._repr_mimebundle_()[0]["text/plain"]
 
 
 def test_two_faults_through_one_helper_are_two_stops_with_their_callers():
@@ -204,3 +204,39 @@ def test_two_faults_through_one_helper_are_two_stops_with_their_callers():
         stepper.buttons["Next finding"].click()
         assert f"{label} uninitialized-read" in stepper.card.value
         assert f"{caller} unwritten()" in stepper.card.value.partition("called from")[2]
+
+
+def entropy(q):
+    out = nl.ndarray((q.shape[0], 1), q.dtype, nl.shared_hbm)
+    for row in range(0, q.shape[0], 4):
+        t = nl.load(q[row : row + 4])
+        terms = nl.multiply(t, nl.log(t))
+        nl.store(out[row : row + 4], nl.sum(terms, axis=1, keepdims=True))
+    return out
+
+
+def test_the_buttons_lead_to_the_instruction_and_the_element_of_a_nan():
+    x = np.ones((12, 8), np.float32)
+    x[9, 5] = 0
+    stepper = wb.step(entropy, x)
+    stepper.controls["pictures"].value = False
+    stepper.buttons["Next finding"].click()
+    assert stepper.written[0][1, 5] == -np.inf
+    assert (stepper.controls["partition"].value, stepper.controls["column"].value) == (1, 5)
+    stepper.buttons["Next finding"].click()
+    assert "There is no later finding" in stepper.note.value
+    stepper.controls["column"].value = 0
+    stepper.position = len(stepper.trace) - 2
+    assert stepper.writer_buttons[0].description == "What wrote terms[1, 5]?"
+
+
+def test_two_tiles_of_an_instruction_never_share_a_name():
+    def kernel(q):
+        out = nl.ndarray(q.shape, q.dtype, nl.shared_hbm)
+        q = nl.load(q)
+        nl.store(out, nl.exp(q))
+        return out
+
+    stepper = wb.step(kernel, np.ones((2, 2), np.float32))
+    names = [[tile.name for tile in stepper._tiles(at)] for at in (0, 2)]
+    assert names == [["q", "new q"], [f"sbuf of line {kernel.__code__.co_firstlineno + 3}", "out"]]

@@ -1,9 +1,21 @@
+import re
+
 import numpy as np
 import pytest
 
 import workbench as wb
 from tests.small_kernels import double, ramp
-from tests.studies.diagnosis.planted import BF16, CASES, X, stored
+from tests.studies.diagnosis.planted import (
+    BF16,
+    CASES,
+    X,
+    Y,
+    normal,
+    product,
+    row_max,
+    row_sum,
+    stored,
+)
 from workbench.studies.correctness import try_kernel
 from workbench.studies.diagnosis import diagnose as module
 
@@ -17,18 +29,16 @@ def diagnosed(name, fault=True, **options):
     return wb.diagnose(case.kernel, *case.args, fault, **options)
 
 
-def lines_of(instruction):
-    return [line for _, line in instruction.stack]
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_a_planted_fault_is_found_and_its_twin_is_right(name):
     case, found = CASES[name], diagnosed(name)
     assert found.cause == case.cause, found
-    if case.cause == "logic":
-        assert any(case.line in lines_of(instruction) for instruction in found.chain), found
-    else:
-        assert (found.file, found.line) == (case.kernel.__code__.co_filename, case.line), found
+    named = {(found.file, found.line)}
+    if name == "sum_over_the_wrong_axis":  # in a helper, which only the faulty line calls
+        named = {line for step in found.chain if step.line == found.line for line in step.stack}
+    assert (case.kernel.__code__.co_filename, case.line) in named, found
+    assert found.suspects[0][:2] == (found.file, found.line)
+    assert case.cause != "logic" or found.message.startswith("The whole output is right if")
     assert found.message in repr(found) and case.cause in found._repr_html_()
     twin = diagnosed(name, fault=False)
     assert twin.cause is None and not twin.run.findings, twin
@@ -36,8 +46,7 @@ def test_a_planted_fault_is_found_and_its_twin_is_right(name):
 
 @pytest.mark.parametrize("name", [name for name in CASES if CASES[name].cause == "rounding"])
 def test_a_long_kernels_few_runs_find_the_same_line(name, monkeypatch):
-    monkeypatch.setattr(module, "_WORK_OF_RANKING", 0)
-    monkeypatch.setattr(module, "_QUICK_WORK", 0)
+    monkeypatch.setattr(module, "_SECONDS", 0)
     assert diagnosed(name).line == CASES[name].line
 
 
@@ -87,10 +96,7 @@ def test_a_kernel_that_works_in_place_is_diagnosed_on_copies_and_prints_once(cap
     assert capsys.readouterr().out == "running\n"
 
 
-@pytest.mark.parametrize("quick_work", [0, 2**30])
-def test_shadow_values_pass_through_indices_and_between_cores(quick_work, monkeypatch):
-    monkeypatch.setattr(module, "_QUICK_WORK", quick_work)
-
+def test_shadow_values_pass_through_indices_and_between_cores():
     def kernel(x, rows):
         other, tile = 1 - nl.program_id(0), nl.ndarray((2, 32), x.dtype)
         table = nl.ndarray(x.shape, BF16, nl.private_hbm)
@@ -106,7 +112,7 @@ def test_shadow_values_pass_through_indices_and_between_cores(quick_work, monkey
     assert (found.cause, found.line) == ("rounding", kernel.__code__.co_firstlineno + 3)
 
 
-def test_a_long_kernels_runs_skip_no_draw_and_no_loop_count(monkeypatch):
+def test_a_long_kernels_runs_skip_no_draw_and_no_loop_count():
     def kernel(x, count, dtype):
         times, tile = nisa.register_alloc(), nl.load(x)
         nisa.register_load(times, nl.add(nl.load(count), 1))
@@ -118,9 +124,7 @@ def test_a_long_kernels_runs_skip_no_draw_and_no_loop_count(monkeypatch):
 
     args = X, np.array([[2]], np.int32)
     options = {"reference": wb.run(kernel, *args, nl.float32, target="trn2"), "target": "trn2"}
-    whole = wb.diagnose(kernel, *args, BF16, **options)
-    monkeypatch.setattr(module, "_QUICK_WORK", 0)
-    assert wb.diagnose(kernel, *args, BF16, **options).ranking == whole.ranking != []
+    assert offset(wb.diagnose(kernel, *args, BF16, **options), kernel) == 7
 
 
 def test_a_legacy_kernel_is_diagnosed():
@@ -151,7 +155,8 @@ def test_a_nan_counts_even_if_the_reference_has_it_too():
         with np.errstate(all="ignore"):
             return np.exp(x) / np.exp(x).sum(1, keepdims=True)
 
-    assert diagnosed("softmax_without_maximum", reference=naive).cause == "non-finite"
+    found = diagnosed("softmax_without_maximum", reference=naive)
+    assert found.cause == "non-finite" and "is wrong" not in repr(found)
 
 
 def test_a_nan_from_a_mask_that_was_passed_in_is_traced():
@@ -160,14 +165,14 @@ def test_a_nan_from_a_mask_that_was_passed_in_is_traced():
         return stored(nl.subtract(tile, nl.max(tile, axis=1, keepdims=True)))
 
     found = wb.diagnose(kernel, np.full((2, 4), -np.inf, np.float32), reference=np.zeros((2, 4)))
-    assert not found.run.findings
+    assert [finding.code for finding in found.run.findings] == ["non-finite"]
     assert (found.cause, found.line) == ("non-finite", kernel.__code__.co_firstlineno + 2)
 
 
 def test_a_card_diagnoses_only_a_small_wrong_run(monkeypatch):
     def for_card(expected):
         run, verdict = try_kernel(double, [ramp()], {}, expected, None, None)
-        return module.diagnose_if_quick(double, [ramp()], {}, run, verdict)
+        return module.diagnose_if_quick(double, [ramp()], {}, expected, run, verdict)
 
     assert for_card(2 * ramp()) is None
     assert for_card(3 * ramp()).cause == "logic"
@@ -189,3 +194,119 @@ def test_a_chain_that_is_cut_says_how_much_is_left_out(monkeypatch):
     monkeypatch.setattr("workbench.studies.diagnosis.diagnose._MOST_ROWS", 1)
     rest = f"and {len(found.lines) - 1} more"
     assert rest in repr(found) and rest in found._repr_html_()
+
+
+def offset(found, kernel):
+    return found.line - kernel.__code__.co_firstlineno
+
+
+def contraction(a, b, pieces=2, second=1, accumulate=None):
+    total = nl.ndarray((16, 24), nl.float32, nl.psum)
+    for k in range(pieces):
+        left = nl.load(a[128 * k : 128 * k + 128])
+        right = nl.load(b[128 * k * second : 128 * k * second + 128])
+        nisa.nc_matmul(total, left, right, accumulate=accumulate)
+    return stored(nl.copy(total))
+
+
+@pytest.mark.parametrize(
+    ("fault", "line", "words"),
+    [
+        (
+            {"second": 0},
+            4,
+            "right if, in its dma_copy, src's index on axis 0 goes 0, 128, not 0, 0",
+        ),
+        ({"accumulate": False}, 5, "right if, in its nc_matmul, it accumulates"),
+        ({"pieces": 1}, 2, "Only a guess: nothing reads the end of"),
+    ],
+)
+def test_a_contraction_that_misses_a_piece(fault, line, words):
+    factors = normal(256, 16), normal(256, 24, seed=1)
+    found = wb.diagnose(contraction, *factors, reference=lambda a, b: a.T @ b, **fault)
+    assert (found.cause, offset(found, contraction)) == ("logic", line), found
+    assert words in found.suspects[0].reason
+    assert re.search(r"in the reference it depends on .*b\[0:256, \d+:\d+\]", found.message)
+
+
+def test_a_legacy_matmul_over_the_wrong_axis_of_a_square_tile():
+    import neuronxcc.nki.language as old
+
+    def kernel(k, v):
+        out = old.ndarray((32, 32), old.float32, buffer=old.shared_hbm)
+        keys, values = old.load(k), old.load(v)
+        state = old.matmul(keys, values)
+        old.store(out, old.multiply(state, 0.5))
+        return out
+
+    assert offset(wb.diagnose(kernel, X, Y, reference=0.5 * X.T @ Y), kernel) == 3
+
+
+def test_a_fault_in_a_device_loop_and_in_place_is_tried_without_the_kernels_python():
+    calls = []
+
+    def kernel(x):
+        calls.append(1)
+        tile = nl.load(x)
+        nl.fori_loop(0, 3, lambda _: nisa.tensor_scalar(tile, tile, nl.add, 2.0))
+        nl.store(x, tile)
+
+    found = wb.diagnose(kernel, X, reference=X - 6, target="trn2")
+    assert (offset(found, kernel), calls) == (3, [1])
+    assert "right if, in its tensor_scalar, op0 is subtract, not add" in found.message
+
+
+def test_a_nan_that_a_wrong_operator_leads_to_is_logic():
+    def kernel(x):
+        tile = nl.load(x)
+        square = nl.add(tile, tile)
+        return stored(nl.sqrt(square))
+
+    found = wb.diagnose(kernel, X, reference=np.abs(X), rtol=1e-3)
+    assert (found.cause, offset(found, kernel)) == ("logic", 2)
+
+
+@pytest.mark.parametrize(
+    ("expected", "words"),
+    [
+        (X / 4, "4 times the reference's"),
+        (X + 5, "the reference's plus -5"),
+        (X.T, "the reference's transpose"),
+        (np.where(np.arange(32) < 29, X, Y), "Only the last 3 along axis 1"),
+    ],
+)
+def test_the_pattern_of_the_wrong_values_is_read(expected, words):
+    assert words in wb.diagnose(lambda x: stored(nl.load(x)), X, reference=expected).message
+
+
+def test_a_search_that_mends_nothing_says_so_and_keeps_to_its_budget(monkeypatch):
+    found = diagnosed("operands_swapped", reference=np.sin(Y))
+    assert found.message.startswith("Only a guess") and found.message.endswith("none mends it all")
+    monkeypatch.setattr(module, "_SECONDS", 0)
+    hurried = diagnosed("operands_swapped", reference=np.sin(Y))
+    assert hurried.message.endswith("time for more ran out")
+
+
+@pytest.mark.parametrize(
+    "reduce", [row_sum, row_max, lambda t: product(t, nl.ones((32, 4), "float32"))]
+)
+def test_the_chain_follows_the_nan_and_not_a_healthy_element(reduce):
+    def kernel(x):
+        tile = nl.load(x)
+        return stored(reduce(nl.multiply(tile, nl.log(tile))))
+
+    x = np.abs(X)
+    expected = wb.run(kernel, x).output
+    x[20, 17] = 0
+    found = wb.diagnose(kernel, x, reference=expected)
+    rows = {line.instruction.op: line for line in found.lines}
+    assert found.inputs == {"x": "20:21, 17:18"}
+    assert rows["dma_copy"].element == (20, 17) and rows["dma_copy"].value == "0"
+
+
+def test_a_nan_in_an_argument_is_no_fault_of_the_kernel():
+    x = ramp()
+    x[2, 3] = np.nan
+    assert wb.diagnose(double, x, reference=2 * x).cause is None
+    found = wb.diagnose(double, x, reference=2 * ramp())
+    assert found.cause == "non-finite" and "The argument x[2, 3] is nan" in found.message

@@ -1,5 +1,6 @@
 import linecache
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -232,3 +233,37 @@ def test_the_text_says_why_a_point_failed_beside_the_best():
 def test_a_list_that_is_cut_says_how_much_is_left_out():
     result = sweep(double, {"columns": range(4, 96, 4)}, lambda columns: ramp(columns, rows=2))
     assert "and 3 more" in repr(result) and "and 3 more" in result._repr_html_()
+
+
+def test_a_point_that_hangs_or_exits_gets_its_row():
+    def kernel(x, fault):
+        while fault == "hangs":
+            pass
+        return sys.exit(0) if fault == "exits" else double(x)
+
+    grid = {"fault": ["hangs", "exits", "none"]}
+    table = sweep(kernel, grid, ramp(), 2 * ramp(), timeout=4).table
+    assert list(table["error"]) == ["TimeoutError: it was stopped after 4 s", "SystemExit: 0", ""]
+    assert list(table["correct"]) == [False, False, True]
+    assert list(sweep(kernel, {"fault": ["exits"]}, ramp()).table["error"]) == ["SystemExit: 0"]
+
+
+def test_several_kernels_are_one_more_axis():
+    kernels = {"twice": double, "wrong": lambda x: double(double(x))}
+    result = sweep(kernels, {"tile": [4, 8]}, ramp(), lambda x: 2 * x)
+    assert list(result.table["correct"]) == [True, True, False, False]
+    assert result.best == {"kernel": "twice", "tile": 8}
+    with pytest.raises(ValueError, match="as a dict"):
+        sweep([double, double], {}, ramp())
+
+
+def test_points_share_their_inputs_and_the_card_names_a_shape_that_has_no_right_one():
+    made = []
+
+    def inputs(columns):
+        made.append(columns)
+        return ramp(columns)
+
+    result = sweep(double, {"tile": [4, 8], "columns": [8, 10]}, inputs, lambda x: 2 * x)
+    assert made == [8, 10]
+    assert "columns=10: no point is right" in repr(result)

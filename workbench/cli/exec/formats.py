@@ -57,13 +57,13 @@ def report_writer(arguments: argparse.Namespace) -> Iterator[Writer]:
     elif arguments.format == "text":
         yield write
     else:
-        with _stdout_to_stderr():
+        with stdout_to_stderr():
             yield write
         sys.stdout.writelines(parts)
 
 
 @contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
+def stdout_to_stderr() -> Iterator[None]:
     """By file descriptor too, which child processes inherit."""
     sys.stdout.flush()
     saved = os.dup(1)
@@ -85,21 +85,22 @@ def _place(file: str, line: int, root: Path) -> dict[str, Any]:
     return {"file": name if file else "", **({"cell": int(cell[2])} if cell else {}), "line": line}
 
 
+def finding_record(finding: Finding, root: Path) -> dict[str, Any]:
+    return {
+        "rule": finding.rule,
+        "code": finding.code,
+        "severity": finding.severity,
+        "message": finding.message,
+        **_place(finding.file, finding.line, root),
+        "count": finding.count,
+        "stack": [_place(file, line, root) for file, line in finding.stack],
+        "evidence": finding.evidence,
+        "accepted": finding.accepted,
+    }
+
+
 def _as_json(findings: Sequence[Finding], facts: dict[str, Any], root: Path) -> dict[str, Any]:
-    records = [
-        {
-            "rule": finding.rule,
-            "code": finding.code,
-            "severity": finding.severity,
-            "message": finding.message,
-            **_place(finding.file, finding.line, root),
-            "count": finding.count,
-            "stack": [_place(file, line, root) for file, line in finding.stack],
-            "evidence": finding.evidence,
-            "accepted": finding.accepted,
-        }
-        for finding in findings
-    ]
+    records = [finding_record(finding, root) for finding in findings]
     return {"format": FORMAT, "version": VERSION, **facts, "findings": records}
 
 

@@ -39,7 +39,7 @@ def if_killed(*command: str) -> Iterator[None]:
 
 
 def ending_with_us(process: int) -> contextlib.AbstractContextManager[None]:
-    return if_killed("sh", "-c", f"kill -s KILL {process} 2>/dev/null")
+    return if_killed("sh", "-c", f"kill -s KILL -- {process} 2>/dev/null")
 
 
 @contextlib.contextmanager

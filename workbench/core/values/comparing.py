@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,9 @@ from workbench.core.values.arrays import as_array
 from workbench.core.values.nested import leaves
 
 _FLOAT64_WHOLE = 2.0**53  # float64 holds every whole number below this
+
+# One for all outputs, or one for each, in order or by key. None is the default.
+Tolerance = float | Sequence[float | None] | Mapping[str, float | None] | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,12 +45,26 @@ class Difference:
         return f"{first}{distance}; {self.count:,} of {self.size:,} differ, {worst}"
 
 
-def check_tolerances(**tolerances: float | None) -> None:
-    for name, value in tolerances.items():
+def check_tolerances(**tolerances: Tolerance) -> None:
+    for name, value in (leaf for pair in tolerances.items() for leaf in leaves(*pair[::-1])):
         if value is not None and not isinstance(value, int | float | np.number):
             raise TypeError(f"{name} must be a number, not {value!r}")
         if value is not None and not 0 <= value < math.inf:
             raise ValueError(f"{name} must be finite and at least 0, not {value}")
+
+
+def for_each(outputs: Collection[str], tolerance: Tolerance) -> dict[str, Any]:
+    """Each output's own tolerance, by the names that `tensors_in` gives."""
+    given = dict(leaves(tolerance, "output"))
+    if "output" in given:
+        return dict.fromkeys(outputs, tolerance)
+    if isinstance(tolerance, Mapping):  # the arguments that a kernel wrote to go by name
+        given = {key: value for key, value in tolerance.items() if key in outputs} or given
+        if given.keys() <= set(outputs):
+            return dict.fromkeys(outputs) | given
+    elif len(given) == len(outputs):
+        return dict(zip(outputs, given.values(), strict=True))
+    raise ValueError(f"the tolerances {tolerance} do not fit the outputs: {', '.join(outputs)}")
 
 
 def tensors_in(value: Any, name: str = "output") -> dict[str, np.ndarray]:
@@ -72,7 +90,10 @@ def distances(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """As float64: 0 between equal values and between NaNs, and NaN between a NaN and a number."""
     with np.errstate(invalid="ignore", over="ignore"):
         want, got = np.asarray(expected, np.float64), np.asarray(actual, np.float64)
-        apart = np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0.0, np.abs(got - want))
+        apart = np.asarray(got - want)
+        np.abs(apart, out=apart)
+        if np.isnan(apart.max(initial=0.0)):
+            apart[(got == want) | (np.isnan(got) & np.isnan(want))] = 0.0
     if any(side.dtype.kind in "iu" and side.itemsize == 8 for side in (expected, actual)):
         rounded = (np.abs(want) >= _FLOAT64_WHOLE) & np.isfinite(apart) & np.isfinite(want)
         pairs = zip(expected[rounded].tolist(), actual[rounded].tolist(), strict=True)
@@ -80,9 +101,8 @@ def distances(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     return apart
 
 
-def mismatches(expected: np.ndarray, actual: np.ndarray, rtol: float, atol: Any) -> np.ndarray:
-    """Where they are over `atol + rtol * |expected|` apart. NaN equals NaN, and 0 equals -0."""
-    apart = distances(expected, actual)
+def beyond(apart: np.ndarray, expected: np.ndarray, rtol: float, atol: Any) -> np.ndarray:
+    """Which `distances` are over `atol + rtol * |expected|`, or not finite."""
     with np.errstate(invalid="ignore", over="ignore"):
         allowed = atol + rtol * np.abs(np.asarray(expected, np.float64))
     return np.asarray((apart != 0) & ~((apart <= allowed) & np.isfinite(apart)))
@@ -94,18 +114,19 @@ def index_of_largest(values: np.ndarray) -> tuple[int, ...]:
 
 
 def first_difference(
-    expected: Any, actual: Any, rtol: float = 0.0, atol: float = 0.0, name: str = "output"
+    expected: Any, actual: Any, rtol: Tolerance = 0.0, atol: Tolerance = 0.0, name: str = "output"
 ) -> Difference | None:
     """Compare arrays, or containers of them."""
     wanted, found = tensors_in(expected, name), tensors_in(actual, name)
     if wanted.keys() != found.keys():
         shapes = ({n: tensor.shape for n, tensor in side.items()} for side in (wanted, found))
         return Difference(name, None, next(shapes), next(shapes))
+    rtols, atols = for_each(wanted, rtol), for_each(wanted, atol)
     for inner, want in wanted.items():
         got = found[inner]
         if want.shape != got.shape:
             return Difference(inner, None, want.shape, got.shape)
-        differs = mismatches(want, got, rtol, atol)
+        differs = beyond(distances(want, got), want, rtols[inner] or 0.0, atols[inner] or 0.0)
         if differs.any():
             index, steps = index_of_largest(differs), ulp_distance(want[differs], got[differs])
             first, worst = (None if np.isnan(d) else int(d) for d in (steps[0], steps.max()))

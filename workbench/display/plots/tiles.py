@@ -12,7 +12,7 @@ from matplotlib import colormaps
 from matplotlib.colors import ListedColormap
 from matplotlib.ticker import MaxNLocator
 
-from workbench.core.trace import ON_CHIP, Region, Trace
+from workbench.core.trace import ON_CHIP, Buffer, Region, Trace
 from workbench.display.plots.style import BLUE, RED, SEQUENTIAL, Picture, figure
 
 _ASSIGNED_NAME = re.compile(r"(\w+)\s*(?::[^=]+)?=(?!=)")
@@ -26,6 +26,7 @@ class Tile(NamedTuple):
     name: str
     region: Region
     values: np.ndarray
+    start: tuple[int, int] | None = None  # in place of the cursor
 
     @property
     def is_integer(self) -> bool:
@@ -42,7 +43,7 @@ class Tile(NamedTuple):
         rows, columns = self.values.shape
         if not self.values.size:
             return []
-        row, column = min(cursor.row, rows - 1), min(cursor.column, columns - 1)
+        row, column = map(min, self.start or cursor[:2], (rows - 1, columns - 1))
         if cursor.downward:
             return [(r, column) for r in range(row, min(row + count, rows))]
         return [(row, c) for c in range(column, min(column + count, columns))]
@@ -63,11 +64,17 @@ class Cursor(NamedTuple):
     downward: bool  # for tiles of one column
 
 
-def tile_name(trace: Trace, region: Region) -> str:
-    """The name that the kernel gave the buffer, else the variable that it was assigned to."""
-    buffer = region.buffer
-    assigned = _ASSIGNED_NAME.match(trace.source_line(buffer.file, buffer.line))
-    return buffer.name or (assigned[1] if assigned else f"tile {buffer.id}")
+def tile_names(trace: Trace, regions: Sequence[Region]) -> dict[Buffer, str]:
+    """Each one's own name, else its variable, else its line. No two are the same."""
+    names: dict[Buffer, str] = {}
+    for buffer in sorted({region.buffer for region in regions}, key=lambda buffer: buffer.id):
+        lines = (_ASSIGNED_NAME.match(trace.source_line(*line)) for line in buffer.stack)
+        unnamed = f"{buffer.space} of line {buffer.line}"
+        name = buffer.name or next((found[1] for found in lines if found), unnamed)
+        while name in names.values():
+            name = f"new {name}"
+        names[buffer] = name
+    return names
 
 
 def draw_tiles(title: str, tiles: Sequence[Tile], cursor: Cursor, bits: bool) -> Picture:
@@ -105,7 +112,7 @@ def _heat_map(panel: Any, tile: Tile, cursor: Cursor) -> None:
     if 0 < unfit < values.size // 100:  # a large tile has more cells than the panel has pixels
         rows, columns = np.nonzero(~np.isfinite(values))
         panel.plot(columns, rows, "s", color=RED, markersize=3, scalex=False, scaley=False)
-    if cursor.row or cursor.column:
+    if tile.start or cursor.row or cursor.column:
         ((row, column),) = tile.sample(cursor, 1)
         dot = {"mfc": "white", "mec": "black", "markersize": 6, "clip_on": False}
         panel.plot(column, row, "o", scalex=False, scaley=False, **dot)

@@ -134,7 +134,7 @@ class KernelMagics(Magics):
         except KernelError as error:
             name, notes = getattr(kernel, "__name__", "kernel"), getattr(error, "__notes__", ())
             return Outcome(name, None, error.findings, notes=notes)
-        diagnosis = diagnose_if_quick(kernel, args, kwargs, run, verdict)
+        diagnosis = diagnose_if_quick(kernel, args, kwargs, comparison["reference"], run, verdict)
         notes = [_INHERITED] if run.nki_version == LEGACY and "neuronxcc" not in cell else []
         return Outcome(run.kernel, run, run.findings, verdict, notes, diagnosis)
 

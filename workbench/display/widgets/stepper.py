@@ -16,7 +16,7 @@ from workbench.core.process.frames import brief_interrupts
 from workbench.core.showable import Card
 from workbench.display.cards import html
 from workbench.display.instruction_cards import step_card, step_title
-from workbench.display.plots.tiles import Cursor, Tile, draw_tiles, tile_name
+from workbench.display.plots.tiles import Cursor, Tile, draw_tiles, tile_names
 from workbench.display.widgets.explorer import FULL_WIDTH, LABEL_IN_FULL, WRAPPING, Explorer, button
 from workbench.display.widgets.saved_pictures import Bundle
 from workbench.runners.run import Run
@@ -54,8 +54,10 @@ def step(
         return Stepper(recording, at)
 
 
-def _findings_by_position(recording: Recording) -> dict[int, list[Finding]]:
-    """One that has only a line goes with its first instruction, else with the last of all."""
+def _findings_by_position(
+    recording: Recording,
+) -> tuple[dict[int, list[Finding]], dict[int, tuple[int, ...]]]:
+    """And where "Next finding" stops: once for each, at its element if that is known."""
     trace = recording.trace
     accepted = {(f.code, f.stack) for f in recording.findings if f.accepted}
     placed = {
@@ -64,11 +66,18 @@ def _findings_by_position(recording: Recording) -> dict[int, list[Finding]]:
         if notes
     }
     noted = {(note.code, note.stack) for notes in placed.values() for note in notes}
-    first = {trace[at].stack: at for at in reversed(range(len(trace)))}
+    stops: dict[int, tuple[int, ...]] = {}
     for finding in recording.findings:
         if (finding.code, finding.stack) not in noted:
-            placed.setdefault(first.get(finding.stack, len(trace) - 1), []).append(finding)
-    return placed
+            position, row, column = recording.place_of(finding)
+            placed.setdefault(position, []).append(finding)
+            stops[position] = row, column
+    shown = {finding for position in stops for finding in placed[position]}
+    for position, findings in placed.items():
+        if not shown.issuperset(findings):
+            stops.setdefault(position, ())
+            shown.update(findings)
+    return placed, stops
 
 
 class Stepper(Explorer):
@@ -78,7 +87,7 @@ class Stepper(Explorer):
         self._recording = recording
         self.trace = recording.trace
         self.run = recording.run  # None if the kernel failed
-        self._findings = _findings_by_position(recording)
+        self._findings, self._stops = _findings_by_position(recording)
         self._unwatched = False  # moved by code while no browser shows it, so not worth drawing
         self._jumping = False  # several controls are changing, for one redraw
         self._drawn: int | None = None
@@ -109,10 +118,10 @@ class Stepper(Explorer):
         }
         super().__init__(self._draw_step, controls)
         moves: dict[str, Callable[[], None]] = {
-            "Back": partial(self._move_to, lambda _: True, backward=True),
-            "Next": partial(self._move_to, lambda _: True),
-            "Same line": partial(self._move_to, self._on_this_line),
-            "Next finding": partial(self._move_to, self._findings.__contains__),
+            "Back": partial(self._move_to, "earlier instruction", lambda _: True, backward=True),
+            "Next": partial(self._move_to, "later instruction", lambda _: True),
+            "Same line": partial(self._move_to, "later one on this line", self._on_this_line),
+            "Next finding": partial(self._move_to, "later finding", self._stops.__contains__),
             "Next NaN or inf": self._to_non_finite,
         }
         self.buttons = {name: button(name, partial(self._attempt, m)) for name, m in moves.items()}
@@ -179,10 +188,12 @@ class Stepper(Explorer):
         here, there = self.trace[self.position], self.trace[position]
         return (here.file, here.line) == (there.file, there.line)
 
-    def _move_to(self, stops_at: Callable[[int], bool], backward: bool = False) -> None:
+    def _move_to(self, what: str, stops_at: Callable[[int], bool], backward: bool = False) -> None:
         here = self.position
         ahead = range(here - 1, -1, -1) if backward else range(here + 1, len(self.trace))
-        self.controls["position"].value = next(filter(stops_at, ahead), here)
+        there = next(filter(stops_at, ahead), None)
+        element = self._stops.get(there, ()) if there and "finding" in what else ()
+        self._jump(None if there is None else (there, *element), f"There is no {what}.")
 
     def _to_non_finite(self) -> None:
         found = self._recording.next_non_finite(self.position)
@@ -196,13 +207,13 @@ class Stepper(Explorer):
         why = "it is one of the kernel's inputs" if given else "it holds leftovers"
         self._jump(found, f"No instruction wrote {tiles[operand].name}{list(place)}: {why}.")
 
-    def _jump(self, place: tuple[int, int, int] | None, otherwise: str) -> None:
+    def _jump(self, place: tuple[int, ...] | None, otherwise: str) -> None:
         if place is None:
             self.note.value = html(Card(otherwise))
             return
         self._jumping = True
         try:
-            for name, value in zip(("position", "partition", "column"), place, strict=True):
+            for name, value in zip(("position", "partition", "column"), place, strict=False):
                 self.controls[name].value = value
         finally:
             self._jumping = False
@@ -226,12 +237,19 @@ class Stepper(Explorer):
 
     def _tiles(self, position: int) -> list[Tile]:
         instruction, (read, written) = self.trace[position], self.values(position)
+        names = tile_names(self.trace, instruction.regions)
         operands = (("reads", instruction.reads, read), ("writes", instruction.writes, written))
-        return [
-            Tile(verb, tile_name(self.trace, region), region, values)
+        tiles = [
+            Tile(verb, names[region.buffer], region, values)
             for verb, regions, kept in operands
             for region, values in zip(regions, kept, strict=False)
         ]
+        # Where the chosen element is a NaN or infinite, each operand shows the one that it is from.
+        for place in tiles[len(read)].sample(self._cursor(tiles), 1) if written else ():
+            if not np.isfinite(written[0][place]):
+                for number, start in self._recording.unfit_sources(position, *place).items():
+                    tiles[number] = tiles[number]._replace(start=start)
+        return tiles
 
     def _draw_step(self, position: int, integers: str, pictures: bool, **_: int) -> Any:
         self.card.value = self.note.value = ""

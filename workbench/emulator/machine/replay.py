@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -15,11 +16,13 @@ from workbench.core.findings import Stack
 from workbench.core.platform.environment import Settings
 from workbench.core.platform.ops import OPS
 from workbench.core.process.temporary_settings import old_objects_unscanned
-from workbench.core.trace import Buffer, Instruction, Region, Trace, whole
+from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region, Trace, whole
 from workbench.core.values.arrays import PerRank
+from workbench.core.values.dtypes import bool_
 from workbench.emulator.machine.call import Call, Issue, as_json, bound, named_by
 from workbench.emulator.machine.control_flow import NEEDS_DATA
 from workbench.emulator.machine.cores import (
+    Allocation,
     Bindings,
     Block,
     Core,
@@ -65,8 +68,6 @@ class WatchedCall(Call):
         **attrs: Any,
     ) -> bool:
         computes = super().issue(engine, reads, writes, *rest, **attrs)
-        if self.watcher.needed is not None and self._position not in self.watcher.needed:
-            return False
         self.writes = writes
         self.prepare(reads, writes)
         if self.watcher.wants(self._position):
@@ -96,7 +97,8 @@ class Watcher:
     """Makes each instruction's `Call` in a replay, and so sees what that reads and writes."""
 
     trace: Trace  # the one that is replayed
-    needed: Container[int] | None = None  # if set, other instructions skip their arithmetic
+    issued: Trace  # by this replay
+    results: list[tuple[Region, Tensor]]  # the outputs and the arguments, by their regions in it
 
     def new_call(self, op: str, core: Core, attrs: dict[str, Any]) -> Call:
         return WatchedCall(self, op, core, attrs)
@@ -113,17 +115,27 @@ class Watcher:
     def done(self, position: int) -> None:
         """All of the instruction's operands have been seen."""
 
-    def end(self, results: list[tuple[Region, Tensor]]) -> None:
-        """The outputs and the arguments, each under its region in `trace`."""
+    def result(self, region: Region, index: Any = ...) -> np.ndarray:
+        """Elements of an output or an argument, as the replay left them."""
+        tensor = next(tensor for own, tensor in self.results if own[:6] == region[:6])
+        values = self.values_of(tensor, index)
+        return values != 0 if tensor.dtype is bool_ else values
+
+    def values_of(self, tensor: Tensor, index: Any) -> np.ndarray:
+        return tensor._elements()[index]
+
+
+class Unwatched(Watcher):
+    """For a replay whose results alone are wanted."""
+
+    def new_call(self, op: str, core: Core, attrs: dict[str, Any]) -> Call:
+        return Call(op, core, attrs)
 
 
 class Sampler(Watcher):
     """Keeps chosen elements of chosen operands, which are given as flat indices."""
 
-    def __init__(
-        self, chosen: Mapping[Operand, np.ndarray], needed: Container[int] | None = None
-    ) -> None:
-        self.needed = needed
+    def __init__(self, chosen: Mapping[Operand, np.ndarray]) -> None:
         self.values: dict[Operand, np.ndarray] = {}
         self._chosen = chosen
         self._positions = {operand.position for operand in chosen}
@@ -151,6 +163,72 @@ class Program:
     steps: dict[tuple[int, int], list[Step]] = field(default_factory=lambda: defaultdict(list))
     inputs: dict[int, list[Buffer]] = field(default_factory=dict)  # by rank
     results: dict[int, list[Any]] = field(default_factory=dict)  # by rank: the returned tensors
+    borrows: bool = False  # its arguments, which it then cannot write to, and does not copy
+
+    def issues(self) -> list[Issue]:
+        return [s for own in self.steps.values() for s in flattened(own) if isinstance(s, Issue)]
+
+    def changed(self, changes: Mapping[Any, Issue | None]) -> Program:
+        """With others in the place of some steps. None leaves one out."""
+        named = ({*new.uses()} - {*old.uses()} for old, new in changes.items() if new)
+        tiles = {b for b in set().union(*named) if b.space in ON_CHIP}
+
+        def rebuilt(steps: list[Step]) -> list[Step]:
+            new = [changes.get(s, s) if not isinstance(s, Block) else copy.copy(s) for s in steps]
+            for block in (step for step in new if isinstance(step, Block)):
+                block.body = rebuilt(block.body)
+            # A changed step may use a tile sooner.
+            early = [s for s in new if isinstance(s, Allocation) and s.buffer in tiles]
+            return list(dict.fromkeys(filter(None, (*early, *new))))
+
+        return replace(self, steps={core: rebuilt(own) for core, own in self.steps.items()})
+
+    def leading_to(self, stored: Region) -> Program:
+        """Without the steps that the stores to one part of an output do not need.
+
+        It follows whole tensors, and each core by itself, so compare its result with the run's.
+        """
+        needs = {}
+        # A trace that a replay finished has buffers of its own.
+        place = stored.buffer.id, *stored[1:6]
+        for (rank, index), steps in self.steps.items():
+            returned = set(named_by(self.results.get(rank, [])))
+            live, named = set[Any](), set(returned)
+            needs[rank, index] = kept = list[Step]()
+            for step in reversed(steps):
+                if isinstance(step, Allocation) and step.buffer not in named:
+                    continue
+                if isinstance(step, Issue):
+                    counts = any(
+                        r.buffer in live or (r[0].id, *r[1:6]) == place for r in step.written
+                    )
+                    if step.written and not counts and not _has_hidden_inputs(step):
+                        continue
+                    operands = dict(step.operands)
+                    if _replaces_dst(step):
+                        live.discard(operands.pop("dst").buffer)
+                    live.update(set(named_by(operands.values())) - returned)
+                elif not isinstance(step, Allocation):
+                    live.update(step.uses())
+                named.update(step.uses())
+                is_output = isinstance(step, Allocation) and step.buffer in returned
+                kept.append(_Zeroed(step) if is_output else step)  # type: ignore[arg-type]
+            kept.reverse()
+        return replace(self, steps=needs)
+
+
+class _Zeroed(Step):
+    """An allocation that takes no time, as only the pages that are written come to exist."""
+
+    def __init__(self, step: Allocation) -> None:
+        self._step = step
+
+    def perform(self, bindings: Bindings) -> None:
+        buffer, bindings.core.computes = self._step.buffer, False
+        self._step.perform(bindings)
+        bindings.core.computes = True
+        if (storage := bindings.storages[buffer]).bytes is None:
+            storage.bytes = np.zeros(buffer.nbytes, np.uint8)
 
 
 class Pass:
@@ -176,10 +254,12 @@ class Pass:
 
         def on_core(core: Core) -> Any:
             host = self.hosts[core.rank]
+            core.computes &= not self._program.borrows  # `perform` lends it the arguments
             own_args = list(map(host.to_device, args, self._program.names))
             own_kwargs = {name: host.to_device(value, name) for name, value in kwargs.items()}
             if core.index == 0:
                 host.share_memory()
+            core.computes = machine.computes
             return work(core, own_args, own_kwargs)
 
         try:
@@ -206,7 +286,10 @@ class Pass:
             bindings.computed = steps
             for buffer, (tensor, values) in zip(program.inputs[core.rank], given, strict=True):
                 bindings.storages[buffer] = storage = tensor._storage
-                if buffer in needed and storage.bytes is None:
+                if program.borrows and storage.bytes is None:
+                    dense = np.ascontiguousarray(values, tensor.dtype.storage)
+                    storage.bytes = np.frombuffer(dense.view(np.uint8).data.toreadonly(), np.uint8)
+                elif buffer in needed and storage.bytes is None:
                     if values is None:
                         raise NOT_EMULATED.fatal(NEEDS_DATA, undecided)
                     storage.reserve(values)
@@ -218,17 +301,18 @@ class Pass:
 
 
 @old_objects_unscanned
-def replay(trace: Trace, inputs: Inputs, watcher: Watcher) -> None:
-    """Run a trace's program on these arguments, which are not written to, under `watcher`."""
+def replay(trace: Trace, inputs: Inputs, watcher: Watcher, program: Program | None = None) -> None:
+    """Run a trace's program, or a changed one, on these arguments, which are not written to."""
     watcher.trace = trace
     scratch = replace(trace, instructions=[], buffers=[], outputs=[], notes=[], loops=[])
-    again = Pass(trace.program, scratch, inputs, watcher)
+    watcher.issued = scratch
+    again = Pass(program or trace.program, scratch, inputs, watcher)
     with contextlib.suppress(Finished):
         outputs = [tensor for returned in again.perform() for tensor in returned]
         arguments = [tensor for host in again.hosts for tensor, _ in host.inputs]
         regions = [whole(buffer) for buffer in trace.buffers if buffer.role == "input"]
         results = *zip(trace.outputs, outputs, strict=False), *zip(regions, arguments, strict=True)
-        watcher.end(list(results))
+        watcher.results = list(results)
 
 
 def _deciding(program: Program, loop: Stack) -> tuple[set[Any], set[Step]]:
@@ -250,6 +334,12 @@ def _deciding(program: Program, loop: Stack) -> tuple[set[Any], set[Step]]:
     if is_placed or any(map(_has_hidden_inputs, computed)):
         raise NOT_EMULATED.fatal(NEEDS_DATA, loop)
     return needed, computed
+
+
+def _replaces_dst(step: Issue) -> bool:
+    op, dst = OPS[step.op], step.operands.get("dst")
+    keeps = op.kind == "matmul" or op.predicated or op.shuffles or "oob_mode" in step.operands
+    return not keeps and type(dst) is Region and dst.covers_buffer
 
 
 def _has_hidden_inputs(step: Step) -> bool:

@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from workbench.core.findings import Line
 from workbench.core.platform.ops import OPS
-from workbench.core.trace import Region
 from workbench.core.values import dtypes
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import Core
@@ -82,8 +81,7 @@ class _ShadowCall(WatchedCall):
         EXACT.set(self._shadowed and not rounds and not self._rounds_on_purpose(reads))
 
     def _rounds_on_purpose(self, reads: tuple[Tensor, ...]) -> bool:
-        attrs = self.instruction.attrs
-        if any(value in _ROUNDERS for value in attrs.values() if type(value) in (int, float)):
+        if any(value in _ROUNDERS for value in self.instruction.constants.values()):
             return True
         if not OPS[self.op].pairwise or reads[1].dtype is not dtypes.float32 or not reads[1].size:
             return False
@@ -134,26 +132,18 @@ class _ShadowCall(WatchedCall):
 
 
 class Shadow(Sampler):
-    """A run in which only `rounding_lines` round as the device does. `results` are its outputs."""
+    """A run in which only `rounding_lines` round as the device does."""
 
     def __init__(
-        self,
-        chosen: Mapping[Operand, np.ndarray],
-        rounding_lines: Collection[Line] = (),
-        needed: Container[int] | None = None,
+        self, chosen: Mapping[Operand, np.ndarray], rounding_lines: Collection[Line] = ()
     ) -> None:
-        super().__init__(chosen, needed)
+        super().__init__(chosen)
         self.rounding_lines = frozenset(rounding_lines)
-        self.results: list[tuple[Region, np.ndarray]] = []
 
     def new_call(self, op: str, core: Core, attrs: dict[str, Any]) -> Call:
         return _ShadowCall(self, op, core, attrs)
 
-    def end(self, results: list[tuple[Region, Tensor]]) -> None:
-        for region, tensor in results:
-            values = tensor._elements()
-            if _has_shadow(tensor):
-                exact, bits = (twin._elements() for twin in _twins(tensor))
-                values = _merged(values, exact, bits)
-            values = values != 0 if tensor.dtype is dtypes.bool_ else values
-            self.results.append((region, values))
+    def values_of(self, tensor: Tensor, index: Any) -> np.ndarray:
+        views = [tensor, *_twins(tensor)] if _has_shadow(tensor) else [tensor]
+        stored, *twins = (view._elements()[index] for view in views)
+        return _merged(stored, *twins) if twins else stored

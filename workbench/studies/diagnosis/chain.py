@@ -1,15 +1,13 @@
 """The instructions that made one element of an output, and the error that each line adds.
 
-Each figure comes from a run in which that line alone rounds. A long kernel gets only a few such
-runs, so its lines are tried in groups, the narrowest dtypes first.
+Each figure comes from a run in which that line alone rounds.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import ml_dtypes
@@ -21,7 +19,13 @@ from workbench.core.trace import Instruction, Region, Trace, whole
 from workbench.core.values.comparing import index_of_largest
 from workbench.core.values.dtypes import FLOATS, as_dtype
 from workbench.emulator.machine.replay import Operand
-from workbench.runners.non_finite import in_words, only_moves, operand_of, operands_in_words
+from workbench.runners.non_finite import (
+    NonFinite,
+    in_words,
+    only_moves,
+    operand_of,
+    operands_in_words,
+)
 from workbench.studies.correctness import box_around
 
 Values = Mapping[Operand, np.ndarray]
@@ -47,9 +51,14 @@ def precision(instruction: Instruction) -> float:
 
 
 class Chain:
-    """`chosen` says which elements a run must sample, for `lines` and `magnifier`."""
+    """`chosen` says which elements a run must sample, for `lines` and `magnifier`.
 
-    def __init__(self, trace: Trace, region: Region, index: tuple[int, ...]) -> None:
+    With `unfit`, it keeps to the path of a NaN or an infinity, back to where that was made.
+    """
+
+    def __init__(
+        self, trace: Trace, region: Region, index: tuple[int, ...], unfit: NonFinite | None = None
+    ) -> None:
         self._trace = trace
         self._operands: dict[int, list[Operand]] = {}  # by position: one written, then its sources
         self._repeats: Counter[Line] = Counter()
@@ -61,9 +70,11 @@ class Chain:
         for link in wanted.walk():
             self.instructions.append(trace[link.position])
             self._choose(link)
+            if unfit:
+                unfit.follow(link)
         given = (buffer for buffer in trace.buffers if buffer.role == "input")
-        masks = ((buffer.name, wanted.mask(whole(buffer))) for buffer in given)
-        self.inputs = {name: box_around(mask) for name, mask in masks if mask.any()}
+        self.read = {buffer.name: wanted.mask(whole(buffer)) for buffer in given}
+        self.inputs = {name: box_around(mask) for name, mask in self.read.items() if mask.any()}
 
     def _choose(self, link: Link) -> None:
         instruction = self._trace[link.position]
@@ -123,60 +134,28 @@ class Chain:
 class Suspect(NamedTuple):
     file: str
     line: int
-    dtype: str  # the narrowest that it writes
-    error: float  # the largest that it adds to an output, in tolerances
+    reason: str
+    dtype: str = ""  # if it rounds: the narrowest that it writes,
+    error: float = 0.0  # and the largest that it adds to an output, in tolerances
 
 
 def rank_lines(
-    chain: Iterable[Instruction],
-    error_of: Callable[[Sequence[Line]], float],
-    total: float,
-    runs: int,
+    chain: Iterable[Instruction], error_of: Callable[[Line], float], runs: int
 ) -> list[Suspect]:
-    """`total` is the error when every line rounds. Past `runs`, only the first place is settled."""
+    """Of the `runs` lines that round most often and most coarsely."""
     by_line: defaultdict[Line, list[Instruction]] = defaultdict(list)
     for instruction in chain:
-        if _may_round(instruction):
+        if not (only_moves(instruction) if instruction.reads else instruction.fills_zero):
             by_line[instruction.file, instruction.line].append(instruction)
     weights = {line: math.hypot(*map(precision, steps)) for line, steps in by_line.items()}
     order = {line: -place for place, line in enumerate(by_line)}  # the chain runs backwards
     lines = sorted(weights, key=lambda line: (-weights[line], order[line]))
-    if len(lines) <= runs:
-        errors = {line: error_of([line]) for line in lines}
-    else:
-        errors = _by_halves(lines, weights, error_of, total, runs)
+    errors = {line: error_of(line) for line in lines[:runs]}
     # Tried alone, a line that only passes a narrow value on adds as much as the one that made it.
     ranked = sorted(errors, key=lambda line: (-float(f"{errors[line]:.2g}"), order[line]))
-    narrowest = {line: max(by_line[line], key=precision).writes[0].dtype for line in ranked}
-    return [Suspect(*line, str(narrowest[line]), errors[line]) for line in ranked]
-
-
-def _may_round(instruction: Instruction) -> bool:
-    if instruction.reads:
-        return not only_moves(instruction)
-    return instruction.attrs.get("value") != 0  # a fill, or a pattern of integers
-
-
-def _by_halves(
-    lines: list[Line],
-    weights: dict[Line, float],
-    error_of: Callable[[Sequence[Line]], float],
-    total: float,
-    runs: int,
-) -> dict[Line, float]:
-    """Split the group with the most error. One half is run, and the other gets the rest."""
-    groups, errors = [(total, lines)], dict[Line, float]()
-    while groups and (runs > 0 or max(groups)[0] > max(errors.values(), default=-1.0)):
-        groups.sort()
-        error, group = groups.pop()
-        sums = list(accumulate(weights[line] for line in group))
-        count = max(sum(2 * part <= sums[-1] for part in sums), 1)
-        first = error_of(group[:count])
-        runs -= 1
-        if count == 1:
-            errors[group[0]] = first
-        else:
-            groups.append((first, group[:count]))
-        if group[count:]:
-            groups.append((error - first if first < error else 0.0, group[count:]))
-    return errors
+    suspects = []
+    for line in ranked:
+        dtype, error = str(max(by_line[line], key=precision).writes[0].dtype), errors[line]
+        amount = f"{error:.2g}" if error < 10 else f"{error:,.0f}"
+        suspects.append(Suspect(*line, f"Its {dtype} adds {amount} tolerances", dtype, error))
+    return suspects

@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice, starmap
 from typing import Any, Literal
 
 import numpy as np
 
-from workbench.analysis.dependence import Wanted, needed_for
-from workbench.core.findings import Finding, FindingList, KernelError, Line, short_place
+from workbench.analysis.dependence import element
+from workbench.core.findings import FindingList, KernelError, Line, short_place
 from workbench.core.process.frames import brief_interrupts
 from workbench.core.showable import Card, Listing, Showable, Table, Unprinted, badge, quiet
-from workbench.core.text import first_rows
-from workbench.core.trace import Instruction, Region, Trace
-from workbench.core.values.comparing import index_of_largest, mismatches
+from workbench.core.text import counted, first_rows
+from workbench.core.trace import CONSTANTS, Instruction
+from workbench.core.values.arrays import as_array, as_torch, is_torch
+from workbench.core.values.comparing import Tolerance, index_of_largest, tensors_in
 from workbench.core.values.dtypes import NARROW_FLOATS
-from workbench.emulator.machine.replay import Inputs, Sampler, replay
+from workbench.core.values.nested import map_leaves
+from workbench.emulator.machine.replay import Sampler, replay
 from workbench.emulator.numerics.shadow import Shadow
 from workbench.runners.dispatch import LAUNCH_OPTIONS, is_operation, plain_call
 from workbench.runners.non_finite import NON_FINITE, NonFinite, findings_at
 from workbench.runners.run import Run
-from workbench.studies.correctness import Output, Verdict, paired, try_kernel, value_in_words
+from workbench.studies.correctness import (
+    Output,
+    Verdict,
+    expect,
+    paired,
+    tensors_by_name,
+    try_kernel,
+    value_in_words,
+)
+from workbench.studies.diagnosis import logic
 from workbench.studies.diagnosis.chain import Chain, ChainLine, Suspect, Values, rank_lines
+from workbench.studies.diagnosis.trials import WORK_OF_A_SECOND, Focus, Search, work_of
 
 Cause = Literal["non-finite", "rounding", "logic"]
 
@@ -41,12 +54,19 @@ class Diagnosis(Showable):
     line: int = 0
     chain: Sequence[Instruction] = ()  # all that made the worst element, from its store backwards
     inputs: dict[str, str] = field(default_factory=dict)  # the slices of each that it came from
-    ranking: Sequence[Suspect] = ()  # if the cause is rounding
+    suspects: Sequence[Suspect] = ()  # the likeliest first
     lines: Sequence[ChainLine] = ()
+    matches: bool = False  # the reference, which may hold the same NaN as the output
+
+    @property
+    def ranking(self) -> Sequence[Suspect]:
+        """The lines by the error that they add, if the cause is rounding."""
+        return self.suspects if self.cause == "rounding" else ()
 
     def _card(self) -> Card:
         kernel = self.run.kernel
-        verdict, tone = ("right", "good") if self.cause is None else ("wrong", "error")
+        verdict = "right" if self.matches else "wrong"
+        tone = "error" if not self.matches else "warning" if self.cause else "good"
         return Card(
             Unprinted(f"Diagnosis of {kernel}"),
             (badge(verdict, tone, printed=f"{kernel} is {verdict}:"), " ", self.comparison),
@@ -55,23 +75,16 @@ class Diagnosis(Showable):
         )
 
 
-def _evidence(diagnosis: Diagnosis) -> Table:
-    """The ranking of lines if there is one, and otherwise the chain. The source comes last."""
-    trace = diagnosis.run.trace
+def explanation(diagnosis: Diagnosis) -> list[object]:
+    """The cause at its line, the suspects, the chain, and then the run's other findings."""
+    trace, file, line = diagnosis.run.trace, diagnosis.file, diagnosis.line
     assert trace is not None
-    if diagnosis.ranking:
-        ranked = [
-            (
-                short_place(file, line),
-                dtype,
-                f"{error:.2g}" if error < 10 else f"{error:,.0f}",
-                trace.source_line(file, line),
-            )
-            for file, line, dtype, error in diagnosis.ranking
-            if error
-        ]
-        header = "line", "dtype", "adds, in tolerances", "source"
-        return Table(header, first_rows(ranked, _MOST_ROWS), code=[3])
+    cause = badge(diagnosis.cause, "error", printed=f"[{diagnosis.cause}]")
+    suspects = [
+        (short_place(suspect.file, suspect.line), suspect.reason, trace.source_line(*suspect[:2]))
+        for suspect in diagnosis.suspects
+        if suspect.error or not suspect.dtype
+    ]
     chain = [
         (
             short_place(instruction.file, instruction.line),
@@ -81,31 +94,26 @@ def _evidence(diagnosis: Diagnosis) -> Table:
             trace.source_line(instruction.file, instruction.line),
         )
         for instruction, repeats, index, value, operands in diagnosis.lines
+        if not diagnosis.ranking
     ]
-    columns = "line", "instruction", "wrote", "from", "source"
-    return Table(columns, first_rows(chain, _MOST_ROWS), code=[4])
-
-
-def explanation(diagnosis: Diagnosis) -> list[object]:
-    """The cause at its line, the evidence for it, and then the run's other findings."""
-    trace, file, line = diagnosis.run.trace, diagnosis.file, diagnosis.line
-    assert trace is not None
-    cause = badge(diagnosis.cause, "error", printed=f"[{diagnosis.cause}]")
-    evidence = _evidence(diagnosis)
+    tables: list[tuple[Sequence[str], Sequence[Any]]] = [
+        (("suspect", "reason", "source"), suspects if suspects[1:] or diagnosis.ranking else []),
+        (("line", "instruction", "wrote", "from", "source"), chain),
+    ]
     others = [found for found in diagnosis.run.findings if found.message != diagnosis.message]
     return [
         (quiet(short_place(file, line), ": "), cause, " ", diagnosis.message),
         Listing(trace.sources.get(file, ""), line, "error"),
-        evidence if evidence.rows else None,
+        *(Table(h, first_rows(rows, _MOST_ROWS), code=[len(h) - 1]) for h, rows in tables if rows),
         FindingList(others, trace.sources),
     ]
 
 
-# Work is counted in elements, so that a notebook's cards do not depend on the machine's speed.
-_WORK_OF_AN_INSTRUCTION = 2**14
 _QUICK_WORK = 2**25
-_WORK_OF_RANKING = 2**26
-_LEAST_RUNS = 3
+_SECONDS, _SECONDS_IN_A_CARD = 10, 3  # of trials, counted as work
+_RUNS_OF_TRIALS = 4  # in a long kernel
+_LEAST_RANKED = 6
+_SAFEGUARDS = (*CONSTANTS, "offset", "cmp_op", "range_start")  # epsilons, and masks' bounds
 _CANCELS = 100  # times the relative error
 _REFERENCES_OWN_ROUNDING = 2e-6  # most are computed in float32
 
@@ -115,15 +123,16 @@ def diagnose(
     /,
     *args: Any,
     reference: Any,
-    rtol: float | None = None,
-    atol: float | None = None,
+    rtol: Tolerance = None,
+    atol: Tolerance = None,
     **options: Any,
 ) -> Diagnosis:
     """Find why a kernel's output differs from `reference`, and at which line.
 
     `reference` is the expected output, or a function of the same arguments. `options` are those of
     `wb.run`, and the kernel's own keywords. The kernel's Python runs once, on the emulator, and
-    the arguments stay as they are.
+    the arguments stay as they are. Changes are tried for about ten seconds at most, or for as long
+    as four runs take.
     """
     if is_operation(kernel):
         raise TypeError("diagnose takes a kernel: a built-in operation does some work on the host")
@@ -135,146 +144,225 @@ def diagnose(
         emulated = {**options, "runner": "emulator"}
         run, verdict = try_kernel(kernel, args, emulated, reference, rtol, atol)
         assert verdict is not None
-        return _diagnosis(kernel, args, options, run, verdict)
+        return _Case(kernel, args, options, reference, run, verdict, _SECONDS).diagnosis()
 
 
 def diagnose_if_quick(
-    kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run, verdict: Verdict | None
+    kernel: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    reference: Any,
+    run: Run,
+    verdict: Verdict | None,
 ) -> Diagnosis | None:
-    """For a run that `try_kernel` found wrong, unless that would take more than a few seconds."""
-    if verdict is None or verdict.correct or not verdict.outputs or is_operation(kernel):
+    """For a fault in what `try_kernel` gave, unless that would take more than a few seconds."""
+    if verdict is None or not verdict.outputs or is_operation(kernel):
         return None
-    if run.runner != "emulator" or run.trace is None or _work(run.trace) > _QUICK_WORK:
+    if run.runner != "emulator" or run.trace is None or work_of(run.trace) > _QUICK_WORK:
         return None
-    return _diagnosis(kernel, args, kwargs, run, verdict)
+    found = _Case(kernel, args, kwargs, reference, run, verdict, _SECONDS_IN_A_CARD).diagnosis()
+    return found if found.cause else None
 
 
-def _work(trace: Trace) -> int:
-    return sum(_WORK_OF_AN_INSTRUCTION + sum(r.size for r in step.writes) for step in trace) + 1
+@dataclass
+class _Case:
+    kernel: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    reference: Any
+    run: Run
+    verdict: Verdict
+    seconds: float
 
+    def __post_init__(self) -> None:
+        assert self.run.trace is not None
+        self.trace, self.outputs = self.run.trace, self.verdict.outputs
+        own = {name: value for name, value in self.kwargs.items() if name not in LAUNCH_OPTIONS}
+        self.inputs = plain_call(self.kernel, self.args, own)[1:]
 
-def _diagnosis(
-    kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run, verdict: Verdict
-) -> Diagnosis:
-    trace, found = run.trace, Diagnosis(run, verdict.message)
-    assert trace is not None
-    # A reference that overflows as the kernel does hides a NaN, but does not excuse it.
-    made_nan = any(finding.code == NON_FINITE.code for finding in run.findings)
-    faults = [(o, o.wrong | (made_nan & np.isnan(o.actual))) for o in verdict.outputs]
-    if verdict.correct and not any(mask.any() for _, mask in faults):
-        return found
-    worst = _worst_element(faults)
-    if worst is None or worst[0].region is None:
-        message = "The outputs are not those of the reference, in number or in shape"
-        if worst:
-            message = f"No chain leads to {worst[0].name}: return only tensors, to have one"
-        return replace(found, cause="logic", message=message, file=trace.file, line=trace.line)
+    def diagnosis(self) -> Diagnosis:
+        trace, verdict = self.trace, self.verdict
+        found = Diagnosis(self.run, verdict.message, matches=verdict.correct)
+        if verdict.correct:
+            return self._hidden_nan(found)
+        output = max(self.outputs, key=lambda output: output.worst_error, default=None)
+        if output is None or output.region is None:
+            message = "The outputs are not those of the reference, in number or in shape"
+            if output:
+                message = f"No chain leads to {output.name}: return only tensors, to have one"
+            return _named(found, "logic", message, [Suspect(trace.file, trace.line, message)])
 
-    own = {name: value for name, value in kwargs.items() if name not in LAUNCH_OPTIONS}
-    inputs = plain_call(kernel, args, own)[1:]
-    output, index = worst
-    chain = Chain(trace, worst[0].region, index)
-    masks, needed = _scope(trace, verdict.outputs, output, chain)
-    replay(trace, inputs, sampler := Sampler(chain.chosen, needed))
-    values = sampler.values
-    found = replace(found, chain=chain.instructions, inputs=chain.inputs, lines=chain.lines(values))
-    if not np.isfinite(output.actual[index]) and (origin := _origin(run, chain, faults, inputs)):
-        return replace(
-            found, cause="non-finite", message=origin.message, file=origin.file, line=origin.line
+        index = tuple(map(int, np.unravel_index(output.worst, output.actual.shape)))
+        found, chain, values, origin = self._traced(found, output, index)
+        focus = Focus(
+            trace, self.inputs, output, output.worst, next(iter(chain.instructions), None)
         )
-    try:
-        replay(trace, inputs, exact := Shadow(chain.chosen))
-    except KernelError as error:  # an index, or a loop's end, may depend on rounding
-        message = f"The kernel does not run to its end in float64, so rounding steers it: {error}"
-        fault = error.findings[0]
-        return replace(found, cause="rounding", message=message, file=fault.file, line=fault.line)
-    if all(_is_right(each, _shadow_of(each, exact)) for each in verdict.outputs):
-        ranking = _ranking(trace, chain, masks, needed, exact, inputs)
-        if ranking:
-            return _rounding(found, ranking, chain, values, exact.values)
-    return _logic(found, output, index)
+        if origin:
+            return self._non_finite(found, origin, chain, focus)
+        exact = focus.values(Shadow({}), focus.program)
+        if exact is not None and not _is_right(focus.output, exact):
+            return self._logic(found, output, index, chain, focus)
+        try:
+            replay(trace, self.inputs, shadow := Shadow(chain.chosen))
+        except KernelError as error:  # an index, or a loop's end, may depend on rounding
+            message = (
+                f"The kernel does not run to its end in float64, so rounding steers it: {error}"
+            )
+            fault = error.findings[0]
+            return _named(found, "rounding", message, [Suspect(fault.file, fault.line, message)])
+        shadows = ((each, shadow.result(each.region)) for each in self.outputs if each.region)
+        is_rounding = exact is not None and all(starmap(_is_right, shadows))
+        if is_rounding and (ranking := self._ranking(chain, focus, exact)):
+            return _rounding(found, ranking, chain, values, shadow.values)
+        return self._logic(found, output, index, chain, focus)
+
+    def _non_finite(
+        self, found: Diagnosis, origin: Suspect, chain: Chain, focus: Focus
+    ) -> Diagnosis:
+        """The cause is logic after all if a change mends it, other than an epsilon or a mask."""
+        search = Search(focus, self.outputs, self._budget() // 4)
+        search.run([step.stack[0] for step in chain.instructions])
+        search.best = {line: outcome for line, outcome in search.best.items() if outcome.mends_all}
+        others = [s for s in logic.suspects(self.trace, search, ()) if s[:2] != origin[:2]]
+        changes = (outcome.change for outcome in search.best.values())
+        is_slip = any(c.operands.keys().isdisjoint(_SAFEGUARDS) for c in islice(changes, 1))
+        if is_slip and origin[:2] not in search.best:
+            message = f"{others[0].reason}. As it is, line {origin.line} makes a NaN or an infinity"
+            return _named(found, "logic", message, [*others, origin])
+        return _named(found, "non-finite", origin.reason, [origin, *others])
+
+    def _budget(self) -> int:
+        return int(max(self.seconds * WORK_OF_A_SECOND, _RUNS_OF_TRIALS * work_of(self.trace)))
+
+    def _hidden_nan(self, found: Diagnosis) -> Diagnosis:
+        """A reference that overflows as the kernel does hides a NaN, but does not excuse it."""
+        made = {
+            f.message for f in self.run.findings if f.code == NON_FINITE.code and not f.accepted
+        }
+        for output in self.outputs if made else ():
+            if output.region and (nans := np.isnan(output.actual)).any():
+                traced, *_, origin = self._traced(found, output, index_of_largest(nans))
+                if origin and origin.reason in made:
+                    return _named(traced, "non-finite", origin.reason, [origin])
+        return found
+
+    def _traced(
+        self, found: Diagnosis, output: Output, index: tuple[int, ...]
+    ) -> tuple[Diagnosis, Chain, Values, Suspect | None]:
+        """An element's chain with its values, and where it became a NaN or infinite, if it did."""
+        assert output.region is not None
+        trace, seen = self.trace, None
+        if not np.isfinite(output.actual[index]):
+            replay(trace, self.inputs, seen := NonFinite())
+        chain = Chain(trace, output.region, index, seen)
+        replay(trace, self.inputs, sampler := Sampler(chain.chosen))
+        lines = chain.lines(sampler.values)
+        found = replace(found, chain=chain.instructions, inputs=chain.inputs, lines=lines)
+        return found, chain, sampler.values, self._origin(seen, output, index, chain)
+
+    def _origin(
+        self, seen: NonFinite | None, output: Output, index: tuple[int, ...], chain: Chain
+    ) -> Suspect | None:
+        if seen is None or output.region is None:
+            return None
+        origins = seen.origins([(output.region, element(output.region, index))])[:1]
+        for made in findings_at(origins, self.trace, self.inputs):
+            same = (f for f in self.run.findings if (f.code, f.stack) == (made.code, made.stack))
+            return Suspect(made.file, made.line, next(same, made).message)
+        for name, values in self._arguments().items():
+            if (unfit := chain.read[name] & ~np.isfinite(values)).any():
+                at = index_of_largest(unfit)
+                loads = (
+                    i for i in chain.instructions if any(r.buffer.name == name for r in i.reads)
+                )
+                said = f"The argument {name}{list(at)} is {values[at]}, and this line reads it"
+                return Suspect(*next(loads).stack[0], f"{said}. The kernel only passes it on")
+        return None
+
+    def _arguments(self) -> dict[str, np.ndarray]:
+        """The tensors of floats, by their buffers' names."""
+        shapes = {b.name: b.shape for b in self.trace.buffers if b.role == "input"}
+        given = tensors_by_name(self.kernel, self.args, self.kwargs).items()
+        arrays = ((name, np.asarray(as_array(value))) for name, value in given)
+        return {n: a for n, a in arrays if a.shape == shapes.get(n) and a.dtype.kind not in "iub"}
+
+    def _ranking(self, chain: Chain, focus: Focus, exact: Any) -> list[Suspect]:
+        def error_of(line: Line) -> float:
+            values = focus.values(Shadow({}, [line]), focus.program)
+            return (
+                np.inf
+                if values is None
+                else float(focus.output.at(..., values).errors(exact).max())
+            )
+
+        runs = max(self._budget() // (8 * focus.work), _LEAST_RANKED)
+        return rank_lines(chain.instructions, error_of, runs)
+
+    def _missed(self, output: Output, index: tuple[int, ...], chain: Chain) -> dict[str, str]:
+        given = tensors_by_name(self.kernel, self.args, self.kwargs)
+
+        def value_with(name: str, values: np.ndarray) -> float:
+            new = as_torch(values) if is_torch(given[name]) else values
+            args, kwargs = map_leaves(
+                lambda v, _: new if v is given[name] else v, (self.args, self.kwargs)
+            )
+            with np.errstate(all="ignore"):
+                expected = tensors_in(expect(self.reference, args, kwargs, {}).output)  # type: ignore[union-attr]
+            by_position = list(expected.values())[self.outputs.index(output)]
+            return float(np.atleast_1d(expected.get(output.name, by_position))[index])
+
+        is_asked = (
+            callable(self.reference)
+            and chain.instructions
+            and work_of(self.trace) <= 4 * _QUICK_WORK
+        )
+        return logic.missed_inputs(value_with, self._arguments(), chain) if is_asked else {}
+
+    def _logic(
+        self, found: Diagnosis, output: Output, index: tuple[int, ...], chain: Chain, focus: Focus
+    ) -> Diagnosis:
+        missed = self._missed(output, index, chain)
+        guesses = list(logic.guesses(self.trace, self.run.findings, chain, missed))
+        search = Search(focus, self.outputs, self._budget())
+        steps = sorted(chain.instructions, key=lambda step: step.traits.copies)
+        is_thorough = search.run([*(g[:2] for g in guesses), *(step.stack[0] for step in steps)])
+        assert output.region is not None
+        store = chain.instructions[0] if chain.instructions else output.region.buffer
+        last_resort = Suspect(store.file, store.line, "Only a guess: the worst element ends here")
+        suspects = logic.suspects(self.trace, search, guesses) or [last_resort]
+
+        message = f"{suspects[0].reason}. The worst element is {value_in_words(output, index)}. "
+        message += logic.pattern(output, focus)
+        if chain.instructions:
+            read, needed = (
+                ", ".join(f"{name}[{box}]" for name, box in boxes.items())
+                for boxes in (chain.inputs, missed)
+            )
+            message += f"It comes from {read or 'no argument'}"
+            message += f", but in the reference it depends on {needed}" if needed else ""
+            message += ". The kernel is wrong in float64 too, so rounding is not the cause"
+        else:
+            message += "No instruction wrote it"
+        if not any(outcome.mends_all for outcome in search.best.values()):
+            more = "" if is_thorough else ", and the time for more ran out"
+            message += f". Of {counted(search.tried, 'change')} tried, none mends it all{more}"
+        return _named(found, "logic", message, suspects)
 
 
-def _worst_element(
-    faults: Sequence[tuple[Output, np.ndarray]],
-) -> tuple[Output, tuple[int, ...]] | None:
-    candidates = []
-    for output, mask in faults:
-        if mask.any():
-            errors = output.in_tolerances(output.errors(output.actual))
-            errors = np.where(mask, np.where(np.isfinite(output.actual), errors, np.inf), -1.0)
-            index = index_of_largest(errors)
-            candidates.append((errors[index], output, index))
-    return max(candidates, key=lambda found: found[0])[1:] if candidates else None
-
-
-def _scope(
-    trace: Trace, outputs: Sequence[Output], worst: Output, chain: Chain
-) -> tuple[dict[Output, Any], set[int] | None]:
-    """The elements on which lines are ranked, and the instructions that those need.
-
-    In a long kernel they are the tile that was stored with the worst element.
-    """
-    if _work(trace) <= _QUICK_WORK or not chain.instructions or worst.region is None:
-        return dict.fromkeys(outputs, ...), None
-    stored = Wanted(trace, [(region, True) for region in chain.instructions[0].writes])
-    tile = stored.mask(worst.region)
-    return {worst: tile}, needed_for(trace, worst.region, tile)
-
-
-def _origin(
-    run: Run, chain: Chain, faults: Sequence[tuple[Output, np.ndarray]], inputs: Inputs
-) -> Finding | None:
-    """The run's own finding, or else a NaN made from infinities among the arguments."""
-    stacks = {instruction.stack for instruction in chain.instructions}
-    found = [f for f in run.findings if f.code == NON_FINITE.code and f.stack in stacks]
-    if not found and run.trace is not None:
-        replay(run.trace, inputs, seen := NonFinite())
-        seeds = [(o.region, mask & ~np.isfinite(o.actual)) for o, mask in faults if o.region]
-        found = findings_at(seen.origins(seeds, given_too=True), seen.trace, inputs)
-    return found[0] if found else None
-
-
-def _place(region: Region) -> tuple[Any, ...]:
-    return region.buffer.id, region.dtype, region.shape, region.strides, region.offset
-
-
-def _shadow_of(output: Output, shadow: Shadow) -> np.ndarray:
-    results = {_place(region): values for region, values in shadow.results}
-    found = results.get(_place(output.region)) if output.region else None
-    return output.actual if found is None else found.astype(np.float64, copy=False)
+def _named(found: Diagnosis, cause: Cause, message: str, suspects: Sequence[Suspect]) -> Diagnosis:
+    file, line = suspects[0][:2]
+    return replace(found, cause=cause, message=message, file=file, line=line, suspects=suspects)
 
 
 def _is_right(output: Output, exact: np.ndarray) -> bool:
-    wrong = mismatches(output.expected, exact, output.rtol, output.atol)
+    wrong = output.at(..., exact).wrong
     if wrong.any():  # a mask of -3e38 is -inf in the kernel's dtype, and in the reference
         with np.errstate(all="ignore"):
-            wrong &= exact.astype(output.dtype).astype(np.float64) != output.expected
-    if wrong.any() and output.rtol < _REFERENCES_OWN_ROUNDING and output.dtype.kind not in "iub":
+            wrong &= exact.astype(output.actual.dtype).astype(np.float64) != output.expected
+    is_float = output.actual.dtype.kind not in "iub"
+    if wrong.any() and output.rtol < _REFERENCES_OWN_ROUNDING and is_float:
         wrong &= paired("", exact, output.expected, _REFERENCES_OWN_ROUNDING, None).wrong
     return not wrong.any()
-
-
-def _ranking(
-    trace: Trace,
-    chain: Chain,
-    masks: Mapping[Output, Any],
-    needed: set[int] | None,
-    exact: Shadow,
-    inputs: Inputs,
-) -> list[Suspect]:
-    def largest(values_of: Callable[[Output], np.ndarray]) -> float:
-        errors = (
-            o.in_tolerances(o.errors(values_of(o), _shadow_of(o, exact)))[masks[o]] for o in masks
-        )
-        return max(float(error.max(initial=0.0)) for error in errors)
-
-    def error_of(lines: Sequence[Line]) -> float:
-        replay(trace, inputs, shadow := Shadow({}, lines, needed))
-        return largest(lambda output: _shadow_of(output, shadow))
-
-    runs = max(_WORK_OF_RANKING // _work(trace), _LEAST_RUNS)
-    return rank_lines(chain.instructions, error_of, largest(lambda output: output.actual), runs)
 
 
 def _rounding(
@@ -287,7 +375,9 @@ def _rounding(
     first, cancels = ranking[0], factor >= _CANCELS
     if culprit and cancels and first.dtype == "float32":
         # There is no wider dtype, so what must change is the line that magnifies the error.
-        first = first._replace(file=culprit.file, line=culprit.line)
+        first = first._replace(
+            file=culprit.file, line=culprit.line, reason=f"It magnifies errors {times}"
+        )
         ranking = [first, *(other for other in ranking if other[:2] != first[:2])]
         said = (
             f"This {culprit.label} magnifies the relative error {times}, as nearly equal values "
@@ -303,21 +393,4 @@ def _rounding(
         said += ". Keep its result in float32" if narrow else ". Keep its values in a smaller range"
         said += ", or allow more with rtol and atol"
     message = f"The kernel is right in float64, so its rounding is at fault. {said}"
-    return replace(
-        found, cause="rounding", message=message, file=first.file, line=first.line, ranking=ranking
-    )
-
-
-def _logic(found: Diagnosis, output: Output, index: tuple[int, ...]) -> Diagnosis:
-    assert output.region is not None
-    message = f"The worst element is {value_in_words(output, index)}. "
-    if found.chain:
-        inputs = ", ".join(f"{name}[{box}]" for name, box in found.inputs.items())
-        message = (
-            f"The kernel is wrong in float64 too, so rounding is not the cause. {message}"
-            f"It comes from {inputs or 'no argument'} by the lines below. This one stored it"
-        )
-    else:
-        message += "No instruction wrote it"
-    place = found.chain[0] if found.chain else output.region.buffer
-    return replace(found, cause="logic", message=message, file=place.file, line=place.line)
+    return _named(found, "rounding", message, ranking)

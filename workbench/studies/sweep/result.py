@@ -137,8 +137,11 @@ def can_be_best(table: pd.DataFrame) -> pd.Series:
     return table["correct"].fillna(is_clean).astype(bool) & (table["errors"] == 0)
 
 
-def _spell(result: Sweep, row: int) -> str:
-    return ", ".join(f"{name}={label(value)}" for name, value in result._points[row].items())
+def _spell(result: Sweep, row: int, names: Sequence[str] | None = None) -> str:
+    point = result._points[row]
+    return ", ".join(
+        f"{name}={label(point.get(name))}" for name in (point if names is None else names)
+    )
 
 
 def _time(table: pd.DataFrame, row: int, column: str) -> str:
@@ -152,9 +155,11 @@ def _winners(result: Sweep) -> list[tuple[str, str, str]]:
     """Each best point, its time and its bottleneck, as text."""
     table, time = result.table, time_column(result.table)
     rows = result.best_by().index
-    return [
-        (_spell(result, row), _time(table, row, time), table["bottleneck"][row]) for row in rows
-    ]
+    won = [(_spell(result, row), _time(table, row, time), table["bottleneck"][row]) for row in rows]
+    problems = [_spell(result, row, result._problem) for row in table.index]
+    solved = {problems[row] for row in rows}
+    lost = [problem for problem in dict.fromkeys(problems) if problem not in solved]
+    return won and won + [(problem, "no point is right", "") for problem in lost]
 
 
 def _tied(result: Sweep) -> list[tuple[str, str]]:

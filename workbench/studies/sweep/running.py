@@ -8,7 +8,13 @@ import io
 import itertools
 import linecache
 import marshal
+import math
+import operator
 import os
+import pickle
+import signal
+import subprocess
+import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import (
@@ -21,14 +27,19 @@ from concurrent.futures import (
 )
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+from workbench.core.process.files import ending_with_us, scratch_folder
 from workbench.core.process.frames import brief_interrupts
 from workbench.core.process.progress import progress_bar
-from workbench.core.process.user_code import NKI_PACKAGES, package_of
+from workbench.core.process.user_code import NKI_PACKAGES, kernel_name, package_of
+from workbench.core.release import __version__
+from workbench.core.values.comparing import Tolerance
 from workbench.studies.sweep.result import Journal, Sweep
 from workbench.studies.sweep.study import (
     DATA_DIGEST,
@@ -56,13 +67,19 @@ def as_executor(executor: Any) -> Executor | None:
 
 
 def evaluate_all(
-    study: Study, points: Mapping[int, Task], executor: Executor | None
+    study: Study, points: Mapping[int, Task], executor: Executor | None, seconds: float | None
 ) -> Generator[tuple[int, Result], None, None]:
     """Each point's number and result, as they finish."""
+    call = operator.call if seconds is None else partial(isolated, seconds=seconds)
     if executor is None:
-        yield from ((number, study.evaluate(*point)) for number, point in points.items())
+        sharing: dict[Any, list[int]] = {}
+        for number, (point, _) in points.items():
+            sharing.setdefault(study.data_key(point), []).append(number)
+        last: dict[Any, Any] = {}
+        for number in itertools.chain(*sharing.values()):
+            yield number, study.evaluate(*points[number], last, call)
         return
-    packed = _pack(study)
+    packed = _pack(partial(study.evaluate, last={}, call=call))
     lost: dict[int, BaseException] = {}
     for number, outcome in _run_on(executor, packed, points):
         if isinstance(outcome, BaseException):
@@ -142,7 +159,7 @@ def _pickled(value: Any) -> bytes:
     return stream.getvalue()
 
 
-def _pack(study: Study) -> bytes:
+def _pack(work: Callable[..., Any]) -> bytes:
     """By value, as a worker cannot import a notebook. The checks need the cells' text too."""
     cells = {
         file: entry
@@ -150,7 +167,7 @@ def _pack(study: Study) -> bytes:
         if len(entry) == 4 and entry[1] is None  # no time of modification: it is not on disk
     }
     try:
-        return _pickled((study, cells))
+        return _pickled((work, cells))
     except Exception as error:
         raise TypeError(
             f"the kernel, inputs, reference and measure cannot be sent to a worker: {error}"
@@ -159,9 +176,57 @@ def _pack(study: Study) -> bytes:
 
 def _evaluate_packed(packed: bytes, point: bytes) -> Result:
     # The worker imported the workbench to reach this function, so `nki` is there to unpickle.
-    study, cells = cloudpickle.loads(packed)
+    work, cells = cloudpickle.loads(packed)
     linecache.cache.update(cells)
-    return study.evaluate(*cloudpickle.loads(point))
+    return work(*cloudpickle.loads(point))
+
+
+def check_timeout(seconds: Any) -> float:
+    if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+        raise ValueError(f"the timeout must be a number of seconds above 0, not {seconds!r}")
+    return seconds
+
+
+def isolated(function: Callable[..., Any], *args: Any, seconds: float, memory: int = -1) -> Any:
+    """Call it in a process of its own, whose printing goes to standard error.
+
+    The clock starts once that has the call. `memory` bounds its bytes. Raises TimeoutError, or
+    ChildProcessError if the process ends without a result.
+    """
+    with scratch_folder() as folder:
+        (file := folder / "call").write_bytes(_pack(partial(function, *args)))
+        start = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as m; m._serve()"
+        command = [sys.executable, "-c", start, str(file), str(memory), *sys.path]
+        pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, **pipes, start_new_session=True) as child:
+            try:
+                with ending_with_us(-child.pid):
+                    child.stdout.read()  # type: ignore[union-attr]
+                    status = child.wait(seconds)
+            except subprocess.TimeoutExpired:
+                raise TimeoutError(f"it was stopped after {seconds:g} s") from None
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)  # with whatever it started
+        if not (answer := folder / "result").exists():
+            how = f"with status {status}" if status >= 0 else f"by {signal.strsignal(-status)}"
+            raise ChildProcessError(f"its process ended {how}, and gave no result")
+        return pickle.loads(answer.read_bytes())
+
+
+def _serve() -> None:
+    import resource  # which Windows lacks
+
+    file, memory = Path(sys.argv[1]), int(sys.argv[2])
+    work, cells = cloudpickle.loads(file.read_bytes())
+    linecache.cache.update(cells)
+    os.dup2(2, 1)  # which closes the pipe, and so starts the clock
+    if memory > 0:
+        resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
+    file.write_bytes(pickle.dumps(work()))
+    file.rename(file.with_name("result"))
+    sys.stdout.flush()
+    os._exit(0)  # whatever threads it has left
 
 
 Results = dict[int, Result]  # by position in the grid
@@ -174,10 +239,11 @@ def sweep(
     reference: Any = None,
     *,
     measure: Callable[..., Mapping[str, Any]] | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
+    rtol: Tolerance = None,
+    atol: Tolerance = None,
     file: str | os.PathLike[str] | None = None,
     executor: Executor | None = None,
+    timeout: float | None = None,
     progress: bool = True,
     **fixed: Any,
 ) -> Sweep:
@@ -189,11 +255,16 @@ def sweep(
 
     A point that fails becomes a row with its error. With `file`, finished points are kept as they
     come, and a kernel is not run again for the same inputs and reference. `executor` is any
-    `concurrent.futures` one, or a Dask client.
+    `concurrent.futures` one, or a Dask client. With a `timeout` in seconds, each point runs in a
+    process of its own. `kernel` may be a list or a dict of several, which are then one more axis.
     """
     with brief_interrupts():
-        points = points_of(grid)
-        study = Study(kernel, inputs, reference, measure, rtol, atol, fixed, file is not None)
+        points = [{}] if grid == {} and not callable(kernel) else points_of(grid)
+        seconds = None if timeout is None else check_timeout(timeout)
+        kernels = _by_name(kernel)
+        if len(kernels) > 1:
+            points = [{"kernel": name, **point} for name in kernels for point in points]
+        study = Study(kernels, inputs, reference, measure, rtol, atol, fixed, file is not None)
         study.check_names(list(grid))
         pool = as_executor(executor)
         results: Results = {}
@@ -201,7 +272,7 @@ def sweep(
             tasks = dict(enumerate(zip(points, stored, strict=True)))
             bar = progress_bar(progress, total=len(points), unit="point")
             try:
-                with bar, closing(evaluate_all(study, tasks, pool)) as evaluated:
+                with bar, closing(evaluate_all(study, tasks, pool, seconds)) as evaluated:
                     for number, result in evaluated:
                         results[number] = result
                         keep(number, result)
@@ -213,6 +284,14 @@ def sweep(
                 stop.add_note(f"{done} are in this exception's .sweep, and {later}")
                 raise
         return _result(study, points, results)
+
+
+def _by_name(kernels: Any) -> dict[str, Any]:
+    listed = kernels if isinstance(kernels, list | tuple | dict) else [kernels]
+    named = listed if isinstance(listed, dict) else {kernel_name(each): each for each in listed}
+    if not named or len(named) < len(listed):
+        raise ValueError("pass one kernel or more, and as a dict by name if their own are the same")
+    return {str(name): kernel for name, kernel in named.items()}
 
 
 def _result(study: Study, points: list[Point], results: Results) -> Sweep:
@@ -231,7 +310,7 @@ def _journal(
         return
     digests = Fingerprints()
     problem = study.problem_names(points[0])
-    journal = Journal(file, study.name, digests.of_study(study.identity()), problem)
+    journal = Journal(file, study.name, digests.of_study((__version__, vars(study))), problem)
     keys = list(map(digests.of_values, points))  # now, as running a point may change its values
     stored = [journal.finished.get(key or "") for key in keys]
 
@@ -243,4 +322,4 @@ def _journal(
     try:
         yield stored, keep
     finally:
-        journal.close(digests.of_study(study.identity()))
+        journal.close(digests.of_study((__version__, vars(study))))

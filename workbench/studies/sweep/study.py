@@ -34,14 +34,12 @@ from workbench.core.process.user_code import (
     globals_used,
     home_of,
     imports_of,
-    kernel_name,
     package_of,
     plain,
 )
-from workbench.core.release import __version__
 from workbench.core.values.arrays import Spec, as_array, is_tensor
-from workbench.core.values.comparing import check_tolerances
-from workbench.core.values.nested import leaves
+from workbench.core.values.comparing import Tolerance, check_tolerances
+from workbench.core.values.nested import arrays_in, leaves
 from workbench.runners.dispatch import (
     LAUNCH_OPTIONS,
     is_operation,
@@ -51,7 +49,14 @@ from workbench.runners.dispatch import (
 )
 from workbench.runners.rebind import Origins, jit_parts
 from workbench.runners.run import Run, describe
-from workbench.studies.correctness import Verdict, call_with, expect, named_parameters, run_against
+from workbench.studies.correctness import (
+    Expected,
+    Verdict,
+    call_with,
+    expect,
+    named_parameters,
+    run_against,
+)
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -231,12 +236,12 @@ def _findings(found: Iterable[Finding]) -> Result:
 
 @dataclass
 class Study:
-    kernel: Any
+    kernels: dict[str, Any]  # with several, a point's "kernel" is the name of one
     inputs: Any
     reference: Any
     measure: Callable[..., Mapping[str, Any]] | None
-    rtol: float | None
-    atol: float | None
+    rtol: Tolerance
+    atol: Tolerance
     fixed: dict[str, Any]
     is_stored: bool  # then each result holds the digest of its data
 
@@ -246,25 +251,18 @@ class Study:
             raise TypeError(f"measure must be a function of a run, not {self.measure!r}")
         # Settled here, so that a worker's own environment cannot change what is swept.
         asked = {name: self.fixed[name] for name in LAUNCH_OPTIONS if name in self.fixed}
-        settings = settings_for(self.kernel, **asked)
-        self._defaults = {"target": settings.target.name, "lnc": settings.lnc}
-        self._environment = settings.runner, settings.nki_version, *compiler_flags()
+        settings = {name: settings_for(kernel, **asked) for name, kernel in self.kernels.items()}
+        self._defaults = {n: {"target": s.target.name, "lnc": s.lnc} for n, s in settings.items()}
+        self._environment = [(s.runner, s.nki_version) for s in settings.values()], compiler_flags()
         self._variables = sorted(v for v in os.environ.items() if v[0].startswith(_SDKS_OWN))
         if report := variable(CALIBRATION_VARIABLE):
             self._variables.append((CALIBRATION_VARIABLE, users_path(report).read_text("utf-8")))
-
-    @property
-    def name(self) -> str:
-        return kernel_name(self.kernel)
-
-    def identity(self) -> tuple[Any, ...]:
-        """Everything but the point that a result depends on."""
-        return __version__, vars(self)
+        self.name = ", ".join(self.kernels)
 
     def check_names(self, swept: list[str]) -> None:
-        known = [*LAUNCH_OPTIONS, *self._kernel_names(0), *self._input_names()]
-        known += named_parameters(self.reference) if callable(self.reference) else []
-        known += named_parameters(self.measure, 1) if self.measure else []
+        known = [*LAUNCH_OPTIONS, *_names(self.inputs), *_names(self.reference)]
+        known += [name for kernel in self.kernels.values() for name in _names(unwrap(kernel)[0])]
+        known += _names(self.measure, 1)
         for name in [*swept, *self.fixed]:
             if name not in known:
                 raise ValueError(
@@ -274,56 +272,74 @@ class Study:
         for name in swept:
             if name in self.fixed:
                 raise ValueError(f"{name!r} is both in the grid and fixed")
-            if name in COLUMNS:
+            if name in COLUMNS or (name == "kernel" and len(self.kernels) > 1):
                 raise ValueError(f"{name!r} is a column of the results: rename that parameter")
 
     def problem_names(self, point: Point) -> list[str]:
         """The names that set what is computed and on which chip, as opposed to how."""
-        names = ["target", *self._input_names()]
-        if is_operation(self.kernel):  # its ways of working all have defaults
-            parameters = inspect.signature(self.kernel).parameters.values()
+        names = ["target", *_names(self.inputs)]
+        for kernel in filter(is_operation, self.kernels.values()):  # whose ways all have defaults
+            parameters = inspect.signature(kernel).parameters.values()
             names += [p.name for p in parameters if p.default is p.empty]
         return [name for name, value in point.items() if name in names or is_operand(value)]
 
-    def evaluate(self, point: Point, stored: Result | None = None) -> Result:
-        """The point's result, or its failure. A `stored` one holds if its data are the same."""
+    def data_key(self, point: Point) -> tuple[int, ...]:
+        """Equal for points that have the same inputs and the same reference."""
+        names = *_names(self.inputs), *_names(self.reference)
+        return tuple(
+            id(v) for n, v in self._chosen(point)[1].items() if n in names or is_operand(v)
+        )
+
+    def evaluate(
+        self, point: Point, stored: Result | None, last: dict[Any, Any], call: Callable[..., Result]
+    ) -> Result:
+        """The point's result, or its failure. A `stored` one holds if its data are the same.
+
+        `last` keeps the data for the next point, and `call(function, *args)` runs the kernel.
+        """
         try:
-            values = {**self._defaults, **self.fixed, **point}
-            args, kwargs = self._arguments(values)
-            has_data = not any(isinstance(leaf, Spec) for _, leaf in leaves((args, kwargs)))
-            if self.reference is not None and not has_data:
-                raise ValueError("a Spec has no values to compare with the reference: pass arrays")
-            expected = expect(self.reference, args, kwargs, values)
-            data = {"arguments": (args, kwargs), "expected": expected}
-            digest = Fingerprints().of_values(data) if self.is_stored else None
+            kernel, values = self._chosen(point)
+            if (key := self.data_key(point)) not in last:
+                last.clear()
+                last[key] = self._data(values)
+            args, named, expected, digest = last[key]
             if stored and digest and stored.get(DATA_DIGEST) == digest:
                 return stored
-            if has_data:
-                result, verdict = run_against(
-                    self.kernel, args, kwargs, expected, self.rtol, self.atol
-                )
-            else:
-                result, verdict = run_emulated(self.kernel, args, kwargs, computes=False), None
-            return {
-                **_summary(result, verdict),
-                **self._measured(result, values),
-                DATA_DIGEST: digest,
+            taken = (*LAUNCH_OPTIONS, *_names(unwrap(kernel)[0], len(args)))
+            kwargs = {name: value for name, value in values.items() if name in taken} | named
+            return call(self._outcome, kernel, args, kwargs, expected, values) | {
+                DATA_DIGEST: digest
             }
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return failure(error)
 
-    def _kernel_names(self, positional: int) -> list[str]:
-        return named_parameters(unwrap(self.kernel)[0], positional)
+    def _chosen(self, point: Point) -> tuple[Any, Point]:
+        name = point["kernel"] if len(self.kernels) > 1 else self.name
+        own = {n: v for n, v in point.items() if n != "kernel" or len(self.kernels) == 1}
+        return self.kernels[name], {**self._defaults[name], **self.fixed, **own}
 
-    def _input_names(self) -> list[str]:
-        return named_parameters(self.inputs) if callable(self.inputs) else []
-
-    def _arguments(self, values: Point) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _data(self, values: Point) -> tuple[tuple[Any, ...], Point, Expected | None, str | None]:
         made = call_with(self.inputs, (), values) if callable(self.inputs) else self.inputs
         named, made = (made, ()) if type(made) is dict else ({}, made)
         args = tuple(made) if type(made) in (tuple, list) else (made,)
-        taken = (*LAUNCH_OPTIONS, *self._kernel_names(len(args)))
-        return args, {name: value for name, value in values.items() if name in taken} | named
+        if self.reference is not None and _has_specs(args, named, values):
+            raise ValueError("a Spec has no values to compare with the reference: pass arrays")
+        expected = expect(self.reference, args, named, values)
+        outputs = expected and (expected.output, dict(arrays_in(expected.arguments)))
+        data = {"arguments": (args, named), "expected": outputs}
+        return args, named, expected, Fingerprints().of_values(data) if self.is_stored else None
+
+    def _outcome(
+        self, kernel: Any, args: Any, kwargs: Point, expected: Expected | None, values: Point
+    ) -> Result:
+        try:
+            if _has_specs(args, kwargs):
+                result, verdict = run_emulated(kernel, args, kwargs, computes=False), None
+            else:
+                result, verdict = run_against(kernel, args, kwargs, expected, self.rtol, self.atol)
+            return _summary(result, verdict) | self._measured(result, values)
+        except (Exception, SystemExit) as error:  # perhaps in a process of its own
+            return failure(error)
 
     def _measured(self, result: Run, values: Point) -> Result:
         columns = call_with(self.measure, (result,), values) if self.measure else {}
@@ -336,6 +352,14 @@ class Study:
             if not isinstance(value, bool | int | float | str | None):
                 raise TypeError(f"measure's {name!r} must be a number or a string, not {value!r}")
         return plain
+
+
+def _names(function: Any, after: int = 0) -> list[str]:
+    return named_parameters(function, after) if callable(function) else []
+
+
+def _has_specs(*arguments: Any) -> bool:
+    return any(isinstance(leaf, Spec) for _, leaf in leaves(arguments))
 
 
 def is_operand(value: Any) -> bool:
