@@ -28,6 +28,7 @@ notebooks: $(READY)
 docs: $(READY)
 	$(BIN)/python tools/nki_api.py
 	$(BIN)/python -m tools.latency_docs
+	$(BIN)/python -m tools.modelled_docs
 	$(BIN)/python -m tools.rule_docs
 
 bench: $(READY)
