@@ -1,6 +1,7 @@
 """One SDK process for many launches: what it keeps, and what it must not."""
 
 import fcntl
+import functools
 import subprocess
 import sys
 import time
@@ -13,7 +14,10 @@ from tests.standins.kernels import X, apply, increment_in_place, scale
 from tests.standins.machine import HERE, survivors_among
 from workbench.runners.sdk import process
 
+import nki
+import nki.isa as nisa
 import nki.language as nl
+from nki.compiler import Allocation, CompileConfig
 
 GAIN = 2.0
 
@@ -146,3 +150,31 @@ def test_three_notebooks_queue_for_two_cores(image, monkeypatch):
     assert printed == [b"132.0\n"] * 3
     assert len(processes(image)) == 3 and not survivors_among(processes(image))
     assert image.leftovers() == []
+
+
+def test_a_compile_config_reaches_the_compiler_and_a_schedule_is_refused(image):
+    config = CompileConfig(allocation=Allocation.LINEAR, scheduling=True)
+    configured = nki.jit(scale.func, compile_config=config)
+    on_device(scale, X)
+    on_device(functools.partial(configured[1], factor=2.0), X)
+    assert wb.compile(configured, X).ok
+    wanted = "CompileConfig(allocation=<Allocation.LINEAR: 2>, scheduling=True)"
+    assert [launch["config"] for launch in image.records("launches")] == ["None", wanted, wanted]
+    with pytest.raises(TypeError, match="with_schedule"):
+        on_device(scale.with_schedule([]), X)
+
+
+def doubled_if(x, flag):
+    tile, condition = nl.load(x), nl.load(flag)
+    nl.if_else(nisa.scalar_load(condition), lambda: nisa.tensor_tensor(tile, tile, tile, nl.add))
+    out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+    nisa.dma_copy(out, tile)
+    return out
+
+
+def test_a_kept_binary_branches_on_new_values(image):
+    image.use_whole_api()
+    for flag in (1, 0, 5, 0):
+        run = wb.run(doubled_if, X, np.int32([[flag]]), runner="hardware")
+        np.testing.assert_array_equal(run.output, X * 2 if flag else X)
+    assert compiles(image) == 2  # once for each path that the emulator has traced

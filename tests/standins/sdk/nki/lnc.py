@@ -1,0 +1,3 @@
+from nki import backend
+
+backend.complete(globals())
