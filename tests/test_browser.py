@@ -106,8 +106,9 @@ def test_the_multiply_takes_typed_operands_and_steps_to_a_finding(page):
     widget = output(page, "limb bits")
     assert picture_changes(widget, lambda: widget.get_by_role("slider").press("ArrowRight"))
     assert picture_changes(widget, lambda: enter(widget.get_by_role("textbox").first, "DEADBEEF"))
+    expect(widget).to_contain_text("3,735,928,559 x")
     enter(widget.get_by_role("textbox").last, "a dozen")
-    expect(widget).to_contain_text("b should be a whole number")
+    expect(widget).to_contain_text(re.compile("no picture.*a dozen"))
     expect(widget.locator("img")).to_have_count(0)
 
     stepper = output(page, "Same line")
@@ -115,15 +116,17 @@ def test_the_multiply_takes_typed_operands_and_steps_to_a_finding(page):
     expect(stepper).to_contain_text("inexact-integer")
 
 
-def test_the_distributions_follow_seed_n_and_rounds(page):
-    needed = "def look", "def p_values", "def hasty", "def examine"
-    run_shipped(page, "03", *needed, parameters="n = 1000")
+def test_the_distributions_start_from_the_parameters_and_save_the_last_verdict(page, home):
+    run_shipped(page, "03", "def examine", parameters="seed, n, rounds = 2**64 - 1, 1001, 10")
     widget = page.locator(".jp-OutputArea-output", has=page.get_by_role("slider"))
-    assert picture_changes(widget, lambda: widget.locator("select").select_option("10000"))
-    enter(widget.get_by_role("spinbutton"), "29")
-    expect(widget).to_contain_text("Odd by kurtosis, as a sound generator is")
+    expect(widget).to_contain_text("1,001")
     widget.get_by_role("slider").press("Home")
-    expect(widget).to_contain_text("Rejected")
+    expect(widget).to_contain_text(re.compile("rejected", re.IGNORECASE))
+    wait_for_the_kernel(page)
+    command(page, "docmanager:save")
+    (still,) = nbformat.read(home / "notebooks" / NOTEBOOK, as_version=4).cells[-1].outputs
+    assert f"seed = {2**64 - 1}, n = 1001, rounds = 1\n" in still.data["text/plain"]
+    assert "rejected" in still.data["text/html"].lower()
 
 
 def test_the_timeline_fits_900_pixels_and_zooms_pans_and_names_a_bar_there(page):
@@ -157,7 +160,7 @@ def test_the_timeline_fits_900_pixels_and_zooms_pans_and_names_a_bar_there(page)
 
 def test_a_nan_is_traced_in_the_card_and_in_the_stepper(page):
     needed = "def softmax_numpy", "def draft", "wb.step"
-    run_shipped(page, "11", *needed, parameters="rows, columns = 100, 64")
+    run_shipped(page, "11", *needed, parameters="rows, columns = 128, 64")
     expect(output(page, "wrong")).to_contain_text(re.compile(r"non-finite.* cell.*:11 .*exp"))
     stepper = output(page, "Same line")
     assert picture_changes(stepper, lambda: press(stepper, "Next NaN or inf"))
