@@ -123,6 +123,14 @@ def test_take_builds_nothing_of_the_size_of_the_edges():
         )
 
 
+@pytest.mark.parametrize("method", [Sorted(), Presorted(128, 128)], ids=str)
+def test_a_run_that_skips_writes_takes_the_time_of_its_estimate(method):
+    arguments = np.ones((300, 2), np.float32), np.arange(300) // 100, 3, method
+    options = {"axis": 0, "indices_are_sorted": True, **TRN2}
+    run = segment_sum(*arguments, runner="emulator", **options)
+    assert run.timeline.total_ns == wb.estimate(segment_sum, *arguments, **options).total_ns
+
+
 def test_explain_takes_each_reduction():
     shapes = wb.Spec((4096, 64), "float32"), wb.Spec(4096, "int32")
     assert explain(*shapes, 2, op="max", axis=0).config == OneHot("select")

@@ -45,7 +45,7 @@ def tasks_of(trace: Trace, target: Target) -> list[tuple[Task, ...]]:
 
 def _form(instruction: Instruction) -> Hashable:
     """All that a cost depends on. A loop repeats a few forms, so each is costed once."""
-    attrs = instruction.attrs
+    attrs = {**instruction.attrs, "skipped": 0} if instruction.skipped_rows else instruction.attrs
     form: list[object] = [instruction.op, instruction.engine, *attrs, *attrs.values()]
     regions, is_dma = instruction.reads + instruction.writes, instruction.engine == "dma"
     for buffer, dtype, itemsize, shape, strides, offset, indirect, _ in regions:
