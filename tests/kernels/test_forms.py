@@ -24,6 +24,11 @@ CALLS = {
     "philox4x32": lambda **how: wb.random.philox4x32(WORDS[:4], WORDS[:2], 2, **how),
     "blocked": lambda **how: segment_sum(*POINTS, 64, Blocked(32768, 2, 8), **how),
     "sorted": lambda **how: segment_sum(SQUARE, WORDS[:4], 9, "sorted", axis=0, **how),
+    "presorted": lambda **how: segment_sum(
+        SQUARE, WORDS[:4], 9, wb.reduce.Presorted(), axis=0, indices_are_sorted=True, **how
+    ),
+    "select": lambda **how: wb.reduce.segment_min(SQUARE, WORDS[:4], 9, "onehot", **how),
+    "scan": lambda **how: wb.reduce.segment_max(SQUARE, WORDS[:4], 9, "sorted", axis=0, **how),
     "gemm": lambda **how: wb.gemm(SQUARE, SQUARE, [{"op": "relu", "scope": "kernel"}], **how),
 }
 

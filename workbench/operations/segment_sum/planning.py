@@ -184,9 +184,10 @@ def plan_blocked(config: Blocked, problem: Problem) -> Plan:
     block.matmul(banks * steps, highs * group // banks, depth * radix * group, steps)
     if 2 * columns * (fixed + rows * per_row) > room:  # the next block cannot start meanwhile
         block.least_ns = block.once_ns
+    runs = depth * min(highs / 8, 1) * (1.5 if radix > 1 else 0.25)  # with 1, it is a transpose
     for stage, count in ((store, banks), (block, banks * (passes - 1) / block.times)):
         stage.vector(count * (1 + (group > 1)), depth * radix * group, 2)
-        stage.dma(count, depth * min(highs / PARTITIONS, 1), 4 * radix, 1)
+        stage.dma(count, runs, 4 * radix, 1)
         stage.dma(2 * count * (group > 1), 1, 4 * depth * radix * group, 1)
     options = "blocked", rows, columns, (radix.bit_length() - 1, group, *choices)
     stages = [block, store, *[Work(problem)] * (2 * (group > 1))]  # the waits for that trip
@@ -352,7 +353,8 @@ def plan_presorted(config: Presorted, problem: Problem) -> Plan:
     step.matmul(columns * banks, PARTITIONS, depth)
     step.vector(3, banks * depth)
     # Each write waits for the one before.
-    step.least_ns = step.dma(1, 1 if whole else banks, (banks if whole else 1) * depth * 4)
+    runs, shares_gpsimd = 1 if whole else banks, bool(problem.sources)
+    step.least_ns = step.dma(1, runs, banks / runs * depth * 4, shares_gpsimd)
     shape = windows, config.window, problem.planes, problem.rows
     options, bins = (shape, columns, width, problem.accumulator), windows * config.window
     return Plan(config, problem, options, steps, config.block_size, bins, [Work(problem), step])

@@ -114,7 +114,7 @@ def _reduction(op: str) -> Callable[..., Any]:
         int32. `host.request.Arguments` describes the rest. On a device, wrong indices cannot be
         refused, and make the whole result NaN, or -1 for counts.
 
-        assume_finite: a sum takes about a third as long, if no value or sum is an inf or NaN.
+        assume_finite: a sum or a mean is faster, if no value or sum is an inf or NaN.
         """
         cores, largest = integer("lnc", lnc, 1, 2), 0 if assume_finite else math.inf
         launcher = _Launcher(find_method(method), find_target(target), cores, largest)
