@@ -6,6 +6,7 @@ device. This one emulates it, compares it with the test's own reference, and log
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import inspect
 import json
@@ -45,13 +46,20 @@ if importlib.util.find_spec("neuron_dtypes") is None:
     sys.modules["neuron_dtypes"] = sys.modules["neuronxcc.starfish.support.dtype"] = _dtypes
 
 
+def _reference(expected: Any) -> Any:
+    given = getattr(expected, "golden_output", None)
+    return getattr(given, "golden", given)
+
+
 def _matches(run: wb.Run, expected: Any) -> bool:
     """By the library's own measure: the relative tolerance is of the largest reference value."""
     outputs = run.output if isinstance(run.output, list | tuple) else [run.output]
-    golden = getattr(expected.golden_output, "golden", expected.golden_output)
+    golden = _reference(expected)
     names = getattr(expected.golden_output, "output_ndarray", golden)
     for got, name in zip(outputs, names, strict=False):
-        if hasattr(want := golden[name], "validator"):
+        if (want := golden.get(name)) is None:  # an output that the test does not look at
+            continue
+        if hasattr(want, "validator"):
             if not want.validator(None).validate(np.ascontiguousarray(got).reshape(-1)):
                 return False
             continue
@@ -63,14 +71,14 @@ def _matches(run: wb.Run, expected: Any) -> bool:
 
 
 def _execute(case: Any, name: str) -> None:
-    if not isinstance(case.kernel_input, dict) or case.validation_args is None:
+    reference = _reference(case.validation_args)  # before the kernel writes in place
+    if not isinstance(case.kernel_input, dict) or not isinstance(reference, dict):
         pytest.skip("it has several ranks, or no reference")
     inputs = {key.removesuffix(".must_alias_input"): v for key, v in case.kernel_input.items()}
-    getattr(case.validation_args.golden_output, "golden", None)  # before the kernel writes in place
     chip, lnc = case.compiler_input.platform_target, case.compiler_input.logical_nc_config
     options = {"target": chip.get_compile_target(), "lnc": lnc, "runner": "emulator"}
     try:
-        run = wb.run(case.kernel_func, **inputs, **options)
+        run = wb.run(functools.partial(case.kernel_func, **inputs), **options)
         findings, matches = run.findings, _matches(run, case.validation_args)
     except wb.KernelError as error:
         findings, matches = error.findings, False

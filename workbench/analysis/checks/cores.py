@@ -131,7 +131,8 @@ def _is_shared(buffer: Buffer) -> bool:
 REDUNDANT = Rule(
     "redundant-cores",
     "redundant-cores",
-    "Both cores run the same instructions on the same data",
+    "Both cores run the same instructions on the same data, and the kernel never asks for "
+    "nl.num_programs(), or it updates an argument",
     "Split the work by nl.program_id(0) and nl.num_programs(), or launch at LNC 1",
     inherent="At LNC 2, each of the two cores runs the whole kernel",
     runs=True,
@@ -209,6 +210,8 @@ def check_work_is_split(run: CheckedRun) -> Iterator[Finding]:
             read.update(region.buffer for region in instruction.reads)
             targets = (region.buffer for region in instruction.writes)
             updated += [b.name for b in targets if b.role == "input" and b in read]
+        if not updated and getattr(run.trace.program, "counts_cores", False):
+            return  # it knows of both cores, and has chosen not to split work of this size
         harm = f", and may apply its update of {updated[0]} twice" if updated else ""
         problem = (
             f"both cores run the same {len(program):,} instructions on the same data, so the "

@@ -160,6 +160,7 @@ class Program:
     settings: Settings
     front_end: FrontEnd
     names: list[str]  # of the arguments that were given by position
+    counts_cores: bool = False  # whether the kernel asked how many there are
     steps: dict[tuple[int, int], list[Step]] = field(default_factory=lambda: defaultdict(list))
     inputs: dict[int, list[Buffer]] = field(default_factory=dict)  # by rank
     results: dict[int, list[Any]] = field(default_factory=dict)  # by rank: the returned tensors

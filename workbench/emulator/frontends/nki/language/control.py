@@ -76,6 +76,7 @@ def program_id(axis: int = 0) -> int:
 def num_programs(axes: int = 0) -> int:
     """How many cores the launch has: its LNC degree."""
     _check_axis(axes)
+    current_core().machine.trace.program.counts_cores = True
     return current_core().settings.lnc
 
 
