@@ -11,35 +11,14 @@ import tokenize
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
-from workbench.analysis.checks.accumulation import check_accumulation, check_open_sums
-from workbench.analysis.checks.bad_reads import (
-    check_initialization,
-    check_loop_tiles,
-    check_overlap,
-    collect_notes,
-)
-from workbench.analysis.checks.capacity import check_capacity, check_hbm_capacity
+from workbench.analysis.checks import accumulation, bad_reads, capacity, compiler, cores
 from workbench.analysis.checks.checked_run import CheckedRun
-from workbench.analysis.checks.compiler import (
-    check_collectives,
-    check_device_loops,
-    check_float8,
-    check_names,
-    check_outputs,
-    check_scalar_memory,
-)
-from workbench.analysis.checks.cores import (
-    check_degree,
-    check_loops_agree,
-    check_races,
-    check_work_is_split,
-)
 from workbench.analysis.checks.legacy_source import check_legacy_source
 from workbench.analysis.checks.python_subset import check_python_subset, check_source_is_read
 from workbench.core.findings import Finding, Findings, Line, fold, urgency
-from workbench.core.platform.capabilities import Scope
+from workbench.core.platform.capabilities import LEGACY
 from workbench.core.process.temporary_settings import old_objects_unscanned
 from workbench.core.rules import Rule, why_unknown
 from workbench.core.trace import Trace
@@ -111,35 +90,32 @@ def _names_by_line(text: str) -> dict[int, set[str]]:
     return by_line
 
 
-class Check(NamedTuple):
-    find: Callable[[CheckedRun], Iterable[Finding]]
-    versions: Scope = Scope(nki="0.3+")  # each rule's evidence may narrow this further
+Check = Callable[[CheckedRun], Iterable[Finding]]
 
-
-_EVERY_VERSION = Scope()
-
-CHECKS = (
-    Check(collect_notes, _EVERY_VERSION),
-    Check(check_degree, _EVERY_VERSION),
-    Check(check_source_is_read, _EVERY_VERSION),
-    Check(check_python_subset),
-    Check(check_legacy_source, Scope(nki="legacy")),
-    Check(check_names),
-    Check(check_outputs),
-    Check(check_scalar_memory, Scope(nki="0.8+")),
-    Check(check_float8),
-    Check(check_collectives),
-    Check(check_device_loops),
-    Check(check_loop_tiles),
-    Check(check_loops_agree),
-    Check(check_capacity, _EVERY_VERSION),
-    Check(check_hbm_capacity, _EVERY_VERSION),
-    Check(check_initialization, _EVERY_VERSION),
-    Check(check_accumulation, _EVERY_VERSION),
-    Check(check_open_sums),
-    Check(check_overlap, _EVERY_VERSION),
-    Check(check_work_is_split, _EVERY_VERSION),
-    Check(check_races, _EVERY_VERSION),
+# Each rule's evidence says where it holds. These lists only spare a run the other API's checks.
+CHECKS: tuple[Check, ...] = (
+    bad_reads.collect_notes,
+    cores.check_degree,
+    check_source_is_read,
+    capacity.check_capacity,
+    capacity.check_hbm_capacity,
+    bad_reads.check_initialization,
+    accumulation.check_accumulation,
+    bad_reads.check_overlap,
+    cores.check_work_is_split,
+    cores.check_races,
+)
+NKI_CHECKS: tuple[Check, ...] = (
+    check_python_subset,
+    compiler.check_names,
+    compiler.check_outputs,
+    compiler.check_scalar_memory,
+    compiler.check_float8,
+    compiler.check_collectives,
+    compiler.check_device_loops,
+    bad_reads.check_loop_tiles,
+    cores.check_loops_agree,
+    accumulation.check_open_sums,
 )
 
 
@@ -157,12 +133,8 @@ def check(
     numbers. Each kind follows the kernel's lines, so that a cause precedes what follows from it.
     """
     run = CheckedRun(trace, function, given or {}, finished)
-    findings = fold(
-        finding
-        for row in CHECKS
-        if row.versions.in_nki(trace.nki_version)
-        for finding in row.find(run)
-    )
+    own = (check_legacy_source,) if trace.nki_version == LEGACY else NKI_CHECKS
+    findings = fold(finding for find in (*own, *CHECKS) for finding in find(run))
     findings += misspelt_allowances(trace.sources, _lines_reached(trace, findings))
     findings.sort(key=lambda f: (urgency(f), _place_in_kernel(f, trace)))
     return mark_accepted(findings, trace.sources)

@@ -138,6 +138,7 @@ SMALL_HWDGE_TRANSPOSE = Scope(nki="0.6+")
 SKIPPING_TRANSPOSE = Scope(nki="0.5+")  # oob_mode.skip with a scalar_offset
 SENDRECV_COMPUTE = Scope(nki="0.7+")
 NAMED_COLLECTIVES = Scope(nki="0.5+")
+BARRIER_AT_LNC_1 = Scope("trn2+", "0.7+")
 LNC_MODULE = Scope(nki="0.8+")  # nki.lnc, in place of the same instructions of nki.isa
 DMA_HINTS = Scope(nki="0.8+")  # dma_engines= and prefetch=
 INDEX_COLUMNS = Scope(nki="0.7+")  # a vector_offset of more than one column

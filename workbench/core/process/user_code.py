@@ -6,6 +6,7 @@ Whatever checks, ships, copies or fingerprints a kernel learns here what belongs
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import dis
 import functools
 import inspect
@@ -70,6 +71,11 @@ def plain(value: Any) -> Any:
     return value
 
 
+def options_set(config: Any) -> dict[str, Any]:
+    """A data class's fields that differ from their defaults."""
+    return {k: v for k, v in vars(config).items() if v != getattr(type(config), k, None)}
+
+
 def recipe_of(value: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
     """The call that makes it, if it merely holds other values: a function and its arguments."""
     if isinstance(value, functools.partial):
@@ -80,8 +86,8 @@ def recipe_of(value: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
         return property, (value.fget, value.fset, value.fdel), {}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value), tuple(value), {}
-    if getattr(type(value), "_IS_ITS_KEYWORDS", False):  # as a configuration of `nki.compiler` is
-        return type(value), (), vars(value)
+    if type(value).__module__.endswith("nki.compiler") and dataclasses.is_dataclass(value):
+        return type(value), (), options_set(value)
     if inspect.ismethod(value) and getattr(value.__self__, value.__name__, None) == value:
         return getattr, (value.__self__, value.__name__), {}
     return None

@@ -25,9 +25,7 @@ from workbench.emulator.numerics.arithmetic import (
     store_checked,
 )
 from workbench.emulator.numerics.operators import (
-    INACCURATE,
     OPERATORS,
-    OUT_OF_RANGE,
     ChainLink,
     activate,
     find_arithmetic,
@@ -101,9 +99,6 @@ COPY_DROPS_BIAS = Rule(
     runs=True,
 )
 
-_ACTIVATION_LIMITS = (
-    OUT_OF_RANGE, INACCURATE, SCALAR_BIAS, RECIPROCAL_BIAS, LOG_WITHOUT_BIAS, COPY_TILE_BIAS
-)  # fmt: skip
 _ACTIVATION_OPERANDS: dict[str, Any] = {
     "dst": Tile(),
     "data": LIKE_DST,
@@ -113,7 +108,7 @@ _ACTIVATION_OPERANDS: dict[str, Any] = {
 }
 
 
-@takes(*_ACTIVATION_LIMITS, **_ACTIVATION_OPERANDS)
+@takes(**_ACTIVATION_OPERANDS)
 def activation(
     call: Call,
     dst: Tensor,
@@ -131,7 +126,7 @@ def activation(
     _activation(call, dst, op, data, bias, scale, reduce_op, reduce_res, reduce_cmd, name, engine)
 
 
-@takes(*_ACTIVATION_LIMITS, LONG_REDUCTION, **_ACTIVATION_OPERANDS)
+@takes(**_ACTIVATION_OPERANDS)
 def activation_reduce(
     call: Call,
     dst: Tensor,
@@ -260,9 +255,8 @@ def _as_steps(function: str, scale: Any, bias: Any) -> list[ChainLink]:
 
 
 @takes(
-    OUT_OF_RANGE, needs=capabilities.ACTIVATE2,
-    dst=Tile(), data=LIKE_DST, imm0=Column(), imm1=Column(), relu_param=Column(),
-    reduce_res=Tile(optional=True),
+    needs=capabilities.ACTIVATE2, dst=Tile(), data=LIKE_DST, imm0=Column(), imm1=Column(),
+    relu_param=Column(), reduce_res=Tile(optional=True),
 )  # fmt: skip
 def activate2(
     call: Call,

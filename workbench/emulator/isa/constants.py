@@ -1,50 +1,30 @@
 """The enumerations and target queries of `nki.isa`, which are also `nki.isa.constants`."""
 
-from workbench.emulator.machine.call import NkiInstruction
+from enum import EnumType
+
+from workbench.emulator.machine import call, enums
 from workbench.emulator.machine.cores import current_target
-from workbench.emulator.machine.enums import (
-    dge_mode,
-    dma_engine,
-    engine,
-    matmul_perf_mode,
-    nc_version,
-    oob_mode,
-    reduce_cmd,
-)
 
-__all__ = [
-    "NkiInstruction",
-    "NkiValidationError",
-    "dge_mode",
-    "dma_engine",
-    "engine",
-    "get_nc_sub_version",
-    "get_nc_version",
-    "gpsimd_engine",
-    "matmul_perf_mode",
-    "nc_version",
-    "oob_mode",
-    "reduce_cmd",
-    "scalar_engine",
-    "tensor_engine",
-    "unknown_engine",
-    "vector_engine",
-]
+_ENUMS = {name: kind for name, kind in vars(enums).items() if type(kind) is EnumType}
+_ENGINES = ("tensor", "vector", "scalar", "gpsimd", "unknown")
+_NAMES = {
+    **{name: kind for name, kind in _ENUMS.items() if name.islower()},
+    **{f"{name}_engine": enums.engine[name] for name in _ENGINES},
+    "NkiInstruction": call.NkiInstruction,
+}
+globals().update(_NAMES)
 
-tensor_engine = engine.tensor
-vector_engine = engine.vector
-scalar_engine = engine.scalar
-gpsimd_engine = engine.gpsimd
-unknown_engine = engine.unknown
+__all__ = ["NkiValidationError", "get_nc_sub_version", "get_nc_version"]
+__all__ += list(_NAMES)
 
 
 class NkiValidationError(Exception):
     """AWS's class for a broken hardware rule. The emulator reports most as findings instead."""
 
 
-def get_nc_version() -> nc_version:
+def get_nc_version() -> enums.nc_version:
     """The target's generation. Generations compare by age."""
-    return nc_version(current_target().generation)
+    return enums.nc_version(current_target().generation)
 
 
 def get_nc_sub_version() -> int:

@@ -26,7 +26,6 @@ from workbench.emulator.rules.operands import (
     ANY_DTYPE,
     INT32,
     SBUF,
-    TWO_IN_PSUM,
     Number,
     Tile,
     choose_engine,
@@ -68,7 +67,7 @@ NARROW_PSUM_FILL = Rule(
 _ANY = Tile(dtypes=ANY_DTYPE)
 
 
-@takes(SCALAR_COPY, dst=_ANY, src=Tile(dtypes=ANY_DTYPE, like="dst"))
+@takes(dst=_ANY, src=Tile(dtypes=ANY_DTYPE, like="dst"))
 def tensor_copy(
     call: Call,
     dst: Tensor,
@@ -91,7 +90,7 @@ def tensor_copy(
         call.write(dst, casts.convert(call, values, src.dtype, dst.dtype, bit_exact))
 
 
-@takes(FLOAT_INTO_INTEGERS, NARROW_PSUM_FILL, dst=_ANY, value=Number())
+@takes(dst=_ANY, value=Number())
 def memset(
     call: Call,
     dst: Tensor,
@@ -133,11 +132,9 @@ def _constant(call: Call, value: Any, dtype: dtypes.DType) -> np.ndarray:
 
 
 @takes(
-    TWO_IN_PSUM,
-    dst=_ANY,
-    src=Tile(dtypes=ANY_DTYPE, like="dst", dtype_of="dst", or_number=True),
+    dst=_ANY, src=Tile(dtypes=ANY_DTYPE, like="dst", dtype_of="dst", or_number=True),
     predicate=Tile(dtypes=dtypes.PREDICATES, like="dst"),
-)
+)  # fmt: skip
 def tensor_copy_predicated(
     call: Call,
     dst: Tensor,
@@ -178,7 +175,7 @@ DEEP_DST = Rule(
 )
 
 
-@takes(PATTERN_DEPTH, dst=Tile(SBUF), channel_multiplier=INT32)
+@takes(dst=Tile(SBUF), channel_multiplier=INT32)
 def iota(
     call: Call,
     dst: Tensor,
@@ -200,7 +197,6 @@ def iota(
 
 
 @takes(
-    PATTERN_DEPTH, DEEP_DST,
     dst=Tile(SBUF), on_true_tile=Tile(SBUF, like="dst"), on_false_value=Number(),
     channel_multiplier=INT32,
 )  # fmt: skip
@@ -302,7 +298,7 @@ STRAY_INDEX = Rule(
 _DST, _SOURCE = Tile(SBUF, ANY_DTYPE), Tile(SBUF, ANY_DTYPE, dtype_of="dst")
 
 
-@takes(STRAY_INDEX, dst=_DST, data=_SOURCE, indices=Tile(SBUF, (dtypes.uint32,)))
+@takes(dst=_DST, data=_SOURCE, indices=Tile(SBUF, (dtypes.uint32,)))
 def nc_n_gather(
     call: Call, dst: Tensor, data: Tensor, indices: Tensor, name: str | None = None
 ) -> None:
@@ -312,10 +308,7 @@ def nc_n_gather(
         _gather(call, dst, data, read_rows(call, indices).astype(np.int64))
 
 
-@takes(
-    GATHER_COUNTS, STRAY_INDEX,
-    dst=_DST, src_buffer=_SOURCE, index=Tile(SBUF, (dtypes.uint16,)), num_elem_per_idx=INT32,
-)  # fmt: skip
+@takes(dst=_DST, src_buffer=_SOURCE, index=Tile(SBUF, (dtypes.uint16,)), num_elem_per_idx=INT32)
 def local_gather(
     call: Call,
     dst: Tensor,
@@ -384,7 +377,7 @@ def _gather(call: Call, dst: Tensor, source: Tensor, places: np.ndarray) -> None
     call.write(dst, casts.convert(call, values, source.dtype, dst.dtype))
 
 
-@takes(STRAY_INDEX, dst=Tile(dtypes=ANY_DTYPE), src=Tile(dtypes=ANY_DTYPE, dtype_of="dst"))
+@takes(dst=Tile(dtypes=ANY_DTYPE), src=Tile(dtypes=ANY_DTYPE, dtype_of="dst"))
 def nc_stream_shuffle(
     call: Call,
     dst: Tensor,

@@ -55,12 +55,7 @@ SKIPPED_ADDITION = Rule(
 )
 
 
-@takes(
-    transfers.DESCRIPTORS, transfers.HWDGE_CONVERSION, transfers.TILE_AT_RUN_TIME_OFFSET,
-    transfers.INDEXED_WITHIN_HBM, transfers.FAR_OFFSET, transfers.WIDE_SPAN, DUPLICATE_INDEX,
-    transfers.GATHER_PAST_ROW, transfers.SKIP_INTO_LOOP_TILE, transfers.FROM_RUN_TIME_OFFSET,
-    dst=_COPY_END, src=_COPY_END,
-)  # fmt: skip
+@takes(dst=_COPY_END, src=_COPY_END)
 def dma_copy(
     call: Call,
     dst: Tensor,
@@ -110,9 +105,6 @@ def dma_copy(
 
 
 @takes(
-    transfers.TRANSPOSE_FORM, transfers.TRANSPOSE_STEP, transfers.TRANSPOSE_START,
-    transfers.STRIDED_TRANSPOSE, transfers.NARROW_GATHER_TRANSPOSE, transfers.TRANSPOSE_WITHIN_SBUF,
-    transfers.TRANSPOSE_AT_RUN_TIME_OFFSET,
     dst=Tile(SBUF, ANY_DTYPE, placed=False),
     src=Tile(DMA_REACH, ANY_DTYPE, dtype_of="dst", placed=False),
 )  # fmt: skip
@@ -145,7 +137,7 @@ def dma_transpose(
     call.write(dst, values.transpose(order))
 
 
-@takes(SUM_FORM, DUPLICATE_INDEX, SKIPPED_ADDITION, dst=_END)
+@takes(dst=_END)
 def dma_compute(
     call: Call,
     dst: Tensor,

@@ -29,7 +29,6 @@ from workbench.emulator.numerics.arithmetic import (
     store_checked,
 )
 from workbench.emulator.numerics.operators import (
-    NO_SUCH_OPERATOR,
     OPERATORS,
     ChainLink,
     Operator,
@@ -38,13 +37,9 @@ from workbench.emulator.numerics.operators import (
     find_operator,
 )
 from workbench.emulator.rules.operands import (
-    BITVEC_CONVERSION,
     FLOAT32_COLUMN,
-    INTEGER_COLUMN,
     LIKE_DST,
-    NARROW_COLUMN,
     SBUF,
-    TWO_IN_PSUM,
     Column,
     Tile,
     choose_engine,
@@ -78,11 +73,7 @@ GPSIMD_EQUALITY = Rule(
 )
 
 
-@takes(
-    TWO_IN_PSUM, UNEQUAL_BASES, GPSIMD_FLOATS, GPSIMD_EQUALITY, BITVEC_CONVERSION,
-    NO_SUCH_OPERATOR,
-    dst=Tile(), data1=LIKE_DST, data2=LIKE_DST,
-)  # fmt: skip
+@takes(dst=Tile(), data1=LIKE_DST, data2=LIKE_DST)
 def tensor_tensor(
     call: Call,
     dst: Tensor,
@@ -132,9 +123,8 @@ def tensor_tensor(
 
 
 @takes(
-    TWO_IN_PSUM, UNEQUAL_BASES_OF_THREE, NO_SUCH_OPERATOR, BITVEC_CONVERSION,
-    dst=Tile(), data=LIKE_DST, operand0=Column(), operand1=LIKE_DST, reduce_res=Tile(optional=True),
-)  # fmt: skip
+    dst=Tile(), data=LIKE_DST, operand0=Column(), operand1=LIKE_DST, reduce_res=Tile(optional=True)
+)
 def scalar_tensor_tensor(
     call: Call,
     dst: Tensor,
@@ -245,11 +235,7 @@ INTEGER_RESULT = Rule(
 )
 
 
-@takes(
-    INTEGER_COLUMN, NARROW_COLUMN, BITVEC_CONVERSION, NO_SUCH_OPERATOR, SCALAR_EXPONENT,
-    SCALAR_ENGINE_STEPS, GPSIMD_STEPS,
-    dst=Tile(), data=LIKE_DST, operand0=Column(), operand1=Column(),
-)  # fmt: skip
+@takes(dst=Tile(), data=LIKE_DST, operand0=Column(), operand1=Column())
 def tensor_scalar(
     call: Call,
     dst: Tensor,
@@ -355,7 +341,6 @@ def _tensor_scalar_engine(
 
 
 @takes(
-    INTEGER_DATA, INTEGER_RESULT, INTEGER_COLUMN, NARROW_COLUMN,
     dst=Tile(), data=LIKE_DST, operand0=Column(), reduce_res=Tile(optional=True),
     reduce_init=FLOAT32_COLUMN,
 )  # fmt: skip

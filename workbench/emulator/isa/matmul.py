@@ -31,7 +31,7 @@ from workbench.emulator.rules.operands import (
     expect_shape,
     takes,
 )
-from workbench.emulator.rules.placement import MATMUL_AT_RUN_TIME_OFFSET, gathers
+from workbench.emulator.rules.placement import gathers
 
 TILING = Rule(
     "matmul-tiling",
@@ -166,11 +166,7 @@ VECTOR_TRANSPOSE = Rule(
 )
 
 
-@takes(
-    SIZES, ONE_BANK, TILING,
-    MIXED_WIDTHS, DOUBLE_ROW_STEP, MATMUL_AT_RUN_TIME_OFFSET,
-    dst=Tile(PSUM), stationary=_ROWS, moving=_ROWS,
-)  # fmt: skip
+@takes(dst=Tile(PSUM), stationary=_ROWS, moving=_ROWS)
 def nc_matmul(
     call: Call,
     dst: Tensor,
@@ -278,7 +274,7 @@ def _check_dtypes(
             expect_dtype(call, dtypes.NARROW_FLOATS, **{f"the .indirect() view {label}": tile})
 
 
-@takes(VECTOR_TRANSPOSE, NARROW_TRANSPOSE, dst=Tile(dtypes=ANY_DTYPE), data=Tile(dtypes=ANY_DTYPE))
+@takes(dst=Tile(dtypes=ANY_DTYPE), data=Tile(dtypes=ANY_DTYPE))
 def nc_transpose(
     call: Call,
     dst: Tensor,

@@ -61,9 +61,8 @@ _SCALES = Tile(SBUF, (dtypes.float8_e8m0fnu, dtypes.uint8), placed=False)
 
 
 @takes(
-    WHOLE_QUADRANTS, SCALE_START, STRIDED_SOURCE, needs=capabilities.MICROSCALING,
-    dst=Tile(SBUF, tuple(_FLOAT8)), src=Tile(SBUF, (dtypes.float16, dtypes.bfloat16)),
-    dst_scale=_SCALES,
+    needs=capabilities.MICROSCALING, dst=Tile(SBUF, tuple(_FLOAT8)),
+    src=Tile(SBUF, (dtypes.float16, dtypes.bfloat16)), dst_scale=_SCALES,
 )  # fmt: skip
 def quantize_mx(
     call: Call, dst: Tensor, src: Tensor, dst_scale: Tensor, name: str | None = None
@@ -100,11 +99,9 @@ def quantize_mx(
 
 
 @takes(
-    matmul.SIZES, matmul.TILING, WHOLE_QUADRANTS, SCALE_START,
-    needs=capabilities.MICROSCALING,
-    dst=Tile(PSUM, (dtypes.float32, dtypes.bfloat16)),
-    stationary=Tile(SBUF, _PACKED), moving=Tile(SBUF, _PACKED),
-    stationary_scale=_SCALES, moving_scale=_SCALES,
+    needs=capabilities.MICROSCALING, dst=Tile(PSUM, (dtypes.float32, dtypes.bfloat16)),
+    stationary=Tile(SBUF, _PACKED), moving=Tile(SBUF, _PACKED), stationary_scale=_SCALES,
+    moving_scale=_SCALES,
 )  # fmt: skip
 def nc_matmul_mx(
     call: Call,

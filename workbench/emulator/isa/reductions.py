@@ -39,11 +39,9 @@ from workbench.emulator.numerics.operators import (
     reduce_along,
 )
 from workbench.emulator.rules.operands import (
-    BITVEC_CONVERSION,
     FLOAT32_COLUMN,
     LIKE_DST,
     SBUF,
-    TWO_IN_PSUM,
     Column,
     Tile,
     choose_engine,
@@ -81,7 +79,7 @@ INTEGERS_ACROSS = Rule(
 )
 
 
-@takes(LAST_AXES, BITVEC_CONVERSION, dst=Tile(), data=Tile())
+@takes(dst=Tile(), data=Tile())
 def tensor_reduce(
     call: Call,
     dst: Tensor,
@@ -112,7 +110,7 @@ def tensor_reduce(
         _reduce(call, dst, operator, values, 1, negate)
 
 
-@takes(BITVEC_CONVERSION, INTEGERS_ACROSS, dst=Tile(SBUF), data=Tile(SBUF))
+@takes(dst=Tile(SBUF), data=Tile(SBUF))
 def tensor_partition_reduce(
     call: Call, dst: Tensor, op: Any, data: Tensor, name: str | None = None
 ) -> None:
@@ -169,7 +167,7 @@ def _reduce(
     store_computed(call, dst, lambda x: sign * reduce_along(operator, x, axis), values)
 
 
-@takes(BN_STATS_WIDTH, dst=Tile(), data=Tile())
+@takes(dst=Tile(), data=Tile())
 def bn_stats(call: Call, dst: Tensor, data: Tensor, name: str | None = None) -> None:
     """The count, mean and sum of squared deviations of the even elements, then of the odd."""
     expect_shape(call, data.shape[0], 6, dst=dst)
@@ -321,7 +319,7 @@ _CUMULATIVE = ("add", "subtract", "multiply", "maximum", "minimum")
 _CUMULATIVE_DTYPES = (*dtypes.NARROW_FLOATS, dtypes.float32, *dtypes.NARROW_INTEGERS)
 
 
-@takes(TWO_IN_PSUM, dst=Tile(), data0=LIKE_DST, data1=LIKE_DST, initial=Column(optional=False))
+@takes(dst=Tile(), data0=LIKE_DST, data1=LIKE_DST, initial=Column(optional=False))
 def tensor_tensor_scan(
     call: Call,
     dst: Tensor,

@@ -214,7 +214,7 @@ def _apply(op: str, data1: Any, data2: Any, name: str | None = None) -> NkiScala
     return result
 
 
-@takes(SCALAR_USE, op="scalar_alu")
+@takes(op="scalar_alu")
 def _scalar_alu(
     call: Call, dst: NkiScalar, data1: Any, data2: Any, op: str, name: str | None
 ) -> None:
@@ -235,7 +235,7 @@ def register_alloc(x: int | None = None) -> VirtualRegister:
     return VirtualRegister(None if x is None else _constant("register_alloc", x))
 
 
-@takes(READ_ONLY)
+@takes()
 def register_move(call: Call, dst: VirtualRegister, src: int | VirtualRegister) -> None:
     """Put a constant, or another register's value, in a register."""
     _superseded(call.op, "arithmetic on scalars")
@@ -245,7 +245,7 @@ def register_move(call: Call, dst: VirtualRegister, src: int | VirtualRegister) 
     _assign(call, dst, value)
 
 
-@takes(READ_ONLY, COMPUTE_AT_RUN_TIME_OFFSET, src=_ELEMENT)
+@takes(src=_ELEMENT)
 def register_load(call: Call, dst: VirtualRegister, src: Tensor) -> None:
     """Put a tensor's one element in a register."""
     _superseded(call.op, "nisa.scalar_load")
@@ -253,7 +253,7 @@ def register_load(call: Call, dst: VirtualRegister, src: Tensor) -> None:
     _load(call, dst, src)
 
 
-@takes(STORE_ON_CHIP, dst=_ELEMENT)
+@takes(dst=_ELEMENT)
 def register_store(call: Call, dst: Tensor, src: VirtualRegister) -> None:
     """Write a register's value to a tensor of one element."""
     _superseded(call.op, "nisa.scalar_store")
@@ -277,7 +277,7 @@ def _scalar_load(call: Call, dst: NkiScalar, src: Tensor, engine: enums.engine |
 scalar_alu.__doc__, scalar_load.__doc__ = _scalar_alu.__doc__, _scalar_load.__doc__
 
 
-@takes(SCALAR_USE, STORE_ON_CHIP, needs=capabilities.DEVICE_SCALARS, dst=_SCALAR_ELEMENT)
+@takes(needs=capabilities.DEVICE_SCALARS, dst=_SCALAR_ELEMENT)
 def scalar_store(
     call: Call, dst: Tensor, value: NkiScalar, engine: enums.engine | None = None
 ) -> None:

@@ -29,7 +29,6 @@ from workbench.emulator.numerics.operators import find_arithmetic
 from workbench.emulator.rules.operands import (
     INT32,
     SBUF,
-    TWO_IN_PSUM,
     Column,
     Number,
     Tile,
@@ -62,13 +61,10 @@ _BOUND = Column((dtypes.float32,), optional=False)
 
 
 @takes(
-    TWO_IN_PSUM,
-    dst=Tile(),
-    predicate=Tile(dtypes=dtypes.NARROW_INTEGERS, like="dst"),
-    on_true=Tile(dtypes=_SELECTABLE, like="dst"),
-    on_false=Column(optional=False),
+    dst=Tile(), predicate=Tile(dtypes=dtypes.NARROW_INTEGERS, like="dst"),
+    on_true=Tile(dtypes=_SELECTABLE, like="dst"), on_false=Column(optional=False),
     reduce_res=Tile(dtypes=dtypes.FLOATS, optional=True),
-)
+)  # fmt: skip
 def select_reduce(
     call: Call,
     dst: Tensor,
@@ -93,8 +89,8 @@ def select_reduce(
 
 
 @takes(
-    FILLER, needs=capabilities.RANGE_SELECT,
-    dst=Tile(), on_true_tile=Tile(dtypes=dtypes.FLOATS, like="dst"), bound0=_BOUND, bound1=_BOUND,
+    needs=capabilities.RANGE_SELECT, dst=Tile(),
+    on_true_tile=Tile(dtypes=dtypes.FLOATS, like="dst"), bound0=_BOUND, bound1=_BOUND,
     reduce_res=Tile(optional=True), range_start=INT32, on_false_value=Number(),
 )  # fmt: skip
 def range_select(
@@ -206,7 +202,7 @@ ODD_COLUMNS = Rule(
 )
 
 
-@takes(SEARCH_LENGTH, dst=Tile(), src=Tile())
+@takes(dst=Tile(), src=Tile())
 def max8(call: Call, dst: Tensor, src: Tensor, name: str | None = None) -> None:
     """The 8 largest values of each partition, in descending order."""
     _check_searched(call, "src", src)
@@ -215,7 +211,7 @@ def max8(call: Call, dst: Tensor, src: Tensor, name: str | None = None) -> None:
         store_computed(call, dst, lambda x: np.sort(x)[:, : -_SLOTS - 1 : -1], read_rows(call, src))
 
 
-@takes(SEARCH_LENGTH, dst=Tile(dtypes=_INDEX_DTYPES), data=Tile(), vals=Tile())
+@takes(dst=Tile(dtypes=_INDEX_DTYPES), data=Tile(), vals=Tile())
 def nc_find_index8(
     call: Call, dst: Tensor, data: Tensor, vals: Tensor, name: str | None = None
 ) -> None:
@@ -228,7 +224,6 @@ def nc_find_index8(
 
 
 @takes(
-    SEARCH_LENGTH, FUSED_INDICES,
     dst=Tile(), data=Tile(), vals=Tile(), imm=Number(),
     dst_idx=Tile(dtypes=_INDEX_DTYPES, optional=True),
 )  # fmt: skip
@@ -287,9 +282,8 @@ def _match(
 
 
 @takes(
-    TOPK_SIZES, ODD_COLUMNS, needs=capabilities.TOPK,
-    val_dst=Tile(SBUF, (dtypes.bfloat16,)), idx_dst=Tile(SBUF, (dtypes.uint32,)),
-    src=Tile(SBUF, (dtypes.bfloat16,)), n=INT32,
+    needs=capabilities.TOPK, val_dst=Tile(SBUF, (dtypes.bfloat16,)),
+    idx_dst=Tile(SBUF, (dtypes.uint32,)), src=Tile(SBUF, (dtypes.bfloat16,)), n=INT32,
 )  # fmt: skip
 def topk(
     call: Call,

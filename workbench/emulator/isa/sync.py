@@ -18,14 +18,16 @@ from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.rules.operands import (
     ANY_DTYPE,
-    SBUF,
     Tile,
     choose_engine,
     expect_alike,
+    expect_available,
+    expect_in,
     expect_member,
     takes,
 )
 from workbench.emulator.rules.placement import GPSIMD_GROUP
+from workbench.emulator.rules.transfers import check_priority
 
 _GPSIMD_DMA_ELEMENTS = 256  # in each partition
 
@@ -55,11 +57,13 @@ GPSIMD_DMA_GROUPS = Rule(
     "Use nisa.dma_engine.dma",
 )
 
-DST = Tile(SBUF, ANY_DTYPE, placed=False)
-SRC = Tile(SBUF, ANY_DTYPE, like="dst", dtype_of="dst", placed=False)
+
+def _ends(*spaces: str) -> dict[str, Any]:
+    src = Tile(spaces, ANY_DTYPE, like="dst", dtype_of="dst", placed=False)
+    return {"dst": Tile(spaces, ANY_DTYPE, placed=False), "src": src}
 
 
-@takes(ONE_CORE, BARRIER_FORM, data=Tile(("shared_hbm", "sbuf"), ANY_DTYPE, placed=False))
+@takes(data=Tile(("shared_hbm", "sbuf"), ANY_DTYPE, placed=False))
 def core_barrier(
     call: Call,
     data: Tensor,
@@ -71,17 +75,12 @@ def core_barrier(
     _moved(call)
     if data._space == "sbuf":
         call.broke(BARRIER_FORM, "data is in sbuf but must be in shared_hbm")
-    barrier(call, data, cores, engine, name)
-
-
-def barrier(
-    call: Call, data: Tensor, cores: Any, engine: Any, name: str | None, may_be_alone: bool = False
-) -> None:
     if call.core.settings.lnc == 1 and cores in (0, (0,), [0]):
         call.broke(BARRIER_FORM, "it names one core, but joins two")
         members = [call.core]
     else:
-        members = [call.core] if may_be_alone and call.core.settings.lnc == 1 else _both_cores(call)
+        is_alone = call.core.settings.lnc == 1 and has(capabilities.BARRIER_AT_LNC_1)
+        members = [call.core] if is_alone else _both_cores(call)
         if not isinstance(cores, tuple | list) or sorted(cores) != [0, 1]:
             call.broke(OPERAND, f"cores must be (0, 1), not {cores!r}")
     chosen = choose_engine(call, engine, SEQUENCERS)
@@ -90,7 +89,7 @@ def barrier(
     call.core.meet(meeting, members, None, "core_barrier")
 
 
-@takes(ONE_CORE, GPSIMD_DMA_WIDTH, GPSIMD_DMA_GROUPS, dst=DST, src=SRC)
+@takes(**_ends("sbuf"))
 def sendrecv(
     call: Call,
     src: Tensor,
@@ -100,21 +99,10 @@ def sendrecv(
     pipe_id: int,
     dma_engine: enums.dma_engine = enums.dma_engine.dma,
     name: str | None = None,
+    priority: int | None = None,
 ) -> None:
     """Send `src` to the other core, and receive its `src` in `dst`."""
-    _moved(call)
-    swap(call, src, dst, (send_to_rank, recv_from_rank), pipe_id, dma_engine, name)
-
-
-def swap(
-    call: Call,
-    src: Tensor,
-    dst: Tensor,
-    peers: tuple[int, int],
-    pipe_id: int | None,
-    dma_engine: Any,
-    name: str | None,
-) -> None:
+    _moved(call, priority)
     dma_engine = expect_member(call, enums.dma_engine, "dma_engine", dma_engine)
     if dma_engine.name == "gpsimd_dma" and src._region.free_size > _GPSIMD_DMA_ELEMENTS:
         call.broke(
@@ -125,14 +113,15 @@ def swap(
     if dma_engine.name == "gpsimd_dma" and src.shape[0] % GPSIMD_GROUP:
         problem = f"gpsimd_dma moves a multiple of {GPSIMD_GROUP} partitions, not {src.shape[0]}"
         call.broke(GPSIMD_DMA_GROUPS, problem)
-    if has(capabilities.LNC_MODULE):
-        pipe_id = None  # calls pair up in program order
-    received = _exchange(call, src, dst, peers, pipe_id, name, dma_engine=dma_engine.name)
+    if dma_engine.name == "gpsimd_dma" and priority is not None:
+        call.broke(OPERAND, "gpsimd_dma takes no priority")
+    peers, pipe = (send_to_rank, recv_from_rank), None if has(capabilities.LNC_MODULE) else pipe_id
+    received = _exchange(call, src, dst, peers, pipe, name, dma_engine=dma_engine.name)
     if received is not None:
         call.write(dst, received)
 
 
-@takes(ONE_CORE, needs=capabilities.SENDRECV_COMPUTE, dst=DST, src=SRC)
+@takes(needs=capabilities.SENDRECV_COMPUTE, **_ends("sbuf", "private_hbm"))
 def sendrecv_compute(
     call: Call,
     src: Tensor,
@@ -141,25 +130,24 @@ def sendrecv_compute(
     recv_from_rank: int,
     reduce_op: Any,
     name: str | None = None,
+    priority: int | None = None,
 ) -> None:
     """`dst = reduce_op(src, the other core's src)`, in float32."""
-    _moved(call)
-    swap_and_reduce(call, src, dst, (send_to_rank, recv_from_rank), reduce_op, name)
-
-
-def swap_and_reduce(
-    call: Call, src: Tensor, dst: Tensor, peers: tuple[int, int], reduce_op: Any, name: str | None
-) -> None:
+    _moved(call, priority)
+    expect_in(call, (dst._space,), src=src)
+    if dst._space != "sbuf":
+        expect_available(call, capabilities.LNC_MODULE, "an exchange in private HBM")
     op = getattr(reduce_op, "__name__", repr(reduce_op))
     if op not in REDUCTIONS:
         call.stop(OPERAND, f"reduce_op must be nl.add, maximum or minimum, not {op}")
-    received = _exchange(call, src, dst, peers, None, name, ops=(op,))
+    received = _exchange(call, src, dst, (send_to_rank, recv_from_rank), None, name, ops=(op,))
     if received is not None:
         own = casts.to_float32(call.read(src)).reshape(dst.shape)
         casts.store(call, dst, REDUCTIONS[op](own, casts.to_float32(received).reshape(dst.shape)))
 
 
-def _moved(call: Call) -> None:
+def _moved(call: Call, priority: int | None = None) -> None:
+    check_priority(call, priority)
     deprecated(capabilities.LNC_MODULE, f"nisa.{call.op}", f"nki.lnc.{call.op}")
 
 

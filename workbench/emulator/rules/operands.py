@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,12 +16,13 @@ import numpy as np
 from workbench.core.findings import ERROR, WARNING, KernelError
 from workbench.core.platform.capabilities import Scope
 from workbench.core.platform.ops import OPS
+from workbench.core.process.user_code import functions_used, values_named
 from workbench.core.rules import EVERYWHERE, Rule
 from workbench.core.text import counted
 from workbench.core.trace import ON_CHIP
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
-from workbench.emulator.machine import enums
+from workbench.emulator.machine import enums, faults
 from workbench.emulator.machine.call import Call, NkiInstruction, instruction
 from workbench.emulator.machine.cores import require
 from workbench.emulator.machine.faults import OPERAND
@@ -259,6 +261,7 @@ P = ParamSpec("P")
 
 ANY_DTYPE = dtypes.ALL  # where an instruction only moves bits, the packed MX types too
 
+_HAS_RULES = re.compile(r"workbench\.emulator\.(isa|rules|numerics\.operators)")
 _MEMORIES = {"sbuf": "SBUF", "psum": "PSUM", "private_hbm": "HBM", "shared_hbm": "HBM"}
 _COSTS = {
     "matmul": "About one Tensor engine cycle for each element in a partition of moving",
@@ -389,12 +392,11 @@ INT32 = Number(int32=True)
 
 
 def takes(
-    *limits: Rule, needs: Scope | None = None, op: str = "", **table: Operand
+    *, needs: Scope | None = None, op: str = "", **table: Operand
 ) -> Callable[[Callable[Concatenate[Call, P], None]], Callable[P, NkiInstruction]]:
     """Make an instruction whose body runs once its operands have been checked against `table`.
 
-    `limits` are the further rules that the body applies, and `needs` the chips and NKI versions
-    that have the instruction.
+    `needs` are the chips and NKI versions that have it.
     """
 
     def define(body: Callable[Concatenate[Call, P], None]) -> Callable[P, NkiInstruction]:
@@ -411,28 +413,25 @@ def takes(
                     if label in given:
                         check_operand(call, label, given)
 
-        body.__doc__ = _document(body, op or body.__name__, needs, table, limits)
+        parts = [inspect.getdoc(body), f"Available on: {needs}." * (needs is not None)]
+        parts += [_section("Operands", [f"{label}: {kind}" for label, kind in table.items()])]
+        parts += [_section("Cost", _costs(op or body.__name__))]
+        body.__doc__ = "\n\n".join(filter(None, parts))
         return instruction(body, op, check)
 
     return define
 
 
-def _document(
-    body: Callable[..., Any],
-    op: str,
-    needs: Scope | None,
-    table: Mapping[str, Operand],
-    limits: Sequence[Rule],
-) -> str:
-    sections = {
-        "Operands": [f"{label}: {operand}" for label, operand in table.items()],
-        "Faults": list(map(_limit_in_words, limits)),
-        "Cost": _costs(op),
-    }
-    parts = [inspect.getdoc(body) or "", f"Available on: {needs}." * (needs is not None)]
-    for title, lines in sections.items():
-        parts += ["\n".join([f"{title}:", *(f"    {line}." for line in lines)])] * bool(lines)
-    return "\n\n".join(filter(None, parts))
+def _section(title: str, lines: Sequence[str]) -> str:
+    return "\n".join([f"{title}:", *(f"    {line}." for line in lines)]) * bool(lines)
+
+
+def document_faults(instruction: Any) -> None:
+    """Add the rules that its body and their helpers name. Its module must be complete by now."""
+    used = functions_used([instruction.__wrapped__], lambda home: not _HAS_RULES.match(home))
+    named = dict.fromkeys(v for helper in used for v in values_named(helper) if type(v) is Rule)
+    rules = [_limit_in_words(rule) for rule in named if rule not in vars(faults).values()]
+    instruction.__doc__ = f"{instruction.__doc__}\n\n{_section('Faults', rules)}".rstrip()
 
 
 @functools.cache

@@ -119,7 +119,7 @@ def test_what_nki_lnc_refuses():
     gpsimd = {"dma_engine": nisa.dma_engine.gpsimd_dma, "priority": 1}
     assert run(lambda tile: swap(tile, **gpsimd), **TWO_CORES) == ["unsuitable-operand"]
     assert run(swap) == ["two-core-instruction-at-lnc-1"]
-    clean(wb.run(lambda x: nki.lnc.core_barrier(x, (0, 1)) and None, X))
+    clean(wb.run(lambda x: nki.lnc.core_barrier(x, (0, 1)) and None, X, target="trn2"))
 
 
 def swapping(use):
@@ -344,7 +344,7 @@ def test_a_configuration_changes_no_value_and_needs_its_version():
         experimental_sbuf_allocation_mode=AllocationMode.RING,
         experimental_scheduling_heuristic=SchedulingHeuristic.CRITICAL_PATH,
     )  # fmt: skip
-    assert len(CompileConfig._DEFAULTS) == 23 and everything.nki_alloc_fallback
+    assert len(vars(everything)) == 23 and everything.nki_alloc_fallback
     early = CompileConfig(address_rotation=AddressRotation.DISABLE)
     for config, first, before in [(everything, "0.8", "0.7"), (early, "0.7", "0.6")]:
         kernel = nki.jit(compile_config=config)(doubled)[1]

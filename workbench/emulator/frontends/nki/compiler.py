@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import make_dataclass
 from enum import Enum
-from typing import Any, ClassVar
+from typing import Any
 
-from workbench.core.arguments import suggest
 from workbench.core.platform import capabilities
+from workbench.core.process.user_code import options_set
 from workbench.emulator.isa.constants import NkiValidationError
 from workbench.emulator.machine.cores import current_core, require, user_stack
 
@@ -45,62 +46,30 @@ _LATER_SWITCHES = (
 )  # fmt: skip
 
 
-class Config:
-    """It holds only what was set, so that AWS's own class can be made with the same words."""
-
-    _IS_ITS_KEYWORDS = True
-    _DEFAULTS: ClassVar[dict[str, Any]]
-
-    def __init__(self, **options: Any) -> None:
-        for name in options.keys() - self._DEFAULTS.keys():
-            raise TypeError(f"there is no option {name!r}{suggest(name, self._DEFAULTS)}")
-        vars(self).update(options)
-
-    def __init_subclass__(cls) -> None:
-        for name, default in cls._DEFAULTS.items():
-            setattr(cls, name, default)
-
-    def __eq__(self, other: object) -> bool:
-        alike = type(other) is type(self)
-        return alike and all(getattr(self, n) == getattr(other, n) for n in self._DEFAULTS)
-
-    def __hash__(self) -> int:
-        return hash(type(self))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{k}={v}' for k, v in vars(self).items())})"
+def _check(config: Any) -> None:
+    for name, kind in _KINDS.items():
+        if not isinstance(value := getattr(config, name), kind | None):
+            raise TypeError(f"{name} must be an nki.compiler.{kind.__name__}, not {value!r}")
+    if config.scheduling and config.allocation is not Allocation.LINEAR:
+        raise ValueError("scheduling=True needs allocation=Allocation.LINEAR")
+    for name in [name for name, value in vars(config).items() if value]:
+        if name in _OF_ALLOCATION and config.allocation is Allocation.COLORING:
+            raise ValueError(f"{name} does nothing with Allocation.COLORING: use LINEAR")
+        if name in _OF_SCHEDULING and not config.scheduling:
+            raise ValueError(f"{name} does nothing without scheduling=True")
 
 
-class CompileConfig(Config):
-    """How the compiler allocates, schedules and optimises. None leaves an option to it."""
-
-    _DEFAULTS: ClassVar = {
-        **dict.fromkeys(
-            (*_FIRST_OPTIONS, *_LATER_SWITCHES, *_OF_ALLOCATION, *_OF_SCHEDULING, *_KINDS)
-        ),
-        "address_rotation": AddressRotation.AUTO,
-        "nki_alloc_fallback": True,
-    }
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        for name, kind in _KINDS.items():
-            if not isinstance(value := options.get(name), kind | None):
-                raise TypeError(f"{name} must be an nki.compiler.{kind.__name__}, not {value!r}")
-        allocation, schedules = options.get("allocation"), options.get("scheduling")
-        if schedules and allocation is not Allocation.LINEAR:
-            raise ValueError("scheduling=True needs allocation=Allocation.LINEAR")
-        for name in filter(options.get, options):
-            if name in _OF_ALLOCATION and allocation is Allocation.COLORING:
-                raise ValueError(f"{name} does nothing with Allocation.COLORING: use LINEAR")
-            if name in _OF_SCHEDULING and not schedules:
-                raise ValueError(f"{name} does nothing without scheduling=True")
+def _config(name: str, defaults: dict[str, Any], **methods: Any) -> Any:
+    fields = [(option, Any, default) for option, default in defaults.items()]
+    members = {"__module__": __name__, **methods}
+    return make_dataclass(name, fields, namespace=members, frozen=True, kw_only=True)
 
 
-class SpecializationConfig(Config):
-    """With its one option, a nested kernel's differing configuration warns instead of raising."""
-
-    _DEFAULTS: ClassVar = {"allow_nested_config_override": False}
+# None leaves an option to the compiler.
+_OPTIONS = (*_FIRST_OPTIONS, *_LATER_SWITCHES, *_OF_ALLOCATION, *_OF_SCHEDULING, *_KINDS)
+_STATED = {"address_rotation": AddressRotation.AUTO, "nki_alloc_fallback": True}
+CompileConfig = _config("CompileConfig", dict.fromkeys(_OPTIONS) | _STATED, __post_init__=_check)
+SpecializationConfig = _config("SpecializationConfig", {"allow_nested_config_override": False})
 
 
 def configurations(compile_config: Any, specialization_config: Any) -> dict[str, Any]:
@@ -115,7 +84,7 @@ def configurations(compile_config: Any, specialization_config: Any) -> dict[str,
 def check_version(options: Mapping[str, Any]) -> None:
     for name, config in options.items():
         require(capabilities.CONFIGURATIONS, name)
-        if type(config) is CompileConfig and (later := vars(config).keys() - _FIRST_OPTIONS):
+        if type(config) is CompileConfig and (later := options_set(config).keys() - _FIRST_OPTIONS):
             require(capabilities.OWN_ALLOCATION, f"CompileConfig's {min(later)}")
 
 

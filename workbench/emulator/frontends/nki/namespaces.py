@@ -16,6 +16,7 @@ from workbench.core.platform.capabilities import NKI_VERSIONS
 from workbench.core.platform.environment import variable
 from workbench.emulator.frontends.nki.signatures import NAMES as LEGACY_NAMES
 from workbench.emulator.machine.cores import current_core, inside_kernel
+from workbench.emulator.rules.operands import document_faults
 
 # The package or file behind each module, parents before children.
 _SOURCES = {
@@ -92,6 +93,8 @@ def _public_names(source: ModuleType) -> dict[str, Any]:
         is_marked = inspect.isfunction(value) and hasattr(value, "is_public")
         if is_marked and value.__module__ == source.__name__ and not name.startswith("_"):
             names[name] = value
+            if source.__name__.startswith("workbench.emulator.isa"):
+                document_faults(value)
     for part in pkgutil.iter_modules(getattr(source, "__path__", []), f"{source.__name__}."):
         if part.name.removeprefix("workbench.emulator.") not in _APART:
             names |= _public_names(importlib.import_module(part.name))

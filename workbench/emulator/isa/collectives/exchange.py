@@ -68,7 +68,6 @@ LARGE_TILE_GATHER = Rule(
     "Four ranks or more gather SBUF tiles of 1 MiB or more, which fails on the device",
     "Use tensors in HBM",
 )
-LIMITS = (KERNEL_INPUT, MIXED_MEMORIES, ON_CHIP_TENSORS)
 
 Tensors = tuple[Tensor, ...]
 # From the values that each rank of the group sent, in its order, to this rank's results.

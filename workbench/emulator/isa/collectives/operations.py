@@ -8,11 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from workbench.emulator.isa.collectives.exchange import (
-    LARGE_TILE_GATHER,
-    LIMITS,
     MAX_CHANNELS,
     MIXED_MEMORIES,
-    NARROW_TILE,
     ReplicaGroup,
     Tensors,
     exchange,
@@ -29,7 +26,7 @@ from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.rules.operands import HBM, SBUF, takes
 
 
-@takes(*LIMITS, NARROW_TILE)
+@takes()
 def all_reduce(
     call: Call,
     srcs: list[Tensor],
@@ -51,7 +48,7 @@ def all_reduce(
     )
 
 
-@takes(*LIMITS, NARROW_TILE, LARGE_TILE_GATHER)
+@takes()
 def all_gather(
     call: Call,
     srcs: list[Tensor],
@@ -85,7 +82,7 @@ def all_gather(
     )
 
 
-@takes(*LIMITS, NARROW_TILE)
+@takes()
 def reduce_scatter(
     call: Call,
     srcs: list[Tensor],
@@ -107,7 +104,7 @@ def reduce_scatter(
     exchange(call, group, sources, results, combine, priority, name, share=own, ops=(reduction,))
 
 
-@takes(*LIMITS)
+@takes()
 def all_to_all(
     call: Call,
     srcs: list[Tensor],
@@ -175,7 +172,7 @@ def _own_block(call: Call, group: tuple[int, ...], whole: np.ndarray) -> np.ndar
     return whole[first : first + rows]
 
 
-@takes(*LIMITS)
+@takes()
 def collective_permute(
     call: Call,
     srcs: list[Tensor],
@@ -200,7 +197,7 @@ def collective_permute(
         )  # fmt: skip
 
 
-@takes(*LIMITS)
+@takes()
 def collective_permute_implicit(
     call: Call,
     srcs_by_channel: list[list[Tensor]],
@@ -219,7 +216,7 @@ def collective_permute_implicit(
     exchange(call, ring, sources, results, lambda sent: sent[before], priority, name)
 
 
-@takes(*LIMITS)
+@takes()
 def collective_permute_implicit_reduce(
     call: Call,
     srcs0_by_channel: list[list[Tensor]],
