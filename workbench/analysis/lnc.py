@@ -12,9 +12,9 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from workbench.analysis.source import magic_call, read_pieces
-from workbench.core.arguments import integer, one_of
+from workbench.core.arguments import integer
 from workbench.core.findings import FindingList, Findings
-from workbench.core.platform.capabilities import ALL_VERSIONS, LNC_VARIABLE_SETS_KERNEL
+from workbench.core.platform.capabilities import LNC_VARIABLE_SETS_KERNEL, checked_version
 from workbench.core.platform.environment import FLAGS_VARIABLE as FLAGS
 from workbench.core.platform.environment import LNC_FLAGS, split_flags, variable, with_lnc
 from workbench.core.platform.environment import LNC_VARIABLE as VARIABLE
@@ -175,7 +175,7 @@ class _Settings:
             raise TypeError(f"env must be a mapping such as os.environ, not {type(env).__name__}")
         self.target = target
         version = default_nki_version(env) if nki_version is None else nki_version
-        self.nki_version = one_of("nki_version", version, ALL_VERSIONS)
+        self.nki_version = checked_version("nki_version", version)
         self.variable_sets_kernel = LNC_VARIABLE_SETS_KERNEL.in_nki(self.nki_version)
         self.variable_text = (variable(VARIABLE, env) or "").strip("'\" \t")
         self.flags = variable(FLAGS, env) or ""

@@ -94,7 +94,7 @@ class Rule:
 
     def severity(self, target: Target | str, nki_version: str) -> str | None:
         """None where no evidence covers this chip and version: there the rule does not hold."""
-        kinds = {item.kind for item in self.evidence if item.scope.covers(target, nki_version)}
+        kinds = _kinds(self, target, nki_version)
         if not kinds - {WORKS, MENDED}:
             return WARNING if self._last_reported(target, nki_version) else None
         return WARNING if self.runs or WORKS in kinds or not self._established else ERROR
@@ -103,7 +103,7 @@ class Rule:
         """The latest earlier version with a report on this chip, unless it has ended since."""
         last = ""
         for version in (v for v in NKI_VERSIONS if not is_newer(v, nki_version)):
-            kinds = {item.kind for item in self.evidence if item.scope.covers(target, version)}
+            kinds = _kinds(self, target, version)
             if kinds:  # any but a report says how far the fault reaches
                 last = version if kinds == {REPORTED} else ""
         return last if is_newer(nki_version, last) else ""
@@ -176,6 +176,11 @@ class Rule:
     @cached_property
     def evidence_in_words(self) -> str:
         return ". ".join(map(str, self.evidence))
+
+
+@lru_cache(maxsize=4096)
+def _kinds(rule: Rule, target: Target | str, nki_version: str) -> set[str]:
+    return {item.kind for item in rule.evidence if item.scope.covers(target, nki_version)}
 
 
 def why_unknown(name: str) -> str:

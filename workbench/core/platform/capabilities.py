@@ -7,6 +7,7 @@ number, such as "0.9", and is within each scope that has no end.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -27,13 +28,15 @@ def _number(nki_version: str) -> tuple[int, ...]:
     return tuple(map(int, nki_version.split("."))) if is_number else ()
 
 
+@functools.cache
 def is_newer(nki_version: str, than: str = NKI_VERSIONS[-1]) -> bool:
     """By default, than any that the emulator knows. Legacy NKI stands outside the order."""
     return () < _number(than) < _number(nki_version)
 
 
 def checked_version(label: str, nki_version: str, known: Sequence[str] = ALL_VERSIONS) -> str:
-    return nki_version if is_newer(nki_version) else one_of(label, nki_version, known)
+    is_later = isinstance(nki_version, str) and is_newer(nki_version)
+    return nki_version if is_later else one_of(label, nki_version, known)
 
 
 def _expand(spans: str, ordered: Sequence[str]) -> tuple[str, ...]:

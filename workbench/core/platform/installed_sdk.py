@@ -17,8 +17,7 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from workbench.core.arguments import one_of
-from workbench.core.platform.capabilities import LEGACY, NKI_VERSIONS
+from workbench.core.platform.capabilities import LEGACY, NKI_VERSIONS, checked_version
 from workbench.core.platform.environment import Environment, find_devices, timeout_seconds, variable
 
 SDK_PYTHON_VARIABLE = "WORKBENCH_SDK_PYTHON"
@@ -179,7 +178,7 @@ def default_nki_version(env: Environment | None = None, tried: bool = False) -> 
     """
     name = "WORKBENCH_NKI_VERSION"
     if chosen := variable(name, env):
-        return one_of(name, chosen, NKI_VERSIONS)
+        return checked_version(name, chosen, NKI_VERSIONS)
     python = "" if tried else next(_pythons(), ("", ""))[0]
     folders = Path(python).parent.parent.glob("lib/python3*/site-packages") if python else ()
     if listed := max((_installed_versions(packages)[0] for packages in folders), default=()):

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from types import FunctionType, ModuleType
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import numpy as np
@@ -16,7 +17,6 @@ import numpy as np
 from workbench.core.findings import ERROR, WARNING, KernelError
 from workbench.core.platform.capabilities import Scope
 from workbench.core.platform.ops import OPS
-from workbench.core.process.user_code import functions_used, values_named
 from workbench.core.rules import EVERYWHERE, Rule
 from workbench.core.text import counted
 from workbench.core.trace import ON_CHIP
@@ -428,10 +428,23 @@ def _section(title: str, lines: Sequence[str]) -> str:
 
 def document_faults(instruction: Any) -> None:
     """Add the rules that its body and their helpers name. Its module must be complete by now."""
-    used = functions_used([instruction.__wrapped__], lambda home: not _HAS_RULES.match(home))
-    named = dict.fromkeys(v for helper in used for v in values_named(helper) if type(v) is Rule)
-    rules = [_limit_in_words(rule) for rule in named if rule not in vars(faults).values()]
-    instruction.__doc__ = f"{instruction.__doc__}\n\n{_section('Faults', rules)}".rstrip()
+    rules = [r for r in _rules_in(instruction.__wrapped__) if r not in vars(faults).values()]
+    words = _section("Faults", list(map(_limit_in_words, rules)))
+    instruction.__doc__ = f"{instruction.__doc__}\n\n{words}".rstrip()
+
+
+@functools.cache
+def _rules_in(function: FunctionType) -> dict[Rule, None]:
+    """By names alone: disassembling would slow every import."""
+    names, scope = function.__code__.co_names, function.__globals__
+    modules = [vars(scope[name]) for name in names if type(scope.get(name)) is ModuleType]
+    found: dict[Rule, None] = {}
+    for value in (home.get(name) for name in names for home in (scope, *modules)):
+        if type(value) is Rule:
+            found[value] = None
+        elif type(value) is FunctionType and _HAS_RULES.match(value.__module__):
+            found |= {} if value is function else _rules_in(value)
+    return found
 
 
 @functools.cache

@@ -282,6 +282,7 @@ def test_one_core_has_nobody_to_meet():
         nisa.core_barrier(x, (0, 1))
         return nl.program_ndim()
 
-    run = wb.run(kernel, PAIR, target="trn2")
+    clean(wb.run(kernel, PAIR, target="trn2", nki_version="0.7"))
+    run = wb.run(kernel, PAIR, target="trn2", nki_version="0.6")
     assert (codes(run), run.output) == (["invalid-operand"], 0)
     assert "LNC 1" in fatal(wb.run, exchange, PAIR, target="trn2").message
