@@ -4,14 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from workbench.emulator.isa.constants import (
-    get_nc_version,
-    gpsimd_engine,
-    scalar_engine,
-    tensor_engine,
-    unknown_engine,
-    vector_engine,
-)
+from workbench.emulator.isa.constants import get_nc_version
 from workbench.emulator.machine.enums import dge_mode, engine, nc_version, oob_mode, reduce_cmd
 
 __all__ = [
@@ -30,5 +23,6 @@ __all__ = [
     "vector_engine",
 ]
 
-dma_engine = engine.dma
+tensor_engine, vector_engine, scalar_engine = engine.tensor, engine.vector, engine.scalar
+gpsimd_engine, dma_engine, unknown_engine = engine.gpsimd, engine.dma, engine.unknown
 fp32 = SimpleNamespace(min=np.finfo(np.float32).min)
