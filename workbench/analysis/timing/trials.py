@@ -19,7 +19,7 @@ from workbench.core.trace import Instruction, Trace
 
 LEAST_GAIN = 0.03  # of the total
 # A longer kernel is tried on a few stretches, each of which stands for an equal part of its time.
-_TRIED_WHOLE, _STRETCHES, _STRETCH = 6000, 3, 500  # instructions
+_TRIED_WHOLE, _STRETCHES, _STRETCH = 6000, 3, 400  # instructions
 
 Rewrite = dict[int, Instruction | None]  # by position; None drops one
 

@@ -11,7 +11,7 @@ from workbench.analysis.timing.costs.dma import accumulates, dma_tasks, hbm_byte
 from workbench.analysis.timing.tasks import COLLECTIVE, SEQUENCERS, SYNC, Task
 from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import Target
-from workbench.core.trace import Instruction, Trace
+from workbench.core.trace import ON_CHIP, Instruction, Trace
 
 _BY_ENGINE = {
     "tensor": compute.tensor_task,
@@ -45,12 +45,14 @@ def tasks_of(trace: Trace, target: Target) -> list[tuple[Task, ...]]:
 
 def _form(instruction: Instruction) -> Hashable:
     """All that a cost depends on. A loop repeats a few forms, so each is costed once."""
-    attrs = {**instruction.attrs, "skipped": 0} if instruction.skipped_rows else instruction.attrs
+    attrs, is_dma = instruction.attrs, instruction.engine == "dma"
+    regions = instruction.reads + instruction.writes
+    if is_dma and instruction.skipped_rows:
+        attrs = {**attrs, "skipped": 0}
     form: list[object] = [instruction.op, instruction.engine, *attrs, *attrs.values()]
-    regions, is_dma = instruction.reads + instruction.writes, instruction.engine == "dma"
     for buffer, dtype, itemsize, shape, strides, offset, indirect, _ in regions:
         form += buffer.space, dtype, shape, strides, indirect
-        if is_dma:  # its partitions decide which DMA engines move it
+        if is_dma and buffer.space in ON_CHIP:  # its partitions decide which DMA engines move it
             form += buffer.address, buffer.row_bytes, offset * itemsize // (buffer.row_bytes or 1)
     if is_dma and len(regions) > 2:
         form.append(accumulates(instruction))

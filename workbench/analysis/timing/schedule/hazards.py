@@ -272,10 +272,9 @@ def find_places(
     changed = {region.buffer for regions in writes for region in regions}
     tiles: dict[Buffer, TrackedTile] = {}
     slots: dict[Hashable, Buffer] = {}
+    # Most tiles have one view, so a memory's further places are kept apart from its first.
     firsts: dict[Hashable, Place] = {}
     memories: dict[Hashable, dict[Hashable, Place]] = {}
-    # Most operands are a view that was used before. The trace keeps each alive, and so its id.
-    seen: list[dict[int, Place]] = [{} for _ in range(trace.lnc)]
 
     def place_of(region: Region, core: int) -> Place:
         buffer, tile = region.buffer, None
@@ -285,24 +284,24 @@ def find_places(
                 # A loop that allocates at one address again and again makes one tile, not many.
                 buffer = slots.setdefault(_slot(buffer), buffer)
                 region, memory = region._replace(buffer=buffer), (buffer.rank, buffer.space, core)
-            tile = tiles.get(buffer)
-            if tile is None:
-                tile = tiles[buffer] = TrackedTile(buffer)
-        fresh = Place(region, tile)
-        first = firsts.setdefault(memory, fresh)
-        if first is fresh:  # most tiles have no other view
-            return fresh
-        return memories.setdefault(memory, {first.region[:7]: first}).setdefault(region[:7], fresh)
+            elif buffer.core == core:
+                memory = buffer
+            tile = tiles.get(buffer) or tiles.setdefault(buffer, TrackedTile(buffer))
+        first = firsts.get(memory)
+        if first is None:
+            return firsts.setdefault(memory, Place(region, tile))
+        views = memories.get(memory) or memories.setdefault(memory, {first.region[:7]: first})
+        return views.get(region[:7]) or views.setdefault(region[:7], Place(region, tile))
 
     def find(regions: tuple[Region, ...], core: int, position: int) -> list[Place]:
-        places, known = [], seen[core]
+        places = []
         for region in regions:
-            place = known.get(id(region))
-            if place is None:
-                buffer = region[0]
-                if buffer not in changed and buffer.space not in ON_CHIP:
+            buffer = region[0]
+            place = firsts.get(buffer)
+            if place is None or place.region is not region or buffer.core != core:
+                if buffer.space not in ON_CHIP and buffer not in changed:
                     continue  # an input orders nothing
-                place = known[id(region)] = place_of(region, core)
+                place = place_of(region, core)
             if place.tile:
                 place.tile.uses.append(position)
             place.uses += 1

@@ -53,21 +53,24 @@ class _Core:
 
     def __init__(self, target: Target) -> None:
         self.taken = 0
-        self.ready: dict[int, list[int]] = {}  # a heap of nodes for each set of resources
+        self.ready: dict[int, list[int]] = defaultdict(list)  # a heap for each set of resources
         self.just_ended: list[int] = []
         self.throttle = Throttle(target)
 
-    def take_first(self) -> int:
-        """The earliest ready node whose resources are free, or -1."""
-        first, taken = None, self.taken
-        for wanted, heap in self.ready.items():
-            if not wanted & taken and (first is None or heap[0] < first[0]):
-                first, resources = heap, wanted
-        if first is None:
-            return -1
-        if len(first) == 1:
-            del self.ready[resources]
-        return heappop(first)
+    def take(self) -> list[int]:
+        """The ready nodes that get their resources, the earliest first."""
+        ready, chosen, free = self.ready, [], []
+        for wanted, heap in ready.items():
+            if not wanted & self.taken:
+                free.append((heap[0], wanted))
+        free.sort()
+        for _, wanted in free:
+            if not wanted & self.taken:
+                self.taken |= wanted
+                chosen.append(heappop(ready[wanted]))
+                if not ready[wanted]:
+                    del ready[wanted]
+        return chosen
 
 
 def play(
@@ -82,8 +85,9 @@ def play(
     pending = list(map(len, waits))
     followers: list[list[int]] = [[] for _ in range(count)]
     for node, own in enumerate(waits):
-        for earlier, _ in own:
-            followers[earlier].append(node)
+        for earlier, why in own:
+            if why != ISSUE:  # a transfer is queued as its issue ends, without an event of its own
+                followers[earlier].append(node)
     # A node that becomes ready, or the complement of one that ends.
     events = [(launch_ns, node) for node in range(count) if not pending[node]]
 
@@ -96,13 +100,11 @@ def play(
                 continue
             latest, own_lane = -1.0, tasks[follower].lane
             for earlier, why in waits[follower]:
-                ready = ends[earlier]
-                if why != ISSUE:
-                    task = tasks[earlier]
-                    if task.lane != own_lane:
-                        ready += task.result_ns + task.signal_ns
-                    elif why == DATA:
-                        ready += task.result_ns
+                ready, task = ends[earlier], tasks[earlier]
+                if task.lane != own_lane:
+                    ready += task.result_ns + task.signal_ns
+                elif why == DATA:
+                    ready += task.result_ns
                 if ready > latest:
                     latest, cause, reason = ready, earlier, why
             starts[follower], causes[follower], reasons[follower] = latest, cause, reason
@@ -111,7 +113,6 @@ def play(
     def start(core: _Core, node: int, now: float) -> None:
         task = tasks[node]
         resources, busy_ns = task.resources, task.busy_ns
-        core.taken |= resources
         if starts[node] < now:
             starts[node], reasons[node] = now, BUSY
             for ended in core.just_ended:
@@ -129,25 +130,26 @@ def play(
     changed: dict[_Core, None] = {}
     while events:
         now, node = heappop(events)
-        is_last = not events or events[0][0] > now  # of those at this moment
         if node < 0:
-            core = cores[~node]
-            core.taken ^= tasks[~node].resources
-            core.just_ended.append(~node)
+            node = ~node
+            core, task = cores[node], tasks[node]
+            core.taken ^= task.resources
+            core.just_ended.append(node)
             changed[core] = None
-        elif not (resources := tasks[node].resources):
-            finish(node, now)
-            is_last = not events or events[0][0] > now
-        elif is_last and not changed and not resources & cores[node].taken:
-            start(cores[node], node, now)  # nothing competes with it
-        else:
+            if task.lane == "dma issue":
+                move = node + 1
+                starts[move], causes[move], reasons[move], pending[move] = now, node, ISSUE, 0
+                heappush(core.ready[tasks[move].resources], move)
+        elif resources := tasks[node].resources:
             core = cores[node]
-            heappush(core.ready.setdefault(resources, []), node)
+            heappush(core.ready[resources], node)
             if not resources & core.taken:
                 changed[core] = None
-        if changed and is_last:
+        else:
+            finish(node, now)
+        if changed and (not events or events[0][0] > now):
             for core in changed:
-                while core.ready and (node := core.take_first()) >= 0:
+                for node in core.take() if core.ready else ():
                     start(core, node, now)
                 core.just_ended.clear()
             changed.clear()
