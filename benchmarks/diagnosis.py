@@ -69,6 +69,11 @@ def cpu_seconds(work: Any) -> float:
     return time.process_time() - start
 
 
+def ratio_of(work: Any, base: Any) -> float:
+    times = np.min([(cpu_seconds(work), cpu_seconds(base)) for _ in range(REPEATS)], axis=0)
+    return times[0] / times[1]
+
+
 def scaled(x: Any, width: int = 2048, factor: float = 2.0) -> Any:
     out = nl.ndarray(x.shape, x.dtype, nl.shared_hbm)
     for row in range(0, x.shape[0], TILE):
@@ -88,17 +93,15 @@ def large() -> None:
 
     run = partial(wb.run, scaled, x, target="trn2")
     output, expected = run(512).output, reference(x)
-    close = cpu_seconds(partial(wb.testing.assert_close, output, expected))
-    plain = cpu_seconds(partial(np.allclose, output, expected))
-    report("assert_close of 8192 x 4096, against np.allclose", close / plain, "at most 3")
+    close, plain = (partial(f, output, expected) for f in (wb.testing.assert_close, np.allclose))
+    report("assert_close of 8192 x 4096, against np.allclose", ratio_of(close, plain), "at most 3")
 
-    grid = {"width": widths}
-    swept = cpu_seconds(lambda: wb.sweep(scaled, grid, lambda: inputs(), reference, target="trn2"))
-    parts = cpu_seconds(lambda: ([repr(run(width)) for width in widths], reference(inputs())))
-    report("a sweep of 4 points, against its runs and one reference", swept / parts, "at most 1.5")
+    swept = partial(wb.sweep, scaled, {"width": widths}, lambda: inputs(), reference, target="trn2")
+    ratio = ratio_of(swept, lambda: ([repr(run(w)) for w in widths], reference(inputs())))
+    report("a sweep of 4 points, against its runs and one reference", ratio, "at most 1.5")
 
     work = partial(wb.diagnose, scaled, x, 512, 3.0, reference=expected, target="trn2")
-    ratio = cpu_seconds(work) / cpu_seconds(partial(run, 512))
+    ratio = ratio_of(work, partial(run, 512))
     report("diagnose of a wrong constant at 8192 x 4096, against a run", ratio, "at most 10")
     ratio = peak_bytes(work) / peak_bytes(partial(run, 512))
     report("the same: memory", ratio, "a few times")
@@ -110,9 +113,8 @@ def main() -> None:
     run = partial(wb.run, attention, *inputs, "none", target="trn2")
     for fault, cause in CAUSES.items():
         work = partial(diagnose, inputs, expected, fault)
-        times = np.min([(cpu_seconds(work), cpu_seconds(run)) for _ in range(REPEATS)], axis=0)
         what = f"diagnose of {TOKENS:,} tokens, cause {cause}, against a right run"
-        report(f"{what}: time", times[0] / times[1], "at most 10")
+        report(f"{what}: time", ratio_of(work, run), "at most 10")
     for tokens in (TOKENS // 2, TOKENS):
         inputs, expected = problem(tokens)
         base = peak_bytes(partial(wb.run, attention, *inputs, "none", target="trn2"))

@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -47,8 +48,9 @@ _NOISE = 1e-6  # of the usual size: what a reference leaves of a sum that cancel
 _STRETCH = 16
 
 _MOST_SORTED = 2**20  # elements: the medians of a larger tensor come from a sample
+_SAMPLE = 2**16
 _LEAST_SAMPLE = 128  # of each line
-_PIECE = 2**14  # elements that are compared at once, which stay in the cache
+_PIECE = 2**15  # elements that are compared at once, which stay in the cache
 
 
 def default_rtol(dtype: np.dtype[Any]) -> float:
@@ -72,11 +74,17 @@ def default_atol(
         sizes[~np.isfinite(sizes)] = 0
         sizes[sizes >= _least_mask(sizes)] = 0
         largest = float(sizes.max())
-    allowed = _usual_size(sizes, largest)
-    noise = _NOISE * float(allowed.min())
-    allowed *= min(rtol, _WIDEST_SHARE) if dtype.itemsize == 1 else rtol
+    medians = _medians(sizes, largest)
+    noise = _NOISE * max(float(median.min()) for median in medians)
+    share = min(rtol, _WIDEST_SHARE) if dtype.itemsize == 1 else rtol
+    # The greatest: of the tensor, the element's row and its column.
+    allowed = reduce(np.maximum, (share * median for median in medians))
+    allowed = allowed if allowed.shape == sizes.shape else np.full(sizes.shape, allowed)
+    most = share * max(median.max() for median in medians)
     for axis in range(sizes.ndim):
-        np.minimum(allowed, _most_in_line(sizes, axis, noise), out=allowed)
+        in_line = sizes.max(axis, keepdims=True)
+        if _PLAINLY_WRONG * in_line.min() < most:
+            np.minimum(allowed, _most_in_line(sizes, in_line, axis, noise), out=allowed)
     if (dropped := _dropped_stretches(actual, sizes, noise)) is not None:
         allowed[dropped] = 0.0
     if dtype.kind in "iub":
@@ -100,34 +108,31 @@ def _least_mask(sizes: np.ndarray) -> float:
     return float(floors[is_mask & (floors >= _SMALLEST_MASK)].min(initial=np.inf))
 
 
-def _usual_size(sizes: np.ndarray, largest: float) -> np.ndarray:
-    """For each element, the greatest median magnitude: of the tensor, its row, its column.
+def _medians(sizes: np.ndarray, largest: float) -> list[np.ndarray]:
+    """The median magnitudes of the tensor, and of its lines along each axis.
 
     The first rows of a causal attention are many times as large as the rest, and so are their
     errors. Zeros do not count, nor does the largest magnitude, which may be a clamp's.
     """
     has_lesser = any(((part > 0) & (part < 0.99 * largest)).any() for part in _pieces(sizes))
     top = 0.99 * largest if has_lesser else np.inf
-    usual = _median(sizes.reshape(-1), 0, top)
-    for axis in range(sizes.ndim):
-        if 1 < sizes.shape[axis] < sizes.size:
-            usual = np.maximum(usual, _median(sizes, axis, top))
-    return usual if usual.shape == sizes.shape else np.broadcast_to(usual, sizes.shape).copy()
+    axes = (axis for axis in range(sizes.ndim) if 1 < sizes.shape[axis] < sizes.size)
+    return [_median(sizes.reshape(-1), 0, top), *(_median(sizes, axis, top) for axis in axes)]
 
 
 def _median(sizes: np.ndarray, axis: int, top: float) -> np.ndarray:
     """The lower median of those that are not zero, and below `top`."""
     length = sizes.shape[axis]
-    if (count := max(_MOST_SORTED * length // sizes.size, _LEAST_SAMPLE)) < length:
+    count = max(_SAMPLE * length // max(sizes.size, 1), _LEAST_SAMPLE)
+    if sizes.size > _MOST_SORTED and count < length:
         sizes = sizes.take(np.sort(np.random.default_rng(0).integers(length, size=count)), axis)
     sizes = (sizes * (sizes < top)).clip(max=3e38).astype(np.float32)
     middle = sizes.shape[axis] - 1 - np.count_nonzero(sizes, axis, keepdims=True) // 2
     return np.take_along_axis(np.sort(sizes, axis), middle, axis)
 
 
-def _most_in_line(sizes: np.ndarray, axis: int, noise: float) -> np.ndarray:
+def _most_in_line(sizes: np.ndarray, largest: np.ndarray, axis: int, noise: float) -> np.ndarray:
     """A row of small values does not get the room of its larger neighbours."""
-    largest = sizes.max(axis, keepdims=True)
     judged = np.count_nonzero(sizes, axis, keepdims=True) >= _FEWEST_IN_A_LINE
     # A rare row is zero in theory, as the first of a causal attention's gradient is.
     cancelled = judged & (largest < noise)

@@ -314,6 +314,9 @@ def replay(trace: Trace, inputs: Inputs, watcher: Watcher, program: Program | No
         regions = [whole(buffer) for buffer in trace.buffers if buffer.role == "input"]
         results = *zip(trace.outputs, outputs, strict=False), *zip(regions, arguments, strict=True)
         watcher.results = list(results)
+    again.machine.watcher = None  # or a cycle would keep the results' memory
+    for core in again.machine.cores:
+        core.new_call = None
 
 
 def _deciding(program: Program, loop: Stack) -> tuple[set[Any], set[Step]]:

@@ -171,7 +171,7 @@ def layouts(site: Site) -> Iterator[Change]:
         shape, old = regions[0].shape, regions[0].strides
         news = {(old[0], *row_major_strides(shape[:0:-1])[::-1]): "has its free axes reversed"}
         for axis, stride in enumerate(old):
-            for new in (stride * 2, stride // 2, row_major_strides(shape)[axis]):
+            for new in (stride * 2, stride // 2 or 1, row_major_strides(shape)[axis]):
                 news[*old[:axis], new, *old[axis + 1 :]] = f"steps by {new} on axis {axis}"
         news[old[0], *row_major_strides(shape[1:])] = "is dense"
         for one, other in itertools.combinations(range(len(shape)), 2):

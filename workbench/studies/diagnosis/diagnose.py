@@ -220,7 +220,7 @@ class _Case:
         self, found: Diagnosis, origin: Suspect, chain: Chain, focus: Focus
     ) -> Diagnosis:
         """The cause is logic after all if a change mends it, other than an epsilon or a mask."""
-        search = Search(focus, self.outputs, self._budget() // 4)
+        search = Search(focus, self.outputs, max(WORK_OF_A_SECOND // 2, work_of(self.trace)))
         search.run([step.stack[0] for step in chain.instructions])
         search.best = {line: outcome for line, outcome in search.best.items() if outcome.mends_all}
         others = [s for s in logic.suspects(self.trace, search, ()) if s[:2] != origin[:2]]

@@ -165,9 +165,9 @@ def _steering(
             names |= _names(node.value)
             feeders.append(node)
     loops = [node for node in reversed(outer) if isinstance(node, ast.For)]
-    counters = _names(*(loop.target for loop in loops))
+    start = loops[-1].lineno if loops and indices_only else line[1]
     loops.sort(key=lambda loop: not names & _names(loop.target))
-    feeders.sort(key=lambda node: indices_only and not counters & _names(node.value))
+    feeders.sort(key=lambda node: node.lineno if node.lineno > start else np.inf)
     return [(file, node.lineno) for node in loops], [(file, node.lineno) for node in feeders]
 
 
