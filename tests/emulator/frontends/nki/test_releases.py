@@ -8,6 +8,7 @@ import pytest
 
 import workbench as wb
 from tests.emulator.frontends.nki.launching import clean, counting, fatal, on_hbm, on_tiles, output
+from workbench.core.rules import RULES
 
 import nki
 import nki.collectives as ncc
@@ -394,3 +395,8 @@ def test_a_later_release_keeps_every_name_and_every_reported_fault():
     ] == ["error"]
     with pytest.raises(ValueError, match="nki_version"):
         wb.run(kernel, X, nki_version="0.2")
+
+
+def test_a_float_memset_that_the_library_itself_writes_is_only_a_warning_there():
+    rule = RULES["memset-float-into-integers"]
+    assert [rule.severity("trn2", version) for version in ("0.3", "0.4")] == ["warning", "error"]
