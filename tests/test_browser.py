@@ -161,13 +161,13 @@ def test_the_timeline_fits_900_pixels_and_zooms_pans_and_names_a_bar_there(page)
 def test_a_nan_is_traced_in_the_card_and_in_the_stepper(page):
     needed = "def softmax_numpy", "def draft", "wb.step"
     run_shipped(page, "11", *needed, parameters="rows, columns = 128, 64")
-    expect(output(page, "wrong")).to_contain_text(re.compile(r"non-finite.* cell.*:11 .*exp"))
+    expect(output(page, "wrong")).to_contain_text(re.compile(r"cell\[\d+\]:11: non-finite .*exp"))
     stepper = output(page, "Same line")
     assert picture_changes(stepper, lambda: press(stepper, "Next NaN or inf"))
     expect(stepper.locator("b")).to_have_text("activation(exp)")
     stepper.get_by_label("draw the tiles").uncheck()
     expect(stepper.locator("img")).to_have_count(0)
-    press(stepper, "What wrote tile[5, 0]?")
+    stepper.get_by_role("button", name="What wrote tile[").click()
     expect(stepper.locator("b")).to_have_text("dma_copy")
 
 

@@ -137,7 +137,7 @@ def validation(report: Report) -> Picture:
     log_axes(times, "measured (us)", "modelled (us)")
     times.legend(frameon=False)
     errors.set(xscale="log", xlabel="modelled / measured", ylim=(len(places) - 0.4, -0.6))
-    errors.set_xticks([0.5, 1 / 1.2, 1, 1.2, 2], ["0.5", "0.83", "1", "1.2", "2"], fontsize="small")
+    errors.set_xticks([0.5, 1 / 1.2, 1.2, 2], ["0.5", "0.83", "1.2", "2"], fontsize="small")
     errors.set_yticks(range(len(places)), list(places), fontsize="small")
     errors.minorticks_off()
     return picture
@@ -154,6 +154,6 @@ def draw_assessment(report: Assessment) -> Picture:
     scores.vlines(shown, 0, test.scores[shown], linewidth=max(1, 12 - len(shown) / 4))
     limit = test.limit(report.threshold)
     scores.axhspan(-limit, limit, color=PALETTE[2], alpha=0.2)
-    scores.set(ylabel="standard errors", title=f"{test.test}: sound within the band")
+    scores.set(ylabel="standard errors", title=f"{test.test}:\nsound within the band")
     scores.set_xticks([test.worst], [test.where])
     return picture
