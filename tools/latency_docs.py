@@ -11,6 +11,7 @@ from pathlib import Path
 
 import workbench as wb
 from tests.studies.validation.cases import INSTRUCTIONS, KERNELS, STAMP, modelled_ns
+from tools.generated import with_generated
 from workbench.core.platform.ops import OPS, Rate
 from workbench.core.platform.targets import CALIBRATED, INSTANCES, TARGETS, Instance, Target
 from workbench.studies.validation import STORED, Report, modelled
@@ -22,7 +23,8 @@ _COLUMNS = "timings", "median error", "within 20%", "inside range_ns", "median e
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    first, *others = (f"| {' | '.join(row)} |" for row in (header, *rows))
+    return "\n".join([first, "|---" * len(header) + "|", *others])
 
 
 def number(value: object) -> str:
@@ -64,7 +66,7 @@ def figures() -> str:
         "GpSimd rates": rates({n: op.gpsimd_rate for n, op in OPS.items() if op.gpsimd_rate}),
         "Instances": figures_of(Instance, dict(INSTANCES)),
     }
-    return "\n\n".join(f"## {title}\n\n{body}" for title, body in sections.items())
+    return "\n\n".join(f"### {title}\n\n{body}" for title, body in sections.items())
 
 
 def by_project(report: Report) -> str:
@@ -100,10 +102,7 @@ def stamp() -> dict[str, object]:
 
 
 def replace_generated(page: Path, part: str, body: str) -> None:
-    pattern = re.compile(rf"(<!-- {part}, generated.*?-->\n).*?(<!-- end -->)", re.DOTALL)
-    page.write_text(
-        pattern.sub(lambda found: f"{found[1]}\n{body}\n\n{found[2]}", page.read_text())
-    )
+    page.write_text(with_generated(page.read_text(), part, body))
 
 
 def store(folder: Path) -> None:
@@ -120,7 +119,7 @@ def main() -> None:
         store(folder)
     report = wb.validation.validate()
     tables = table(*report.summary_cells()), by_project(report)
-    replace_generated(DOCS / "hardware-figures.md", "figures", figures())
+    replace_generated(DOCS / "latency.md", "figures", figures())
     replace_generated(DOCS / "latency.md", "outside", "\n\n".join(tables))
     readme = ROOT / "README.md"
     row = r"(\[The latency model\].*? \| ).*"

@@ -1,16 +1,18 @@
-"""Writes docs/nki-api.md: whether each public name of NKI is emulated."""
+"""Writes the part of docs/emulator.md that says which of NKI's public names are emulated."""
 
 from __future__ import annotations
 
 import ast
 import tomllib
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from tools.generated import with_generated
 from workbench.runners.nki_module import emulated_modules
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGE = ROOT / "docs" / "nki-api.md"
+PAGE = ROOT / "docs" / "emulator.md"
 TESTS = ROOT / "tests" / "emulator"
 PREFIXES = {"nki": "nki", "nki.language": "nl", "nki.isa": "nisa", "NkiTensor": "NkiTensor"}
 
@@ -30,23 +32,6 @@ NOTES = {
     "NkiTensor.ap": "No `partition_axes`. A run-time stride or count must keep its first value",
     "nisa.NkiValidationError": "Only for a nested kernel's configuration",
 }
-
-INTRODUCTION = """\
-# NKI names
-
-`python tools/nki_api.py` writes this page, and a test fails when it is out of date.
-
-{summary}
-
-A name is *emulated* if the emulator's module has it. The tests under `tests/emulator` compare
-computed values with NumPy or SciPy expressions, but they do not cover every argument of every name,
-and no name has been compared with AWS's simulator or with a device. `help(nisa.iota)` gives an
-instruction's operands, limits and cost.
-
-The emulator also provides `nki.isa.constants`, `nki.dtype`, `nki.typing` and
-[`nki.collectives`](fabric.md). [The emulator](emulator.md) and [numerics](numerics.md) say how the
-names behave.
-"""
 
 
 class Status(NamedTuple):
@@ -88,15 +73,18 @@ def statuses() -> dict[str, list[Status]]:
 
 
 def page() -> str:
-    tables, summary = [], []
+    counts, limited = [], defaultdict(list)
     for version, names in statuses().items():
-        done = sum(status.emulated for status in names)
-        title = "NKI 0.6" if version == "0.6" else f"New in NKI {version}"
-        summary.append(f"- {title}: {done} of {len(names)} names are emulated.")
-        plain = ", ".join(f"`{status.name}`" for status in names if not status.note)
-        rows = "".join(f"| `{status.name}` | {status.note} |\n" for status in names if status.note)
-        tables.append(f"\n## {title}\n\n{plain}.\n\n| Name | Limit |\n|---|---|\n{rows}")
-    return INTRODUCTION.format(summary="\n".join(summary)) + "".join(tables)
+        present = sum(status.emulated for status in names)
+        place = "in NKI 0.6" if version == "0.6" else f"new in {version}"
+        counts.append(f"{present} of the {len(names)} {place}")
+        for status in names:
+            if status.note:
+                limited[status.note].append(f"`{status.name}`")
+    rows = [f"| {', '.join(names)} | {note} |" for note, names in limited.items()]
+    summary = f"The names that exist here are {', '.join(counts)}. These have limits:"
+    body = "\n".join([summary, "", "| Name | Limit |", "|---|---|", *rows])
+    return with_generated(PAGE.read_text(), "names", body)
 
 
 if __name__ == "__main__":

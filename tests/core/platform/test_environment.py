@@ -44,5 +44,5 @@ def test_every_variable_is_on_the_manuals_page():
     root = Path(__file__).parents[3]
     source = "".join(file.read_text() for file in (root / "workbench").rglob("*.py"))
     names = set(re.findall(r'"((?:WORKBENCH|NEURON|NKI|TRNRAND)_[A-Z_]+)"', source))
-    page = (root / "docs/environment.md").read_text()
+    page = (root / "docs/api.md").read_text()
     assert len(names) > 20 and {name for name in names if f"`{name}`" not in page} == set()

@@ -32,4 +32,4 @@ def test_the_dma_rate_of_trn2_is_our_own_calibration():
 
 def test_the_table_of_figures_is_current():
     figures = runpy.run_path(str(ROOT / "tools" / "latency_docs.py"))["figures"]()
-    assert figures in (ROOT / "docs" / "hardware-figures.md").read_text()
+    assert figures in (ROOT / "docs" / "latency.md").read_text()

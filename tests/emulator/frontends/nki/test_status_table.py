@@ -2,7 +2,7 @@ from tools import nki_api
 
 
 def test_the_page_is_current():
-    assert nki_api.PAGE.read_text() == nki_api.page(), "run: python tools/nki_api.py"
+    assert nki_api.PAGE.read_text() == nki_api.page(), "run: python -m tools.nki_api"
 
 
 def test_every_listed_name_is_emulated():

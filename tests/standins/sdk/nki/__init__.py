@@ -1,4 +1,4 @@
-"""A stand-in for AWS's `nki`, with the launch interfaces that docs/interfaces.md lists.
+"""A stand-in for AWS's `nki`, with the launch interfaces that CONTRIBUTING.md lists.
 
 It follows what users report of the SDK, which that page credits. STANDIN_FOLDER receives a record
 of each launch, and holds a cache that goes stale as AWS's is documented to. STANDIN_FAULT names a
