@@ -64,7 +64,7 @@ class Assessment(Showable):
 
     subject: str
     tests: list[Scores]
-    histogram: np.ndarray  # of the values as uniforms
+    uniforms: np.ndarray  # the values, by the distribution function
 
     @property
     def threshold(self) -> float:
@@ -134,7 +134,7 @@ def assess(values: Any, distribution: Any) -> Assessment:
         _bit_pairs(flat if law is None else tops),
     ]
     subject = f"{flat.size:,} {flat.dtype} values as {name}"
-    return Assessment(subject, tests, np.bincount(tops >> 10, minlength=64))
+    return Assessment(subject, tests, uniforms)
 
 
 def _read_law(distribution: Any, dtype: np.dtype[Any]) -> tuple[Any, str]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtr, ndtri
 
 from workbench.core.arguments import one_of
 from workbench.display.plots.style import (
@@ -144,16 +145,22 @@ def validation(report: Report) -> Picture:
 
 
 def draw_assessment(report: Assessment) -> Picture:
-    """The sample's histogram, and the scores of the test that names the cause or came nearest."""
+    """The sample, and the scores of the test that names the cause, or else that came nearest."""
     test = (report.failures or [min(report.tests, key=lambda test: test.p_value)])[0]
-    picture, (fit, scores) = figure(f"{report.subject}: {test.test}", 1, 2, (8.0, 2.8))
-    fit.stairs(report.histogram, np.linspace(0, 1, len(report.histogram) + 1), fill=True)
-    fit.axhline(report.histogram.mean(), color=PALETTE[1])
-    fit.set(xlabel="quantile of the distribution", ylabel="values", title="level, if they fit")
+    picture, (sample, scores) = figure(f"{report.subject}: {test.test}", 1, 2, (8.0, 2.8))
+    if test.unit in ("lag", "distance", "length") and not report.ok:
+        lag = 1 if test.unit == "length" else test.places[test.worst]
+        sample.plot(report.uniforms[:-lag][:5000], report.uniforms[lag:][:5000], ",")
+        sample.set(xlabel="a value's quantile", ylabel=f"that {lag:,} later", title="pairs")
+    else:
+        expected = -ndtri(1 / len(report.uniforms)) * np.linspace(-1, 1, 81)
+        sample.plot(expected, ndtri(np.quantile(report.uniforms, ndtr(expected))), ".")
+        sample.plot(expected, expected)
+        sample.set(xlabel="expected normal score", ylabel="the sample's", title="quantiles")
     shown = np.sort(np.argsort(np.abs(test.scores))[-_MOST_SCORES:])
     scores.vlines(shown, 0, test.scores[shown], linewidth=max(1, 12 - len(shown) / 4))
     limit = test.limit(report.threshold)
     scores.axhspan(-limit, limit, color=PALETTE[2], alpha=0.2)
-    scores.set(ylabel="standard errors", title=f"{test.test}:\nsound within the band")
+    scores.set(ylabel="standard errors, sound in the band", title=test.test)
     scores.set_xticks([test.worst], [test.where])
     return picture

@@ -21,7 +21,6 @@ from workbench.emulator.numerics.arithmetic import (
     fused_multiply_add,
     read_like,
     read_per_partition,
-    small_integer_math,
     store_checked,
 )
 from workbench.emulator.numerics.operators import (
@@ -231,8 +230,6 @@ def _run(
         return
     keeps_integers = dst.dtype.is_integer and function in ("copy", "abs", "relu", "square")
     steps = _as_steps(function, scale, bias) if keeps_integers else []
-    if keeps_integers and reduction.idle and small_integer_math(call, dst, values, steps):
-        return
     if keeps_integers and reduction.idle and not steps and data.dtype.is_integer:
         call.write(dst, casts.convert(call, values, data.dtype, dst.dtype, bit_exact=False))
         return

@@ -15,17 +15,13 @@ from workbench.emulator.machine.faults import UNDEFINED
 from workbench.emulator.machine.layout import broadcast_shape
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
-from workbench.emulator.numerics.casts import EXACT_LIMIT, bounds, integer_bounds, to_float32
+from workbench.emulator.numerics.casts import EXACT_LIMIT, integer_bounds, to_float32
 from workbench.emulator.numerics.operators import (
-    COMPARISONS,
-    LOGICAL,
     ChainLink,
     Operator,
     apply_step,
     run_steps,
 )
-
-Interval = tuple[int, int]
 
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4)}
 _WORD_BITS = 32
@@ -103,8 +99,8 @@ def integer_math(
 
 
 def _check_product(call: Call, dst: Tensor, left: np.ndarray, right: np.ndarray) -> None:
-    low, high = _product(integer_bounds(left), integer_bounds(right))
-    if dst.dtype.low <= low and high <= dst.dtype.high:
+    corners = [a * b for a in integer_bounds(left) for b in integer_bounds(right)]
+    if dst.dtype.low <= min(corners) and max(corners) <= dst.dtype.high:
         return
     estimate = np.multiply(left, right, dtype=np.float64)
     overflows = (estimate < dst.dtype.low) | (estimate > dst.dtype.high)
@@ -115,72 +111,6 @@ def _check_product(call: Call, dst: Tensor, left: np.ndarray, right: np.ndarray)
             f"{a} * {b} = {a * b} overflows {dst.dtype}. The docs do not say whether GpSimd "
             "wraps or saturates; the emulator keeps the low 32 bits. Multiply 16-bit limbs",
         )
-
-
-def small_integer_math(call: Call, dst: Tensor, data: np.ndarray, steps: list[ChainLink]) -> bool:
-    """Do float32 arithmetic in int32, if no value can round or saturate. False if one might.
-
-    The result is the same, without the conversions and the checks that take most of the time.
-    """
-    entered = _enter(data)
-    if entered is None:
-        return False
-    value, reach = entered
-    exact_steps = []
-    for operator, operand, reverse in steps:
-        if (entered := _enter(operand)) is None:
-            return False
-        after = _after(operator.name, *((entered[1], reach) if reverse else (reach, entered[1])))
-        if after is None or after[0] < -EXACT_LIMIT or after[1] > EXACT_LIMIT:
-            return False
-        exact_steps.append(ChainLink(operator, entered[0], reverse))
-        reach = after
-    dtype = dst.dtype
-    fits = dtype.low <= reach[0] and reach[1] <= dtype.high
-    if fits and exact_steps and dtype.itemsize == 4:
-        run_steps(call, dst, value, exact_steps, lambda operand: operand)
-        return True
-    for step in exact_steps:
-        value = apply_step(step, value, step.operand)
-    low, high = reach if fits else integer_bounds(value)
-    if low < dtype.low or high > dtype.high:
-        return False
-    call.write(dst, value.view(dtype.storage) if dtype.itemsize == 4 else value)
-    return True
-
-
-def _enter(operand: Any) -> tuple[Any, Interval] | None:
-    """An operand as int32, and where it lies, if it consists of integers that float32 holds."""
-    if not isinstance(operand, np.ndarray):
-        small = -EXACT_LIMIT <= operand <= EXACT_LIMIT and operand == int(operand)
-        return (np.int32(operand), (int(operand), int(operand))) if small else None
-    if operand.dtype.kind not in "iu":
-        if not (0 < operand.size == len(operand) and (operand == np.rint(operand)).all()):
-            return None
-        values, (low, high) = operand.astype(np.int32), bounds(operand)
-    elif operand.itemsize == 4:
-        values, (low, high) = operand.view(np.int32), integer_bounds(operand)
-    else:
-        values = operand.astype(np.int32)
-        low, high = (0, 255) if operand.dtype == np.uint8 else integer_bounds(values)
-    return (values, (int(low), int(high))) if low >= -EXACT_LIMIT and high <= EXACT_LIMIT else None
-
-
-def _after(name: str, a: Interval, b: Interval) -> Interval | None:
-    if name == "add":
-        return a[0] + b[0], a[1] + b[1]
-    if name == "subtract":
-        return a[0] - b[1], a[1] - b[0]
-    if name == "multiply":
-        return _product(a, b)
-    if name in ("maximum", "minimum"):
-        return min(a[0], b[0]), max(a[1], b[1])
-    return (0, 1) if name in COMPARISONS or name in LOGICAL else None
-
-
-def _product(a: Interval, b: Interval) -> Interval:
-    corners = (a[0] * b[0], a[0] * b[1], a[1] * b[0], a[1] * b[1])
-    return min(corners), max(corners)
 
 
 _USE_GPSIMD = (
@@ -198,7 +128,7 @@ def float_math(call: Call, dst: Tensor, data: np.ndarray, steps: list[ChainLink]
         casts.store(call, dst, result)
     elif dst.dtype is dtypes.float32:
         run_steps(call, dst, to_float32(data), steps, to_float32)
-    elif not (dst.dtype.is_integer and small_integer_math(call, dst, data, steps)):
+    else:
         store_checked(call, dst, data, steps, float_stages(data, steps))
 
 

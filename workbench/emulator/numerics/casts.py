@@ -23,7 +23,6 @@ EXACT: ContextVar[bool] = ContextVar("exact", default=False)
 Bounds = tuple[float, float]
 
 _FLOAT32 = np.dtype(np.float32)
-_HALVES = np.dtype([("lower", "<u2"), ("upper", "<u2")])
 _LARGE_TILE = 2**14
 _E4M3FN_ROUNDS_TO_NAN = 464  # halfway from the largest value, 448, to the code that means NaN
 
@@ -78,11 +77,6 @@ def _round_to_bfloat16(values: np.ndarray) -> np.ndarray:
     return rounded.astype(np.uint16).view(dtypes.bfloat16.storage)
 
 
-def _bytes_to_bfloat16(values: np.ndarray) -> np.ndarray:
-    """Eight bits fit in its mantissa, so the upper half of the float32 needs no rounding."""
-    return values.astype("<f4").view(_HALVES)["upper"].view(dtypes.bfloat16.storage)
-
-
 def _by_table(values: np.ndarray, storage: np.dtype[Any]) -> np.ndarray:
     """Faster than NumPy's and ml_dtypes' own casts to and from narrow floats."""
     return look_up(_every_value(values.dtype, storage), values.view(f"u{values.itemsize}"))
@@ -90,6 +84,11 @@ def _by_table(values: np.ndarray, storage: np.dtype[Any]) -> np.ndarray:
 
 def look_up(table: np.ndarray, places: np.ndarray) -> np.ndarray:
     """A few rows at a time, so that NumPy's 64-bit copy of the places stays in the cache."""
+    large = places.size >= 2**18 and places.flags.c_contiguous and places.shape[-1] % 2 == 0
+    if large and table.shape == (256,) and table.itemsize == 2:  # then two bytes at once
+        halves = table.view("<u2").astype("<u4")
+        pairs = (halves[:, None] << 16 | halves).ravel()
+        return look_up(pairs, places.view("<u2")).view(table.dtype)
     found, rows = np.empty(places.shape, table.dtype), len(places) * 2**15 // (places.size + 1) + 1
     for top in range(0, len(places), rows):
         table.take(places[top : top + rows], out=found[top : top + rows], mode="clip")
@@ -169,9 +168,7 @@ def convert(
         return values
     if source.is_packed:
         _refuse_packed(call, source)
-    if source.is_integer and source.itemsize == 1 and dtype is dtypes.bfloat16:
-        return _bytes_to_bfloat16(values)
-    if source.is_integer and source.itemsize == 1 and dtype is dtypes.float16:
+    if source.is_integer and source.itemsize == 1 and dtype in (dtypes.float16, dtypes.bfloat16):
         return _by_table(values, dtype.storage)
     if not (source.is_integer and dtype.is_integer):
         return from_float32(call, to_float32(values), dtype)

@@ -80,17 +80,11 @@ def by_limbs(a: list[nl.NkiTensor], b: list[Any], bits: int) -> tuple[nl.NkiTens
 
 def _multiply_add(a: nl.NkiTensor, b: Any, addend: Any) -> nl.NkiTensor:
     result = new_tile(a.shape[1])
-    if not isinstance(b, int):
-        on_vector(result, a, nl.multiply, b)
-        if addend != None:
-            on_vector(result, result, nl.add, addend)
-    elif addend == None:
-        nisa.tensor_scalar(dst=result, data=a, op0=nl.multiply, operand0=float(b))
-    else:
-        nisa.scalar_tensor_tensor(
-            dst=result, data=a, op0=nl.multiply, operand0=float(b), op1=nl.add, operand1=addend
-        )
-    return result
+    if isinstance(b, int):
+        then = None if addend is None else nl.add
+        return calculate(a, nl.multiply, float(b), then, addend, result)
+    on_vector(result, a, nl.multiply, b)
+    return result if addend is None else calculate(result, nl.add, addend, dst=result)
 
 
 def _place(words: list[Any], digit: nl.NkiTensor, position: int, bits: int) -> None:
@@ -136,10 +130,7 @@ def _add_on_vector(sums: list[Any], column: int, word: nl.NkiTensor, digits: Any
             if addend == None:
                 nisa.activation(dst=total, op=nl.copy, data=byte, scale=digit)
             else:
-                nisa.scalar_tensor_tensor(
-                    dst=total, data=byte, op0=nl.multiply, operand0=digit,
-                    op1=nl.add, operand1=addend,
-                )  # fmt: skip
+                calculate(byte, nl.multiply, digit, nl.add, addend, dst=total)
             addend = total
 
 
@@ -172,7 +163,9 @@ def diagonals(digits: Any) -> list[Any]:
             for factor in _terms_of(digits[column][i]):
                 if factor not in factors:
                     factors.append(factor)
-                    matrices.append(_diagonal(off_diagonal, factor))
+                    matrices.append(new_tile(PARTITIONS, nl.float16))
+                    matrix = matrices[len(matrices) - 1]
+                    calculate(off_diagonal, nl.equal, 0.0, nl.multiply, float(factor), dst=matrix)
                 terms.append((i, matrices[factors.index(factor)]))
         passed_on = owed // 65536 if column == 1 else 0  # which keeps this column within 2^24
         columns.append((terms, float(owed - 65536 * passed_on)))
@@ -187,15 +180,6 @@ def _terms_of(digit: int) -> list[int]:
     if digit % 32 == 0 or (digit > 0 and digit < 2048):
         return [digit]
     return [digit % 256, digit - digit % 256]
-
-
-def _diagonal(off_diagonal: nl.NkiTensor, factor: int) -> nl.NkiTensor:
-    matrix = new_tile(PARTITIONS, nl.float16)
-    nisa.tensor_scalar(
-        dst=matrix, data=off_diagonal,
-        op0=nl.equal, operand0=0.0, op1=nl.multiply, operand1=float(factor),
-    )  # fmt: skip
-    return matrix
 
 
 def by_matmuls(word: nl.NkiTensor, digits: Any, columns: Any) -> tuple[nl.NkiTensor, nl.NkiTensor]:
@@ -239,13 +223,8 @@ def _sum_terms(banks: list[Any], terms: Any, width: int) -> nl.NkiTensor:
 
 def directly(a: nl.NkiTensor, b: nl.NkiTensor) -> tuple[nl.NkiTensor, nl.NkiTensor]:
     """Wrong, and kept to show why: float32 keeps 24 bits, and the cast saturates."""
-    high = new_tile(a.shape[1])
-    low = new_tile(a.shape[1])
-    nisa.scalar_tensor_tensor(
-        dst=high, data=a, op0=nl.multiply, operand0=2.0**-32, op1=nl.multiply, operand1=b
-    )
-    on_vector(low, a, nl.multiply, b)
-    return high, low
+    high = calculate(a, nl.multiply, 2.0**-32, nl.multiply, b, dst=new_tile(a.shape[1]))
+    return high, calculate(a, nl.multiply, b, dst=new_tile(a.shape[1]))
 
 
 @nki.jit

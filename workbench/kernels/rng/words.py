@@ -25,15 +25,9 @@ def new_tile(width: int, dtype: Any = nl.uint32) -> nl.NkiTensor:
     return nl.ndarray((PARTITIONS, width), dtype=dtype, buffer=nl.sbuf)
 
 
-def part(tile: nl.NkiTensor, index: int, parts: int, dtype: Any) -> nl.NkiTensor:
-    """Part `index` of the `parts` that each word of `tile` has, as `dtype`."""
-    width = tile.shape[1]
-    return tile.ap([[parts * width, PARTITIONS], [parts, width]], offset=index, dtype=dtype)
-
-
 def loose(sums: nl.NkiTensor) -> nl.NkiTensor:
     """The words whose low and high halves are the low halves of each two neighbouring `sums`."""
-    return part(sums, 0, 2, nl.uint16)
+    return sums.ap([[2 * sums.shape[1], PARTITIONS], [2, sums.shape[1]]], dtype=nl.uint16)
 
 
 def packed(words: nl.NkiTensor, by_vector: bool = False) -> nl.NkiTensor:
