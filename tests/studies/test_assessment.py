@@ -47,6 +47,16 @@ FLAWED = {
     "one infinity": (changed(NORMALS, 9, np.inf), "normal", "range"),
     "one outlier": (changed(NORMALS, 9, 8), "normal", "extremes"),
     "constant": (np.zeros(N, np.float32), "normal", "resolution"),
+    "a wide lane": (
+        NORMALS * (1 + (np.arange(N) % 128 == 5)).astype("f4"),
+        "normal",
+        "lanes and rows of sizes",
+    ),
+    "a shifted row": (
+        changed(NORMALS, np.s_[512:1024], NORMALS[512:1024] + 0.4),
+        "normal",
+        "lanes and rows of values",
+    ),
     "scaled": (NORMALS * 1.02, "normal", "moments"),
     "RANDU": (RANDU / 2**31, "uniform", "spacings"),
     "a negative count": (
@@ -88,6 +98,7 @@ def test_sound_samples_of_every_kind_and_dtype_pass(n):
         ((draw.integers(256, size=n) / 256).astype(ml_dtypes.bfloat16), "uniform"),
         (np.float32(draw.gamma(0.01, size=n)), stats.gamma(0.01)),
         (np.float16(draw.lognormal(0, 4, n).clip(0, 65504)), stats.lognorm(4)),
+        (changed(draw.standard_exponential(20_001, "f4"), 0, 0), stats.expon()),
         (draw.poisson(0.01, n), stats.poisson(0.01)),
         (draw.random(n) < 0.3, stats.bernoulli(0.3)),
     ]

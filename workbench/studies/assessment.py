@@ -128,7 +128,7 @@ def assess(values: Any, distribution: Any) -> Assessment:
         _repeats(ranks, counts.max() / flat.size),
         *([_single_bits(flat)] if law is None else []),
         *_ties(counts, np.where(possible, allowed, 1), exact=law is None),
-        *_fit(uniforms),
+        *_fit(uniforms, grain=np.median((allowed - chances)[ranks])),
         *_correlations(uniforms),
         *_patterns(tops),
         _bit_pairs(flat if law is None else tops),
@@ -185,10 +185,12 @@ def _cells(values: np.ndarray, dtype: np.dtype[Any], law: Any, name: str) -> tup
     if name == "uniform" and (first, last) == (0, 1):  # often a word's first bits, unrounded
         grids, slack = [grid for grid in (step, step / 2) if (values % grid == 0).all()], 2
         low, high = (values, values + grids[0]) if grids else (low, high)
-    below = law.cdf(low)
-    chances = np.maximum(law.cdf(high) - below, 0)
-    possible = (high >= first) & (low <= last) & (np.isfinite(values) | (chances > 0))
-    allowed = np.minimum(slack * np.maximum(chances, min(step / 2, 2.0**-24)), 1)
+    # A sampler works from a uniform of limited bits, so it may reach the very end of the support.
+    grain = min(step / 2, 2.0**-24)
+    below = np.minimum(law.cdf(low), 1 - grain * (high >= last))
+    chances = np.maximum(law.cdf(high) - below, grain * (low <= first))
+    possible = (high >= first) & (low <= last) & (np.isfinite(values) | (chances > grain))
+    allowed = np.minimum(slack * np.maximum(chances, grain), 1)
     return np.where(possible, below, np.nan), chances, allowed
 
 
@@ -248,7 +250,8 @@ def _ties(counts: np.ndarray, allowed: np.ndarray, exact: bool) -> Iterator[Scor
     yield Scores("commonest value", cause, "count", counts[most], _as_scores(p_values))
 
 
-def _fit(uniforms: np.ndarray) -> Iterator[Scores]:
+def _fit(uniforms: np.ndarray, grain: float) -> Iterator[Scores]:
+    """Finer than `grain`, a sampler's own rounding may show."""
     n, ordered = len(uniforms), np.sort(uniforms)
     shares = 2.0 ** -np.arange(3, n.bit_length() + 8)
     low, high = np.searchsorted(ordered, shares), n - np.searchsorted(ordered, 1 - shares)
@@ -266,7 +269,7 @@ def _fit(uniforms: np.ndarray) -> Iterator[Scores]:
     cause = "the values follow another distribution"
     p_value = stats.ks_1samp(ordered, lambda u: u, method="asymp").pvalue
     yield Scores("Kolmogorov-Smirnov", cause, "the", ["whole"], _as_scores([p_value]))
-    bins = [count for count in (16, 256, 4096, 65536) if 10 * count <= n]
+    bins = [16, *(count for count in (256, 4096, 65536) if 10 * count <= n and count * grain < 1)]
     scores = np.array([_chi_square((ordered * count).astype(int), count) for count in bins])
     yield Scores("chi-square", cause, "bins", bins, scores)
 
@@ -276,11 +279,25 @@ def _correlations(uniforms: np.ndarray) -> Iterator[Scores]:
     n = len(uniforms)
     length, lags = fft.next_fast_len(2 * n, real=True), np.arange(1, n - 500)
     for name, series in (("values", uniforms), ("sizes", np.abs(uniforms - 0.5))):
-        centred = (series - series.mean()).astype(np.float32)
-        power = np.abs(fft.rfft(centred / max(centred.std(), 1e-30), length)) ** 2
+        centred = ((series - series.mean()) / max(series.std(), 1e-30)).astype(np.float32)
+        power = np.abs(fft.rfft(centred, length)) ** 2
         cause = f"{name} that far apart are related, as when lanes, rows or tiles share words"
         scores = fft.irfft(power, length)[lags] / np.sqrt(n - lags)
         yield Scores(f"correlation of {name}", cause, "lag", lags, scores)
+        yield _groups(name, centred)
+
+
+def _groups(name: str, centred: np.ndarray) -> Scores:
+    """The mean of each lane and of each row, for widths that are powers of two."""
+    places, scores = [], []
+    for width in 2 ** np.arange(1, len(centred).bit_length() - 1):
+        rows = centred[: len(centred) // width * width].reshape(-1, width)
+        for kind, groups in (("lane", rows.T), ("row", rows)):
+            if len(groups) <= 2048:
+                places += [f"{kind} {at} at a width of {width}" for at in range(len(groups))]
+                scores.append(groups.sum(1) / groups.shape[1] ** 0.5)
+    cause = f"the {name} of one lane, partition or tile differ from the others'"
+    return Scores(f"lanes and rows of {name}", cause, "the", places, np.concatenate(scores))
 
 
 def _patterns(tops: np.ndarray) -> Iterator[Scores]:

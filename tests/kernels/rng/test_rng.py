@@ -226,10 +226,10 @@ def fill(state, shape, place, dtype=nl.uint32, start=0, row_stride=None):
 
 
 def test_a_view_of_any_width_at_any_partition_leaves_its_surroundings_alone():
-    place, start, stride = np.s_[32:35, 2:9], 2**33 - 4000, 1000
+    place, start, stride = np.s_[32:35, 2:9], np.int64(2**33 - 4000), 1000
     run = wb.run(fill, wb.random.state(1), (64, 12), place, start=start, row_stride=stride)
     expected = np.zeros((64, 12), np.uint32)
-    expected[place] = [oracle(7, 1, 0, start + row * stride) for row in range(3)]
+    expected[place] = [oracle(7, 1, 0, int(start) + row * stride) for row in range(3)]
     np.testing.assert_array_equal(run.output, expected)
     assert run.findings == []
 

@@ -1,5 +1,7 @@
 """The generators under the latency model, which is deterministic."""
 
+from pathlib import Path
+
 import pytest
 
 import workbench as wb
@@ -28,3 +30,11 @@ def test_philox_is_within_its_goals_and_ahead_of_threefry():
     assert timeline.range_ns[1] <= 1.1e6
     assert timeline.total_ns < modelled_ns(generator="threefry", target="trn2", lnc=2)
     assert modelled_ns(target="trn1") <= 1.3e6
+
+
+@pytest.mark.parametrize("rounds", [10, 7])
+def test_the_manual_gives_the_defaults_times(rounds):
+    chips = [("trn1", 1), ("trn2", 2), ("trn3", 2)]
+    times = [modelled_ns(rounds=rounds, target=target, lnc=lnc) / 1e6 for target, lnc in chips]
+    manual = (Path(__file__).parents[3] / "docs/random.md").read_text()
+    assert " | ".join(f"{ms:.2f}" for ms in times) in manual

@@ -118,6 +118,8 @@ def fill(
     assert data is None or data.shape == dst.shape, f"rng.{kind} needs data of shape {dst.shape}"
     tile = _as_rows(dst.view(nl.uint32) if dst.dtype == nl.int32 else dst)
     rows, width = tile.shape
+    if not (start is None or isinstance(start, int)) and hasattr(start, "item"):
+        start = start.item()  # one of NumPy's integers, and no device scalar
     stride = 0 if rows == 1 else width if row_stride is None else row_stride
     pieces = 1
     while 2 * pieces * rows <= PARTITIONS and width >= 2 * pieces * per_block * _NARROWEST_PIECE:
