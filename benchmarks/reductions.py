@@ -1,10 +1,10 @@
 """How near `auto` comes to the best config, and how emulating a reduction scales.
 
-    python benchmarks/reductions.py [--seed 2] [--problems 60] [--margin 1.5]
+    python benchmarks/reductions.py [--seed 3] [--problems 60] [--margin 1.5]
 
 Every time but the emulator's is modelled. Tracing a hopeless config takes minutes, so one that the
 planner's closed form puts at more than `margin` times auto's modelled time is left out. The closed
-form was fitted to the problems of seeds 0 and 1.
+form was fitted to the problems of seeds 0 to 2.
 """
 
 import argparse
@@ -94,7 +94,7 @@ def emulation() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--problems", type=int, default=60)
     parser.add_argument("--margin", type=float, default=1.5)
     options = parser.parse_args()

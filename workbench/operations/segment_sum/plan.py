@@ -63,7 +63,8 @@ class Work:
         move_ns = runs * max(each, served * apart)
         issue_ns = indices * (target.swdge_descriptor_ns + target.swdge_index_ns)
         least_ns = target.swdge_ns + issue_ns if indices else target.static_dma_ns
-        self._add("DMA", count, max(move_ns, least_ns))
+        gap_ns = 0 if indices else 0.4 * target.static_dma_ns  # its issue is not always hidden
+        self._add("DMA", count, max(move_ns + gap_ns, least_ns))
         return issue_ns + move_ns + target.dma_latency_ns
 
     def load(self, rows: int, columns: int) -> None:
