@@ -20,8 +20,8 @@ from workbench.core.process.user_code import (
 from workbench.core.rules import Rule
 from workbench.emulator.frontends.legacy.front_end import LegacyFrontEnd
 from workbench.emulator.frontends.legacy.modules import build_modules
+from workbench.emulator.frontends.nki import namespaces
 from workbench.emulator.frontends.nki.front_end import NkiFrontEnd
-from workbench.emulator.frontends.nki.namespaces import build_submodules, new_module
 from workbench.emulator.machine.cores import FrontEnd
 
 
@@ -37,12 +37,7 @@ class Api(NamedTuple):
 
 
 APIS = (
-    Api(
-        "nki",
-        Scope(nki="0.3+"),
-        NkiFrontEnd(),
-        lambda: {"nki": new_module("nki", {}), **build_submodules()},
-    ),
+    Api("nki", Scope(nki="0.3+"), NkiFrontEnd(), namespaces.build_modules),
     Api("neuronxcc.nki", Scope(nki=LEGACY), LegacyFrontEnd(), build_modules),
 )
 

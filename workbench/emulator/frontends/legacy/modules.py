@@ -57,15 +57,10 @@ def _taking_hints(value: Any) -> Any:
         for keyword in () if own.issuperset(kwargs) else sorted(kwargs.keys() - own):
             del kwargs[keyword]
             if keyword not in HINTS:
-                problem = (
-                    f"{value.__name__} has no parameter {keyword!r}, so the emulator ignores it"
-                )
-                cure = (
-                    "Assign the result instead, as in dst[...] = op(...)"
-                    if keyword == "dst"
-                    else ""
-                )
-                report(IGNORED_KEYWORD, problem + suggest(keyword, own), cure)
+                problem = f"{value.__name__} has no parameter {keyword!r}"
+                problem += f", so the emulator ignores it{suggest(keyword, own)}"
+                cure = "Assign the result instead, as in dst[...] = op(...)"
+                report(IGNORED_KEYWORD, problem, cure if keyword == "dst" else "")
         return value(*args, **kwargs)
 
     hints = inspect.Parameter("hints", inspect.Parameter.VAR_KEYWORD, annotation="Any")
@@ -97,12 +92,6 @@ def _explain_missing(module: ModuleType, name: str) -> NoReturn:
     raise AttributeError(f"the emulator's {module.__name__} has no name {name!r}{hint}")
 
 
-def _module(name: str, names: dict[str, Any]) -> ModuleType:
-    module = new_module(name, names)
-    vars(module)["__getattr__"] = functools.partial(_explain_missing, module)
-    return module
-
-
 def _public(*files: ModuleType) -> dict[str, Any]:
     return {name: getattr(file, name) for file in files for name in file.__all__}
 
@@ -130,4 +119,4 @@ def build_modules() -> dict[str, ModuleType]:
     }
     contents = {"neuronxcc": {}, PACKAGE: {"tensor": Tensor}}
     contents |= {PACKAGE + suffix: names for suffix, names in below.items()}
-    return {name: _module(name, names) for name, names in contents.items()}
+    return {name: new_module(name, names, _explain_missing) for name, names in contents.items()}

@@ -116,18 +116,12 @@ class Tensor(View):
         assert self.shape == tuple(shape), f"the tensor has shape {self.shape}, not {tuple(shape)}"
         return self
 
-    def as_tile(self) -> View:
-        return self._as_tile()
+    as_tile = View._as_tile
+    broadcast_to, expand_dims = creation.broadcast_to, creation.expand_dims
 
     def astype(self, dtype: Any) -> View:
         """A copy in another dtype."""
         return creation.copy(self, dtype=dtype)
-
-    def broadcast_to(self, shape: Any) -> View:
-        return creation.broadcast_to(self, shape)
-
-    def expand_dims(self, axis: Any) -> View:
-        return creation.expand_dims(self, axis)
 
     def reshape(self, shape: Any, *more: int) -> Self:
         """The same elements in a new shape. On chip, the partition dimension stays as it is."""
@@ -183,6 +177,8 @@ class Tensor(View):
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __neg__, __invert__ = elementwise.negative, elementwise.invert
+    __abs__, __matmul__ = vars(elementwise)["abs"], creation.matmul
     __hash__ = object.__hash__
 
     def __add__(self, other: Any) -> Any:
@@ -193,18 +189,6 @@ class Tensor(View):
     def __radd__(self, other: Any) -> Any:
         return self + other
 
-    def __neg__(self) -> View:
-        return elementwise.negative(self)
-
-    def __abs__(self) -> View:
-        return _function("abs")(self)
-
-    def __invert__(self) -> View:
-        return elementwise.invert(self)
-
-    def __matmul__(self, other: Any) -> View:
-        return creation.matmul(self, other)
-
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         """`np.exp(tile)` is `nl.exp(tile)`. This also serves `np.float32(2) * tile`."""
         name = name_of(operator_of(ufunc))
@@ -212,9 +196,5 @@ class Tensor(View):
             return combine(name, *args)
         if method != "__call__" or name not in elementwise.__all__:
             rules.invalid(f"NumPy's {ufunc.__name__} cannot compute on a tensor. Use nl or nisa")
-        return _function(name)(*(a[()] if type(a) is np.ndarray else a for a in args), **kwargs)
-
-
-def _function(name: str) -> Callable[..., View]:
-    function: Callable[..., View] = getattr(elementwise, name)
-    return function
+        function = getattr(elementwise, name)
+        return function(*(a[()] if type(a) is np.ndarray else a for a in args), **kwargs)

@@ -11,7 +11,7 @@ from workbench.core.findings import Finding
 from workbench.core.rules import Rule
 from workbench.core.trace import Buffer
 from workbench.emulator.frontends.nki.compiler import check_version
-from workbench.emulator.frontends.nki.signatures import as_written, mend_arguments
+from workbench.emulator.frontends.nki.signatures import mend_arguments
 from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.machine.call import on_device
 from workbench.emulator.machine.cores import Bindings, FrontEnd, current_core, report
@@ -47,7 +47,8 @@ class NkiFrontEnd(FrontEnd):
         return [PRIVATE_OUTPUT.finding(problem, buffer.stack)]
 
     def as_written(self, op: str) -> str:
-        return as_written(op)
+        calling = current_core().calling  # the `nl` function on the user's line
+        return f"{calling}, as {op}" if calling else op
 
     def mend_arguments(
         self, op: str, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -135,15 +135,13 @@ def with_scalar(x: Tensor, *steps: Any, dtype: Any = dtypes.float32) -> Tile:
 
 def with_tile(x: Tensor, operator: Any, y: Tensor, dtype: Any = dtypes.float32) -> Tile:
     result = like(x, dtype)
-    if x._space == y._space == "psum":
-        y = converted(y, y.dtype)
-    nisa.tensor_tensor(result, x, y, operator)
+    nisa.tensor_tensor(result, x, in_sbuf(y) if x._space == "psum" else y, operator)
     return result
 
 
-def activated(x: Tensor, function: Any, dtype: Any = dtypes.float32) -> Tile:
+def activated(x: Tensor, function: Any, dtype: Any = dtypes.float32, **options: Any) -> Tile:
     result = like(x, dtype)
-    nisa.activation(result, function, x)
+    nisa.activation(result, function, x, **options)
     return result
 
 

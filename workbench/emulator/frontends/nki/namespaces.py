@@ -6,7 +6,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -68,14 +68,16 @@ def _find_missing(module: ModuleType, name: str) -> str:
     raise AttributeError(f"{module.__name__} has no name {name!r}{hint}")
 
 
-def new_module(name: str, names: Mapping[str, Any]) -> ModuleType:
+def new_module(
+    name: str, names: Mapping[str, Any], missing: Callable[[ModuleType, str], str] = _find_missing
+) -> ModuleType:
     module = ModuleType(name, f"The workbench's emulation of {name}.")
     module.__dict__.update(
         names,
         __all__=sorted(names),
         __path__=[],
         __spec__=ModuleSpec(name, None, is_package=True),
-        __getattr__=functools.partial(_find_missing, module),
+        __getattr__=functools.partial(missing, module),
     )
     return module
 
@@ -101,6 +103,6 @@ def _public_names(source: ModuleType) -> dict[str, Any]:
     return names
 
 
-def build_submodules() -> dict[str, ModuleType]:
+def build_modules() -> dict[str, ModuleType]:
     """Each module by its full name, parents before children."""
-    return {name: submodule(name) for name in _SOURCES}
+    return {"nki": new_module("nki", {})} | {name: submodule(name) for name in _SOURCES}

@@ -128,9 +128,3 @@ def public(function: F) -> F:
 
     vars(call)["is_public"] = True
     return cast(F, call)
-
-
-def as_written(op: str) -> str:
-    """An instruction's name for a message, with the `nl` function that the user's line calls."""
-    calling = current_core().calling
-    return f"{calling}, as {op}" if calling else op

@@ -451,4 +451,4 @@ def nc_transpose(
     def convert(dst: Tile, box: Box) -> None:
         nisa.tensor_copy(dst, result._read(box))
 
-    return hold(Operation.asked(convert, shape, data._dtype, dtype, boxes))
+    return hold(Operation(convert, shape, data._dtype, boxes), dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,29 +64,25 @@ def copying(
     skips: bool = False,
 ) -> View:
     """Hold a copy of `src`, which may take several instructions to walk."""
-    operation = Operation.asked(
+    operation = Operation(
         lambda dst, box: instruction(dst, src._read(box)),
         src.shape,
         src._dtype,
-        dtype,
         sliced(boxes_of(mask, src.shape), src.shape, src._axes_of_many_instructions()),
         reaches=reaches,
         skips=skips,
     )
     if skips:
         operation.repeats_from = (src, src._gather.index) if src._gather else (src,)
-    operation.rounds &= operation.dtype is not src._dtype
-    return hold(operation)
+    converts = dtype is not None and machine_dtype(dtype) is not src._dtype
+    return hold(operation, dtype if converts else None)
 
 
 def tensor_copy(
     src: Any, *, mask: Any = None, dtype: Any = None, engine: enums.engine = ANY_ENGINE
 ) -> View:
     """A copy of a tile."""
-
-    def instruction(dst: Tile, tile: Tile) -> None:
-        nisa.tensor_copy(dst, tile, engine)
-
+    instruction = functools.partial(nisa.tensor_copy, engine=engine)
     return copying(instruction, tile_of(src, "src"), dtype, mask, reach_of(engine))
 
 

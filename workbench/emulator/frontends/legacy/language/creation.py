@@ -107,10 +107,7 @@ def _declare(shape: Any, dtype: Any, buffer: Any, name: str, initial: Any = None
 
 
 def _in_hbm(shape: Shape, dtype: Any, space: str, name: str, initial: Any) -> Memory:
-    def make() -> Tile:
-        tensor: Tile = current.ndarray(shape, dtype, MemoryRegion[space], name)
-        return tensor
-
+    make = functools.partial(current.ndarray, shape, dtype, MemoryRegion[space], name)
     if space == "private_hbm":
         current_program().if_placing(rules.ALLOCATED_SCRATCH, "this tensor is in private HBM")
     memory = _shared(make, shape) if space == "shared_hbm" else _holding(make())

@@ -13,7 +13,7 @@ from workbench.core.values import dtypes
 from workbench.emulator.frontends.legacy.isa.constants import fp32
 from workbench.emulator.frontends.legacy.tensors.promotion import TFLOAT32, machine_dtype
 from workbench.emulator.frontends.nki.language.creation import tile_size
-from workbench.emulator.machine.enums import MemoryRegion
+from workbench.emulator.frontends.nki.language.types import hbm, private_hbm, psum, sbuf, shared_hbm
 from workbench.emulator.numerics.casts import round_to_tfloat32
 
 __all__ = [
@@ -49,11 +49,6 @@ float8_e5m2 = dtypes.float8_e5m2.storage
 tfloat32 = TFLOAT32
 
 bfp16 = SimpleNamespace(min=np.float32("-inf"))  # the reference gives its bits, 0xff80
-
-sbuf = MemoryRegion.sbuf
-psum = MemoryRegion.psum
-hbm = private_hbm = MemoryRegion.private_hbm
-shared_hbm = MemoryRegion.shared_hbm
 
 
 def sizeinbytes(dtype: Any) -> int:

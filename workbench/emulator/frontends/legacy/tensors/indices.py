@@ -78,6 +78,17 @@ def _starting(form: Form, start: int) -> Index:
     return index
 
 
+def _comparison(test: Callable[[Any, int], Any], sign: int = 1, gap: int = 0) -> Callable[..., Any]:
+    def method(self: Index, other: Any) -> Any:
+        if isinstance(other, float) and other.is_integer():
+            other = int(other)
+        if not isinstance(other, (Index, *INTEGERS)):
+            return NotImplemented
+        return Mask((((self - other) * sign - gap, test),))
+
+    return method
+
+
 class Index:
     """At each position of `shape`, `start` plus each coordinate times its axis's step."""
 
@@ -189,29 +200,9 @@ class Index:
     def __mod__(self, divisor: int) -> Index:
         return self - self // divisor * divisor
 
-    def _compare(self, other: Any, test: Callable[[Any, int], Any], sign: int, gap: int) -> Any:
-        if not isinstance(other, (Index, *INTEGERS)):
-            whole = isinstance(other, float) and other.is_integer()
-            return self._compare(int(other), test, sign, gap) if whole else NotImplemented
-        return Mask((((self - other) * sign - gap, test),))
-
-    def __ge__(self, other: Any) -> Any:
-        return self._compare(other, np.greater_equal, 1, 0)
-
-    def __gt__(self, other: Any) -> Any:
-        return self._compare(other, np.greater_equal, 1, 1)
-
-    def __le__(self, other: Any) -> Any:
-        return self._compare(other, np.greater_equal, -1, 0)
-
-    def __lt__(self, other: Any) -> Any:
-        return self._compare(other, np.greater_equal, -1, 1)
-
-    def __eq__(self, other: object) -> Any:
-        return self._compare(other, np.equal, 1, 0)
-
-    def __ne__(self, other: object) -> Any:
-        return self._compare(other, np.not_equal, 1, 0)
+    __ge__, __gt__ = _comparison(np.greater_equal), _comparison(np.greater_equal, gap=1)
+    __le__, __lt__ = _comparison(np.greater_equal, -1), _comparison(np.greater_equal, -1, gap=1)
+    __eq__, __ne__ = _comparison(np.equal), _comparison(np.not_equal)
 
     def __bool__(self) -> NoReturn:
         stop(rules.BRANCH_ON_INDEX, "this condition depends on an index tensor")

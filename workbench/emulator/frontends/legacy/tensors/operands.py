@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -99,14 +99,15 @@ def alike(*tiles: View, across_partitions: bool = False) -> list[View]:
     shapes = {tile.shape for tile in tiles}
     if len(shapes) == 1:
         return list(tiles)
+    listed = f"the operands have shapes {' and '.join(str(tile.shape) for tile in tiles)}"
     rank = max(map(len, shapes))
     padded = [(*shape, *[1] * (rank - len(shape))) for shape in shapes]
     widest = tuple(map(max, *padded))
     largest = max((tile.shape for tile in tiles), key=lambda shape: (math.prod(shape), len(shape)))
     if not across_partitions and any(tile.shape[0] != widest[0] for tile in tiles):
         if any(tile.shape[0] not in (1, widest[0]) for tile in tiles):
-            _refuse_shapes(tiles)
-        report(rules.PARTITION_BROADCAST, f"the operands have shapes {_shapes(tiles)}")
+            rules.invalid(f"{listed}, which do not broadcast")
+        report(rules.PARTITION_BROADCAST, listed)
     for shape in (
         largest,
         *(tile.shape for tile in tiles if tile.size == math.prod(largest)),
@@ -115,15 +116,7 @@ def alike(*tiles: View, across_partitions: bool = False) -> list[View]:
         fitted = [view for tile in tiles if (view := tile._fitted(shape)) is not None]
         if len(fitted) == len(tiles):
             return fitted
-    _refuse_shapes(tiles)
-
-
-def _shapes(tiles: tuple[View, ...]) -> str:
-    return " and ".join(str(tile.shape) for tile in tiles)
-
-
-def _refuse_shapes(tiles: tuple[View, ...]) -> NoReturn:
-    rules.invalid(f"the operands have shapes {_shapes(tiles)}, which do not broadcast")
+    rules.invalid(f"{listed}, which do not broadcast")
 
 
 def column_of(value: Any, label: str, data: View, across_partitions: bool = False) -> Any:

@@ -164,21 +164,6 @@ class Operation:
     # The operands of one that no copy can stand in for. It is repeated if its result is read.
     repeats_from: tuple[View, ...] = ()
 
-    @classmethod
-    def asked(
-        cls,
-        emit: Callable[..., Any],
-        shape: Shape,
-        natural: DType,
-        dtype: Any,
-        boxes: Sequence[Box],
-        **traits: Any,
-    ) -> Operation:
-        """With the `dtype` that the kernel asked for, or else the natural one."""
-        chosen = natural if dtype is None else machine_dtype(dtype)
-        rounds = dtype is not None and chosen is not dtypes.float32
-        return cls(emit, shape, chosen, boxes, rounds, **traits)
-
     def parts(self) -> list[tuple[Box, Box]]:
         if self.boxes is WHOLE:
             return [(None, None)]
@@ -310,18 +295,16 @@ class HeldCall:
             )
 
 
-def _new_memory(program: Program, operation: Operation, stack: Stack) -> Memory:
+def hold(operation: Operation, dtype: Any = None) -> View:
+    """The call's result, in any `dtype` that the kernel asked for. It is computed later."""
+    if dtype is not None:
+        operation.dtype = machine_dtype(dtype)
+        operation.rounds = operation.dtype is not dtypes.float32
+    program = flushed_program()
+    stack = user_stack()
     memory = Memory(program.launch, operation.shape, operation.dtype, operation.reaches[0], stack)
     if operation.writes_float32():
         memory.widen()
-    return memory
-
-
-def hold(operation: Operation) -> View:
-    """The call's result, which is computed once the kernel moves on."""
-    program = flushed_program()
-    stack = user_stack()
-    memory = _new_memory(program, operation, stack)
     result: View = program.launch.tensor_type._over(memory)
     program.held = HeldCall(operation, stack, result)
     return result
@@ -339,7 +322,7 @@ def compute(
 ) -> View:
     """Hold a call. Its mask is over the result's shape, unless `over` is another."""
     boxes = boxes_of(mask, shape if over is None else over, along)
-    return hold(Operation.asked(emit, shape, natural, dtype, boxes, **traits))
+    return hold(Operation(emit, shape, natural, boxes, **traits), dtype)
 
 
 def defaulting_to(dtype: DType, result: View) -> View:

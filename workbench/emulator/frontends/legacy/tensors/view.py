@@ -130,7 +130,7 @@ class Gather(NamedTuple):
     last: int
 
 
-class Geometry:
+class View:
     """Strides and the offset count elements of the whole tensor, through all of its blocks."""
 
     __slots__ = (
@@ -167,7 +167,7 @@ class Geometry:
 
     def _is_same_view(self, other: Any) -> bool:
         return (
-            isinstance(other, Geometry)
+            isinstance(other, View)
             and other._memory is self._memory
             and other._offset == self._offset
             and other.shape == self.shape
@@ -266,10 +266,6 @@ class Geometry:
 
     def _block_size(self) -> int:
         return self._memory.tile_size * self._memory.dtype.itemsize // self._dtype.itemsize
-
-
-class View(Geometry):
-    __slots__ = ()
 
     def _read(self, box: Box = None) -> Tile:
         """The machine's tile for `box`. One that repeats a partition is copied to each."""

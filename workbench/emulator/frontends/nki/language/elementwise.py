@@ -69,16 +69,10 @@ def _is_column(value: Any) -> bool:
     return isinstance(value, NkiTensor) and value.size == value.shape[0]
 
 
-def _filled(model: NkiTensor, value: Any, dtype: Any = dtypes.float32) -> NkiTensor:
+def _filled(model: NkiTensor, value: Any, dtype: Any) -> NkiTensor:
     tile = like(model, dtype)
     fill(tile, value)
     return tile
-
-
-def _log1p(x: NkiTensor, dtype: Any) -> NkiTensor:
-    result = like(x, dtype)
-    nisa.activation(result, op.log1p, x, engine=nisa.engine.gpsimd)
-    return result
 
 
 def _rsqrt(x: NkiTensor, dtype: Any) -> NkiTensor:
@@ -89,14 +83,10 @@ def _rsqrt(x: NkiTensor, dtype: Any) -> NkiTensor:
     return result
 
 
-def _invert(x: NkiTensor, dtype: Any) -> NkiTensor:
-    return with_scalar(x, op.invert, 0, dtype=dtype)
-
-
 _UNARY: dict[str, Callable[[NkiTensor, Any], NkiTensor]] = {
-    "log1p": _log1p,
+    "log1p": lambda x, dtype: activated(x, op.log1p, dtype, engine=nisa.engine.gpsimd),
     "rsqrt": _rsqrt,
-    "invert": _invert,
+    "invert": lambda x, dtype: with_scalar(x, op.invert, 0, dtype=dtype),
     "negative": lambda x, dtype: with_scalar(x, op.multiply, -1.0, dtype=dtype),
     "logical_not": lowering.logical_not,
     "reciprocal": lowering.reciprocal,
@@ -157,10 +147,7 @@ def where(condition: NkiTensor, x: Any, y: Any, dtype: Any = None) -> NkiTensor:
             )
         dtype = next((tile.dtype for tile in tiles.values()), dtypes.float32)
     result = _filled(condition, y, dtype) if is_number(y) else converted(y, dtype)
-    if is_number(x):
-        x = _filled(result, x, dtype)
-    elif x.dtype is not result.dtype:
-        x = converted(x, dtype)
+    x = _filled(result, x, dtype) if is_number(x) else lowering.in_dtype(x, dtype)
     chosen = with_scalar(condition, op.not_equal, 0.0, dtype=dtypes.uint8)
     nisa.tensor_copy_predicated(dst=result, src=x, predicate=chosen)
     return result
