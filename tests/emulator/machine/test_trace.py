@@ -41,7 +41,7 @@ def test_every_parameter_of_every_instruction_reaches_the_trace(op):
     def issue_at_once(call, *args, original=Call.__init__):
         original(call, *args)
         call.stack = ((__file__, 1),)
-        call.issue("sync", (), (), None)
+        call.issue("sync", (), ())
         raise Issued
 
     def kernel():
@@ -147,3 +147,31 @@ def test_a_call_over_several_lines_is_shown_whole():
 
     trace = wb.run(kernel, X).trace
     assert trace.source_line(trace[0].file, trace[0].line) == "nl.load(x)"
+
+
+def test_a_name_by_position_or_keyword_labels_every_iteration():
+    def kernel(x):
+        tile = nl.load(x)
+
+        def body(_):
+            nisa.reciprocal(tile, tile, "placed")
+            nisa.reciprocal(tile, tile, name="spelt")
+
+        nl.fori_loop(0, 2, body)
+
+    names = [step.name for step in wb.run(kernel, X).trace if step.op == "reciprocal"]
+    assert names == ["placed", "spelt"] * 2
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda t: nisa.reciprocal(t, t, "a", "b"), "too many positional"),
+        (lambda t: nisa.reciprocal(t, t, "a", name="b"), "multiple values"),
+        (lambda t: nisa.reciprocal(t, t, dst=t), "multiple values"),
+        (lambda t: nisa.scalar_store(t, 1, name="a"), "unknown keyword 'name'"),
+    ],
+)
+def test_no_argument_of_an_instruction_is_dropped(call, words):
+    with pytest.raises(TypeError, match=words):
+        wb.run(lambda x: call(nl.load(x)), X)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,6 @@ from workbench.emulator.rules.operands import (
     expect_dtype,
     expect_in,
     takes,
-    tiles_among,
 )
 from workbench.emulator.rules.placement import check_scalar_scatter
 
@@ -119,10 +119,21 @@ def activation(
     reduce_res: Tensor | None = None,
     reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
     engine: enums.engine = enums.engine.scalar,
-    name: str | None = None,
 ) -> None:
     """`dst = op(data * scale + bias)`, which can also be summed into the engine's registers."""
-    _activation(call, dst, op, data, bias, scale, reduce_op, reduce_res, reduce_cmd, name, engine)
+    function = find_function(call, op)
+    chosen = _choose_engine(call, engine, function, dst, data)
+    if not capabilities.SCALAR_BIAS.on(call.core.target):
+        _check_bias(call, function, bias)
+    reducer = find_arithmetic(call, reduce_op or np.add, "reduce_op", ("add",))
+    reduction = FusedReduction(call, chosen, dst, reducer, reduce_cmd, _SCALAR_COMMANDS, reduce_res)
+    if not reduction.issue(data, bias, scale, ops=(function,)):
+        return
+    scales = 1.0 if scale is None else read_per_partition(call, scale, dst)
+    _run(call, dst, data, function, scales, read_per_partition(call, bias, dst), reduction)
+
+
+_activation = inspect.unwrap(activation)  # its body, which takes another instruction's `Call`
 
 
 @takes(**_ACTIVATION_OPERANDS)
@@ -135,42 +146,13 @@ def activation_reduce(
     reduce_res: Tensor,
     bias: float | Tensor | None = None,
     scale: float | Tensor = 1.0,
-    name: str | None = None,
 ) -> None:
     """`activation`, with the sum of each partition's results in `reduce_res`."""
     if (length := data._region.free_size) > _LONGEST_REDUCTION:
         problem = f"data has {length:,} elements in a partition"
         call.broke(LONG_REDUCTION, f"{problem} and the limit is {_LONGEST_REDUCTION:,}")
     command = enums.reduce_cmd.reset_reduce
-    _activation(call, dst, op, data, bias, scale, reduce_op, reduce_res, command, name)
-
-
-def _activation(
-    call: Call,
-    dst: Tensor,
-    op: Any,
-    data: Tensor,
-    bias: Any,
-    scale: Any,
-    reduce_op: Any,
-    reduce_res: Tensor | None,
-    command: enums.reduce_cmd,
-    name: str | None,
-    engine: enums.engine = enums.engine.scalar,
-) -> None:
-    function = find_function(call, op)
-    chosen = _choose_engine(call, engine, function, dst, data)
-    if not capabilities.SCALAR_BIAS.on(call.core.target):
-        _check_bias(call, function, bias)
-    reducer = find_arithmetic(call, reduce_op or np.add, "reduce_op", ("add",))
-    reduction = FusedReduction(call, chosen, dst, reducer, command, _SCALAR_COMMANDS, reduce_res)
-    if not call.issue(
-        chosen, tiles_among(data, bias, scale), (dst, *reduction.writes), name,
-        ops=(function,), **reduction.attrs,
-    ):  # fmt: skip
-        return
-    scales = 1.0 if scale is None else read_per_partition(call, scale, dst)
-    _run(call, dst, data, function, scales, read_per_partition(call, bias, dst), reduction)
+    _activation(call, dst, op, data, bias, scale, reduce_op, reduce_res, command)
 
 
 def _choose_engine(call: Call, engine: Any, function: str, dst: Tensor, data: Tensor) -> str:
@@ -271,7 +253,6 @@ def activate2(
     reduce_res: Tensor | None = None,
     reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
     engine: enums.engine = enums.engine.scalar,
-    name: str | None = None,
 ) -> None:
     """`dst = op((data <op0> imm0) <op1> imm1)`, which can also be reduced into the registers."""
     function = find_function(call, op)
@@ -284,11 +265,7 @@ def activate2(
     reducers = ("add", "maximum", "minimum", "abs_max", "abs_min")
     reducer = find_arithmetic(call, reduce_op or np.add, "reduce_op", reducers)
     reduction = FusedReduction(call, chosen, dst, reducer, reduce_cmd, _SCALAR_COMMANDS, reduce_res)
-    if not call.issue(
-        chosen, tiles_among(data, imm0, imm1, relu_param), (dst, *reduction.writes), name,
-        ops=(function, *pair), function=function,
-        **reduction.attrs,
-    ):  # fmt: skip
+    if not reduction.issue(data, imm0, imm1, relu_param, ops=(function, *pair), function=function):
         return
     scale, bias = 1.0, 0.0
     for operator, immediate, reverse in stated:
@@ -332,7 +309,6 @@ def exponential(
     reduce_res: Tensor | None = None,
     reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
     reduce_init: float | Tensor = 0.0,
-    name: str | None = None,
 ) -> None:
     """`dst = exp(src - max_value)`, which can also be summed into Vector's registers."""
     loads = reduce_cmd is enums.reduce_cmd.load_reduce
@@ -342,10 +318,7 @@ def exponential(
     reduction = FusedReduction(
         call, "vector", dst, OPERATORS["add"], reduce_cmd, commands, reduce_res, reduce_init
     )
-    if not call.issue(
-        "vector", tiles_among(src, max_value, reduce_init), (dst, *reduction.writes), name,
-        ops=("exp",), **reduction.attrs,
-    ):  # fmt: skip
+    if not reduction.issue(src, max_value, reduce_init, ops=("exp",)):
         return
     shift = ChainLink(OPERATORS["subtract"], read_per_partition(call, max_value, dst))
     result = np.exp(float_stages(read_like(call, src, dst), [shift])[-1])

@@ -69,11 +69,7 @@ _ANY = Tile(dtypes=ANY_DTYPE)
 
 @takes(dst=_ANY, src=Tile(dtypes=ANY_DTYPE, like="dst"))
 def tensor_copy(
-    call: Call,
-    dst: Tensor,
-    src: Tensor,
-    engine: enums.engine = enums.engine.unknown,
-    name: str | None = None,
+    call: Call, dst: Tensor, src: Tensor, engine: enums.engine = enums.engine.unknown
 ) -> None:
     """Copy a tile: bit for bit between equal dtypes, otherwise through float32."""
     allowed: tuple[str, ...] = ("vector", "scalar")
@@ -85,18 +81,14 @@ def tensor_copy(
         call.broke(SCALAR_COPY, f"the Scalar engine of {call.core.target.name} has no tensor_copy")
     elif chosen == "scalar":
         check_scalar_scatter(call, dst)
-    if call.issue(chosen, (src,), (dst,), name):
+    if call.issue(chosen, (src,), (dst,)):
         values = read_like(call, src, dst)
         call.write(dst, casts.convert(call, values, src.dtype, dst.dtype, bit_exact))
 
 
 @takes(dst=_ANY, value=Number())
 def memset(
-    call: Call,
-    dst: Tensor,
-    value: float,
-    engine: enums.engine = enums.engine.unknown,
-    name: str | None = None,
+    call: Call, dst: Tensor, value: float, engine: enums.engine = enums.engine.unknown
 ) -> None:
     """Fill a tile with a constant of its own kind."""
     allowed = ("vector",) if dst._space == "psum" else ("vector", "gpsimd")
@@ -113,7 +105,7 @@ def memset(
         call.broke(NARROW_PSUM_FILL, f"dst is a {dst.dtype} tile in PSUM")
     if dst._space == "psum" and value == 0:
         record_zeroing(call.core, dst)
-    if call.issue(chosen, (), (dst,), name, zero=bool(value == 0)):
+    if call.issue(chosen, (), (dst,), zero=bool(value == 0)):
         call.write(dst, _constant(call, value, dst.dtype))
 
 
@@ -136,16 +128,11 @@ def _constant(call: Call, value: Any, dtype: dtypes.DType) -> np.ndarray:
     predicate=Tile(dtypes=dtypes.PREDICATES, like="dst"),
 )  # fmt: skip
 def tensor_copy_predicated(
-    call: Call,
-    dst: Tensor,
-    src: float | Tensor,
-    predicate: Tensor,
-    reverse_pred: bool = False,
-    name: str | None = None,
+    call: Call, dst: Tensor, src: float | Tensor, predicate: Tensor, reverse_pred: bool = False
 ) -> None:
     """Copy `src`, a tile or a constant, where `predicate` is not zero. The rest of `dst` stays."""
     expect_one_in_sbuf(call, src=src, predicate=predicate)
-    if not call.issue("vector", tiles_among(src, predicate), (dst,), name):
+    if not call.issue("vector", tiles_among(src, predicate), (dst,)):
         return
     chosen = (read_like(call, predicate, dst) != 0) != bool(reverse_pred)
     if isinstance(src, Tensor):
@@ -182,11 +169,10 @@ def iota(
     pattern: Pattern,
     offset: int | VirtualRegister = 0,
     channel_multiplier: int = 0,
-    name: str | None = None,
 ) -> None:
     """Write `offset + partition * channel_multiplier` plus a pattern of `[step, count]` pairs."""
     _check_pattern(call, dst, pattern, offset)
-    if not call.issue("gpsimd", (), (dst,), name):
+    if not call.issue("gpsimd", (), (dst,)):
         return
     word = dtypes.uint32 if dst.dtype is dtypes.uint32 else dtypes.int32
     values = _affine(call, dst, pattern, offset, channel_multiplier, word)
@@ -209,14 +195,13 @@ def affine_select(
     on_false_value: float,
     cmp_op: Any = np.equal,
     offset: int | VirtualRegister = 0,
-    name: str | None = None,
 ) -> None:
     """Keep `on_true_tile` where `cmp_op(pattern, 0)` holds, for a pattern like that of `iota`."""
     _check_pattern(call, dst, pattern, offset)
     if dst.ndim > 3:
         call.broke(DEEP_DST, f"dst has shape {dst.shape}")
     comparison = find_operator(call, cmp_op, "cmp_op", COMPARISONS)
-    if not call.issue("gpsimd", (on_true_tile,), (dst,), name, ops=(comparison.name,)):
+    if not call.issue("gpsimd", (on_true_tile,), (dst,), ops=(comparison.name,)):
         return
     tested = _affine(call, dst, pattern, offset, channel_multiplier, dtypes.int32)
     kept = comparison.apply(tested, 0) != 0
@@ -299,12 +284,10 @@ _DST, _SOURCE = Tile(SBUF, ANY_DTYPE), Tile(SBUF, ANY_DTYPE, dtype_of="dst")
 
 
 @takes(dst=_DST, data=_SOURCE, indices=Tile(SBUF, (dtypes.uint32,)))
-def nc_n_gather(
-    call: Call, dst: Tensor, data: Tensor, indices: Tensor, name: str | None = None
-) -> None:
+def nc_n_gather(call: Call, dst: Tensor, data: Tensor, indices: Tensor) -> None:
     """`dst[p, i] = data[p, indices[p, i]]`, with the free axes flattened."""
     expect_shape(call, data.shape[0], indices._region.free_size, indices=indices, dst=dst)
-    if call.issue("gpsimd", (data, indices), (dst,), name):
+    if call.issue("gpsimd", (data, indices), (dst,)):
         _gather(call, dst, data, read_rows(call, indices).astype(np.int64))
 
 
@@ -316,7 +299,6 @@ def local_gather(
     index: Tensor,
     num_elem_per_idx: int = 1,
     num_valid_indices: int | None = None,
-    name: str | None = None,
 ) -> None:
     """Gather runs of elements. Each 16 partitions share one list, read down `index`'s columns."""
     expect_whole_groups(call, "src_buffer", src_buffer)
@@ -324,7 +306,7 @@ def local_gather(
     expect_shape(call, src_buffer.shape[0], dst._region.free_size, dst=dst)
     count, run = _gather_counts(call, dst, index, num_valid_indices, num_elem_per_idx)
     if not call.issue(
-        "gpsimd", (src_buffer, index), (dst,), name, num_valid_indices=count, num_elem_per_idx=run
+        "gpsimd", (src_buffer, index), (dst,), num_valid_indices=count, num_elem_per_idx=run
     ):
         return
     starts = unwind_groups(read_rows(call, index))[:, :count].astype(np.int64)
@@ -378,13 +360,7 @@ def _gather(call: Call, dst: Tensor, source: Tensor, places: np.ndarray) -> None
 
 
 @takes(dst=Tile(dtypes=ANY_DTYPE), src=Tile(dtypes=ANY_DTYPE, dtype_of="dst"))
-def nc_stream_shuffle(
-    call: Call,
-    dst: Tensor,
-    src: Tensor,
-    shuffle_mask: Sequence[int],
-    name: str | None = None,
-) -> None:
+def nc_stream_shuffle(call: Call, dst: Tensor, src: Tensor, shuffle_mask: Sequence[int]) -> None:
     """In each 32 partitions, partition i comes from `shuffle_mask[i]`, or stays if that is 255."""
     expect_shape(call, dst.shape[0], src._region.free_size, dst=dst)
     fewer, more = sorted((dst, src), key=lambda tile: tile.shape[0])
@@ -405,7 +381,7 @@ def nc_stream_shuffle(
         sources = {target: source for target, source in sources.items() if target not in missing}
     reads = partition_runs(src, list(sources.values())) or (src,)
     writes = partition_runs(dst, list(sources)) or (dst,)
-    if call.issue("vector", reads, writes, name, shuffle_mask=mask) and sources:
+    if call.issue("vector", reads, writes, shuffle_mask=mask) and sources:
         values = read_rows(call, dst).copy()
         moved = read_rows(call, src)[list(sources.values())]
         values[list(sources)] = casts.convert(call, moved, src.dtype, dst.dtype)

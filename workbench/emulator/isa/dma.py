@@ -64,7 +64,6 @@ def dma_copy(
     oob_mode: enums.oob_mode = enums.oob_mode.error,
     dge_mode: enums.dge_mode = enums.dge_mode.unknown,
     engine: enums.engine = enums.engine.unknown,
-    name: str | None = None,
     *,
     dma_engines: int | None = None,
 ) -> None:
@@ -93,7 +92,7 @@ def dma_copy(
         transfers.check_indices(call, dst, src)
     if skip:
         transfers.check_skipping(call, dst, src)
-    if not call.issue("dma", (src,), (dst,), name, skip, **attrs):
+    if not call.issue("dma", (src,), (dst,), skip, **attrs):
         return
     values = casts.convert(call, call.read(src), src.dtype, dst.dtype)
     if skip:
@@ -116,7 +115,6 @@ def dma_transpose(
     priority: int | None = None,
     dge_mode: enums.dge_mode = enums.dge_mode.unknown,
     oob_mode: enums.oob_mode = enums.oob_mode.error,
-    name: str | None = None,
 ) -> None:
     """Copy into SBUF with the first and last dimensions exchanged."""
     transfers.check_ends(call, dst, src=src)
@@ -127,7 +125,7 @@ def dma_transpose(
         expect_available(call, capabilities.SKIPPING_TRANSPOSE, "oob_mode.skip of a scalar_offset")
     mode = transfers.descriptor_mode(call, dge_mode, dst, src)
     transfers.check_transpose(call, dst, src, mode)
-    if not call.issue("dma", (src,), (dst,), name, skip, dge_mode=mode):
+    if not call.issue("dma", (src,), (dst,), skip, dge_mode=mode):
         return
     values = casts.convert(call, call.read(src), src.dtype, dst.dtype)
     if skip:
@@ -146,7 +144,6 @@ def dma_compute(
     scales: list[float] | None = None,
     unique_indices: bool = True,
     oob_mode: enums.oob_mode = enums.oob_mode.error,
-    name: str | None = None,
 ) -> None:
     """`dst = srcs[0] + srcs[1] + ...` in float32. With an index, a scatter- or gather-add."""
     if not isinstance(srcs, list | tuple) or not srcs:
@@ -162,7 +159,7 @@ def dma_compute(
     if indirect:
         _check_read_modify_write(call, dst, srcs, unique_indices)
     mode = "swdge" if indirect else "none"
-    if not call.issue("dma", tuple(srcs), (dst,), name, skip, dge_mode=mode, ops=("add",)):
+    if not call.issue("dma", tuple(srcs), (dst,), skip, dge_mode=mode, ops=("add",)):
         return
     if skip:
         _record_skipped(call, dst, *srcs)
@@ -171,7 +168,9 @@ def dma_compute(
         if call.core.machine.trace.nki_version == LEGACY:
             terms[0] = _with_earlier_rows(call, dst, terms[0], terms[1])
         _check_scatter_add(call, dst)
-    _store_sum(call, dst, terms, scales)
+    if scales is not None and any(scale != 1 for scale in scales):
+        terms = [casts.to_float32(t) * np.float32(s) for t, s in zip(terms, scales, strict=True)]
+    casts.store(call, dst, _sum(call, dst, terms))
 
 
 def _skips(call: Call, oob_mode: Any, *tensors: Tensor) -> bool:
@@ -284,12 +283,6 @@ def _check_read_modify_write(
     rows, tile = (dst, others[0]) if dst._indirection is not None else (others[0], dst)
     if rows._space not in HBM or rows._region.indirect != "vector" or tile._space not in SBUF:
         call.broke(SUM_FORM, "with an index it adds an SBUF tile and HBM rows of a vector_offset")
-
-
-def _store_sum(call: Call, dst: Tensor, terms: list[np.ndarray], scales: Any) -> None:
-    if scales is not None and any(scale != 1 for scale in scales):
-        terms = [casts.to_float32(t) * np.float32(s) for t, s in zip(terms, scales, strict=True)]
-    casts.store(call, dst, _sum(call, dst, terms))
 
 
 def _sum(call: Call, dst: Tensor, terms: list[np.ndarray]) -> np.ndarray:

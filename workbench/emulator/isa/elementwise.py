@@ -81,7 +81,6 @@ def tensor_tensor(
     data2: Tensor,
     op: Any,
     engine: enums.engine = enums.engine.unknown,
-    name: str | None = None,
 ) -> None:
     """`dst = data1 <op> data2`. Exact on GpSimd if all are int32 or uint32, else in float32."""
     expect_one_in_sbuf(call, data1=data1, data2=data2)
@@ -111,7 +110,7 @@ def tensor_tensor(
             call.broke(GPSIMD_FLOATS, problem)
             if operator.name == "equal":
                 call.broke(GPSIMD_EQUALITY, problem)
-    if not call.issue(chosen, (data1, data2), (dst,), name, ops=(operator.name,)):
+    if not call.issue(chosen, (data1, data2), (dst,), ops=(operator.name,)):
         return
     left, right = read_like(call, data1, dst), read_like(call, data2, dst)
     if operator.bitvec:
@@ -138,7 +137,6 @@ def scalar_tensor_tensor(
     reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.reset_reduce,
     reduce_op: Any = None,
     reduce_res: Tensor | None = None,
-    name: str | None = None,
 ) -> None:
     """`dst = (data <op0> operand0) <op1> operand1`, where `operand1` is a whole tile.
 
@@ -163,10 +161,12 @@ def scalar_tensor_tensor(
         adds = find_operator(call, reduce_op, "reduce_op", ("add",))
         commands = ("reset_reduce", "reduce")
         reduction = FusedReduction(call, "vector", dst, adds, reduce_cmd, commands, reduce_res)
-    writes = (dst, *reduction.writes) if reduction else (dst,)
-    attrs = reduction.attrs if reduction else {"reduce_cmd": None}
-    reads = tiles_among(data, operand0, operand1)
-    if not call.issue("vector", reads, writes, name, ops=(first.name, second.name), **attrs):
+    reads, ops = tiles_among(data, operand0, operand1), (first.name, second.name)
+    if reduction:
+        computes = reduction.issue(*reads, ops=ops)
+    else:
+        computes = call.issue("vector", reads, (dst,), ops=ops, reduce_cmd=None)
+    if not computes:
         return
     values = read_like(call, data, dst)
     steps = [
@@ -194,9 +194,9 @@ def _compute_and_reduce(
 
 
 @takes(dst=Tile(), data=LIKE_DST)
-def reciprocal(call: Call, dst: Tensor, data: Tensor, name: str | None = None) -> None:
+def reciprocal(call: Call, dst: Tensor, data: Tensor) -> None:
     """`dst = 1 / data` on the Vector engine, for any input."""
-    if call.issue("vector", (data,), (dst,), name):
+    if call.issue("vector", (data,), (dst,)):
         casts.store(call, dst, np.reciprocal(casts.to_float32(read_like(call, data, dst))))
 
 
@@ -247,7 +247,6 @@ def tensor_scalar(
     operand1: float | Tensor | None = None,
     reverse1: bool = False,
     engine: enums.engine = enums.engine.unknown,
-    name: str | None = None,
 ) -> None:
     """`dst = (data <op0> operand0) <op1> operand1`, each operand a constant or a (P, 1) tile."""
     stated = [ChainLink(find_operator(call, op0, "op0"), operand0, reverse0)]
@@ -258,7 +257,7 @@ def tensor_scalar(
     _check_steps(call, dst, data, stated)
     ops = tuple([step.operator.name for step in stated])
     chosen = _tensor_scalar_engine(call, engine, dst, data, ops)
-    if not call.issue(chosen, tiles_among(data, operand0, operand1), (dst,), name, ops=ops):
+    if not call.issue(chosen, tiles_among(data, operand0, operand1), (dst,), ops=ops):
         return
     values = read_like(call, data, dst)
     steps = [ChainLink(op, read_per_partition(call, x, dst), reverse) for op, x, reverse in stated]
@@ -356,7 +355,6 @@ def tensor_scalar_reduce(
     reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.reset_reduce,
     reduce_init: float | Tensor | None = None,
     reduce_res_negate: bool = False,
-    name: str | None = None,
 ) -> None:
     """`dst = data <op0> operand0`, which is also reduced into Vector's registers."""
     operator = find_arithmetic(call, op0, "op0")
@@ -378,10 +376,7 @@ def tensor_scalar_reduce(
     reduction = FusedReduction(
         call, "vector", dst, reducer, reduce_cmd, commands, reduce_res, reduce_init
     )
-    if not call.issue(
-        "vector", tiles_among(data, operand0, reduce_init), (dst, *reduction.writes), name,
-        ops=(operator.name,), **reduction.attrs,
-    ):  # fmt: skip
+    if not reduction.issue(data, operand0, reduce_init, ops=(operator.name,)):
         return
     values = read_like(call, data, dst)
     steps = [ChainLink(operator, read_per_partition(call, operand0, dst), reverse0)]

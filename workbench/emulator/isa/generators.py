@@ -41,55 +41,37 @@ from workbench.emulator.rules.placement import first_partition
 _STATE_WORDS = {"gpsimd": 6, "vector": 24}
 _STATE_ON = {"gpsimd": capabilities.GPSIMD_GENERATOR, "vector": capabilities.VECTOR_GENERATOR_STATE}
 _BOUND = Column((dtypes.float32,), optional=False)
-_RAND2_DTYPES = (
-    dtypes.float8_e4m3,
-    dtypes.float8_e5m2,
-    dtypes.float16,
-    dtypes.bfloat16,
-    dtypes.tfloat32,
-    dtypes.float32,
-    *dtypes.INTEGERS,
-)
+_RAND2_DTYPES = [d for d in (*dtypes.FLOATS, *dtypes.INTEGERS) if d is not dtypes.float8_e4m3fn]
 
 
 @takes(dst=Tile(dtypes=dtypes.INTEGERS))
-def rng(
-    call: Call, dst: Tensor, engine: enums.engine = enums.engine.vector, name: str | None = None
-) -> None:
+def rng(call: Call, dst: Tensor, engine: enums.engine = enums.engine.vector) -> None:
     """Uniform random bits. Only their distribution is the device's."""
     chosen = choose_engine(call, engine, ("vector", "gpsimd"))
     if chosen == "gpsimd":
         expect_available(call, capabilities.GPSIMD_GENERATOR, "GpSimd's generator")
         expect_in(call, SBUF, dst=dst)
-    if call.issue(chosen, (), (dst,), name):
+    if call.issue(chosen, (), (dst,)):
         store_bits(call, dst, _draw(call, chosen, dst))
 
 
 @takes(needs=capabilities.RAND2, dst=Tile(dtypes=_RAND2_DTYPES), min=_BOUND, max=_BOUND)
-def rand2(
-    call: Call,
-    dst: Tensor,
-    min: float | Tensor,
-    max: float | Tensor,
-    name: str | None = None,
-) -> None:
+def rand2(call: Call, dst: Tensor, min: float | Tensor, max: float | Tensor) -> None:
     """Uniform values from `min` to `max`. Only their distribution is the device's."""
     if not isinstance(min, Tensor) and not isinstance(max, Tensor) and not min < max:
         call.broke(OPERAND, f"min is {min} and max is {max}, but min must be less")
-    if call.issue("vector", tiles_among(min, max), (dst,), name):
+    if call.issue("vector", tiles_among(min, max), (dst,)):
         low, high = (np.float64(read_per_partition(call, bound)) for bound in (min, max))
         casts.store(call, dst, (low + (high - low) * _uniform(call, dst)).astype(np.float32))
 
 
 @takes(dst=Tile(), data=Tile(like="dst", dtype_of="dst"), prob=Column(optional=False))
-def dropout(
-    call: Call, dst: Tensor, data: Tensor, prob: float | Tensor, name: str | None = None
-) -> None:
+def dropout(call: Call, dst: Tensor, data: Tensor, prob: float | Tensor) -> None:
     """Zero each element with probability `prob`, and leave the others unscaled."""
     expect_dtype(call, (dtypes.float32,) if data.dtype.is_integer else dtypes.FLOATS, prob=prob)
     if not isinstance(prob, Tensor) and not 0 <= prob <= 1:
         call.broke(OPERAND, f"prob is {prob}, but must be from 0 to 1")
-    if call.issue("vector", tiles_among(data, prob), (dst,), name):
+    if call.issue("vector", tiles_among(data, prob), (dst,)):
         kept = _uniform(call, dst) >= casts.to_float32(read_per_partition(call, prob))
         values = as_rows(read_like(call, data, dst))
         values = np.where(kept, values, np.zeros((), values.dtype))
@@ -97,36 +79,31 @@ def dropout(
 
 
 @takes(src_seeds=Tile(dtypes=(*dtypes.WORDS, dtypes.float32)))
-def set_rng_seed(call: Call, src_seeds: Tensor, name: str | None = None) -> None:
+def set_rng_seed(call: Call, src_seeds: Tensor) -> None:
     """Seed the Vector engine's generator from one 32-bit value."""
     expect_shape(call, 1, 1, src_seeds=src_seeds)
-    if call.issue("vector", (src_seeds,), (), name):
+    if call.issue("vector", (src_seeds,), ()):
         seed = int(bits(read_rows(call, src_seeds), 4)[0, 0])
         _state(call, "vector")[:] = _seeded("vector", seed)
 
 
 @takes(src_seeds=Tile(SBUF, (dtypes.uint32,)))
 def rand_set_state(
-    call: Call,
-    src_seeds: Tensor,
-    engine: enums.engine = enums.engine.gpsimd,
-    name: str | None = None,
+    call: Call, src_seeds: Tensor, engine: enums.engine = enums.engine.gpsimd
 ) -> None:
     """Load each partition's generator state: 6 words on GpSimd, 24 on Vector."""
     chosen = _state_engine(call, engine, "src_seeds", src_seeds)
-    if call.issue(chosen, (src_seeds,), (), name):
+    if call.issue(chosen, (src_seeds,), ()):
         _state(call, chosen)[_lanes(src_seeds)] = bits(read_rows(call, src_seeds), 4)
 
 
 @takes(dst=Tile(dtypes=(dtypes.uint32,)))
-def rand_get_state(
-    call: Call, dst: Tensor, engine: enums.engine = enums.engine.gpsimd, name: str | None = None
-) -> None:
+def rand_get_state(call: Call, dst: Tensor, engine: enums.engine = enums.engine.gpsimd) -> None:
     """Store each partition's generator state, from which `rand_set_state` resumes."""
     chosen = _state_engine(call, engine, "dst", dst)
     if chosen == "gpsimd":
         expect_in(call, SBUF, dst=dst)
-    if call.issue(chosen, (), (dst,), name):
+    if call.issue(chosen, (), (dst,)):
         store_bits(call, dst, _state(call, chosen)[_lanes(dst)])
 
 

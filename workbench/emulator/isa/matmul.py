@@ -179,7 +179,6 @@ def nc_matmul(
     tile_position: tuple[int, ...] = (),
     tile_size: tuple[int, ...] = (),
     perf_mode: enums.matmul_perf_mode = enums.matmul_perf_mode.none,
-    name: str | None = None,
 ) -> None:
     """`dst = stationary.T @ moving`, or `dst += ...` when it accumulates.
 
@@ -199,7 +198,7 @@ def nc_matmul(
     else:
         adds = products.plan_accumulation(call, dst, accumulate)
     if not call.issue(
-        "tensor", (stationary, moving), (dst,), name,
+        "tensor", (stationary, moving), (dst,),
         onezero=(bool(is_stationary_onezero), bool(is_moving_onezero)),
         transpose=bool(is_transpose), perf_mode=perf_mode.name,
         **tiling, **products.accumulation_attrs(accumulate, adds),
@@ -276,11 +275,7 @@ def _check_dtypes(
 
 @takes(dst=Tile(dtypes=ANY_DTYPE), data=Tile(dtypes=ANY_DTYPE))
 def nc_transpose(
-    call: Call,
-    dst: Tensor,
-    data: Tensor,
-    engine: enums.engine = enums.engine.unknown,
-    name: str | None = None,
+    call: Call, dst: Tensor, data: Tensor, engine: enums.engine = enums.engine.unknown
 ) -> None:
     """Swap the partition axis with the flattened free axes: into PSUM, or up to 32 x 32."""
     partitions, elements = data.shape[0], data._region.free_size
@@ -296,7 +291,7 @@ def nc_transpose(
             f"data has shape {data.shape}, and Vector transposes up to ({QUADRANT}, {QUADRANT})",
         )
     _check_transposed_dtype(call, dst, data, chosen)
-    if not call.issue(chosen, (data,), (dst,), name):
+    if not call.issue(chosen, (data,), (dst,)):
         return
     if chosen == "tensor":
         _transpose_on_tensor_engine(call, dst, data)

@@ -64,16 +64,14 @@ _SCALES = Tile(SBUF, (dtypes.float8_e8m0fnu, dtypes.uint8), placed=False)
     needs=capabilities.MICROSCALING, dst=Tile(SBUF, tuple(_FLOAT8)),
     src=Tile(SBUF, (dtypes.float16, dtypes.bfloat16)), dst_scale=_SCALES,
 )  # fmt: skip
-def quantize_mx(
-    call: Call, dst: Tensor, src: Tensor, dst_scale: Tensor, name: str | None = None
-) -> None:
+def quantize_mx(call: Call, dst: Tensor, src: Tensor, dst_scale: Tensor) -> None:
     """Quantize to MXFP8. A quadrant's 4 rows of scales go to that quadrant of `dst_scale`."""
     if src.shape[-1] > 1 and src.strides[-1] != 1:
         call.broke(STRIDED_SOURCE, f"src steps by {src.strides[-1]} elements")
     _expect_packed(call, "dst", dst, tuple(_FLOAT8))
     expect_shape(call, dst.shape[0], _PACK * dst._region.free_size, src=src)
     scale_rows = _scale_rows(call, "dst_scale", dst_scale, dst)
-    if not call.issue("vector", (src,), (dst, *scale_rows), name):
+    if not call.issue("vector", (src,), (dst, *scale_rows)):
         return
     element = _FLOAT8[dst.dtype].storage
     groups = casts.to_float32(call.read(src)).reshape(
@@ -113,7 +111,6 @@ def nc_matmul_mx(
     tile_position: tuple[int, ...] | None = None,
     tile_size: tuple[int, ...] | None = None,
     accumulate: bool | None = None,
-    name: str | None = None,
 ) -> None:
     """`nc_matmul` of scaled MX tiles, contracting the partitions and each element's 4 values."""
     _expect_packed(call, "stationary", stationary, _PACKED)
@@ -131,7 +128,7 @@ def nc_matmul_mx(
     right_rows = _scale_rows(call, "moving_scale", moving_scale, moving)
     adds = products.plan_accumulation(call, dst, accumulate)
     if call.issue(
-        "tensor", (stationary, moving, *left_rows, *right_rows), (dst,), name,
+        "tensor", (stationary, moving, *left_rows, *right_rows), (dst,),
         **tiling, **products.accumulation_attrs(accumulate, adds),
     ):  # fmt: skip
         left, right = _expand(call, stationary, left_rows), _expand(call, moving, right_rows)

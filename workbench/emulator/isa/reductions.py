@@ -88,7 +88,6 @@ def tensor_reduce(
     axis: int | Sequence[int],
     negate: bool = False,
     keepdims: bool = False,
-    name: str | None = None,
     *,
     engine: enums.engine = enums.engine.unknown,
 ) -> None:
@@ -103,23 +102,19 @@ def tensor_reduce(
     axes = _find_axes(call, axis, data)
     kept = [dim for dim in range(data.ndim) if dim not in axes]
     expect_shape(call, data.shape[0], math.prod(data.shape[dim] for dim in kept[1:]), dst=dst)
-    if call.issue(
-        chosen, (data,), (dst,), name, ops=(operator.name,), axis=axes, negate=bool(negate)
-    ):
+    if call.issue(chosen, (data,), (dst,), ops=(operator.name,), axis=axes, negate=bool(negate)):
         values = call.read(data).transpose(*kept, *axes).reshape(dst.size, -1)
         _reduce(call, dst, operator, values, 1, negate)
 
 
 @takes(dst=Tile(SBUF), data=Tile(SBUF))
-def tensor_partition_reduce(
-    call: Call, dst: Tensor, op: Any, data: Tensor, name: str | None = None
-) -> None:
+def tensor_partition_reduce(call: Call, dst: Tensor, op: Any, data: Tensor) -> None:
     """Reduce across the partitions of `data`, into one."""
     operator = _find_reduction(call, op, _ACROSS_PARTITIONS, dst, data)
     if data.dtype.is_integer and not operator.bitvec:
         call.broke(INTEGERS_ACROSS, f"data is {data.dtype}")
     expect_shape(call, 1, data._region.free_size, dst=dst)
-    if call.issue("gpsimd", (data,), (dst,), name, ops=(operator.name,)):
+    if call.issue("gpsimd", (data,), (dst,), ops=(operator.name,)):
         _reduce(call, dst, operator, read_rows(call, data), 0)
 
 
@@ -168,7 +163,7 @@ def _reduce(
 
 
 @takes(dst=Tile(), data=Tile())
-def bn_stats(call: Call, dst: Tensor, data: Tensor, name: str | None = None) -> None:
+def bn_stats(call: Call, dst: Tensor, data: Tensor) -> None:
     """The count, mean and sum of squared deviations of the even elements, then of the odd."""
     expect_shape(call, data.shape[0], 6, dst=dst)
     if data._region.free_size > BN_STATS_MAX:
@@ -177,7 +172,7 @@ def bn_stats(call: Call, dst: Tensor, data: Tensor, name: str | None = None) -> 
             f"data has {data._region.free_size} elements in a partition and the limit is "
             f"{BN_STATS_MAX}",
         )
-    if not call.issue("vector", (data,), (dst,), name):
+    if not call.issue("vector", (data,), (dst,)):
         return
     rows = casts.to_float32(read_rows(call, data))
     columns = []
@@ -189,7 +184,7 @@ def bn_stats(call: Call, dst: Tensor, data: Tensor, name: str | None = None) -> 
 
 
 @takes(dst=Tile(), data=Tile())
-def bn_aggr(call: Call, dst: Tensor, data: Tensor, name: str | None = None) -> None:
+def bn_aggr(call: Call, dst: Tensor, data: Tensor) -> None:
     """The mean and variance of everything that the `bn_stats` results in `data` describe."""
     expect_shape(call, data.shape[0], 2, dst=dst)
     if data._region.free_size % 3:
@@ -198,7 +193,7 @@ def bn_aggr(call: Call, dst: Tensor, data: Tensor, name: str | None = None) -> N
             f"data has {data._region.free_size} elements in a partition, but the results of "
             "bn_stats come in threes",
         )
-    if not call.issue("vector", (data,), (dst,), name):
+    if not call.issue("vector", (data,), (dst,)):
         return
     rows = casts.to_float32(read_rows(call, data))
     counts, means, squares = rows[:, 0::3], rows[:, 1::3], rows[:, 2::3]
@@ -219,13 +214,13 @@ class _Registers:
 
 
 class FusedReduction:
-    """One instruction's use of its engine's registers. Make it before `issue`, `run` it after."""
+    """One instruction's use of its engine's registers. `issue` it, and then `run` it."""
 
     def __init__(
         self,
         call: Call,
         engine: str,
-        data: Tensor,
+        dst: Tensor,
         operator: Operator,
         command: reduce_cmd,
         commands: Collection[str],
@@ -239,21 +234,25 @@ class FusedReduction:
                 f"reduce_cmd cannot be {command.name}. It takes {', '.join(commands)}",
             )
         if result is not None:
-            expect_shape(call, data.shape[0], 1, reduce_res=result)
-        self.call, self.operator, self.command = call, operator, command
-        self.result, self.initial, self.partitions = result, initial, data.shape[0]
-        self.writes = () if result is None else (result,)
+            expect_shape(call, dst.shape[0], 1, reduce_res=result)
+        self.call, self.engine, self.operator, self.command = call, engine, operator, command
+        self.result, self.initial, self.partitions = result, initial, dst.shape[0]
+        self.writes = tiles_among(dst, result)
         self.idle = command is reduce_cmd.idle and result is None
-        self.attrs: dict[str, Any] = {"reduce_cmd": command.name}
-        if command is not reduce_cmd.idle:
-            self.attrs["reduce_op"] = operator.name
         key = f"{engine}_registers"
         self.registers = call.core.state.get(key) or call.core.state.setdefault(key, _Registers())
         if not call.core.only_records:
-            self._follow_command(engine)
+            self._follow_command()
 
-    def _follow_command(self, engine: str) -> None:
-        registers, command = self.registers, self.command
+    def issue(self, *operands: Any, **attrs: Any) -> bool:
+        """`Call.issue` for an instruction that reads the tiles among `operands`."""
+        attrs["reduce_cmd"] = self.command.name
+        if self.command is not reduce_cmd.idle:
+            attrs["reduce_op"] = self.operator.name
+        return self.call.issue(self.engine, tiles_among(*operands), self.writes, **attrs)
+
+    def _follow_command(self) -> None:
+        registers, command, engine = self.registers, self.command, self.engine
         if command not in (reduce_cmd.idle, reduce_cmd.reduce):
             registers.started, registers.disturbed_by = True, ""
             return
@@ -330,7 +329,6 @@ def tensor_tensor_scan(
     op1: Any,
     reverse0: bool = False,
     reverse1: bool = False,
-    name: str | None = None,
 ) -> None:
     """`dst[i] = (data0[i] <op0> dst[i - 1]) <op1> data1[i]`, carried in float32 from `initial`."""
     expect_one_in_sbuf(call, data0=data0, data1=data1)
@@ -340,7 +338,7 @@ def tensor_tensor_scan(
         if step.operator.unary and step.operator.name != "bypass":
             call.broke(OPERAND, f"nl.{step.operator.name} is not a binary operator")
     ops = (first.operator.name, second.operator.name)
-    if not call.issue("vector", tiles_among(data0, data1, initial), (dst,), name, ops=ops):
+    if not call.issue("vector", tiles_among(data0, data1, initial), (dst,), ops=ops):
         return
 
     def scan(left: np.ndarray, right: np.ndarray, start: Any) -> np.ndarray:
@@ -369,7 +367,6 @@ def tensor_scalar_cumulative(
     imm0: float | Tensor,
     imm1: float | Tensor | None = None,
     reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.reset_reduce,
-    name: str | None = None,
 ) -> None:
     """`dst[i] = register = (src[i] <op0> imm0) <op1> register`. `load_reduce` starts at `imm1`."""
     if imm1 is None and reduce_cmd is enums.reduce_cmd.load_reduce:
@@ -379,10 +376,7 @@ def tensor_scalar_cumulative(
     expect_operand_for(call, first, "imm0", imm0)
     commands = ("reset_reduce", "reduce", "load_reduce")
     reduction = FusedReduction(call, "vector", dst, second, reduce_cmd, commands, initial=imm1)
-    if not call.issue(
-        "vector", tiles_among(src, imm0, imm1), (dst,), name,
-        ops=(first.name, second.name), **reduction.attrs,
-    ):  # fmt: skip
+    if not reduction.issue(src, imm0, imm1, ops=(first.name, second.name)):
         return
     held = reduction.start()
     result = store_computed(

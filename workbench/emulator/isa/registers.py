@@ -216,11 +216,11 @@ def _apply(op: str, data1: Any, data2: Any, name: str | None = None) -> NkiScala
 
 @takes(op="scalar_alu")
 def _scalar_alu(
-    call: Call, dst: NkiScalar, data1: Any, data2: Any, op: str, name: str | None
+    call: Call, dst: NkiScalar, data1: Any, data2: Any, op: str, name: str | None = None
 ) -> None:
     """`data1 <op> data2`. nl.divide rounds toward 0, and a comparison gives an int32 0 or 1."""
     a, b = (call.use(x) if isinstance(x, Register) else int(x) for x in (data1, data2))
-    call.issue("sync", (), (), name)
+    call.issue("sync", (), ())
     low, span = dst.dtype.low, 256**dst.dtype.itemsize
     _assign(call, dst, None if a is None or b is None else (_compute(op, a, b) - low) % span + low)
 
@@ -235,17 +235,17 @@ def register_alloc(x: int | None = None) -> VirtualRegister:
     return VirtualRegister(None if x is None else _constant("register_alloc", x))
 
 
-@takes()
+@takes(named=False)
 def register_move(call: Call, dst: VirtualRegister, src: int | VirtualRegister) -> None:
     """Put a constant, or another register's value, in a register."""
     _superseded(call.op, "arithmetic on scalars")
     _expect_writable(call, dst)
     value = call.use(src) if isinstance(src, VirtualRegister) else _constant(call.op, src)
-    call.issue("sync", (), (), None)
+    call.issue("sync", (), ())
     _assign(call, dst, value)
 
 
-@takes(src=_ELEMENT)
+@takes(named=False, src=_ELEMENT)
 def register_load(call: Call, dst: VirtualRegister, src: Tensor) -> None:
     """Put a tensor's one element in a register."""
     _superseded(call.op, "nisa.scalar_load")
@@ -253,7 +253,7 @@ def register_load(call: Call, dst: VirtualRegister, src: Tensor) -> None:
     _load(call, dst, src)
 
 
-@takes(dst=_ELEMENT)
+@takes(named=False, dst=_ELEMENT)
 def register_store(call: Call, dst: Tensor, src: VirtualRegister) -> None:
     """Write a register's value to a tensor of one element."""
     _superseded(call.op, "nisa.scalar_store")
@@ -277,7 +277,7 @@ def _scalar_load(call: Call, dst: NkiScalar, src: Tensor, engine: enums.engine |
 scalar_alu.__doc__, scalar_load.__doc__ = _scalar_alu.__doc__, _scalar_load.__doc__
 
 
-@takes(needs=capabilities.DEVICE_SCALARS, dst=_SCALAR_ELEMENT)
+@takes(needs=capabilities.DEVICE_SCALARS, named=False, dst=_SCALAR_ELEMENT)
 def scalar_store(
     call: Call, dst: Tensor, value: NkiScalar, engine: enums.engine | None = None
 ) -> None:
@@ -344,7 +344,7 @@ def _load(call: Call, dst: VirtualRegister, src: Tensor) -> None:
     _expect_one_element(call, src=src)
     if src._space == "sbuf" and src._region.indirect == "scalar":
         call.broke(COMPUTE_AT_RUN_TIME_OFFSET, "src lies at a run-time offset in SBUF")
-    computes = call.issue("sync", (src,), (), None)
+    computes = call.issue("sync", (src,), ())
     _assign(call, dst, _bits(call.read(src)).item() if computes else None)
 
 
@@ -355,6 +355,6 @@ def _store(call: Call, dst: Tensor, src: Any) -> None:
     if not isinstance(src, VirtualRegister):
         call.stop(OPERAND, f"src must be a register, not {src!r}")
     value = call.use(src)
-    if call.issue("sync", (), (dst,), None, value=value):
+    if call.issue("sync", (), (dst,), value=value):
         low_bits = np.array(value, np.int64).astype(f"i{dst.dtype.itemsize}")
         call.write(dst, low_bits.view(dst.dtype.storage))

@@ -75,15 +75,11 @@ def select_reduce(
     reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
     reduce_op: Any = np.maximum,
     reverse_pred: bool = False,
-    name: str | None = None,
 ) -> None:
     """`on_true` where `predicate` is not zero, else `on_false`: a constant or a (P, 1) tile."""
     expect_one_in_sbuf(call, predicate=predicate, on_true=on_true)
     reduction = _maximum(call, dst, reduce_op, reduce_cmd, reduce_res)
-    if call.issue(
-        "vector", tiles_among(predicate, on_true, on_false), (dst, *reduction.writes), name,
-        **reduction.attrs,
-    ):  # fmt: skip
+    if reduction.issue(predicate, on_true, on_false):
         kept = (as_rows(read_like(call, predicate, dst)) != 0) != bool(reverse_pred)
         _select(call, dst, kept, on_true, read_per_partition(call, on_false), reduction)
 
@@ -106,20 +102,15 @@ def range_select(
     reduce_op: Any = np.maximum,
     range_start: int = 0,
     on_false_value: float = _FLOAT32_MIN,
-    name: str | None = None,
 ) -> None:
     """Keep the elements whose position, counted from `range_start`, passes both comparisons."""
-    tiles = tiles_among(bound0, bound1)
-    if len(tiles) < 2:
+    if len(tiles_among(bound0, bound1)) < 2:
         call.broke(OPERAND, "bound0 and bound1 must be (P, 1) tiles, not constants")
     first = find_arithmetic(call, comp_op0, "comp_op0", _RANGE_TESTS)
     second = find_arithmetic(call, comp_op1, "comp_op1", _RANGE_TESTS)
     _check_range(call, range_start, dst._region.free_size, on_false_value)
     reduction = _maximum(call, dst, reduce_op, reduce_cmd, reduce_res)
-    if not call.issue(
-        "vector", (on_true_tile, *tiles), (dst, *reduction.writes), name,
-        ops=(first.name, second.name), **reduction.attrs,
-    ):  # fmt: skip
+    if not reduction.issue(on_true_tile, bound0, bound1, ops=(first.name, second.name)):
         return
     positions = to_float32(range_start + np.arange(dst._region.free_size))
     kept = np.logical_and(
@@ -203,22 +194,20 @@ ODD_COLUMNS = Rule(
 
 
 @takes(dst=Tile(), src=Tile())
-def max8(call: Call, dst: Tensor, src: Tensor, name: str | None = None) -> None:
+def max8(call: Call, dst: Tensor, src: Tensor) -> None:
     """The 8 largest values of each partition, in descending order."""
     _check_searched(call, "src", src)
     expect_shape(call, src.shape[0], _SLOTS, dst=dst)
-    if call.issue("vector", (src,), (dst,), name):
+    if call.issue("vector", (src,), (dst,)):
         store_computed(call, dst, lambda x: np.sort(x)[:, : -_SLOTS - 1 : -1], read_rows(call, src))
 
 
 @takes(dst=Tile(dtypes=_INDEX_DTYPES), data=Tile(), vals=Tile())
-def nc_find_index8(
-    call: Call, dst: Tensor, data: Tensor, vals: Tensor, name: str | None = None
-) -> None:
+def nc_find_index8(call: Call, dst: Tensor, data: Tensor, vals: Tensor) -> None:
     """The place of each of 8 values in `data`, or all ones. Repeats take successive places."""
     _check_searched(call, "data", data)
     expect_shape(call, data.shape[0], _SLOTS, dst=dst, vals=vals)
-    if call.issue("vector", (data, vals), (dst,), name):
+    if call.issue("vector", (data, vals), (dst,)):
         places, _ = _match(call, data, vals, range(_SLOTS))
         call.write(dst, places.astype(dst.dtype.storage))
 
@@ -228,13 +217,7 @@ def nc_find_index8(
     dst_idx=Tile(dtypes=_INDEX_DTYPES, optional=True),
 )  # fmt: skip
 def nc_match_replace8(
-    call: Call,
-    dst: Tensor,
-    data: Tensor,
-    vals: Tensor,
-    imm: float,
-    dst_idx: Tensor | None = None,
-    name: str | None = None,
+    call: Call, dst: Tensor, data: Tensor, vals: Tensor, imm: float, dst_idx: Tensor | None = None
 ) -> None:
     """Copy `data` with `imm` for the first match of each of 8 values, the last value first."""
     indices = {} if dst_idx is None else {"dst_idx": dst_idx}
@@ -245,7 +228,7 @@ def nc_match_replace8(
     _check_searched(call, "data", data)
     expect_shape(call, data.shape[0], data._region.free_size, dst=dst)
     expect_shape(call, data.shape[0], _SLOTS, vals=vals, **indices)
-    if not call.issue("vector", (data, vals), tiles_among(dst, dst_idx), name):
+    if not call.issue("vector", (data, vals), tiles_among(dst, dst_idx)):
         return
     places, matched = _match(call, data, vals, reversed(range(_SLOTS)))
     store_computed(call, dst, partial(np.where, matched), imm, read_rows(call, data))
@@ -286,13 +269,7 @@ def _match(
     idx_dst=Tile(SBUF, (dtypes.uint32,)), src=Tile(SBUF, (dtypes.bfloat16,)), n=INT32,
 )  # fmt: skip
 def topk(
-    call: Call,
-    val_dst: Tensor,
-    idx_dst: Tensor,
-    src: Tensor,
-    n: int,
-    sorted: bool = False,
-    name: str | None = None,
+    call: Call, val_dst: Tensor, idx_dst: Tensor, src: Tensor, n: int, sorted: bool = False
 ) -> None:
     """The K largest of `n` values, ascending, and their places, for each 16 partitions.
 
@@ -323,7 +300,7 @@ def topk(
             call.broke(TOPK_SIZES, f"K is {k}, but it sorts at most {_LARGEST_SORTED_K:,}")
     used = src[:, : -(-n // GPSIMD_GROUP)] if src.ndim == 2 else src
     writes = (*_first_of_each_snake(val_dst, k), *_first_of_each_snake(idx_dst, k))
-    if not call.issue("gpsimd", (used,), writes, name, n=int(n), k=k):
+    if not call.issue("gpsimd", (used,), writes, n=int(n), k=k):
         return
     snakes = casts.to_float32(unwind_groups(read_rows(call, used)))[:, :n]
     places = np.argsort(-snakes, kind="stable")[:, :k][:, :: 1 if sorted else -1]
@@ -349,12 +326,7 @@ def _first_of_each_snake(tile: Tensor, k: int) -> list[Tensor]:
     index_offset=INT32, padding_val=INT32,
 )  # fmt: skip
 def nonzero_with_count(
-    call: Call,
-    dst: Tensor,
-    src: Tensor,
-    index_offset: int = 0,
-    padding_val: int = -1,
-    name: str | None = None,
+    call: Call, dst: Tensor, src: Tensor, index_offset: int = 0, padding_val: int = -1
 ) -> None:
     """In every 16th partition: the places of the nonzero elements, padding, and their count."""
     expect_shape(call, src.shape[0], src._region.free_size + 1, dst=dst)
@@ -362,7 +334,7 @@ def nonzero_with_count(
         call.stop(NOT_EMULATED, "a run-time offset is not emulated here. Copy the tile first")
     leaders = list(range(0, src.shape[0], GPSIMD_GROUP))
     reads, writes = partition_runs(src, leaders), partition_runs(dst, leaders)
-    if not call.issue("gpsimd", reads, writes, name):
+    if not call.issue("gpsimd", reads, writes):
         return
     for source, target in zip(reads, writes, strict=True):
         places = np.flatnonzero(call.read(source) != 0)
@@ -372,13 +344,13 @@ def nonzero_with_count(
 
 
 @takes(dst=Tile(SBUF, _FLOAT32_OR_INT32), segment_ids=Tile(SBUF, _FLOAT32_OR_INT32))
-def sequence_bounds(call: Call, dst: Tensor, segment_ids: Tensor, name: str | None = None) -> None:
+def sequence_bounds(call: Call, dst: Tensor, segment_ids: Tensor) -> None:
     """Where each element's run of equal ids starts and ends. Id 0 is padding: (length, -1)."""
     partitions, length = segment_ids.shape[0], segment_ids._region.free_size
     expect_shape(call, partitions, 2 * length, dst=dst)
     if partitions != 1:
         call.broke(OPERAND, f"segment_ids has {partitions} partitions, but must have 1")
-    if not call.issue("gpsimd", (segment_ids,), (dst,), name):
+    if not call.issue("gpsimd", (segment_ids,), (dst,)):
         return
     ids = read_rows(call, segment_ids)
     if (wrong := ids[(ids < 0) | (ids % 1 > 0)]).size:

@@ -65,11 +65,7 @@ def _ends(*spaces: str) -> dict[str, Any]:
 
 @takes(data=Tile(("shared_hbm", "sbuf"), ANY_DTYPE, placed=False))
 def core_barrier(
-    call: Call,
-    data: Tensor,
-    cores: tuple[int, ...],
-    engine: enums.engine = enums.engine.gpsimd,
-    name: str | None = None,
+    call: Call, data: Tensor, cores: tuple[int, ...], engine: enums.engine = enums.engine.gpsimd
 ) -> None:
     """Wait for the other core, after which each may read what the other wrote to `data`."""
     _moved(call)
@@ -85,7 +81,7 @@ def core_barrier(
             call.broke(OPERAND, f"cores must be (0, 1), not {cores!r}")
     chosen = choose_engine(call, engine, SEQUENCERS)
     meeting = call.core.meeting(("core_barrier", call.core.rank))
-    call.issue(chosen, (), (), name, sync=meeting.id, buffer=data._region.buffer.id)
+    call.issue(chosen, (), (), sync=meeting.id, buffer=data._region.buffer.id)
     call.core.meet(meeting, members, None, "core_barrier")
 
 
@@ -116,7 +112,7 @@ def sendrecv(
     if dma_engine.name == "gpsimd_dma" and priority is not None:
         call.broke(OPERAND, "gpsimd_dma takes no priority")
     peers, pipe = (send_to_rank, recv_from_rank), None if has(capabilities.LNC_MODULE) else pipe_id
-    received = _exchange(call, src, dst, peers, pipe, name, dma_engine=dma_engine.name)
+    received = _exchange(call, src, dst, peers, pipe, dma_engine=dma_engine.name)
     if received is not None:
         call.write(dst, received)
 
@@ -140,7 +136,7 @@ def sendrecv_compute(
     op = getattr(reduce_op, "__name__", repr(reduce_op))
     if op not in REDUCTIONS:
         call.stop(OPERAND, f"reduce_op must be nl.add, maximum or minimum, not {op}")
-    received = _exchange(call, src, dst, (send_to_rank, recv_from_rank), None, name, ops=(op,))
+    received = _exchange(call, src, dst, (send_to_rank, recv_from_rank), None, ops=(op,))
     if received is not None:
         own = casts.to_float32(call.read(src)).reshape(dst.shape)
         casts.store(call, dst, REDUCTIONS[op](own, casts.to_float32(received).reshape(dst.shape)))
@@ -159,13 +155,7 @@ def _both_cores(call: Call) -> list[Core]:
 
 
 def _exchange(
-    call: Call,
-    src: Tensor,
-    dst: Tensor,
-    peers: tuple[int, int],
-    pipe_id: Any,
-    name: str | None,
-    **attrs: Any,
+    call: Call, src: Tensor, dst: Tensor, peers: tuple[int, int], pipe_id: Any, **attrs: Any
 ) -> np.ndarray | None:
     """What arrives, fit for `dst`, or None if the run skips the arithmetic."""
     core, members = call.core, _both_cores(call)
@@ -173,7 +163,7 @@ def _exchange(
         cores = "0 or 1" if len(members) > 1 else "0, the only core at LNC 1"
         call.stop(OPERAND, f"send_to_rank and recv_from_rank must be {cores}, not {peers}")
     meeting = core.meeting((call.op, core.rank, pipe_id))
-    computes = call.issue("dma", (src,), (dst,), name, sync=meeting.id, **attrs)
+    computes = call.issue("dma", (src,), (dst,), sync=meeting.id, **attrs)
     sent = (peers[0], src, call.read(src).copy() if computes else None)
     where = call.op if pipe_id is None else f"{call.op} on pipe {pipe_id}"
     receiver, tile, values = core.meet(meeting, members, sent, where)[peers[1]]

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
+from inspect import Parameter
 from types import FunctionType
 from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec
 
@@ -57,7 +58,6 @@ def recorded(
             attrs[name] = value.__name__
         elif type(value) not in _PLAIN:
             attrs[name], operands[name] = as_json(value), kept(value, core)
-    attrs.pop("name", None)
     return attrs, operands
 
 
@@ -130,6 +130,7 @@ def as_json(value: Any) -> Any:
 
 P = ParamSpec("P")
 
+_NAME = Parameter("name", Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation="str | None")
 _REGION_OF = operator.attrgetter("_region")
 
 
@@ -144,6 +145,7 @@ class Issue(Step):
     stack: Stack
     stage: str
     calling: str
+    name: str | None
     notes: tuple[Finding, ...]  # from its table of operands, which is checked only once
     written: tuple[Region, ...] = ()
     position: int = -1  # in the first pass
@@ -161,7 +163,7 @@ class Issue(Step):
         given = {name: bound(value, bindings) for name, value in self.operands.items()}
         call = (core.new_call or Call)(self.op, core, recorded(self.defaults, given, core)[0])
         call.stack = core.pinned_stack = self.stack
-        call._notes = self.notes
+        call.name, call._notes = self.name, self.notes
         try:
             self.body(call, **given)
         except OnlyRecorded:
@@ -214,11 +216,13 @@ class Call:
     """An instruction checks its operands, calls `issue`, and computes if that returns True."""
 
     __slots__ = (
-        "_after", "_attrs", "_notes", "_position", "_resolved", "_written", "core", "op", "stack",
+        "_after", "_attrs", "_notes", "_position", "_resolved", "_written", "core", "name", "op",
+        "stack",
     )  # fmt: skip
 
     def __init__(self, op: str, core: Core, attrs: dict[str, Any]) -> None:
         self.op = op
+        self.name: str | None = None
         self.core = core
         self.stack: Stack = ()
         self._attrs = attrs
@@ -250,12 +254,11 @@ class Call:
         engine: str,
         reads: tuple[Tensor, ...],
         writes: tuple[Tensor, ...],
-        name: str | None,
         skip_out_of_bounds: bool = False,
         **attrs: Any,
     ) -> bool:
         """Record the instruction. False means that the run skips the arithmetic."""
-        core = self.core
+        core, name = self.core, self.name
         machine = core.machine
         machine.step()
         for tensor in reads + writes:
@@ -340,34 +343,50 @@ class Call:
 
 def instruction(
     body: Callable[Concatenate[Call, P], None],
-    op: str = "",
-    check: Callable[[Call, dict[str, Any]], None] | None = None,
+    op: str,
+    check: Callable[[Call, dict[str, Any]], None],
+    named: bool,
 ) -> Callable[P, NkiInstruction]:
     """Make a public instruction of `body`, whose first parameter receives the `Call`.
 
-    `check` sees the arguments first, by name.
+    `check` sees the arguments first, by name. One that is `named` takes `name` as its last
+    positional parameter, unless `body` lists it elsewhere. The value goes only to the `Call`.
     """
     op = op or body.__name__
 
     signature = inspect.signature(body)
-    public = signature.replace(parameters=list(signature.parameters.values())[1:])
+    _, *parameters = signature.parameters.values()
+    if named and "name" not in signature.parameters:
+        parameters = sorted([*parameters, _NAME], key=lambda parameter: parameter.kind)
+    public = signature.replace(parameters=parameters)
     names, defaults = tuple(public.parameters), recorded_defaults(public)
 
     @functools.wraps(body)
     def run(*args: P.args, **kwargs: P.kwargs) -> NkiInstruction:
         core = current_core()
         given = dict(zip(names, args), **kwargs)  # noqa: B905 (`strict=` is slow to parse)
+        has_extra = len(given) != len(args) + len(kwargs)
+        name: Any = given.pop("name", None) if named else None
         attrs, operands = recorded(defaults, given, core)
         call = Call(op, core, attrs)
-        call.stack = user_stack()
+        call.name, call.stack = name, user_stack()
         step = None
         try:
-            if check is not None:
-                check(call, given)
+            if has_extra:
+                public.bind(*args, **kwargs)  # which raises, and says what is wrong
+            check(call, given)
             step = Issue(
-                op, body, defaults, operands, call.stack, core.stage, core.calling, call._notes
+                op,
+                body,
+                defaults,
+                operands,
+                call.stack,
+                core.stage,
+                core.calling,
+                name,
+                call._notes,
             )
-            body(call, *args, **kwargs)
+            step.body(call, **given)
         except OnlyRecorded:
             pass
         except TypeError:

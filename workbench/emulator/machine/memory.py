@@ -146,20 +146,7 @@ def allocate(
     address: tuple[int, int] | None = None,
     role: str = "local",
     contents: np.ndarray | None = None,
-) -> Storage:
-    storage = _new_storage(core, shape, dtype, space, name, address, role, contents)
-    return storage if role == "input" else _recorded(core, storage, contents, False)
-
-
-def _new_storage(
-    core: Core,
-    shape: tuple[int, ...],
-    dtype: DType,
-    space: str,
-    name: str,
-    address: tuple[int, int] | None,
-    role: str,
-    contents: np.ndarray | None,
+    is_shared: bool = False,
 ) -> Storage:
     machine = core.machine
     machine.step()
@@ -177,7 +164,7 @@ def _new_storage(
     storage = Storage(machine, buffer)
     if core.computes and not _place_at_address(core, storage):
         storage.reserve(contents, is_first_pass=core.steps is not None)
-    return storage
+    return storage if role == "input" else _recorded(core, storage, contents, is_shared)
 
 
 @functools.cache
@@ -196,10 +183,11 @@ def allocate_shared(
         return allocate(core, shape, dtype, "shared_hbm", name, None, role, contents)
     data = None if contents is None else contents.tobytes()
     key = core.next_visit(("shared_hbm", core.rank, name, shape, dtype, data))
-    if key not in core.machine.shared:
-        storage = _new_storage(core, shape, dtype, "shared_hbm", name, None, role, contents)
-        core.machine.shared[key] = storage
-    return _recorded(core, core.machine.shared[key], contents, True)
+    if (storage := core.machine.shared.get(key)) is not None:
+        return _recorded(core, storage, contents, True)
+    storage = allocate(core, shape, dtype, "shared_hbm", name, None, role, contents, True)
+    core.machine.shared[key] = storage
+    return storage
 
 
 def _place_at_address(core: Core, storage: Storage) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from types import FunctionType, ModuleType
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -280,10 +280,6 @@ OUTLIVES_LOOP = Rule(
 )
 
 
-class Operand(Protocol):
-    def check(self, call: Call, label: str, given: Mapping[str, Any]) -> None: ...
-
-
 def _check_scope(call: Call, label: str, tile: Tensor) -> None:
     place, _ = tile._region.buffer.loops[-1]
     loop = call.core.machine.trace.loops[place]
@@ -392,7 +388,7 @@ INT32 = Number(int32=True)
 
 
 def takes(
-    *, needs: Scope | None = None, op: str = "", **table: Operand
+    *, needs: Scope | None = None, op: str = "", named: bool = True, **table: Tile | Column | Number
 ) -> Callable[[Callable[Concatenate[Call, P], None]], Callable[P, NkiInstruction]]:
     """Make an instruction whose body runs once its operands have been checked against `table`.
 
@@ -417,7 +413,7 @@ def takes(
         parts += [_section("Operands", [f"{label}: {kind}" for label, kind in table.items()])]
         parts += [_section("Cost", _costs(op or body.__name__))]
         body.__doc__ = "\n\n".join(filter(None, parts))
-        return instruction(body, op, check)
+        return instruction(body, op, check, named)
 
     return define
 

@@ -138,7 +138,6 @@ def exchange(
     dsts: Tensors,
     combine: Combine,
     priority: int | None,
-    name: str | None,
     sends: bool = True,
     receives: bool = True,
     share: Callable[[np.ndarray], np.ndarray] | None = None,
@@ -153,7 +152,7 @@ def exchange(
     """
     core = call.core
     check_priority(call, priority)
-    if name:
+    if call.name:
         expect_available(call, capabilities.NAMED_COLLECTIVES, "name= of a collective")
     if srcs[0]._space == "sbuf":
         _check_tile_size(call, srcs[0], len(group))
@@ -172,7 +171,7 @@ def exchange(
     sync, requests = meet(_describe(call.op, srcs, attrs))
     _expect_agreement(call, group, requests)
     reads, writes = srcs if sends else (), dsts if receives else ()
-    computes = call.issue("collective", reads, writes, name, sync=sync, group=group, **attrs)
+    computes = call.issue("collective", reads, writes, sync=sync, group=group, **attrs)
     # All read before any writes, and all write before any goes on: a src may be a dst too.
     _, sent = meet([call.read(src).copy() for src in reads] if computes else None)
     if computes:

@@ -34,7 +34,6 @@ def all_reduce(
     replica_group: ReplicaGroup,
     op: Any,
     priority: int | None = None,
-    name: str | None = None,
 ) -> None:
     """Give every rank the sum, minimum or maximum of the group's tensors."""
     group, sources, results = _operands(call, SBUF + HBM, srcs, dsts, replica_group)
@@ -43,9 +42,7 @@ def all_reduce(
         expect_shape(call, src, dst, src.shape)
 
     combine = partial(_reduce_each, call, reduction, results)
-    exchange(
-        call, group, sources, results, combine, priority, name, share=np.asarray, ops=(reduction,)
-    )
+    exchange(call, group, sources, results, combine, priority, share=np.asarray, ops=(reduction,))
 
 
 @takes()
@@ -56,7 +53,6 @@ def all_gather(
     replica_group: ReplicaGroup,
     collective_dim: int,
     priority: int | None = None,
-    name: str | None = None,
 ) -> None:
     """Give every rank the group's tensors, joined along `collective_dim` in the group's order."""
     group, sources, results = _operands(call, SBUF + HBM, srcs, dsts, replica_group)
@@ -76,7 +72,6 @@ def all_gather(
         results,
         combine,
         priority,
-        name,
         share=np.asarray,
         collective_dim=collective_dim,
     )
@@ -91,7 +86,6 @@ def reduce_scatter(
     collective_dim: int,
     op: Any,
     priority: int | None = None,
-    name: str | None = None,
 ) -> None:
     """Reduce the group's tensors, and give the group's ith rank the ith block of rows."""
     group, sources, results = _operands(call, SBUF + HBM, srcs, dsts, replica_group)
@@ -101,7 +95,7 @@ def reduce_scatter(
         expect_shape(call, src, dst, (_block_rows(call, src, group), *src.shape[1:]))
 
     combine, own = partial(_reduce_each, call, reduction, results), partial(_own_block, call, group)
-    exchange(call, group, sources, results, combine, priority, name, share=own, ops=(reduction,))
+    exchange(call, group, sources, results, combine, priority, share=own, ops=(reduction,))
 
 
 @takes()
@@ -112,7 +106,6 @@ def all_to_all(
     replica_group: ReplicaGroup,
     collective_dim: int,
     priority: int | None = None,
-    name: str | None = None,
 ) -> None:
     """Give the group's ith rank the ith block of rows from every rank, in the group's order."""
     group, sources, results = _operands(call, HBM, srcs, dsts, replica_group)
@@ -127,7 +120,7 @@ def all_to_all(
     def own(stacked: np.ndarray) -> np.ndarray:
         return _own_block(call, group, stacked).swapaxes(0, 1)
 
-    exchange(call, group, sources, results, combine, priority, name, share=own)
+    exchange(call, group, sources, results, combine, priority, share=own)
 
 
 def _operands(
@@ -179,7 +172,6 @@ def collective_permute(
     dsts: list[Tensor],
     source_target_pairs: list[tuple[int, int]],
     priority: int | None = None,
-    name: str | None = None,
 ) -> None:
     """Send each source rank's tensor to its target. A rank that is no target keeps its `dst`."""
     sources, results = tensor_lists(call, HBM, srcs=srcs, dsts=dsts)
@@ -193,7 +185,7 @@ def collective_permute(
     if rank in group:
         exchange(
             call, group, sources, results, lambda sent: sent[group.index(source_of[rank])],
-            priority, name, rank in source_of.values(), rank in source_of, pairs=pairs,
+            priority, rank in source_of.values(), rank in source_of, pairs=pairs,
         )  # fmt: skip
 
 
@@ -205,7 +197,6 @@ def collective_permute_implicit(
     replica_group: ReplicaGroup,
     channel_ids: list[int] = [0],  # noqa: B006 (the documented default; never altered)
     priority: int | None = None,
-    name: str | None = None,
 ) -> None:
     """One step round a ring, in the group's order: each rank receives from the one before it."""
     sources, results = _by_channel(
@@ -213,7 +204,7 @@ def collective_permute_implicit(
     )
     ring = own_group(call.core, call.op, replica_group)
     before = ring.index(call.core.rank) - 1
-    exchange(call, ring, sources, results, lambda sent: sent[before], priority, name)
+    exchange(call, ring, sources, results, lambda sent: sent[before], priority)
 
 
 @takes()
@@ -226,7 +217,6 @@ def collective_permute_implicit_reduce(
     op: Any,
     channel_ids: list[int] = [0],  # noqa: B006 (the documented default; never altered)
     priority: int | None = None,
-    name: str | None = None,
 ) -> None:
     """One step round a ring: each rank receives `op(src0, src1)` from the one before it."""
     lefts, rights, results = _by_channel(
@@ -246,7 +236,7 @@ def collective_permute_implicit_reduce(
             for channel, dst in enumerate(results)
         ]
 
-    exchange(call, ring, lefts + rights, results, combine, priority, name, ops=(reduction,))
+    exchange(call, ring, lefts + rights, results, combine, priority, ops=(reduction,))
 
 
 def _pairs(call: Call, given: Any) -> tuple[tuple[int, int], ...]:
