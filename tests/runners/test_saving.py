@@ -189,6 +189,12 @@ def test_a_file_past_the_memory_limit_is_refused(path, monkeypatch):
         wb.load(path)
 
 
+def test_a_bad_memory_limit_is_not_taken_for_damage(path, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_MAX_BYTES", "plenty")
+    with pytest.raises(ValueError, match=r"^WORKBENCH_MAX_BYTES must be a positive number"):
+        wb.load(path)
+
+
 def test_mistaken_arguments_are_named(path):
     with pytest.raises(TypeError, match="a Run and then a path"):
         wb.save(path, wb.load(path))

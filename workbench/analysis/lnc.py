@@ -177,7 +177,7 @@ class _Settings:
         version = default_nki_version(env) if nki_version is None else nki_version
         self.nki_version = checked_version("nki_version", version)
         self.variable_sets_kernel = LNC_VARIABLE_SETS_KERNEL.in_nki(self.nki_version)
-        self.variable_text = (variable(VARIABLE, env) or "").strip("'\" \t")
+        self.variable_text = text = (variable(VARIABLE, env) or "").strip("'\" \t")
         self.flags = variable(FLAGS, env) or ""
         self.flags_problem = ""
         try:
@@ -185,10 +185,10 @@ class _Settings:
         except ValueError as error:
             self.options, self.flags_problem = [], str(error)
 
-        self.variable = _degree(self.variable_text, VARIABLE) if self.variable_text else None
+        self.variable = Degree(_number(text), VARIABLE) if text else None
         self.flag = None
         if self.options:
-            self.flag = _degree(self.options[-1].value, f"{self.options[-1]} in {FLAGS}")
+            self.flag = Degree(_number(self.options[-1].value), f"{self.options[-1]} in {FLAGS}")
         elif self.flags_problem:
             self.flag = Degree(None, FLAGS)
         self.runtime = self.variable or Degree(target.max_lnc, f"the default on {target.name}")
@@ -313,10 +313,6 @@ def _launches(grid: Any) -> list[Launch]:
 
 def _number(text: str) -> int | None:
     return int(text) if re.fullmatch(r"-?[0-9]{1,9}", text) else None
-
-
-def _degree(text: str, origin: str) -> Degree:
-    return Degree(_number(text), origin)
 
 
 _SETTINGS = (VARIABLE, FLAGS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import importlib.util
 import linecache
 import sys
@@ -24,28 +25,20 @@ class Sources:
 
     def __init__(self, texts: Mapping[str, str] | None = None) -> None:
         self._texts = texts or {}
-        self._trees: dict[str, ast.Module] = {}
-        self._definitions: dict[str, list[FunctionNode | ast.ClassDef]] = {}
+        self.tree = functools.cache(self._parse)
+        self._in_file = functools.cache(self._definitions)
 
-    def tree(self, file: str) -> ast.Module:
-        if file not in self._trees:
-            linecache.checkcache(file)
-            try:
-                text = self._texts.get(file) or "".join(linecache.getlines(file))
-                self._trees[file] = ast.parse(text)
-            except (SyntaxError, ValueError):
-                warn_the_caller(f"{file} is no longer valid Python, so its source is not checked")
-                self._trees[file] = ast.Module([], [])
-        return self._trees[file]
+    def _parse(self, file: str) -> ast.Module:
+        linecache.checkcache(file)
+        try:
+            return ast.parse(self._texts.get(file) or "".join(linecache.getlines(file)))
+        except (SyntaxError, ValueError):
+            warn_the_caller(f"{file} is no longer valid Python, so its source is not checked")
+            return ast.Module([], [])
 
-    def _in_file(self, file: str) -> list[FunctionNode | ast.ClassDef]:
+    def _definitions(self, file: str) -> list[FunctionNode | ast.ClassDef]:
         """Outer definitions come before those inside them."""
-        if file not in self._definitions:
-            nodes = ast.walk(self.tree(file))
-            self._definitions[file] = [
-                n for n in nodes if isinstance(n, FunctionNode | ast.ClassDef)
-            ]
-        return self._definitions[file]
+        return [n for n in ast.walk(self.tree(file)) if isinstance(n, FunctionNode | ast.ClassDef)]
 
     def of_function(self, function: FunctionType) -> FunctionNode | None:
         code = function.__code__

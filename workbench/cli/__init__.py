@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import importlib
 import pkgutil
-import sys
 from collections.abc import Sequence
 
+from workbench.core.process.progress import say
 from workbench.core.release import __version__
 
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.subcommand(arguments)
     except (ValueError, OSError) as error:
-        print(f"workbench: {error}", file=sys.stderr)
+        say(error)
         return 2
     except KeyboardInterrupt:
         return 130

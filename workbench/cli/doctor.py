@@ -56,9 +56,10 @@ def run(arguments: argparse.Namespace) -> int:
         for limit in (max_bytes, max_instructions, max_python_seconds):
             limit()
         rows += [*_target_rows(devices), *_lnc_rows(settings)]
-        rows += _runner_rows("runners", settings)
+        rows += _runner_rows(settings)
         if sdk or legacy:
-            rows += _runner_rows("legacy", replace(settings, nki_version=LEGACY))
+            usable = usable_runners(replace(settings, nki_version=LEGACY))
+            rows.append(("legacy", f"kernels of neuronxcc.nki run on: {', '.join(usable)}"))
             check_variables()
         with warnings.catch_warnings(action="ignore"):  # the rows have given the reason
             rows.append(("auto", choose_settings().runner))
@@ -151,12 +152,9 @@ def _lnc_rows(settings: Settings) -> Iterator[Row]:
         yield from map(_fix, report.fix)
 
 
-def _runner_rows(label: str, settings: Settings) -> Iterator[Row]:
+def _runner_rows(settings: Settings) -> Iterator[Row]:
     usable = usable_runners(settings)
-    if settings.nki_version == LEGACY:
-        yield label, f"kernels of neuronxcc.nki run on: {', '.join(usable)}"
-        return
-    yield label, ", ".join(["reference", *usable]) + " are usable"
+    yield "runners", ", ".join(["reference", *usable]) + " are usable"
     for runner in RUNNERS:
         if runner not in usable:
             yield "", f"{runner} is not, since {obstacle(runner, settings).partition(' (')[0]}"

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from workbench.analysis.lnc import Launch, check_launches, scan
 from workbench.cli.exec.formats import add_report_options, report_writer
 from workbench.core.findings import Finding
 from workbench.core.platform.capabilities import ALL_VERSIONS
+from workbench.core.process.progress import say
 from workbench.runners.emulate import Settings, emulator_settings
 
 _SUFFIXES = (".py", ".ipynb")
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
             try:
                 text, found, is_whole = _check(file, arguments.grid, settings)
             except (ValueError, OSError) as error:
-                print(f"workbench: {error}", file=sys.stderr)
+                say(error)
                 unreadable.append(str(file))
                 continue
             if not is_whole:

@@ -7,10 +7,10 @@ with 2 if a file or a cell cannot be read.
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 
 from workbench.analysis.source import read_pieces
+from workbench.core.process.progress import say
 from workbench.core.text import counted
 from workbench.emulator.frontends.legacy.porting import Porter
 
@@ -27,12 +27,12 @@ def _report(file: Path) -> int:
     try:
         pieces = read_pieces(file)
     except (ValueError, OSError) as error:
-        print(f"workbench: {error}", file=sys.stderr)
+        say(error)
         return 2
     porter, count = Porter(), 0
     for piece in pieces:
         if piece.tree is None:
-            print(f"workbench: not checked, as {piece.problem}", file=sys.stderr)
+            say(f"not checked, as {piece.problem}")
             continue
         for use in porter.uses_in(piece.tree):
             print(f"{piece.place}:{use.line}: {use.what}. {use.advice}")

@@ -106,15 +106,11 @@ class Finding(Placed, Showable):
     @property
     def summary(self) -> str:
         """All but its own line, which a warning shows by itself."""
-        remarks = [
-            remark
-            for remark, applies in (
-                (f"called from {self.callers}", self.callers),
-                (f"{self.count} times", self.count > 1),
-                ("accepted", self.accepted),
-            )
-            if applies
-        ]
+        remarks = [f"called from {self.callers}"] if self.callers else []
+        if self.count > 1:
+            remarks.append(f"{self.count} times")
+        if self.accepted:
+            remarks.append("accepted")
         said = f"{self.severity} {self.label} {self.message}"
         return f"{said} ({'; '.join(remarks)})" if remarks else said
 

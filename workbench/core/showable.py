@@ -19,7 +19,7 @@ def as_text(part: object) -> str:
         return "".join(map(as_text, part))
     if isinstance(part, list):
         return "\n".join(filter(None, map(as_text, part)))
-    return "" if part is None or isinstance(part, Card) else str(part)
+    return "" if isinstance(part, Card | Meter | Listing | None) else str(part)
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,6 @@ class Unprinted:
 class Meter:
     fraction: float
 
-    def __str__(self) -> str:
-        return ""
-
 
 @dataclass(frozen=True)
 class Listing:
@@ -74,9 +71,6 @@ class Listing:
     line: int
     tone: str = ""
     around: int = 0
-
-    def __str__(self) -> str:
-        return ""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +12,7 @@ from workbench.core.arguments import integer, one_of
 from workbench.core.platform.capabilities import LEGACY
 from workbench.core.platform.environment import default_target_with_origin
 from workbench.core.process.frames import brief_interrupts
+from workbench.core.process.progress import say
 from workbench.core.values.arrays import Spec
 from workbench.core.values.nested import leaves
 from workbench.emulator.frontends.legacy.grid import cores_of, parse_grid, split_grid, with_grid
@@ -89,19 +89,15 @@ class LegacyKernel(Kernel):
         with brief_interrupts():
             run = emulate(self.func, args, kwargs, replace(settings, computes=has_values))
         warn_of(run.findings if has_values or run.timeline is None else run.timeline.findings)
+        # Said where AWS's launchers print their reports. A warning could be shown once, or raised.
         if self.mode == "benchmark":
             assert run.timeline is not None
             self._results[:] = [BenchmarkResult(ModelledLatency(run.timeline.total_ns))]
             microseconds = f"{run.timeline.total_ns / 1000:,.1f} us on {run.target}"
-            _say(f"the latency of {run.kernel} is modelled, not measured: {microseconds}")
+            say(f"the latency of {run.kernel} is modelled, not measured: {microseconds}")
         if self.mode == "profile" or any(map(self.options.get, _FILE_OPTIONS)):
-            _say(f"{run.kernel} was emulated, so no NEFF or profile is saved")
+            say(f"{run.kernel} was emulated, so no NEFF or profile is saved")
         return run.output
-
-
-def _say(message: str) -> None:
-    """Where AWS's launchers print their own reports. A warning could be shown once, or raised."""
-    print(f"workbench: {message}", file=sys.stderr)
 
 
 def _launcher(kernel: Any, mode: str, options: dict[str, Any]) -> Any:

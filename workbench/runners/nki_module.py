@@ -88,12 +88,6 @@ def _install(package: str) -> None:
     sys.modules.update(modules_of(package))
 
 
-def install_emulator() -> None:
-    """From now on every API is the emulator's in this process, whatever else is installed."""
-    for api in APIS:
-        _install(package_of(api.package))
-
-
 def _real_nki_imports() -> bool:
     try:
         # A folder that happens to be named nki imports too, but has none of these in it.
@@ -119,8 +113,9 @@ def _neuronxcc_is_placeholder() -> bool:
 
 
 def provide_nki() -> None:
-    if EXEC_VARIABLE in os.environ:
-        install_emulator()
+    if EXEC_VARIABLE in os.environ:  # every API is the emulator's, whatever else is installed
+        for api in APIS:
+            _install(package_of(api.package))
     if not _real_nki_imports():
         _install("nki")
     if _neuronxcc_is_placeholder():

@@ -305,19 +305,6 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> Run:
     """Open a saved run. Nothing in the file is executed, and the kernel is not needed."""
-    with (
-        users_path(path).open("rb") as file,
-        naming_damage(path, "a saved run or sweep"),
-        zipfile.ZipFile(file) as archive,
-    ):
-        read = _bounded_reader(archive, path)
-        check_header(json.loads(read(_HEADER)), _FORMAT, _VERSION, path)
-        return run_from_record(json.loads(read(_RUN)), read)
-
-
-def _bounded_reader(
-    archive: zipfile.ZipFile, path: str | os.PathLike[str]
-) -> Callable[[str], bytes]:
     limit, unpacked = max_bytes(), 0
 
     def read(name: str) -> bytes:
@@ -332,4 +319,10 @@ def _bounded_reader(
         with archive.open(name) as member:
             return member.read(size + 1)  # one more reaches the end, where the checksum is tested
 
-    return read
+    with (
+        users_path(path).open("rb") as file,
+        naming_damage(path, "a saved run or sweep"),
+        zipfile.ZipFile(file) as archive,
+    ):
+        check_header(json.loads(read(_HEADER)), _FORMAT, _VERSION, path)
+        return run_from_record(json.loads(read(_RUN)), read)

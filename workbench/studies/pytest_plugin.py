@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import threading
 import time
@@ -18,12 +17,11 @@ import pytest
 from workbench.analysis.timing import schedule
 from workbench.core.findings import Finding, grouped
 from workbench.core.process.files import (
-    check_header,
     from_record,
-    naming_damage,
-    replacing,
+    reading_json,
     scratch_folder,
     users_path,
+    write_json,
 )
 from workbench.core.release import __version__
 from workbench.core.text import duration
@@ -67,16 +65,12 @@ class Baseline:
 
     @classmethod
     def read(cls, path: Path) -> Baseline:
-        content = path.read_bytes()
-        with naming_damage(path, "a baseline"):
-            check_header(record := json.loads(content), FORMAT, VERSION, path)
+        with reading_json(path, "a baseline", FORMAT, VERSION) as record:
             return from_record(cls, record)
 
     def write(self, path: Path) -> None:
-        record = {"format": FORMAT, "version": VERSION, "workbench": self.workbench}
-        record["tests"] = dict(sorted(self.tests.items()))
-        with replacing(path) as file:
-            file.write(json.dumps(record, indent=2).encode() + b"\n")
+        tests = dict(sorted(self.tests.items()))
+        write_json(path, FORMAT, VERSION, workbench=self.workbench, tests=tests)
 
 
 class _Session:

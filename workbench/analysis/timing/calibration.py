@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import math
 from dataclasses import replace
 from typing import Any
 
 from workbench.core.platform.environment import CALIBRATION_VARIABLE, variable
 from workbench.core.platform.targets import PARTITIONS, Target
-from workbench.core.process.files import check_header, naming_damage, users_path
+from workbench.core.process.files import reading_json, users_path
 
 PROBES_FORMAT, PROBES_VERSION = "nki-workbench probes", 1
 PROBED_LARGE_WIDTH = 2048  # of the float32 tile that measures the DMA engines' rate
@@ -22,8 +21,7 @@ def calibrated(target: Target) -> Target:
     path = users_path(name)
     if not path.is_file():
         raise ValueError(f"{CALIBRATION_VARIABLE} names {path}, which is not a file")
-    with naming_damage(path, "a report of probes"):
-        check_header(report := json.loads(path.read_bytes()), PROBES_FORMAT, PROBES_VERSION, path)
+    with reading_json(path, "a report of probes", PROBES_FORMAT, PROBES_VERSION) as report:
         chip, sdk = report["target"], report["sdk_version"]
         costs = {
             result["name"]: (float(result["measured_ns"]), float(result["modelled_ns"]))

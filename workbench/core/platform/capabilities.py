@@ -80,17 +80,13 @@ class Scope:
     def chips_in_words(self) -> str:
         return "every chip" if self.chips == CHIPS else _spell(self.chips, CHIPS)
 
-    @property
-    def versions_in_words(self) -> str:
-        if self.versions == ALL_VERSIONS:
-            return "every NKI version"
-        words = _spell(self.versions, ALL_VERSIONS)
-        return "legacy NKI" if words == LEGACY else f"NKI {words}"
-
     def __str__(self) -> str:
         """What narrows it: nothing, if it covers everything."""
-        parts = [self.chips_in_words] * (self.chips != CHIPS)
-        return ", ".join(parts + [self.versions_in_words] * (self.versions != ALL_VERSIONS))
+        parts = [] if self.chips == CHIPS else [self.chips_in_words]
+        if self.versions != ALL_VERSIONS:
+            words = _spell(self.versions, ALL_VERSIONS)
+            parts.append("legacy NKI" if words == LEGACY else f"NKI {words}")
+        return ", ".join(parts)
 
 
 # The Tensor engine
@@ -158,7 +154,6 @@ VIEW_METHODS = Scope(nki="0.5+")
 STRUCTURED_LOOPS = Scope(nki="0.6+")  # fori_loop and while_loop
 UNROLLED_LOOPS = Scope(nki="0.8+")
 SHARDS_AND_STREAMS = Scope(nki="0.8+")
-TRACER = Scope(nki="0.7+")  # Python runs the kernel; before it, NKI's own parser reads it
 TILE_GRIDS = Scope(nki="0.7+")
 RUN_TIME_SUBSCRIPTS = Scope(nki="0.7+")
 RUN_TIME_PATTERNS = Scope(nki="0.8+")
@@ -168,7 +163,7 @@ CONFIGURATIONS = Scope(nki="0.7+")  # those of nki.compiler
 OWN_ALLOCATION = Scope(nki="0.8+")  # and the other options that came with it
 LNC_VARIABLE_SETS_KERNEL = Scope(nki="0.7+")
 
-PARSER = Scope(nki="0.3-0.6")
+PARSER = Scope(nki="0.3-0.6")  # reads the kernel; after it, Python runs the kernel
 PARSER_ON_REQUEST = Scope(nki="0.7")
 
 

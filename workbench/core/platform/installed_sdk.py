@@ -13,6 +13,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
@@ -149,7 +150,7 @@ def imported_aws_nki() -> bool:
 def find_sdk(nki_version: str | None = None) -> Sdk | None:
     """The best usable SDK for that API. Beside a chip, one that can drive it comes first."""
     first = None
-    for sdk in _candidates():
+    for sdk in starmap(try_imports, _pythons()):  # each takes seconds, so only in its turn
         if not sdk.problem_with(nki_version):
             if not (find_devices().chips and sdk.device_problem(nki_version)):
                 return sdk
@@ -188,16 +189,11 @@ def default_nki_version(env: Environment | None = None, tried: bool = False) -> 
 
 def survey() -> list[Sdk]:
     """Every environment that may hold the SDK, or this one if there is none."""
-    return list(_candidates()) or [try_imports(sys.executable, "")]
-
-
-def _candidates() -> Iterator[Sdk]:
-    """Best first. Asking one takes seconds, so each is asked only when its turn comes."""
-    return (try_imports(*python) for python in _pythons())
+    return list(starmap(try_imports, _pythons())) or [try_imports(sys.executable, "")]
 
 
 def _pythons() -> Iterator[tuple[str, str]]:
-    """Each with the folder of its `nki`, if it might not find that unaided."""
+    """Best first, each with the folder of its `nki`, if it might not find that unaided."""
     if named := variable(SDK_PYTHON_VARIABLE):
         named = os.path.expanduser(named)
         if os.path.isdir(named):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import secrets
 import shutil
@@ -90,6 +91,21 @@ def naming_damage(path: str | os.PathLike[str], kind: str) -> Iterator[None]:
     except _DAMAGE as error:
         cause = f"{type(error).__name__}: {error}"
         raise UnreadableFile(f"{path} is damaged, or is not {kind} ({cause})") from None
+
+
+@contextlib.contextmanager
+def reading_json(path: str | os.PathLike[str], what: str, kind: str, newest: int) -> Iterator[Any]:
+    """The record that `write_json` wrote. An error within the block counts as the file's damage."""
+    content = users_path(path).read_bytes()
+    with naming_damage(path, what):
+        check_header(record := json.loads(content), kind, newest, path)
+        yield record
+
+
+def write_json(path: str | os.PathLike[str], kind: str, version: int, **fields: Any) -> None:
+    record = {"format": kind, "version": version, **fields}
+    with replacing(path) as file:
+        file.write(json.dumps(record, indent=2).encode() + b"\n")
 
 
 def from_record(kind: type[T], record: object, **built: Any) -> T:

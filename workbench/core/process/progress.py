@@ -1,9 +1,13 @@
-"""A progress bar for a terminal or a notebook, which leaves nothing in a log or a saved file."""
+"""Messages for a terminal or a notebook, and a progress bar that leaves nothing in a saved file."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
+
+
+def say(message: object) -> None:
+    print(f"workbench: {message}", file=sys.stderr, flush=True)
 
 
 class _CellOutput:

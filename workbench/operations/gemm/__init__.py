@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,8 +49,8 @@ def gemm_in_float64(a: np.ndarray, b: np.ndarray, epilogue: Sequence[Entry]) -> 
     total = np.zeros((a.shape[0], b.shape[1]))
     depth = TILE if per_k_tile else max(len(b), 1)
     for tile, start in enumerate(range(0, len(b), depth)):
-        partial = a[:, start : start + depth] @ b[start : start + depth]
-        total += _apply(per_k_tile, partial, tile)
+        product = a[:, start : start + depth] @ b[start : start + depth]
+        total += _apply(per_k_tile, product, tile)
     return _apply(epilogue[len(per_k_tile) :], total, 0)
 
 
@@ -108,9 +109,7 @@ def gemm(
         with np.errstate(all="ignore"):
             return gemm_in_float64(a, b, entries).astype(result_dtype)
 
-    def plan() -> KernelCall:
-        return _plan(a, b, entries, result_dtype, method, settings)
-
+    plan = partial(_plan, a, b, entries, result_dtype, method, settings)
     advice = "" if method == "simple" else 'method="simple"'
     return run_operation("gemm", settings, plan, by_numpy, advice)
 

@@ -73,12 +73,13 @@ def _parse_entry(given: Any, m: int, n: int, k: int, read: TensorReader) -> Entr
         "scale": ((k_tiles,), f"one value for each {TILE} of K = {k}"),
     }
     for field in FIELDS[op]:
-        value = given[field]
-        entry[field] = (
-            _shaped(field, read(field, value), *shapes[field])
-            if field in shapes
-            else _number(field, value)
-        )
+        if field in shapes:
+            shape, meaning = shapes[field]
+            entry[field] = read(field, given[field])
+            if (found := tuple(entry[field].shape)) != shape:
+                raise ValueError(f"{field} must have shape {shape}, {meaning}, not {found}")
+        else:
+            entry[field] = _number(field, given[field])
     if op == "clamp" and entry["lo"] > entry["hi"]:
         raise ValueError(f"lo must not be above hi, but they are {given['lo']} and {given['hi']}")
     if op == "dequant" and scope != "k_tile" and k_tiles != 1:
@@ -111,12 +112,6 @@ def _expect_order(entries: list[Entry]) -> None:
             f"scope {last!r} runs before {before!r}, so this entry cannot follow "
             f"epilogue[{len(entries) - 2}] ({entries[-2]['op']}). Reorder them, or change a scope"
         )
-
-
-def _shaped(field: str, tensor: Any, shape: tuple[int, ...], meaning: str) -> Any:
-    if (given := tuple(tensor.shape)) != shape:
-        raise ValueError(f"{field} must have shape {shape}, {meaning}, not {given}")
-    return tensor
 
 
 def _number(field: str, value: Any) -> float:

@@ -21,8 +21,9 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoRegionError
 
 from workbench.core.platform.installed_sdk import IMAGE_ENVIRONMENTS, LIBRARY_FOLDER, TOOLS_FOLDER
+from workbench.core.process.progress import say
 from workbench.core.text import counted
-from workbench.runners.remote.instance import STEP_SECONDS, Channel, find_instance, running, say
+from workbench.runners.remote.instance import STEP_SECONDS, Channel, find_instance, running
 from workbench.runners.remote.snapshot import Snapshot, take_snapshot
 
 OWN_ENVIRONMENT = "/opt/workbench"

@@ -6,7 +6,6 @@ import base64
 import contextlib
 import hashlib
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,15 +15,12 @@ from typing import Any, TypeVar
 from botocore.exceptions import BotoCoreError, ClientError
 
 from workbench.core.arguments import suggest
+from workbench.core.process.progress import say
 
 T = TypeVar("T")
 
 FIRST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 5.0
-
-
-def say(message: str) -> None:
-    print(f"workbench: {message}", file=sys.stderr, flush=True)
 
 
 def wait_for(look: Callable[[], T | None], seconds: float, failure: str, despite: str = "") -> T:

@@ -46,14 +46,9 @@ def take_snapshot(folder: Path, command: Sequence[str], included: Sequence[Path]
         if not (path.exists() and path.is_relative_to(root)):
             raise ValueError(f"--include {path}: there is no such file or folder within {root}")
         chosen.update(_visible(path) if path.is_dir() else [path])
-    sizes: dict[Path, int] = {}
-    total = 0
-    for file in sorted(chosen):
-        sizes[file] = file.lstat().st_size
-        total += sizes[file]
-        if total > MAX_BYTES or len(sizes) > MAX_FILES:
-            limit = f"{MAX_BYTES >> 20} MiB in {MAX_FILES:,} files"
-            raise _too_large(root, sizes, limit)
+    sizes = {file: file.lstat().st_size for file in sorted(chosen)}
+    if sum(sizes.values()) > MAX_BYTES or len(sizes) > MAX_FILES:
+        raise _too_large(root, sizes, f"{MAX_BYTES >> 20} MiB in {MAX_FILES:,} files")
 
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=6) as archive:

@@ -6,7 +6,6 @@ import re
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
 from workbench.core.findings import Finding, Line
 from workbench.core.platform.environment import TIMEOUT_VARIABLE, find_devices
@@ -141,7 +140,6 @@ class Failure:
         return (self.files[places[-1][0]], places[-1][1]) if places else None
 
 
-@cache
 def _rule_of(code: str) -> tuple[Rule, str]:
     """The rule behind a code, and the cure of each cause that is known."""
     rules = [rule for _, rule in sorted(RULES.items()) if code in rule.compiler_codes]

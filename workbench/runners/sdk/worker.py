@@ -40,13 +40,6 @@ SEQUENCES = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset}
 SPANS = {"slice": slice, "range": range}
 
 
-def dtype_named(name: str) -> np.dtype[Any]:
-    try:
-        return np.dtype(name)
-    except TypeError:
-        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
-
-
 class Encoder:
     """Writes values as JSON. An array goes to a file of raw bytes, which keeps any dtype."""
 
@@ -110,14 +103,17 @@ class Decoder:
     def _array(self, file: str, dtype: str, shape: list[int]) -> np.ndarray:
         if file not in self.arrays:
             raw = np.fromfile(self.folder / file, np.uint8)
-            self.arrays[file] = raw.view(dtype_named(dtype)).reshape(shape)
+            self.arrays[file] = raw.view(self._dtype(dtype)).reshape(shape)
         return self.arrays[file]
 
     def _scalar(self, array: Any) -> Any:
         return self.decode(array)[()]
 
     def _dtype(self, name: str) -> np.dtype[Any]:
-        return dtype_named(name)
+        try:
+            return np.dtype(name)
+        except TypeError:
+            return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
 
     def _dict(self, *items: Any) -> dict[Any, Any]:
         return {self.decode(key): self.decode(value) for key, value in items}

@@ -134,14 +134,7 @@ def _floats() -> Iterator[Probe]:
         result = dtype if dtype == "int32" else "float32"
         yield _value(name, assumption, kernels.cast, floats(*values), dtype, result)
     tiny = floats(2**-126, 2**-140)
-    yield _value(
-        "vector-subnormals",
-        "Vector keeps subnormals",
-        kernels.with_immediate,
-        tiny,
-        "multiply",
-        0.5,
-    )
+    yield _value("vector-subnormals", "Vector keeps subnormals", kernels.halved, tiny)
     yield _value(
         "scalar-subnormals",
         "Scalar turns a subnormal product into 0",
@@ -190,17 +183,17 @@ def _memory() -> Iterator[Probe]:
     yield _value(
         "matmul-precision",
         "A float32 product on Tensor is correctly rounded",
-        *(kernels.product, fine, fine, False),
+        *(kernels.product, fine, fine, False, False),
     )
     yield _value(
         "zeroed-psum",
         "A matmul adds onto PSUM that memset zeroed",
-        *(kernels.product, counting, counting, True),
+        *(kernels.product, counting, counting, True, False),
     )
     yield _value(
         "onezero-hint",
         "A wrong is_stationary_onezero is ignored",
-        *(kernels.hinted_product, fine, fine),
+        *(kernels.product, fine, fine, False, True),
     )
     yield _value(
         "transpose-nan",
@@ -248,9 +241,9 @@ def _compiler() -> Iterator[Probe]:
     division = ones, ones, "divide", "vector"
     yield Probe("divide", COMPILER, "tensor_tensor cannot divide", kernels.pairwise, division)
     assumption = "A log with a constant bias compiles only from trn2 on"
-    yield Probe("log-bias", COMPILER, assumption, kernels.log_with_constant_bias, (ones,))
+    yield Probe("log-bias", COMPILER, assumption, kernels.biased, (ones, "log", 1.0, False))
     assumption = "A copy with a tile as its bias fails only on trn1, under NKI 0.6"
-    yield Probe("copy-bias", COMPILER, assumption, kernels.copy_with_tile_bias, (ones,))
+    yield Probe("copy-bias", COMPILER, assumption, kernels.biased, (ones, "copy", 2.0, True))
     assumption = "A float sum on GpSimd fails only on trn1, under NKI 0.6"
     yield Probe(
         "gpsimd-floats", COMPILER, assumption, kernels.pairwise, (ones, ones, "add", "gpsimd")
@@ -307,63 +300,47 @@ def run_probes(
     settings = replace(choose_settings(runner, target, 1, nki_version), precheck=False)
     if settings.runner == "reference":
         settings = replace(settings, runner="emulator")
-    results: list[ProbeResult] = []
-    for chosen in _select(only):
-        result = _emulators_side(chosen, settings)
-        if _can_answer(settings.runner, chosen):
-            result = _ask(chosen, result, settings, is_first=not results)
-        results.append(result)
+    probes = all_probes()
+    if only is not None:
+        probes = select(probes, only if isinstance(only, list | tuple | set) else [only])
+    results = tuple(_ask(chosen, settings, is_first=chosen is probes[0]) for chosen in probes)
     sdk_version = require_sdk("probe").version if settings.runner != "emulator" else ""
     versions = settings.nki_version, sdk_version, __version__
-    return ProbeReport(settings.runner, settings.target.name, *versions, tuple(results))
-
-
-def _select(only: str | Sequence[str] | None) -> list[Probe]:
-    if only is None:
-        return all_probes()
-    return select(all_probes(), only if isinstance(only, list | tuple | set) else [only])
-
-
-def _can_answer(runner: str, chosen: Probe) -> bool:
-    return runner == "hardware" or (runner == "simulator" and chosen.group not in (COMPILER, COSTS))
+    return ProbeReport(settings.runner, settings.target.name, *versions, results)
 
 
 def _run(chosen: Probe, settings: Settings, *more: int) -> Run:
     return launch(chosen.kernel, (*chosen.args, *more), {}, settings)
 
 
-def _emulators_side(chosen: Probe, settings: Settings) -> ProbeResult:
-    about = chosen.name, chosen.group, chosen.assumption
-    if chosen.group == COSTS:
-        ns = _cost_ns(chosen, replace(settings, runner="emulator", computes=False))
-        return ProbeResult(*about, f"{duration(ns)} modelled", modelled_ns=ns)
-    if chosen.group == COMPILER:
-        return ProbeResult(*about, _compiles(chosen, replace(settings, runner="emulator")))
-    output = _emulated(chosen, settings)
-    if chosen.group == ACTIVATIONS:
-        return ProbeResult(*about, f"{output[0, 0]:.4g} to {output[0, -1]:.4g}")
-    return ProbeResult(*about, _spell(output))
-
-
-def _emulated(chosen: Probe, settings: Settings) -> np.ndarray:
-    return _run(chosen, replace(settings, runner="emulator")).output
-
-
-def _ask(chosen: Probe, result: ProbeResult, settings: Settings, is_first: bool) -> ProbeResult:
+def _ask(chosen: Probe, settings: Settings, is_first: bool) -> ProbeResult:
+    answer = {COSTS: _cost_ns, COMPILER: _compiles}.get(chosen.group, _output)
+    expected = answer(chosen, replace(settings, runner="emulator", computes=chosen.group != COSTS))
+    result = _emulators_side(chosen, expected)
+    needs_device = chosen.group in (COMPILER, COSTS)
+    if settings.runner != "hardware" and (settings.runner != "simulator" or needs_device):
+        return result
     try:
-        if chosen.group == COSTS:
-            return _judge_cost(result, _cost_ns(chosen, settings))
-        if chosen.group == COMPILER:
-            observed = _compiles(chosen, settings)
-            verdict = _agreement(observed == result.emulator)
-            return replace(result, verdict=verdict, observed=observed)
-        return _judge_values(result, _emulated(chosen, settings), _run(chosen, settings).output)
+        return _judged(result, expected, answer(chosen, settings))
     except KernelError as error:
         code = error.findings[0].code
         if is_first and code in _BROKEN_SET_UP:
             raise
         # Only the code: a message holds paths, and the report is for sharing.
         return replace(result, verdict=FAILED, observed=code)
+
+
+def _emulators_side(chosen: Probe, answer: Any) -> ProbeResult:
+    about = chosen.name, chosen.group, chosen.assumption
+    if chosen.group == COSTS:
+        return ProbeResult(*about, f"{duration(answer)} modelled", modelled_ns=answer)
+    if chosen.group == ACTIVATIONS:
+        return ProbeResult(*about, f"{answer[0, 0]:.4g} to {answer[0, -1]:.4g}")
+    return ProbeResult(*about, answer if chosen.group == COMPILER else _spell(answer))
+
+
+def _output(chosen: Probe, settings: Settings) -> np.ndarray:
+    return _run(chosen, settings).output
 
 
 def _cost_ns(chosen: Probe, settings: Settings) -> float:
@@ -394,26 +371,22 @@ def _compiles(chosen: Probe, settings: Settings) -> str:
     return _REFUSED if any(finding.severity == ERROR for finding in findings) else _COMPILES
 
 
-def _judge_cost(result: ProbeResult, ns: float) -> ProbeResult:
-    assert result.modelled_ns is not None
-    verdict = _agreement(abs(result.modelled_ns - ns) <= COST_TOLERANCE * ns)
-    return replace(result, verdict=verdict, observed=f"{duration(ns)} measured", measured_ns=ns)
-
-
-def _judge_values(result: ProbeResult, expected: np.ndarray, actual: np.ndarray) -> ProbeResult:
-    difference = first_difference(expected, actual)
-    max_ulp = difference.max_ulp if difference else 0
-    if result.group != ACTIVATIONS:
-        verdict, observed = _agreement(difference is None), _spell(actual)
+def _judged(result: ProbeResult, expected: Any, actual: Any) -> ProbeResult:
+    if result.group == COSTS:
+        agrees = abs(expected - actual) <= COST_TOLERANCE * actual
+        result = replace(result, observed=f"{duration(actual)} measured", measured_ns=actual)
+    elif result.group == COMPILER:
+        agrees, result = expected == actual, replace(result, observed=actual)
     else:
-        beyond = first_difference(expected, actual, ACTIVATION_RTOL, ACTIVATION_ATOL)
-        verdict = _agreement(beyond is None)
-        observed = repr(difference) if max_ulp is None else f"at most {max_ulp:,} ULP off"
-    return replace(result, verdict=verdict, observed=observed, max_ulp=max_ulp)
-
-
-def _agreement(agrees: bool) -> str:
-    return AGREES if agrees else DIFFERS
+        difference = first_difference(expected, actual)
+        max_ulp = difference.max_ulp if difference else 0
+        if result.group == ACTIVATIONS:
+            agrees = first_difference(expected, actual, ACTIVATION_RTOL, ACTIVATION_ATOL) is None
+            observed = repr(difference) if max_ulp is None else f"at most {max_ulp:,} ULP off"
+        else:
+            agrees, observed = difference is None, _spell(actual)
+        result = replace(result, observed=observed, max_ulp=max_ulp)
+    return replace(result, verdict=AGREES if agrees else DIFFERS)
 
 
 def _spell(values: np.ndarray) -> str:

@@ -65,9 +65,9 @@ def pairwise(a: nl.NkiTensor, b: nl.NkiTensor, op: str, engine: str) -> nl.NkiTe
 
 
 @nki.jit
-def with_immediate(a: nl.NkiTensor, op: str, operand: float) -> nl.NkiTensor:
+def halved(a: nl.NkiTensor) -> nl.NkiTensor:
     tile = loaded(a)
-    nisa.tensor_scalar(tile, tile, OPERATORS[op], operand, engine=nisa.engine.vector)
+    nisa.tensor_scalar(tile, tile, nl.multiply, 0.5, engine=nisa.engine.vector)
     return stored(tile)
 
 
@@ -90,16 +90,10 @@ def activate(a: nl.NkiTensor, op: str, scale: float, bias: float) -> nl.NkiTenso
 
 
 @nki.jit
-def log_with_constant_bias(a: nl.NkiTensor) -> nl.NkiTensor:
+def biased(a: nl.NkiTensor, op: str, bias: float, as_tile: bool) -> nl.NkiTensor:
     tile = loaded(a)
-    nisa.activation(tile, nl.log, tile, bias=1.0)
-    return stored(tile)
-
-
-@nki.jit
-def copy_with_tile_bias(a: nl.NkiTensor) -> nl.NkiTensor:
-    tile = loaded(a)
-    nisa.activation(tile, nl.copy, tile, bias=column_of(2.0, a.shape[0]))
+    operand = column_of(bias, a.shape[0]) if as_tile else bias
+    nisa.activation(tile, OPERATORS[op], tile, bias=operand)
     return stored(tile)
 
 
@@ -133,18 +127,11 @@ def row_total(a: nl.NkiTensor, op: str) -> nl.NkiTensor:
 
 
 @nki.jit
-def product(a: nl.NkiTensor, b: nl.NkiTensor, onto_zeros: bool) -> nl.NkiTensor:
+def product(a: nl.NkiTensor, b: nl.NkiTensor, onto_zeros: bool, hinted: bool) -> nl.NkiTensor:
     sums = nl.ndarray((a.shape[1], b.shape[1]), dtype=nl.float32, buffer=nl.psum)
     if onto_zeros:
         nisa.memset(dst=sums, value=0.0)
-    nisa.nc_matmul(sums, loaded(a), loaded(b), accumulate=onto_zeros)
-    return stored(copied(sums, nl.float32))
-
-
-@nki.jit
-def hinted_product(a: nl.NkiTensor, b: nl.NkiTensor) -> nl.NkiTensor:
-    sums = nl.ndarray((a.shape[1], b.shape[1]), dtype=nl.float32, buffer=nl.psum)
-    nisa.nc_matmul(sums, loaded(a), loaded(b), is_stationary_onezero=True, accumulate=False)
+    nisa.nc_matmul(sums, loaded(a), loaded(b), is_stationary_onezero=hinted, accumulate=onto_zeros)
     return stored(copied(sums, nl.float32))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,13 +10,7 @@ from typing import Any, TypeVar
 
 from workbench.analysis.timing.calibration import PROBES_FORMAT, PROBES_VERSION
 from workbench.core.arguments import one_of, suggest
-from workbench.core.process.files import (
-    check_header,
-    from_record,
-    naming_damage,
-    replacing,
-    users_path,
-)
+from workbench.core.process.files import from_record, reading_json, write_json
 from workbench.core.showable import Card, Showable, Table, badge
 
 AGREES, DIFFERS, FAILED, NOT_RUN = "agrees", "differs", "failed", "not run"
@@ -94,9 +87,7 @@ class ProbeReport(Showable):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as JSON, atomically."""
-        record = {"format": PROBES_FORMAT, "version": PROBES_VERSION, **asdict(self)}
-        with replacing(path) as file:
-            file.write(json.dumps(record, indent=1).encode() + b"\n")
+        write_json(path, PROBES_FORMAT, PROBES_VERSION, **asdict(self))
 
 
 def select(probes: Sequence[Named], names: Iterable[object]) -> list[Named]:
@@ -108,8 +99,6 @@ def select(probes: Sequence[Named], names: Iterable[object]) -> list[Named]:
 
 def load_report(path: str | os.PathLike[str]) -> ProbeReport:
     """Open a report that `save` wrote."""
-    content = users_path(path).read_bytes()
-    with naming_damage(path, "a report of probes"):
-        check_header(record := json.loads(content), PROBES_FORMAT, PROBES_VERSION, path)
+    with reading_json(path, "a report of probes", PROBES_FORMAT, PROBES_VERSION) as record:
         results = tuple(from_record(ProbeResult, result) for result in record["results"])
         return from_record(ProbeReport, record, results=results)
