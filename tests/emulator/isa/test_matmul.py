@@ -220,4 +220,7 @@ def test_a_diagonal_gives_the_bits_of_the_whole_product(diagonal, stray):
     left, right = np.diag(np.float32(diagonal)), np.float32(np.arange(-7, 8).reshape(3, 5) / 7)
     right[0, 1] = stray
     with np.errstate(invalid="ignore"):
-        assert products.multiply(left, right).tobytes() == (left.T @ right).tobytes()
+        assert (
+            products.multiply(*map(products.Factor, (left, right))).tobytes()
+            == (left.T @ right).tobytes()
+        )

@@ -205,7 +205,7 @@ def nc_matmul(
     ):  # fmt: skip
         return
     right = _operand(call, moving, dst, depth, "moving", is_moving_onezero)
-    if is_transpose and adds is False and np.array_equal(right, np.eye(len(right))):
+    if is_transpose and adds is False and np.array_equal(right.values, np.eye(len(right.values))):
         _transpose_on_tensor_engine(call, dst, stationary)
         return
     left = _operand(call, stationary, dst, depth, "stationary", is_stationary_onezero)
@@ -214,8 +214,9 @@ def nc_matmul(
 
 def _operand(
     call: Call, tile: Tensor, dst: Tensor, depth: int, label: str, onezero: bool
-) -> np.ndarray:
-    values = products.widen(call, tile, dst)
+) -> products.Factor:
+    factor = products.widen(call, tile, dst)
+    values, shape = factor.values, (tile.shape[0] * depth, tile._region.free_size // depth)
     if tile.dtype is dtypes.tfloat32:
         values = casts.round_to_tfloat32(values)
     elif onezero and tile.dtype is dtypes.float32:
@@ -226,7 +227,8 @@ def _operand(
                 f"is_{label}_onezero is set, but {label} holds {others[0]!s}. The device may then "
                 "drop the low bits; the emulator keeps them. Remove the hint",
             )
-    return values.reshape(tile.shape[0] * depth, tile._region.free_size // depth)
+    unchanged = values is factor.values and values.shape == shape
+    return factor if unchanged else products.Factor(values.reshape(shape))
 
 
 def _check_double_row(

@@ -48,7 +48,7 @@ class Storage:
         self.shadow: Any = None  # exact values, in a run that diagnoses
         self.written = False
         self.products: Any = None  # in PSUM, which bytes matmuls have written
-        self.widened: dict[Any, np.ndarray] = {}  # float32 copies of views, until the next write
+        self.widened: dict[Any, Any] = {}  # float32 copies of views, until the next write
         self.machine = machine
         self._pitch = buffer.row_bytes
 

@@ -172,6 +172,8 @@ def convert(
         return _by_table(values, dtype.storage)
     if not (source.is_integer and dtype.is_integer):
         return from_float32(call, to_float32(values), dtype)
+    if source is dtype and dtype.itemsize <= 2:  # float32 holds them all
+        return values
     low, high = integer_bounds(values)
     if max(dtype.low, -EXACT_LIMIT) <= low and high <= min(dtype.high, EXACT_LIMIT):
         return values.astype(dtype.storage)

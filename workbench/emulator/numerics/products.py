@@ -102,29 +102,47 @@ def accumulation_attrs(accumulate: Any, adds: bool | np.ndarray) -> dict[str, An
     return attrs if isinstance(adds, bool) else {**attrs, "adds_partly": True}
 
 
-def widen(call: Call, tile: Tensor, dst: Tensor) -> np.ndarray:
+class Factor:
+    """An operand's values, and facts of them that are found once, however often it is used."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+
+    @functools.cached_property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.values).all())
+
+    @functools.cached_property
+    def scales(self) -> Any:
+        """If it is diagonal: the diagonal as a column, or its one value. Else None."""
+        values, diagonal = self.values, self.values.diagonal()
+        may_be = 0 < len(values) == values.shape[1] and not values[0, 1:].any()
+        if not (may_be and np.count_nonzero(values != 0) == np.count_nonzero(diagonal)):
+            return None
+        return diagonal[0] if (diagonal == diagonal[0]).all() else diagonal[:, None]
+
+
+def widen(call: Call, tile: Tensor, dst: Tensor) -> Factor:
     """An operand in float32. Tiled products reuse theirs, so it is kept until its next write."""
     storage, region = tile._storage, tile._region
     may_change_unseen = storage.buffer.address is not None or storage is dst._storage
     shadowed = storage.shadow is not None
     if region.itemsize == 4 or region.indirect or may_change_unseen or shadowed:
-        return casts.to_float32(call.read(tile))
+        return Factor(casts.to_float32(call.read(tile)))
     view = (region.dtype, region.shape, region.strides, region.offset)
     if view not in storage.widened:
         if len(storage.widened) * region.nbytes > storage.buffer.nbytes:
             storage.widened.clear()  # overlapping views would otherwise pile up
-        storage.widened[view] = casts.to_float32(call.read(tile))
+        storage.widened[view] = Factor(casts.to_float32(call.read(tile)))
     return storage.widened[view]
 
 
-def multiply(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+def multiply(left: Factor, right: Factor) -> np.ndarray:
     """`left.T @ right`. A diagonal, with which kernels add tiles in PSUM, only scales the rows."""
-    diagonal = left.diagonal()
-    may_be = 0 < len(left) == left.shape[1] < right.shape[1] and not left[0, 1:].any()
-    is_diagonal = may_be and np.count_nonzero(left != 0) == np.count_nonzero(diagonal)
-    if not (is_diagonal and np.isfinite(right).all()):  # 0 times an infinity spreads NaN
-        return left.T @ right
-    product = right * (diagonal[0] if (diagonal == diagonal[0]).all() else diagonal[:, None])
+    wide = right.values.shape[1] > len(right.values)
+    if not (wide and left.scales is not None and right.is_finite):  # 0 times inf spreads NaN
+        return left.values.T @ right.values
+    product = right.values * left.scales
     product += 0  # a sum of products is never -0
     return product
 
