@@ -26,6 +26,7 @@ notebooks: $(READY)
 	$(BIN)/python tools/refresh_notebooks.py notebooks/*.ipynb
 
 docs: $(READY)
+	$(BIN)/python -m tools.api_docs
 	$(BIN)/python -m tools.nki_api
 	$(BIN)/python -m tools.latency_docs
 	$(BIN)/python -m tools.modelled_docs

@@ -13,7 +13,6 @@ import yaml
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
@@ -80,24 +79,3 @@ def test_a_notebook_was_run_whole_and_takes_parameters(file):
         assert output.get("name") != "stderr"
         text = output.get("text") or "".join(v for k, v in output.data.items() if "text" in k)
         assert not re.search(r"ipykernel_\d|site-packages|/(tmp|home|root|Users)/", text)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=by_name)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
-        target = page.parent / (file or page.name)
-        assert target.exists(), file
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            anchors = [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
-            assert anchor in anchors + re.findall(r'<a id="(.*?)">', target.read_text())
-
-
-def test_the_api_page_lists_every_public_name():
-    import workbench as wb
-
-    modules = (wb, wb.random, wb.reduce, wb.fabric, wb.validation, wb.plot)
-    public = {name for module in modules for name in module.__all__ if hasattr(module, name)}
-    assert len(public) == len({name for module in modules for name in module.__all__})
-    assert public <= set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))

@@ -36,17 +36,17 @@ def number(value: object) -> str:
 
 
 def figures_of(kind: type, holders: dict[str, object]) -> str:
-    rows = [
-        [
-            f"`{field.name}`",
-            *(number(getattr(holder, field.name)) for holder in holders.values()),
-            field.metadata["basis"],
-            field.metadata["source"],
-        ]
-        for field in fields(kind)
-        if field.metadata
-    ]
-    return table(["figure", *holders, "basis", "source"], rows)
+    """The figures that differ between the holders, and then those that all share."""
+    differing, shared = [], []
+    for field in (field for field in fields(kind) if field.metadata):
+        values = [number(getattr(holder, field.name)) for holder in holders.values()]
+        name, origin = f"`{field.name}`", (field.metadata["basis"], field.metadata["source"])
+        if len(set(values)) > 1:
+            differing.append([name, *values, *origin])
+        else:
+            shared.append([name, values[0], *origin])
+    first = table(["figure", *holders, "basis", "source"], differing)
+    return f"{first}\n\n{table(['figure', 'on all', 'basis', 'source'], shared)}"
 
 
 def rates(by_op: dict[str, Rate]) -> str:
