@@ -53,11 +53,6 @@ def dimension(dim: Any, rank: int) -> int:
     return index % rank
 
 
-def is_dense(shape: tuple[int, ...], strides: Sequence[int]) -> bool:
-    steps = zip(shape, strides, row_major_strides(shape), strict=True)
-    return all(count == 1 or stride == dense for count, stride, dense in steps)
-
-
 def permute(layout: Layout, dims: Sequence[int]) -> Layout:
     if sorted(dims) != list(range(len(layout.shape))):
         raise LayoutError(f"{tuple(dims)} must name each dimension once")

@@ -14,9 +14,8 @@ from workbench.core.findings import Finding, KernelError
 from workbench.core.platform.capabilities import DEVICE_SCALARS
 from workbench.core.platform.environment import MAX_BYTES_VARIABLE
 from workbench.core.platform.targets import PARTITIONS
-from workbench.core.trace import ON_CHIP, Buffer, Region, new_region, whole
+from workbench.core.trace import ON_CHIP, Buffer, Region, new_region, row_major_strides, whole
 from workbench.core.values.dtypes import DType, as_dtype, int64
-from workbench.emulator.machine import layout
 from workbench.emulator.machine.control_flow import Register
 from workbench.emulator.machine.cores import (
     Allocation,
@@ -259,7 +258,9 @@ class Tensor:
     def is_contiguous(self) -> bool:
         """Whether the view is dense and row-major: within each partition, if on chip."""
         first = self._space in ON_CHIP
-        return layout.is_dense(self.shape[first:], self.strides[first:])
+        shape, strides = self.shape[first:], self.strides[first:]
+        steps = zip(shape, strides, row_major_strides(shape), strict=True)
+        return all(count == 1 or stride == dense for count, stride, dense in steps)
 
     def is_indirect(self) -> bool:
         """Whether the view has an index that is known only at run time."""
@@ -373,24 +374,21 @@ class Resolved:
             f"Fix the index{skip if engine == 'dma' else ''}",
         )
 
-    def _view(self, region: Region) -> np.ndarray:
-        return self.tensor._storage.view(region, self.tensor.dtype)
-
     def _target(self) -> tuple[np.ndarray, Any]:
         """An array over the buffer, and the key that picks the view's elements from it."""
-        region = self.tensor._region
+        region, dtype, view = self.tensor._region, self.tensor.dtype, self.tensor._storage.view
         first = int(self.shifts.min())
         reach = int(self.shifts.max()) - first + 1
         region = region._replace(offset=region.offset + first)
         if region.indirect == "scalar":
-            return self._view(region), ...
+            return view(region, dtype), ...
         if region.indirect == "vector":
             # Row i of this array is the pattern, shifted by i elements.
             shape, strides = (reach, *region.shape[1:]), (1, *region.strides[1:])
-            return self._view(region._replace(shape=shape, strides=strides)), self.shifts - first
+            return view(region._replace(shape=shape, strides=strides), dtype), self.shifts - first
         partitions = region.shape[0]
         rows = region._replace(shape=(partitions, reach), strides=(region.strides[0], 1))
-        return self._view(rows), (np.arange(partitions)[:, None], self.shifts - first)
+        return view(rows, dtype), (np.arange(partitions)[:, None], self.shifts - first)
 
     def read(self) -> np.ndarray:
         """The view's values, with zeros for indices that were skipped."""

@@ -61,7 +61,7 @@ def _operand(name: str, value: Any, data: View) -> Callable[[Box], Any]:
     return lambda box: operands.operator_of(value)
 
 
-def _hold(name: str, mask: Any = None, dtype: Any = None, **given: Any) -> View:
+def hold_row(name: str, mask: Any = None, dtype: Any = None, **given: Any) -> View:
     row = _ROWS[name]
     tiles = {key: tile_of(given.pop(key), key) for key in _DATA if key in given}
     data, *other = operands.alike(*tiles.values())
@@ -106,7 +106,7 @@ def _instruction(name: str) -> Callable[..., View]:
     )
 
     def function(*args: Any, **kwargs: Any) -> View:
-        return _hold(name, **signature.bind(*args, **kwargs).arguments)
+        return hold_row(name, **signature.bind(*args, **kwargs).arguments)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"It returns what `nki.isa.{name}` writes to `dst`.\n\n{current.__doc__}"
@@ -115,7 +115,3 @@ def _instruction(name: str) -> Callable[..., View]:
 
 
 globals().update({name: _instruction(name) for name in _ROWS})
-
-
-def reciprocal_of(data: Any, dtype: Any, mask: Any) -> View:
-    return _hold("reciprocal", mask, dtype, data=data)

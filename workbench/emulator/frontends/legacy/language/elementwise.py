@@ -12,7 +12,7 @@ from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.isa import arithmetic
 from workbench.emulator.frontends.legacy.isa.movement import memset, tensor_copy
-from workbench.emulator.frontends.legacy.isa.table import reciprocal_of
+from workbench.emulator.frontends.legacy.isa.table import hold_row
 from workbench.emulator.frontends.legacy.tensors.indices import Box
 from workbench.emulator.frontends.legacy.tensors.operands import (
     alike,
@@ -53,7 +53,7 @@ def combine(
     if name == "divide":
         natural = dtypes.float32 if natural.is_integer else natural
         if not is_number(y):
-            name, y = "multiply", reciprocal_of(y, dtypes.float32, mask)
+            name, y = "multiply", reciprocal(y, dtype=dtypes.float32, mask=mask)
     operator = np.floor_divide if name == "floor_divide" else getattr(op, name)
     is_bitvec = arithmetic.is_bitvec(operator)
     if is_number(x) and is_number(y):
@@ -135,7 +135,7 @@ def negative(x: Any, *, dtype: Any = None, mask: Any = None) -> View:
 
 
 def reciprocal(x: Any, *, dtype: Any = None, mask: Any = None) -> View:
-    return reciprocal_of(x, dtype, mask)
+    return hold_row("reciprocal", mask, dtype, data=x)
 
 
 def logical_not(x: Any, *, dtype: Any = None, mask: Any = None) -> View:

@@ -49,22 +49,6 @@ NUMBER_WITHOUT_DTYPE = Rule(
 )
 
 
-def _combine(name: str, x: Any, y: Any, dtype: Any) -> NkiTensor:
-    """A constant or a (P, 1) tile makes a `tensor_scalar`; two whole tiles a `tensor_tensor`."""
-    reverse = is_number(x) or (_is_column(x) and not _is_column(y) and not is_number(y))
-    data, other = (y, x) if reverse else (x, y)
-    expect_tile(name, **{"y" if reverse else "x": data})
-    if not is_number(other):
-        expect_tile(name, y=other)
-    dtype = data.dtype if dtype is None else dtype
-    if is_number(other) or (name != "power" and other.size == other.shape[0] == data.shape[0]):
-        result = like(data, dtype)
-        nisa.tensor_scalar(result, data, getattr(op, name), other, reverse)
-        return result
-    x, y = broadcast_together(name, x=x, y=y)
-    return with_tile(x, getattr(op, name), y, dtype)
-
-
 def _is_column(value: Any) -> bool:
     return isinstance(value, NkiTensor) and value.size == value.shape[0]
 
@@ -100,9 +84,22 @@ _UNARY: dict[str, Callable[[NkiTensor, Any], NkiTensor]] = {
 
 
 def _binary(name: str) -> Callable[..., NkiTensor]:
+    """A constant or a (P, 1) tile makes a `tensor_scalar`; two whole tiles a `tensor_tensor`."""
+
     def function(x: Any, y: Any, dtype: Any = None) -> NkiTensor:
         """Elementwise, as in NumPy. One operand may be a constant or a (P, 1) tile."""
-        return _combine(name, x, y, dtype)
+        reverse = is_number(x) or (_is_column(x) and not _is_column(y) and not is_number(y))
+        data, other = (y, x) if reverse else (x, y)
+        expect_tile(name, **{"y" if reverse else "x": data})
+        if not is_number(other):
+            expect_tile(name, y=other)
+        dtype = data.dtype if dtype is None else dtype
+        if is_number(other) or (name != "power" and other.size == other.shape[0] == data.shape[0]):
+            result = like(data, dtype)
+            nisa.tensor_scalar(result, data, getattr(op, name), other, reverse)
+            return result
+        x, y = broadcast_together(name, x=x, y=y)
+        return with_tile(x, getattr(op, name), y, dtype)
 
     return function
 
