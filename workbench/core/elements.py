@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -100,8 +99,8 @@ class ElementMap:
         pitch = cells.shape[1] * finest if len(cells) > 1 else 0
         starts, steps = region.in_bytes(pitch, address, 0 if shifts is None else shifts)
         starts //= finest
-        counts = [*shape, itemsize // finest]
-        steps = _cell_steps(steps, finest, unit)
+        counts = [*shape, itemsize // finest]  # the last axis goes through one element's cells
+        steps = *(step // finest * unit for step in steps), unit
         if indirect == "vector" or (on_chip and not pitch):
             counts[0] = 1
 
@@ -125,12 +124,6 @@ class ElementMap:
             shape = list(self._cells.shape)
             shape[axis] *= times
             self._cells = np.zeros(shape, self._cells.dtype)
-
-
-@functools.lru_cache(maxsize=1024)
-def _cell_steps(strides: tuple[int, ...], cell_bytes: int, unit: int) -> tuple[int, ...]:
-    """A map's strides, from a memory's. The last axis goes through one element's cells."""
-    return *(stride // cell_bytes * unit for stride in strides), unit
 
 
 def _by_element(cells: np.ndarray) -> np.ndarray:

@@ -122,10 +122,9 @@ def is_operation(kernel: Any) -> bool:
     return inspect.isfunction(kernel) and kernel in _OPERATIONS
 
 
-def unwrap(kernel: Any) -> tuple[Function, int | None]:
-    """A kernel's plain function, ready for the emulator, and the degree in its brackets."""
-    function, degree = _parts(kernel)
-    return for_emulator(function), degree
+def unwrap(kernel: Any) -> Function:
+    """A kernel's plain function, ready for the emulator."""
+    return for_emulator(_parts(kernel)[0])
 
 
 def _parts(kernel: Any) -> tuple[Function, int | None]:

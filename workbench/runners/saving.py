@@ -161,16 +161,12 @@ def _record(source: Any, **stored: Any) -> Record:
 
 
 def _read(kind: type[T], record: Record, **built: Any) -> T:
-    return from_record(kind, _upgraded(record), **built)
-
-
-def _upgraded(record: Record) -> Record:
     derived: Record = {}
     if "file" in record:
         derived["stack"] = [[record["file"], record["line"]]] if record["file"] else []
     if "warm_ns" in record and "compile_ns" not in record:
         derived["compile_ns"] = max(record["cold_ns"] - record["warm_ns"], 0.0)
-    return _ADDED_LATER | derived | record
+    return from_record(kind, _ADDED_LATER | derived | record, **built)
 
 
 def _findings(records: list[Record]) -> Findings:

@@ -484,7 +484,7 @@ def run_against(
 
 def tensors_by_name(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The tensors among a call's arguments."""
-    given = inspect.signature(unwrap(kernel)[0]).bind_partial(*args).arguments | dict(kwargs)
+    given = inspect.signature(unwrap(kernel)).bind_partial(*args).arguments | dict(kwargs)
     return dict(found for name, value in given.items() for found in arrays_in(value, name))
 
 

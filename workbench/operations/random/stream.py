@@ -137,7 +137,7 @@ def refuse_too_many_tiles(
 
 def _steps(kernel: Any, args: tuple[Any, ...], settings: Settings) -> int:
     """Not through a runner, as this is no launch of the user's for a strict run to hear of."""
-    function = unwrap(kernel)[0]
+    function = unwrap(kernel)
     shapes_only = replace(settings, computes=False)
     trace = new_trace(function, shapes_only)
     execute(function, args, {}, shapes_only, trace, front_end_for(settings.nki_version))

@@ -261,7 +261,7 @@ class Study:
 
     def check_names(self, swept: list[str]) -> None:
         known = [*LAUNCH_OPTIONS, *_names(self.inputs), *_names(self.reference)]
-        known += [name for kernel in self.kernels.values() for name in _names(unwrap(kernel)[0])]
+        known += [name for kernel in self.kernels.values() for name in _names(unwrap(kernel))]
         known += _names(self.measure, 1)
         for name in [*swept, *self.fixed]:
             if name not in known:
@@ -305,7 +305,7 @@ class Study:
             args, named, expected, digest = last[key]
             if stored and digest and stored.get(DATA_DIGEST) == digest:
                 return stored
-            taken = (*LAUNCH_OPTIONS, *_names(unwrap(kernel)[0], len(args)))
+            taken = (*LAUNCH_OPTIONS, *_names(unwrap(kernel), len(args)))
             kwargs = {name: value for name, value in values.items() if name in taken} | named
             return call(self._outcome, kernel, args, kwargs, expected, values) | {
                 DATA_DIGEST: digest
