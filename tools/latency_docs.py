@@ -122,7 +122,7 @@ def main() -> None:
     replace_generated(DOCS / "latency.md", "figures", figures())
     replace_generated(DOCS / "latency.md", "outside", "\n\n".join(tables))
     readme = ROOT / "README.md"
-    row = r"(\[The latency model\].*? \| ).*"
+    row = r"(\[The latency model\]\(docs/latency.md#accuracy\).*? \| ).*"
     readme.write_text(re.sub(row, rf"\g<1>{headline(report)} |", readme.read_text()))
     (DOCS / "images" / "validation.png").write_bytes(wb.plot.validation(report)._repr_png_())
 
