@@ -49,7 +49,8 @@ def run_operation(
         except KernelError as error:
             if not (guarded and _may_fall_back(settings)):
                 raise
-            return _fall_back(name, settings, reference, error, conservative)
+            run = _bare(name, reference(), "reference", settings)
+            return _as_fallback(run, settings.runner, error, conservative)
     run.kernel = name
     if run.trace is not None:
         run.trace.kernel = name
@@ -73,20 +74,13 @@ def _may_fall_back(settings: Settings) -> bool:
     return not (required or mistaken)
 
 
-def _fall_back(
-    name: str,
-    settings: Settings,
-    reference: Callable[[], Any],
-    error: KernelError,
-    conservative: str,
-) -> Run:
+def _as_fallback(run: Run, runner: str, error: KernelError, conservative: str) -> Run:
     advice = f"Try {conservative}, which keeps to forms known to work. " if conservative else ""
     message = (
-        f"{name} failed on the {settings.runner} runner, so this is its NumPy reference's "
+        f"{run.kernel} failed on the {runner} runner, so this is its NumPy reference's "
         f"result. {advice}{FALLBACK.cure}. The failure: {error.findings[0]}"
     )
     warn_the_caller(message)
-    run = _bare(name, reference(), "reference", settings)
     run.findings.append(FALLBACK.warning(message, cure=""))
     run.findings.extend(f for f in error.findings if f.code == DEVICE_DIFFERS.code)
     return run

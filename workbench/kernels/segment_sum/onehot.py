@@ -90,9 +90,9 @@ def mask_type(planes_dtype: Any) -> Any:
     return nl.float32 if planes_dtype == nl.float32 else nl.float16
 
 
-def ramp(first: int, count: int, step: int) -> Any:
+def ramp(first: int, count: int, step: int, lane_step: int = 0) -> Any:
     labels = tile((PARTITIONS, count), nl.float32)
-    nisa.iota(labels, [[step, count]], offset=first)
+    nisa.iota(labels, [[step, count]], offset=first, channel_multiplier=lane_step)
     return labels
 
 

@@ -176,9 +176,10 @@ WAITING = 6144  # columns of totals that may wait in SBUF for what their bins al
 class Result(NKIObject):
     """The totals in HBM. They start as those of empty bins, a share at a time."""
 
-    def __init__(self, size: int, width: int, dtype: str, op: str) -> None:
+    def __init__(self, size: int, width: int, dtype: str, op: str, scans: bool) -> None:
         self.sums = nl.ndarray((size, width), dtype=float_type(dtype), buffer=nl.shared_hbm)
         self.op = op
+        self.scans = scans
         each = (size * width + nl.num_programs(0) - 1) // nl.num_programs(0)
         self.first = nl.program_id(0) * each
         self.stretches = spread(min(each, size * width - self.first), FILL_WIDTH)
@@ -202,6 +203,7 @@ class Order(NKIObject):
 
     def __init__(self, bins: Any, sources: Any, ranks: Any, size: int, squares: Squares) -> None:
         self.points, self.bins, following = in_order(bins, sources, ranks, squares)
+        self.squares = squares
         self.tiles = self.points.shape[1]
         self.goes_on = tile(self.points.shape, nl.float32)
         nisa.tensor_tensor(self.goes_on, self.bins, following, nl.equal)
@@ -231,44 +233,30 @@ def sorted_kernel(
 ) -> Any:
     """(size, width) from values (n, width), and indices and `take` padded to 128 for each core."""
     width = values.shape[1]
-    result = Result(size, width, dtype, op)
+    result = Result(size, width, dtype, op, scans)
     squares = Squares()
     for first in range(0, indices.shape[0], group_size):
         tiles = min(group_size, indices.shape[0] - first) // PARTITIONS
         grid = Grid(first, PARTITIONS, tiles, tiles, 1)
         bins = compared(load_numbers(indices, grid), nl.minimum, float(size))
-        sources = _numbered(first, tiles, tiles) if take is None else load_numbers(take, grid)
+        sources = ramp(first, tiles, 1, tiles) if take is None else load_numbers(take, grid)
         # Padding reads the last point again. Its bin is past the end, so its sum is not written.
         sources = compared(sources, nl.minimum, values.shape[0] - 1.0)
         result.start(70)
         share = tiles // nl.num_programs(0)
         if presorted:
-            ranks = _numbered(nl.program_id(0) * share, share, tiles)
+            ranks = ramp(nl.program_id(0) * share, share, 1, tiles)
         else:
             ranks = count_ranks(bins, squares)
         order = Order(bins, sources, ranks, size, squares)
         result.start(95)
         for left in range(0, width, WIDEST):
             columns = (left, min(WIDEST, width - left))
-            _reduce_columns(result, values, order, columns, first > 0, scans, squares)
+            _reduce_columns(result, values, order, columns, first > 0)
     return result.sums
 
 
-def _numbered(first: int, columns: int, lane_step: int) -> Any:
-    numbers = tile((PARTITIONS, columns), nl.float32)
-    nisa.iota(numbers, [[1, columns]], offset=first, channel_multiplier=lane_step)
-    return numbers
-
-
-def _reduce_columns(
-    result: Result,
-    values: Any,
-    order: Order,
-    columns: Any,
-    adds: bool,
-    scans: bool,
-    squares: Squares,
-) -> None:
+def _reduce_columns(result: Result, values: Any, order: Order, columns: Any, adds: bool) -> None:
     # An indirect write waits for every earlier access to its tensor, so reads go in batches.
     batch = min(8, WAITING // columns[1]) if adds else 1
     # Rows arrive where totals have just left. That paces the reads, which share GpSimd with the
@@ -280,12 +268,12 @@ def _reduce_columns(
     ready = []
     for column in range(order.tiles):
         before, totals = totals, slots[column % len(slots)]
-        rows = totals if scans else totals.view(values.dtype)[:, 0 : columns[1]]
+        rows = totals if result.scans else totals.view(values.dtype)[:, 0 : columns[1]]
         nisa.dma_copy(dst=rows, src=addressed(values, order.points, column, columns))
-        if scans:
-            _scan(totals, before, order, column, squares, result.op)
+        if result.scans:
+            _scan(totals, before, order, column, result.op)
         else:
-            _add_up(totals, rows, before, order, column, squares)
+            _add_up(totals, rows, before, order, column)
         if column == 0 and columns[0] == 0:
             result.start(100)
             if nl.num_programs(0) > 1:
@@ -312,9 +300,9 @@ def merge(totals: Any, other: Any, lanes: Any, op: str) -> None:
     nisa.tensor_tensor(totals, totals, kept, operator(op))
 
 
-def _scan(totals: Any, before: Any, order: Order, column: int, squares: Squares, op: str) -> None:
+def _scan(totals: Any, before: Any, order: Order, column: int, op: str) -> None:
     """Turn each point's row into the total of its bin's rows so far, in doubling steps."""
-    bins, width = order.bins[:, column : column + 1], totals.shape[1]
+    bins, width, squares = order.bins[:, column : column + 1], totals.shape[1], order.squares
     alike, earlier = as_row(bins, squares), tile((PARTITIONS, 1), nl.float32)
     nisa.scalar_tensor_tensor(alike, alike, nl.equal, bins, nl.multiply, squares.earlier)
     nisa.tensor_reduce(earlier, nl.add, alike, axis=1)
@@ -331,12 +319,10 @@ def _scan(totals: Any, before: Any, order: Order, column: int, squares: Squares,
         merge(totals, moved, compared(previous[:, PARTITIONS - 1 : PARTITIONS], nl.equal, bins), op)
 
 
-def _add_up(
-    totals: Any, rows: Any, before: Any, order: Order, column: int, squares: Squares
-) -> None:
+def _add_up(totals: Any, rows: Any, before: Any, order: Order, column: int) -> None:
     """For each point of a column: the sum of its bin's rows, in this column and earlier ones."""
     bins = order.bins[:, column : column + 1]
-    row = as_row(bins, squares)
+    row = as_row(bins, order.squares)
     terms = [(compared(row, nl.equal, bins, mask_type(rows.dtype)), rows)]
     if before is not None:
         terms.append((compared(row, nl.equal, order.open[:, column - 1 : column]), before))

@@ -38,7 +38,6 @@ class Table(NKIObject):
         self, reduction: Reduction, piece: Piece, lanes: int, inner: bool, zeros: Any
     ) -> None:
         self.lanes = lanes
-        self.planes = piece.planes
         self.inner = inner
         self.bin_step = lanes if inner else 1
         self.lane_step = 1 if inner else reduction.bins + 1
@@ -137,7 +136,7 @@ def fold(reduction: Reduction, piece: Piece, tables: list[Table], accumulate: bo
 
 def load_lanes(table: Table, first: int, partitions: int, width: int) -> Any:
     """(partitions, planes, width, lanes): a view of bins loaded in the table's own order."""
-    planes, lanes = table.planes, table.lanes
+    planes, lanes = table.cells.shape[1], table.lanes
     bin_step, run = table.bin_step * planes, width * planes
     cells = tile((partitions, lanes, run), table.cells.dtype)
     lane_step = run if table.inner else table.lane_step * planes

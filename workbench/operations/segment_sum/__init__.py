@@ -50,27 +50,6 @@ class Choice:
         return f"{self.config}\n{self.reason}"
 
 
-def explain_choice(method: Method, problem: Problem) -> Choice:
-    plan = choose(method, problem)
-    target, floor_ns = problem.target, problem.floor_ns
-    kind = "config" if isinstance(method, Auto) else f"{type(plan.config).__name__} config"
-    grounds = "as given" if plan.config == method else f"this is the cheapest {kind} that fits"
-    groups = f"each of {problem.groups:,} sets of " * (problem.groups > 1)
-    lines = [
-        f"For {groups}{counted(problem.points, 'point')}, {counted(problem.bins, 'bin')} and "
-        f"{counted(problem.rows, 'row')} on {target.name} at LNC {problem.cores}, "
-        f"{grounds}.",
-        f"It {_approach(plan)}.",
-        f"That takes about {_modelled(plan.rough_ns)} with the launch, "
-        f"against {_modelled(floor_ns)} to read the input and write the sums.",
-    ]
-    if plan.problem.encoding == "guarded":
-        lines.append("The values hold an inf or NaN, so each row is summed as three planes.")
-    if not isinstance(method, Config):
-        lines += _rivals(plan, problem)
-    return Choice(plan.config, "\n".join(lines), plan.rough_ns, floor_ns)
-
-
 def _rivals(plan: Plan, problem: Problem) -> Iterator[str]:
     for family in families(problem):
         try:
@@ -80,7 +59,7 @@ def _rivals(plan: Plan, problem: Problem) -> Iterator[str]:
                 yield f"{error}."
         else:
             if rival.config != plan.config:
-                yield f"{rival.config} would take about {_modelled(rival.rough_ns)}."
+                yield f"{rival.config} would take about {duration(rival.rough_ns)} modelled."
 
 
 def _approach(plan: Plan) -> str:
@@ -103,10 +82,6 @@ def _approach(plan: Plan) -> str:
     if isinstance(config, OneHot) and config.method == "scatter_set":
         return f"clears, fills and sums {counted(bins, 'cell')} of HBM for each point"
     return f"compares each point with {counted(bins, 'bin')}"
-
-
-def _modelled(ns: float) -> str:
-    return f"{duration(ns)} modelled"
 
 
 def _launch(job: Job, method: Method, settings: Settings) -> Run:
@@ -205,4 +180,20 @@ def explain(
     if job.request.is_empty:
         raise ValueError("there is nothing to choose: with no points, rows or bins, no kernel runs")
     problem = describe_problem(job.request, settings.target, settings.lnc, job.largest)
-    return explain_choice(method, problem)
+    plan = choose(method, problem)
+    kind = "config" if isinstance(method, Auto) else f"{type(plan.config).__name__} config"
+    grounds = "as given" if plan.config == method else f"this is the cheapest {kind} that fits"
+    groups = f"each of {problem.groups:,} sets of " * (problem.groups > 1)
+    lines = [
+        f"For {groups}{counted(problem.points, 'point')}, {counted(problem.bins, 'bin')} and "
+        f"{counted(problem.rows, 'row')} on {problem.target.name} at LNC {problem.cores}, "
+        f"{grounds}.",
+        f"It {_approach(plan)}.",
+        f"That takes about {duration(plan.rough_ns)} modelled with the launch, "
+        f"against {duration(problem.floor_ns)} modelled to read the input and write the sums.",
+    ]
+    if plan.problem.encoding == "guarded":
+        lines.append("The values hold an inf or NaN, so each row is summed as three planes.")
+    if not isinstance(method, Config):
+        lines += _rivals(plan, problem)
+    return Choice(plan.config, "\n".join(lines), plan.rough_ns, problem.floor_ns)

@@ -158,9 +158,8 @@ class Plan:
         """A closed form of the latency model, good enough to rank plans."""
         problem, target, stages = self.problem, self.problem.target, self.stages
         slots = self.parts * problem.cores
-        if (
-            slots * problem.shards > 1 or problem.accumulator != "float32"
-        ) and not self.writes_rows:
+        is_final = slots * problem.shards == 1 and problem.accumulator == "float32"
+        if not (is_final or self.writes_rows):
             cells = problem.groups * problem.rows * problem.planes * self.bins
             stages = [*stages, joining := Work(problem, 2)]
             joining.dma(1, slots, 4 * cells / (PARTITIONS * problem.cores))

@@ -67,9 +67,8 @@ class Axes(NamedTuple):
         """As (groups, rows, length), from anything that broadcasts to `shape(length)`."""
         library = library_of(array)
         moved = library.moveaxis(library.broadcast_to(array, self.shape(length)), *self._moves())
-        ends = len(self.grouped), -1
-        sizes = math.prod(moved.shape[: ends[0]]), math.prod(moved.shape[ends[0] : ends[1]])
-        return moved.reshape(*sizes, length)
+        grouped, rows = moved.shape[: len(self.grouped)], moved.shape[len(self.grouped) : -1]
+        return moved.reshape(math.prod(grouped), math.prod(rows), length)
 
     def restore(self, array: Any) -> Any:
         rows = [size for axis, size in enumerate(self.kept) if axis not in self.grouped]
