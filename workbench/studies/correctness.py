@@ -465,10 +465,8 @@ def run_against(
     if result.output is not None:
         return result, judge(result, expected, rtol, atol)
 
-    before, after = (
-        tensors_by_name(kernel, args, kwargs),
-        tensors_by_name(kernel, own_args, own_kwargs),
-    )
+    before = tensors_by_name(kernel, args, kwargs)
+    after = tensors_by_name(kernel, own_args, own_kwargs)
     # The trace also knows of a store that changed no value, but not every run has one.
     names = stored_to(result.trace)
     written = {

@@ -23,9 +23,9 @@ from workbench.runners.dispatch import run_emulated
 from workbench.runners.non_finite import NON_FINITE, NonFinite
 from workbench.runners.run import Run
 
-_STEPS_BACK = 256
 W = TypeVar("W", bound=Watcher)
 
+_STEPS_BACK = 256
 _BYTES_PER_TILE = 512  # Python's own objects, which outweigh the values of a tiny tile
 
 
@@ -175,9 +175,8 @@ class Recording:
                     return at, *_first(element(self.trace[at].writes[number], index))
         for at in own if finding.code == "uninitialized-read" else ():
             for number, region in enumerate(self.trace[at].reads):  # fresh floats hold NaN
-                if (
-                    nans := self._non_finite.masks(Operand(at, "read", number), region.shape)[1]
-                ).any():
+                _, nans = self._non_finite.masks(Operand(at, "read", number), region.shape)
+                if nans.any():
                     return at, *_first(nans)
         return own[0] if own else len(self.trace) - 1, 0, 0
 

@@ -113,14 +113,16 @@ def _retry(
 def _run_on(
     executor: Executor, packed: bytes, points: Mapping[int, Task]
 ) -> Iterator[tuple[int, Result | BaseException]]:
-    waiting = iter(points.items())
+    waiting = list(points)[::-1]
     running: dict[Future[Result], int] = {}
     try:
-        while True:
-            for number, point in itertools.islice(waiting, _MOST_IN_FLIGHT - len(running)):
-                running[_submit(executor, packed, point)] = number
-            if not running:
-                return
+        while waiting or running:
+            while waiting and len(running) < _MOST_IN_FLIGHT:
+                task = _pickled(points[number := waiting.pop()])
+                try:
+                    running[executor.submit(_evaluate_packed, packed, task)] = number
+                except BrokenExecutor as error:
+                    yield number, error
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 number = running.pop(future)
                 try:
@@ -131,15 +133,6 @@ def _run_on(
     finally:
         for future in running:
             future.cancel()
-
-
-def _submit(executor: Executor, packed: bytes, point: Task) -> Future[Result]:
-    try:
-        return executor.submit(_evaluate_packed, packed, _pickled(point))
-    except BrokenExecutor as error:
-        refused: Future[Result] = Future()
-        refused.set_exception(error)
-        return refused
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -229,9 +222,6 @@ def _serve() -> None:
     os._exit(0)  # whatever threads it has left
 
 
-Results = dict[int, Result]  # by position in the grid
-
-
 def sweep(
     kernel: Any,
     grid: Mapping[str, Iterable[Any]],
@@ -267,7 +257,7 @@ def sweep(
         study = Study(kernels, inputs, reference, measure, rtol, atol, fixed, file is not None)
         study.check_names(list(grid))
         pool = as_executor(executor)
-        results: Results = {}
+        results: dict[int, Result] = {}  # by position in the grid
         with _journal(study, points, file) as (stored, keep):
             tasks = dict(enumerate(zip(points, stored, strict=True)))
             bar = progress_bar(progress, total=len(points), unit="point")
@@ -294,7 +284,7 @@ def _by_name(kernels: Any) -> dict[str, Any]:
     return {str(name): kernel for name, kernel in named.items()}
 
 
-def _result(study: Study, points: list[Point], results: Results) -> Sweep:
+def _result(study: Study, points: list[Point], results: dict[int, Result]) -> Sweep:
     done = sorted(results)
     problem = study.problem_names(points[0])
     return Sweep(study.name, [points[n] for n in done], [results[n] for n in done], problem)

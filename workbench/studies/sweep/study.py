@@ -307,9 +307,8 @@ class Study:
                 return stored
             taken = (*LAUNCH_OPTIONS, *_names(unwrap(kernel), len(args)))
             kwargs = {name: value for name, value in values.items() if name in taken} | named
-            return call(self._outcome, kernel, args, kwargs, expected, values) | {
-                DATA_DIGEST: digest
-            }
+            outcome = call(self._outcome, kernel, args, kwargs, expected, values)
+            return outcome | {DATA_DIGEST: digest}
         except (Exception, SystemExit) as error:
             return failure(error)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import json
 import os
@@ -197,13 +196,9 @@ def fitted_spread(rows: Sequence[Row]) -> tuple[float, float]:
 def _with_spreads(rows: list[Row]) -> tuple[Row, ...]:
     """Each row's range, with the spread that the other projects of its API give."""
 
-    @functools.cache
-    def spread(project: str, is_legacy: bool) -> tuple[float, float]:
-        others = [row for row in rows if row.is_legacy == is_legacy and row.source != project]
-        return fitted_spread(others) if others else SPREADS[is_legacy]
-
     def widened(row: Row) -> Row:
-        low, high = spread(row.source, row.is_legacy)
+        others = [r for r in rows if r.is_legacy == row.is_legacy and r.source != row.source]
+        low, high = fitted_spread(others) if others else SPREADS[row.is_legacy]
         return row._replace(range_ns=(row.range_ns[0] * low, row.range_ns[1] * high))
 
     return tuple(map(widened, rows))
