@@ -228,9 +228,8 @@ class Wanted:
                 found += [Source(at, number, *pair) for number, pair in enumerate(masks)]
         if keeps_dst(instruction):
             found.append(Source(position, KEPT, writes[0], written[0].copy()))
-        return Link(
-            position, written, found, wanted[1] if wanted is not written else None, continues
-        )
+        summed = wanted[1] if instruction.reduce_cmd else None
+        return Link(position, written, found, summed, continues)
 
     def _through_registers(
         self, instruction: Instruction, engine: Hashable, written: list[Mask]

@@ -44,12 +44,10 @@ def mark_accepted(findings: Iterable[Finding], sources: Mapping[str, str]) -> Fi
             linecache.checkcache(file)
         return _names_by_line(sources.get(file) or "".join(linecache.getlines(file)))
 
-    return Findings(
-        replace(finding, accepted=True)
-        if any(finding.is_in(allowed_in(file).get(line, ())) for file, line in finding.stack)
-        else finding
-        for finding in findings
-    )
+    def is_allowed(finding: Finding) -> bool:
+        return any(finding.is_in(allowed_in(file).get(line, ())) for file, line in finding.stack)
+
+    return Findings(replace(f, accepted=True) if is_allowed(f) else f for f in findings)
 
 
 def misspelt_allowances(sources: Mapping[str, str], reached: Iterable[Line]) -> list[Finding]:

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun, describe, line_of, locate
-from workbench.core.elements import ElementMap, ElementMaps
+from workbench.core.elements import ElementMaps
 from workbench.core.platform.capabilities import PSUM_PRELOAD
 from workbench.core.platform.targets import Target
 from workbench.core.rules import Rule
@@ -33,44 +33,13 @@ LOST_PRELOAD = Rule(
 _NOTHING, _OTHER_ENGINE, _MATMUL = range(3)
 
 
-class _LastWriters:
-    """What last wrote each element of PSUM. A tile that is written only whole needs no map."""
-
-    def __init__(self, target: Target) -> None:
-        self._maps = ElementMaps(target, np.uint8)
-        self._whole: dict[Buffer, tuple[Region, int]] = {}
-
-    def record(self, region: Region, writer: int) -> None:
-        if region.indirect and region.is_unresolved:
-            region, writer = whole(region.buffer), _MATMUL
-        if region.buffer.address is None and region.covers_buffer:
-            self._whole[region.buffer] = region, writer
-        else:
-            self._map(region.buffer).set(region, writer)
-
-    def unless_all_matmul(self, region: Region) -> np.ndarray | None:
-        if self._whole.get(region.buffer, (region, _NOTHING))[1] == _MATMUL:
-            return None
-        cells = self._map(region.buffer).get(region)
-        return cells if np.count_nonzero(cells != _MATMUL) else None
-
-    def release(self, buffer: Buffer) -> None:
-        self._maps.release(buffer)
-        self._whole.pop(buffer, None)
-
-    def _map(self, buffer: Buffer) -> ElementMap:
-        if buffer in self._whole:
-            self._maps[buffer].set(*self._whole.pop(buffer))
-        return self._maps[buffer]
-
-
 def check_accumulation(run: CheckedRun) -> Breaches:
     trace, target, found = run.trace, run.target, Breaches(run)
     last_use = {life.buffer: life.last for life in run.lives if life.buffer.space == "psum"}
     if not last_use:
         return found
     other_engine = _MATMUL if PSUM_PRELOAD.on(target) else _OTHER_ENGINE
-    writers = _LastWriters(target)
+    writers = ElementMaps(target, np.uint8)
     preloads: dict[Buffer, Instruction] = {}  # values from other engines that nothing has read
     for position, instruction in enumerate(trace.instructions):
         for region in instruction.reads if preloads else ():
@@ -85,15 +54,18 @@ def check_accumulation(run: CheckedRun) -> Breaches:
                 if lost and found.is_new(LOST_PRELOAD, instruction):
                     found.explain(*_explain_discard(instruction, preload, target))
             if instruction.adds:
-                cells = writers.unless_all_matmul(region)
-                if cells is None:
+                cells = writers[region.buffer].get(region)
+                if not np.count_nonzero(cells != _MATMUL):
                     continue
                 # Left to itself, the compiler overwrites what has not been written.
                 inferred = instruction.accumulate is None
                 undefined = cells == _OTHER_ENGINE if inferred else cells != _MATMUL
                 if undefined.any() and found.is_new(UNSTARTED_SUM, instruction):
                     found.explain(_explain(instruction, region, cells, undefined, target))
-            writers.record(region, _MATMUL if instruction.engine == "tensor" else other_engine)
+            writer = _MATMUL if instruction.engine == "tensor" else other_engine
+            if region.is_unresolved:
+                region, writer = whole(region.buffer), _MATMUL
+            writers[region.buffer].set(region, writer)
         for region in instruction.reads:
             if last_use.get(region.buffer) == position:
                 writers.release(region.buffer)
@@ -199,10 +171,9 @@ def check_open_sums(run: CheckedRun) -> Breaches:
                 read = f"{reader.op} at {line_of(reader, instruction.file)} has read"
                 found.explain(f"{instruction.op} adds onto the result that {read}")
             if reader and found.is_new(READ_TOO_SOON, reader):
-                later = (
-                    f"{instruction.op} at {line_of(instruction, reader.file)} adds onto it later"
-                )
-                found.explain(f"{reader.op} reads {describe(dst.buffer, reader.file)}, but {later}")
+                reads = f"{reader.op} reads {describe(dst.buffer, reader.file)}"
+                later = f"{instruction.op} at {line_of(instruction, reader.file)}"
+                found.explain(f"{reads}, but {later} adds onto it later")
             other = starters[bank]
             if not dst.spans_meet(other.writes[0]) and found.is_new(INTERLEAVED_SUMS, instruction):
                 here = instruction.file

@@ -25,6 +25,7 @@ class BadRead(NamedTuple):
     operand: int
     part: Region  # of the operand
     cells: np.ndarray  # of bool, in the shape that `ElementMap.get` gives for `part`
+    is_stale: bool = False  # whether an earlier tile at its address explains it
 
 
 def that_matter(run: CheckedRun, reads: Sequence[BadRead]) -> list[BadRead]:
@@ -34,14 +35,13 @@ def that_matter(run: CheckedRun, reads: Sequence[BadRead]) -> list[BadRead]:
     trace = run.trace
     by_place = {(read.position, read.operand): read for read in reads}
     # One read that matters speaks for all those of its line, so the walk can often end early.
-    undecided = {trace[read.position].stack for read in reads}
+    stacks = {trace[read.position].stack for read in reads}
     examples: dict[Stack, BadRead] = {}
     for source in _sources_that_matter(run, reads):
         read, stack = by_place.get((source.position, source.operand)), trace[source.position].stack
-        if read and stack in undecided and _meets(read, source):
+        if read and stack not in examples and _meets(read, source):
             examples[stack] = read
-            undecided.remove(stack)
-            if not undecided:
+            if len(examples) == len(stacks):
                 break
     return [examples[stack] for r in reads if (stack := trace[r.position].stack) in examples]
 
@@ -96,8 +96,6 @@ def _storage(buffer: Buffer) -> Hashable:
 def _steering(position: int, instruction: Instruction) -> Iterator[Source]:
     """Indices, and what goes into registers, can do harm even if the result is never used."""
     reads = instruction.reads
-    if len(reads) < 2 and instruction.writes:
-        return
     data = 1 if instruction.traits.gathers else instruction.data_count
     for operand in range(data if instruction.writes else 0, len(reads)):
         yield Source(position, operand, reads[operand], np.ones(reads[operand].shape, bool))
@@ -167,7 +165,7 @@ class Written:
         self._to_go[buffer] = self._to_go.get(buffer, buffer.nbytes) - region.nbytes
         if self._to_go[buffer] <= 0:
             del self._to_go[buffer]
-            if self.missing(whole(buffer)) is None:
+            if not self.has_gaps(buffer):
                 self.whole.add(buffer)
 
     def missing(self, region: Region) -> np.ndarray | None:
@@ -231,20 +229,18 @@ UNWRITTEN_OUTPUT = Rule(
 class _Survey(NamedTuple):
     written: Written  # at the end
     reads: list[BadRead]
-    stale: set[tuple[int, int]]  # the position and operand of those that an earlier tile explains
     unknown: list[tuple[Instruction, Buffer]]  # writes at unknown indices, taken to fill all gaps
 
 
 def _survey(run: CheckedRun) -> _Survey:
     written = Written(run)
-    survey, whole = _Survey(written, [], set(), []), written.whole
+    survey, whole = _Survey(written, [], []), written.whole
     endings = sorted(run.lives, key=operator.attrgetter("last"), reverse=True)
     for position, instruction in enumerate(run.trace.instructions):
         for operand, region in enumerate(instruction.reads):
             if region.buffer not in whole and (fault := _unwritten(instruction, region, written)):
-                survey.reads.append(BadRead(position, operand, fault[0], run.kept(fault[1])))
-                if written.are_stale(*fault):
-                    survey.stale.add((position, operand))
+                read = BadRead(position, operand, fault[0], run.kept(fault[1]))
+                survey.reads.append(read._replace(is_stale=written.are_stale(*fault)))
         for region in instruction.writes:
             if region.buffer in whole and not region.buffer.address:
                 continue
@@ -262,14 +258,14 @@ def _survey(run: CheckedRun) -> _Survey:
 
 def check_initialization(run: CheckedRun) -> Breaches:
     trace, found = run.trace, Breaches(run)
-    written, reads, stale, unknown = run.once(_survey)
+    written, reads, unknown = run.once(_survey)
     for instruction, buffer in unknown:
         found.lacks_indices("gaps in", instruction, buffer)
     if reads:  # a read whose outcome is a matter of timing has the race as its real fault
         racing = {(r.access.instruction, r.access.region.buffer) for r in run.once(find_races)}
         reads = [read for read in reads if (trace[read.position], read.part.buffer) not in racing]
-    for position, operand, part, cells in that_matter(run, reads):
-        rule = STALE_READ if (position, operand) in stale else UNWRITTEN_READ
+    for position, _, part, cells, is_stale in that_matter(run, reads):
+        rule = STALE_READ if is_stale else UNWRITTEN_READ
         if found.is_new(rule, trace[position]):
             masked = part.buffer in written.predicated
             found.explain(*_explain_read(trace[position], part, cells, rule, masked))

@@ -93,11 +93,7 @@ def check_capacity(run: CheckedRun) -> Breaches:
             group = [t for t in lives if t.buffer.space == space and t.buffer not in misfits]
             crowded = _crowded_positions(group, limits[space], target)
             if crowded.size and not _instruction_overflows(program, crowded, group, target, found):
-                pinned = space == "sbuf" and any(life.buffer.address for life in group)
-                rule = (
-                    CANNOT_SPILL if pinned and CANNOT_SPILL.holds(run.trace) else MUST_SPILL[space]
-                )
-                _check_live_set(program, _split_at_overwrites(program, group), target, rule, found)
+                _check_live_set(run, program, _split_at_overwrites(program, group), found)
     return found
 
 
@@ -112,10 +108,7 @@ def _misfit(buffer: Buffer, target: Target, found: Breaches) -> bool:
         )
         cure = "Place it at a lower partition"
     elif buffer.row_bytes > limit:
-        problem = (
-            f"needs {_amount(width(buffer, target), buffer.space, target)}, "
-            f"but {_limit(buffer.space, target)}"
-        )
+        problem = f"needs {_shortfall(width(buffer, target), buffer.space, target)}"
         cure = "Split it along its free axis"
     elif not 0 <= byte <= limit - buffer.row_bytes:
         problem = (
@@ -164,11 +157,9 @@ def _instruction_overflows(
         need = _least_width(tiles, target)
         overflows |= need > limit
         if need > limit and found.is_new(CANNOT_FIT[space], instruction):
-            found.explain(
-                f"the {len(tiles)} tiles of this {instruction.op} need "
-                f"{_amount(need, space, target)} at once, but {_limit(space, target)}"
-                f"{_COMPILERS_CODE[space]}"
-            )
+            amount = _shortfall(need, space, target, " at once")
+            operands = f"the {len(tiles)} tiles of this {instruction.op}"
+            found.explain(f"{operands} need {amount}{_COMPILERS_CODE[space]}")
     return overflows
 
 
@@ -193,25 +184,17 @@ def _split_at_overwrites(
                 current[life.buffer] = Lifetime(life.buffer, life.first, position)
         for region in instruction.writes:
             if life := current.get(region.buffer):
-                renewed = (
-                    life.last < position and not keeps_dst(instruction) and region.covers_buffer
-                )
-                if renewed:
+                if life.last < position and not keeps_dst(instruction) and region.covers_buffer:
                     ended.append(life)
-                current[life.buffer] = Lifetime(
-                    life.buffer, position if renewed else life.first, position
-                )
+                    life = life._replace(first=position)
+                current[life.buffer] = Lifetime(life.buffer, life.first, position)
     return [*ended, *current.values()]
 
 
 def _check_live_set(
-    program: Sequence[Instruction],
-    lives: Sequence[Lifetime],
-    target: Target,
-    rule: Rule,
-    found: Breaches,
+    run: CheckedRun, program: Sequence[Instruction], lives: Sequence[Lifetime], found: Breaches
 ) -> None:
-    space = lives[0].buffer.space
+    space, target = lives[0].buffer.space, run.target
     firsts, ends = [life.first for life in lives], [life.last + 1 for life in lives]
     positions, used = occupancy(lives, firsts, ends, target)
     over = used > capacity(space, target)
@@ -220,11 +203,13 @@ def _check_live_set(
     peak = positions[np.argmax(used)]
     live = [life.buffer for life in lives if life.first <= peak <= life.last]
     onset = program[int(positions[np.argmax(over)])]
+    pinned = space == "sbuf" and any(life.buffer.address for life in lives)
+    rule = CANNOT_SPILL if pinned and CANNOT_SPILL.holds(run.trace) else MUST_SPILL[space]
     if found.is_new(rule, onset):
         outcome = "must spill or reorder" if rule.runs else _SPILL_FORBIDDEN
         found.explain(
             f"the live tiles outgrow {space.upper()} here. At the peak {len(live):,} of them need "
-            f"{_amount(used.max(), space, target)}, but {_limit(space, target)}, so the compiler "
+            f"{_shortfall(used.max(), space, target)}, so the compiler "
             f"{outcome}. The largest: {_largest(live, target, onset.file)}"
         )
 
@@ -240,13 +225,10 @@ def _largest(tiles: Sequence[Buffer], target: Target, here: str) -> str:
     )
 
 
-def _amount(size: float, space: str, target: Target) -> str:
+def _shortfall(size: float, space: str, target: Target, when: str = "") -> str:
+    """What is needed, beside what the memory has."""
     if space == "psum":
-        return f"{math.ceil(size / target.psum_bank_bytes):,} banks"
-    return f"{math.ceil(size):,} bytes per partition"
-
-
-def _limit(space: str, target: Target) -> str:
-    if space == "psum":
-        return f"PSUM has {target.psum_banks} banks of {target.psum_bank_bytes:,} bytes"
-    return f"{target.name} has {target.sbuf_usable_bytes:,} usable"
+        limit = f"PSUM has {target.psum_banks} banks of {target.psum_bank_bytes:,} bytes"
+        return f"{math.ceil(size / target.psum_bank_bytes):,} banks{when}, but {limit}"
+    limit = f"{target.name} has {target.sbuf_usable_bytes:,} usable"
+    return f"{math.ceil(size):,} bytes per partition{when}, but {limit}"

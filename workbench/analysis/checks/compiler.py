@@ -47,13 +47,9 @@ PRIVATE_AT_LNC_2 = Rule(
 )
 
 
-def collective_calls(run: CheckedRun) -> list[Instruction]:
-    return [instruction for instruction in run.trace if instruction.engine == "collective"]
-
-
 def check_collectives(run: CheckedRun) -> Breaches:
     found = Breaches(run)
-    calls = run.once(collective_calls)
+    calls = [instruction for instruction in run.trace if instruction.engine == "collective"]
     cores = {(call.rank, call.core) for call in calls}
     for call in calls:
         alone = run.finished and run.trace.lnc > 1 and (call.rank, 1 - call.core) not in cores
@@ -133,7 +129,7 @@ def check_outputs(run: CheckedRun) -> Iterator[Finding]:
 
 def _shared_scratch(run: CheckedRun) -> Breaches:
     found = Breaches(run)
-    exchanged = {r.buffer for call in run.once(collective_calls) for r in call.regions}
+    exchanged = {r.buffer for i in run.trace if i.engine == "collective" for r in i.regions}
     seen = run.returned | exchanged
     for reader in run.trace:
         for tensor in (region.buffer for region in reader.reads if region.buffer not in seen):
@@ -183,14 +179,13 @@ def check_device_loops(run: CheckedRun) -> Breaches:
     found, loops = Breaches(run), run.trace.loops
     if not loops:
         return found
+    starts: dict[int, list[DeviceLoop]] = {}
     for loop in loops:
+        starts.setdefault(loop.start, []).append(loop)
         if loop.outer and found.is_new(NESTED, loop):
             outer = _name(loops[loop.outer[-1][0]], loop.stack[0][0])
             found.explain(f"this {loop.kind} is inside {outer}, and device loops cannot nest")
 
-    starts: dict[int, list[DeviceLoop]] = {}
-    for loop in loops:
-        starts.setdefault(loop.start, []).append(loop)
     # For each core: the PSUM tiles that matmuls wrote since its last loop began. Then, for each
     # tile that was so written earlier, the loop that began after it.
     fresh: dict[tuple[int, int], set[Buffer]] = {}
@@ -296,24 +291,22 @@ TENSOR_NAME = Rule(
 )
 
 
-def check_names(run: CheckedRun) -> Breaches:
+def check_names(run: CheckedRun) -> Iterator[Finding]:
+    allocated = (buffer for buffer in run.trace.buffers if buffer.role == "local")
+    yield from _repeats(run, INSTRUCTION_NAME, "instruction", run.trace)
+    yield from _repeats(run, TENSOR_NAME, "tensor", allocated)
+
+
+def _repeats(
+    run: CheckedRun, rule: Rule, kind: str, things: Iterable[Instruction | Buffer]
+) -> Breaches:
     found = Breaches(run)
-    if INSTRUCTION_NAME.holds(run.trace):
-        _find_repeats(INSTRUCTION_NAME, "instruction", run.trace, found)
-    if TENSOR_NAME.holds(run.trace):
-        allocated = (buffer for buffer in run.trace.buffers if buffer.role == "local")
-        _find_repeats(TENSOR_NAME, "tensor", allocated, found)
-    return found
-
-
-def _find_repeats(
-    rule: Rule, kind: str, things: Iterable[Instruction | Buffer], found: Breaches
-) -> None:
     holders: dict[tuple[int, int, str], Instruction | Buffer] = {}
-    for thing in things:
+    for thing in things if rule.holds(run.trace) else ():
         # The compiler sees the body of a device loop only once.
         if thing.name and not any(iteration for _, iteration in thing.loops):
             first = holders.setdefault((thing.rank, thing.core, thing.name), thing)
             if first is not thing and found.is_new(rule, thing):
                 other = f"an earlier {kind} from {line_of(first, thing.file)}"
                 found.explain(f"the name {thing.name!r} must be unique, but {other} has it")
+    return found

@@ -6,6 +6,7 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP, Buffer, DeviceLoop, Instruction, Region
 
 _COMMUTATIVE = {"add", "multiply", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor"}
+_Sent = tuple[Instruction, np.ndarray]  # a sendrecv, and the labels of what it sends
 
 
 def number_values(instructions: Iterable[Instruction], target: Target) -> dict[Instruction, int]:
@@ -29,7 +31,7 @@ def number_values(instructions: Iterable[Instruction], target: Target) -> dict[I
     memory = _Memory(target)
     numbers: dict[Instruction, int] = {}
     states: dict[tuple[int, str, bool], int] = {}
-    waiting: dict[int, tuple[Instruction, np.ndarray]] = {}
+    waiting: dict[int, _Sent] = {}
     for instruction in instructions:
         op, reads, meeting = instruction.traits, instruction.reads, instruction.meeting
         if op.kind == "dma" and meeting is not None:  # a sendrecv, which ends when both have sent
@@ -70,9 +72,7 @@ def _moves_labels(src: Region, dst: Region) -> bool:
     return ours == theirs
 
 
-def _exchange(
-    memory: _Memory, own: tuple[Instruction, np.ndarray], other: tuple[Instruction, np.ndarray]
-) -> None:
+def _exchange(memory: _Memory, own: _Sent, other: _Sent) -> None:
     receiver = own[0]
     sender, labels = own if receiver.sending_core == receiver.core else other
     src, dst = sender.reads[0], receiver.writes[0]
@@ -282,18 +282,11 @@ def _by_rank(run: CheckedRun) -> dict[int, list[Instruction]]:
     return ranks
 
 
-def _is_contested(phase: _Phase) -> bool:
-    return all(phase) and any(access.writes for side in phase for access in side)
-
-
 def _undecided(run: CheckedRun) -> Iterator[_Access]:
     """Accesses at unknown indices that the other core could meet."""
     ranks = run.once(_by_rank)
     for instructions in ranks.values() if ranks and run.unknown_accesses else ():
-        phases = (
-            p for by_number in _phases(run, instructions).values() for p in by_number.values()
-        )
-        for phase in filter(_is_contested, phases):
+        for phase in chain.from_iterable(_contested_phases(run, instructions).values()):
             for ours, theirs in (phase, phase[::-1]):
                 they_write = any(access.writes for access in theirs)
                 unknown = (a for a in ours if a.region.is_unresolved)
@@ -332,15 +325,12 @@ def _meeting(barrier: Instruction | None) -> int:
     return -1 if barrier is None or barrier.meeting is None else barrier.meeting
 
 
-def _races(
-    run: CheckedRun, instructions: Sequence[Instruction], only_arguments: bool
-) -> Iterator[_Race]:
+def _races(run: CheckedRun, program: list[Instruction], only_arguments: bool) -> Iterator[_Race]:
     """Cores that do the same work harm each other only where they update an argument in place."""
     if only_arguments and not any(buffer.role == "input" for buffer in run.written):
         return
-    values = functools.cache(lambda: number_values(instructions, run.target))
-    for buffer, phases in _phases(run, instructions).items():
-        contested = list(filter(_is_contested, phases.values()))
+    values = functools.cache(lambda: number_values(program, run.target))
+    for buffer, contested in _contested_phases(run, program).items():
         if not contested or (only_arguments and buffer.role != "input"):
             continue
         # The maps are wiped after each phase, which costs less than new ones for a large tensor.
@@ -356,17 +346,14 @@ def _races(
                     yield from _conflicts(ours, theirs, writers, values, with_writes=core == 1)
 
 
-def _phases(
-    run: CheckedRun, instructions: Sequence[Instruction]
-) -> dict[Buffer, dict[int, _Phase]]:
+def _contested_phases(run: CheckedRun, program: list[Instruction]) -> dict[Buffer, list[_Phase]]:
     """A barrier on an HBM tensor orders the accesses to that one. Any other meeting orders all."""
-    meetings = [instruction.meeting for instruction in instructions]
-    arrivals = Counter(meetings)
+    arrivals = Counter(instruction.meeting for instruction in program)
     phases: dict[Buffer, dict[int, _Phase]] = defaultdict(lambda: defaultdict(lambda: ([], [])))
     passed: list[dict[Buffer | None, int]] = [defaultdict(int), defaultdict(int)]
     last_barrier: list[Instruction | None] = [None, None]
-    for instruction, meeting in zip(instructions, meetings, strict=True):
-        core = instruction.core
+    for instruction in program:
+        core, meeting = instruction.core, instruction.meeting
         if meeting is not None and arrivals[meeting] > 1:
             is_barrier = instruction.traits.kind == "barrier"
             named = run.trace.buffers[instruction.barrier_buffer] if is_barrier else None
@@ -380,7 +367,11 @@ def _phases(
                     phase = passed[core][None] + passed[core][region.buffer]
                     access = _Access(instruction, region, writes, last_barrier[core])
                     phases[region.buffer][phase][core].append(access)
-    return phases
+    return {buffer: list(filter(_is_contested, own.values())) for buffer, own in phases.items()}
+
+
+def _is_contested(phase: _Phase) -> bool:
+    return all(phase) and any(access.writes for side in phase for access in side)
 
 
 def _overlap(ours: Sequence[_Access], theirs: Sequence[_Access], touched: ElementMap) -> bool:

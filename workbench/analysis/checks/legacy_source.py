@@ -227,8 +227,7 @@ def _check_copies(trace: Trace, outline: Callable[[str], _Outline], found: Breac
 
 def _helper_around(buffer: Buffer, trace: Trace, sources: Sources) -> str:
     """A function with a decorator may be a kernel itself, which a plain wrapper only launches."""
-    functions = [sources.around(file, line) for file, line in buffer.stack]
-    inner, *callers = functions
+    inner, *callers = (sources.around(file, line) for file, line in buffer.stack)
     if not isinstance(inner, ast.FunctionDef) or inner.decorator_list:
         return ""
     is_helper = any(

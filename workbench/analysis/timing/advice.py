@@ -12,7 +12,7 @@ import numpy as np
 from workbench.analysis.dependence import keeps_dst
 from workbench.analysis.timing.costs import table_loads
 from workbench.analysis.timing.merging import ends, joined_dmas, larger_iterations, users_of
-from workbench.analysis.timing.passes import with_buffers
+from workbench.analysis.timing.passes import with_buffers, with_regions
 from workbench.analysis.timing.schedule import Schedule
 from workbench.analysis.timing.tasks import DISPLAY_NAMES, ORDER
 from workbench.analysis.timing.trials import LEAST_GAIN, Rewrite, Stretch, costliest, stretches
@@ -110,10 +110,8 @@ def more_partitions(part: Stretch) -> Iterator[Change]:
         if tile := _thin_tile(line, list(own.values())):
             times = PARTITIONS // tile.partitions
             for position, i in own.items():
-                reads, writes = (
-                    tuple(_cut(r, times) for r in side) for side in (i.reads, i.writes)
-                )
-                by_rows[tile.partitions][position] = replace(i, reads=reads, writes=writes)
+                cut = [_cut(region, times) for region in i.regions]
+                by_rows[tile.partitions][position] = with_regions(i, cut)
     for rows, rewrite in by_rows.items():
         message = (
             f"This line works on {rows} of {PARTITIONS} partitions, and the rest would cost "

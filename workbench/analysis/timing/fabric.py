@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from workbench.analysis.timing.topology import (
     CREDIT_BYTES,
     DEFAULT_SLOTS,
-    Hop,
     Link,
     Tier,
     Topology,
@@ -28,19 +27,17 @@ from workbench.core.trace import Instruction
 if TYPE_CHECKING:
     from simpy import Event
 
-__all__ = ["collective_ns"]
-
 Process = Generator["Event", Any, Any]
 
 
+@dataclass(slots=True)
 class Wire:
     """One direction of a link. Messages take turns on it in the order in which they come."""
 
-    __slots__ = ("busy_ns", "free_at", "link", "queued_ns")
-
-    def __init__(self, link: Link) -> None:
-        self.link = link
-        self.free_at = self.busy_ns = self.queued_ns = 0.0
+    link: Link
+    free_at: float = 0.0
+    busy_ns: float = 0.0
+    queued_ns: float = 0.0
 
     def carry(self, now: float, nbytes: int) -> float:
         """When the message's last byte arrives. The wire is free again while that byte flies."""
@@ -51,14 +48,12 @@ class Wire:
         return self.free_at + self.link.latency_ns
 
 
+@dataclass(slots=True)
 class _Tokens:
     """A count that one process waits on. Unlike SimPy's Container, it needs no event to give."""
 
-    __slots__ = ("count", "waiter")
-
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self.waiter: Event | None = None
+    count: int
+    waiter: Event | None = None
 
     def give(self, _: Event) -> None:
         self.count += 1
@@ -141,18 +136,14 @@ class Network:
         if (sender, receiver) not in self._channels:
             per_chip = self.topology.ranks_per_chip
             hops = route(self.topology, sender // per_chip, receiver // per_chip)
-            there = [self._wire(hop) for hop in hops] or [self._wire((sender, receiver))]
-            back = [self._wire(hop.back()) for hop in hops[::-1]] or [
-                self._wire((receiver, sender))
-            ]
+            there = self._wires(hops, (sender, receiver))
+            back = self._wires([hop.back() for hop in hops[::-1]], (receiver, sender))
             self._channels[sender, receiver] = Channel(self, there, back)
         return self._channels[sender, receiver]
 
-    def _wire(self, key: Hashable) -> Wire:
-        if key not in self.wires:
-            between_chips = isinstance(key, Hop)
-            self.wires[key] = Wire(self.topology.link if between_chips else self.topology.on_chip)
-        return self.wires[key]
+    def _wires(self, hops: Sequence[Hashable], ranks: tuple[int, int]) -> list[Wire]:
+        link = self.topology.link if hops else self.topology.on_chip
+        return [self.wires.setdefault(key, Wire(link)) for key in hops or [ranks]]
 
     def run(self, programs: Iterable[Process]) -> tuple[list[Any], list[float]]:
         """What each program returns, and when."""
@@ -206,8 +197,8 @@ def ring(network: Network, payloads: Payloads) -> list[Process]:
     size = payloads[order[0]].size
     chunks = [slice(i * size // count, (i + 1) * size // count) for i in range(count)]
 
-    def program(place: int) -> Process:
-        rank = order[place]
+    def program(rank: int) -> Process:
+        place = order.index(rank)
         own = payloads[rank]
         inbox = network.channel(order[place - 1], rank)
         outbox = network.channel(rank, order[(place + 1) % count])
@@ -222,8 +213,7 @@ def ring(network: Network, payloads: Payloads) -> list[Process]:
             result[chunk] = carried
         return result
 
-    places = {rank: place for place, rank in enumerate(order)}
-    return [program(places[rank]) for rank in payloads]
+    return [program(rank) for rank in payloads]
 
 
 def hierarchical(network: Network, payloads: Payloads) -> list[Process]:
@@ -254,9 +244,8 @@ def hierarchical(network: Network, payloads: Payloads) -> list[Process]:
         for child in children[rank]:
             total = total + (yield from network.channel(child, rank).receive())
         for circle in circles[rank]:
-            total = functools.reduce(
-                operator.add, (yield from _circle(network, circle, rank, total))
-            )
+            first, *rest = yield from _circle(network, circle, rank, total)
+            total = sum(rest, first)
         if rank in parents:
             yield from network.channel(rank, parents[rank]).send(total)
             total = yield from network.channel(parents[rank], rank).receive()
@@ -303,10 +292,7 @@ def _circle(network: Network, circle: Sequence[int], rank: int, payload: Any) ->
 
 
 def _split(ranks: list[int], span: int) -> list[list[int]]:
-    groups: dict[int, list[int]] = {}
-    for rank in ranks:
-        groups.setdefault(rank // span, []).append(rank)
-    return list(groups.values())
+    return [list(group) for _, group in groupby(ranks, lambda rank: rank // span)]
 
 
 def _toward_centre(line: Sequence[int]) -> list[tuple[int, int]]:
@@ -382,10 +368,8 @@ def _candidates(traffic: str, order: list[int], pairs: Pairs) -> list[Callable[.
 
 def _fabric(target: Target, lnc: int, ranks: int) -> Topology:
     """The target's largest instance, with more rows of chips if the ranks need them."""
-    name = next(
-        (n for n, instance in INSTANCES.items() if instance.target == target.name), _STAND_IN
-    )
-    fabric = preset(name, max(target.cores_per_chip // lnc, 1))
+    names = (name for name, instance in INSTANCES.items() if instance.target == target.name)
+    fabric = preset(next(names, _STAND_IN), max(target.cores_per_chip // lnc, 1))
     rows = max(fabric.height, math.ceil(ranks / (fabric.width * fabric.ranks_per_chip)))
     return Torus(
         fabric.width,

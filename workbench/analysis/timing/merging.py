@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
+from workbench.analysis.timing.passes import with_regions
 from workbench.analysis.timing.trials import Rewrite
 from workbench.core.platform.targets import Target
 from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region, Trace
@@ -39,22 +39,14 @@ def _batches(trace: Trace, dmas: list[int], most: int) -> list[list[int]]:
         return []
     steps = [b.offset - a.offset if a.buffer is b.buffer else 0 for a, b in pairwise(far)]
     usual = Counter(steps).most_common(1)[0][0]
+    cores = [(trace[position].rank, trace[position].core) for position in dmas]
     batches = [dmas[:1]]
-    for step, (last, position) in zip(steps, pairwise(dmas), strict=True):
-        same_core = (trace[last].rank, trace[last].core) == (
-            trace[position].rank,
-            trace[position].core,
-        )
-        if step == usual > 0 and same_core and len(batches[-1]) < most:
+    for position, step, (last_core, core) in zip(dmas[1:], steps, pairwise(cores), strict=True):
+        if step == usual > 0 and core == last_core and len(batches[-1]) < most:
             batches[-1].append(position)
         else:
             batches.append([position])
     return [batch for batch in batches if len(batch) > 1]
-
-
-def _with_regions(instruction: Instruction, regions: list[Region]) -> Instruction:
-    count = len(instruction.reads)
-    return replace(instruction, reads=tuple(regions[:count]), writes=tuple(regions[count:]))
 
 
 def _in_joint_tile(region: Region, joint: Buffer, slot: int) -> Region:
@@ -91,7 +83,7 @@ def joined_dmas(trace: Trace, users: Users, dmas: list[int], most: int) -> tuple
                         _in_joint_tile(r, joint, slot) if r.buffer is tile else r
                         for r in user.regions
                     ]
-                    changed[position] = _with_regions(user, moved)
+                    changed[position] = with_regions(user, moved)
         first, second = (changed.get(position, trace[position]) for position in batch[:2])
         one, other = first.regions[near], second.regions[near]
         apart = (other.offset - one.offset) * one.itemsize
@@ -104,15 +96,10 @@ def joined_dmas(trace: Trace, users: Users, dmas: list[int], most: int) -> tuple
                 for a, b in zip(first.regions, second.regions, strict=True)
             ]
             kept = batch[0] if is_load else batch[-1]
-            changed[kept] = _with_regions(first, stacked)
+            changed[kept] = with_regions(first, stacked)
             dropped += (position for position in batch if position != kept)
             largest = max(largest, len(batch))
     return {**changed, **dict.fromkeys(dropped)}, largest
-
-
-def _streamed(instruction: Instruction) -> Iterator[Region]:
-    """Its operands, but for a matmul's stationary one."""
-    return iter(instruction.regions[instruction.traits.kind == "matmul" :])
 
 
 def _iteration(trace: Trace, users: Users, dma: int, taller: bool) -> tuple[list[int], set[Buffer]]:
@@ -120,11 +107,11 @@ def _iteration(trace: Trace, users: Users, dma: int, taller: bool) -> tuple[list
     width = trace[dma].writes[0].free_size
     positions, tiles = [dma], set()
     for position in positions:
-        for region in _streamed(trace[position]):
+        first_streamed = trace[position].traits.kind == "matmul"  # not the stationary operand
+        for region in trace[position].regions[first_streamed:]:
             tile, size = region.buffer, region.free_size
-            fills = (
-                size == width or 1 < width < size
-            ) and 2 * size * region.itemsize >= tile.row_bytes
+            is_as_wide = size == width or 1 < width < size
+            fills = is_as_wide and 2 * size * region.itemsize >= tile.row_bytes
             if tile.space in ON_CHIP and tile not in tiles and (taller or fills):
                 tiles.add(tile)
                 positions += set(users[tile]).difference(positions)
@@ -172,23 +159,20 @@ def _grown(
         regions = []
         for at, (one, other) in enumerate(zip(first.regions, second.regions, strict=True)):
             # A value for each partition serves a wider tile if it is the same for both halves.
-            shared = one.buffer is other.buffer and (
-                one.offset == other.offset or at >= len(first.reads)
-            )
+            same = one.offset == other.offset or at >= len(first.reads)
+            serves = one.free_size == 1 and one.buffer is other.buffer and same and not all(columns)
             if one.indirect or one.buffer.address:
                 grown = None
             elif taller:
                 grown = _taller(one, other, times, larger.get(one.buffer))
-            elif (op.kind, at) == ("matmul", 0) or (
-                one.free_size == 1 and shared and not all(columns)
-            ):
+            elif serves or (op.kind, at) == ("matmul", 0):
                 grown = one
             else:
                 grown = _wider(one, other, times, larger.get(one.buffer), is_flat)
             if grown is None:
                 return None
             regions.append(grown)
-        result.append(_with_regions(first, regions))
+        result.append(with_regions(first, regions))
     return result
 
 
@@ -199,10 +183,9 @@ def larger_iterations(
     positions, tiles = _iteration(trace, users, dmas[len(dmas) // 2], taller)
     if len(set(dmas).intersection(positions)) > 1:  # the iterations share a tile
         return {}, 0
-    if not taller:
-        most = min(
-            [most, *(target.psum_bank_bytes // t.row_bytes for t in tiles if t.space == "psum")]
-        )
+    for tile in tiles:
+        if tile.space == "psum" and not taller:
+            most = min(most, target.psum_bank_bytes // tile.row_bytes)
     rewrite: Rewrite = {}
     largest = 0
     for batch in _batches(trace, dmas, most):

@@ -34,15 +34,18 @@ class Program(NamedTuple):
         return Program(trace, [self.origins[position] for position in order])
 
 
+def with_regions(instruction: Instruction, regions: Sequence[Region]) -> Instruction:
+    """The same instruction with other `regions`: its reads, then its writes."""
+    count = len(instruction.reads)
+    return replace(instruction, reads=tuple(regions[:count]), writes=tuple(regions[count:]))
+
+
 def with_buffers(instruction: Instruction, instead: Mapping[Buffer, Buffer]) -> Instruction:
     """The same instruction on other buffers."""
     if not instead or not any(r.buffer in instead for r in instruction.reads + instruction.writes):
         return instruction
-
-    def moved(regions: tuple[Region, ...]) -> tuple[Region, ...]:
-        return tuple([Region(instead.get(r.buffer, r.buffer), *r[1:]) for r in regions])
-
-    return replace(instruction, reads=moved(instruction.reads), writes=moved(instruction.writes))
+    moved = [Region(instead.get(r.buffer, r.buffer), *r[1:]) for r in instruction.regions]
+    return with_regions(instruction, moved)
 
 
 def write_in_place(program: Program, target: Target) -> Program:
@@ -111,16 +114,14 @@ def _is_broadcast(instruction: Instruction) -> bool:
 
 # Scalar computes `data * scale + bias` in float32, so it takes only what comes to that.
 _AFFINE = ((), ("multiply",), ("add",), ("subtract",), ("multiply", "add"))
-_EITHER_ENGINE = {name for name, op in OPS.items() if op.ported_inputs == 1}
 
 
 def pick_engines(program: Program, target: Target) -> Program:
     """Scalar gets one whenever Vector has lately had more to do, and on trn1 always."""
-    trace = program.trace
     always = target.copies_on_scalar
     memory = target.engine_balance_cycles
     leads: dict[tuple[int, int], float] = defaultdict(float)  # of Vector's work over Scalar's
-    instructions = list(trace.instructions)
+    instructions = list(program.trace.instructions)
     for position, instruction in enumerate(instructions):
         engine = instruction.engine
         if engine != "vector" and engine != "scalar":
@@ -138,12 +139,11 @@ def pick_engines(program: Program, target: Target) -> Program:
 
 def may_move(instruction: Instruction) -> bool:
     """Whether the kernel left the engine open, and Scalar could do it as well as Vector."""
-    if instruction.op not in _EITHER_ENGINE:
+    if instruction.traits.ported_inputs != 1:
         return False
     if instruction.engine != "vector" or instruction.asked_engine != "unknown":
         return False
-    regions = instruction.reads + instruction.writes
-    floats = all("float" in region.dtype and not region.indirect for region in regions)
+    floats = all("float" in region.dtype and not region.indirect for region in instruction.regions)
     return floats and instruction.operators in _AFFINE
 
 
@@ -167,10 +167,9 @@ def sink_fills(program: Program, target: Target) -> Program:
     waiting: dict[Buffer, int] = {}
     places = list(range(len(program.trace)))
     for position, instruction in enumerate(program.trace):
-        if waiting:
-            for region in instruction.reads + instruction.writes:
-                if region.buffer in waiting:
-                    places[waiting.pop(region.buffer)] = position
+        for region in instruction.regions if waiting else ():
+            if region.buffer in waiting:
+                places[waiting.pop(region.buffer)] = position
         if position in fills and not instruction.loops:
             filled = instruction.writes[0]
             if filled.nbytes == filled.buffer.nbytes and not filled.buffer.address:
@@ -196,13 +195,8 @@ def fold_zeroing(program: Program, target: Target) -> Program:
 
 def _free_fills(program: Program) -> set[int]:
     """The positions of the fills whose order only their tile decides."""
-    trace = program.trace
-    fills = [
-        position
-        for position, instruction in enumerate(trace.instructions)
-        if instruction.op in _FILLS
-    ]
-    return {p for p in fills if not trace[p].after} - program.awaited() if fills else set()
+    fills = {p for p, i in enumerate(program.trace) if i.op in _FILLS and not i.after}
+    return fills - program.awaited() if fills else fills
 
 
 _REPEATABLE = {

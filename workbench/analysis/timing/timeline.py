@@ -168,7 +168,7 @@ class Timeline(Showable):
 
     @cached_property
     def roofline(self) -> Roofline:
-        return roofline(self._schedule, self.hbm_bytes)
+        return roofline(self._schedule)
 
     def compare(self, other: object) -> Difference:
         """This timeline beside another, or beside a run's."""

@@ -27,17 +27,15 @@ def tasks_of(trace: Trace, target: Target) -> list[tuple[Task, ...]]:
     """Each instruction's tasks, with the costs that depend on other instructions."""
     known: dict[Hashable, tuple[Task, ...]] = {}
     costs = []
-    engines = set()
     for instruction in trace.instructions:
         tasks = known.get(form := _form(instruction))
         if tasks is None:
             tasks = known[form] = tasks_alone(instruction, target, trace.lnc)
-            engines.add(instruction.engine)
         costs.append(tasks)
-    for position in table_loads(trace) if "scalar" in engines else ():
+    for position in table_loads(trace):
         (task,) = costs[position]
         costs[position] = (replace(task, busy_ns=task.busy_ns + target.activation_table_ns),)
-    for position, places in _matmuls_side_by_side(trace) if "tensor" in engines else ():
+    for position, places in _matmuls_side_by_side(trace):
         (task,) = costs[position]
         costs[position] = (replace(task, busy_ns=task.busy_ns / places),)
     return costs

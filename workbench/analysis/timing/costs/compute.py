@@ -83,8 +83,7 @@ def scalar_task(instruction: Instruction, target: Target) -> Task:
     start = target.scalar_psum_start_cycles if on_psum else target.scalar_start_cycles
     ghz = target.scalar_ghz
     cycles = start + _with_overheads(cycles, instruction, tiles, target)
-    result_ns = target.scalar_result_cycles / ghz
-    return Task("scalar", resources, cycles / ghz, result_ns)
+    return Task("scalar", resources, cycles / ghz, target.scalar_result_cycles / ghz)
 
 
 def gpsimd_task(instruction: Instruction, target: Target) -> Task:
@@ -131,12 +130,8 @@ def _streamed(instruction: Instruction) -> tuple[list[Region], int]:
 
     An operand with one value per partition is loaded once, beforehand.
     """
-    regions = instruction.regions
-    sizes = [region.free_size for region in regions]
-    elements = max(sizes, default=0)
-    return [
-        r for r, size in zip(regions, sizes, strict=True) if size > 1 or elements == 1
-    ], elements
+    elements = max((region.free_size for region in instruction.regions), default=0)
+    return [r for r in instruction.regions if r.free_size > 1 or elements == 1], elements
 
 
 def _inner_stride(tile: Region) -> int:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import itemgetter
 
 import numpy as np
 
@@ -164,10 +162,6 @@ class Schedule:
         """False for a join, which takes no time and no engine."""
         return self.lanes >= 0
 
-    @cached_property
-    def durations(self) -> np.ndarray:
-        return self.ends - self.starts
-
     @property
     def spills(self) -> dict[int, int]:
         return self.graph.spills
@@ -177,7 +171,7 @@ class Schedule:
         """Bytes read and written by all cores: with spills, and without loads that were dropped."""
         moved = [task.hbm_bytes for task in self.graph.tasks]
         moved += [(max(-n, 0), max(n, 0)) for n in self.spills.values()]
-        return sum(map(itemgetter(0), moved)), sum(map(itemgetter(1), moved))
+        return sum(read for read, _ in moved), sum(written for _, written in moved)
 
     @cached_property
     def critical_nodes(self) -> np.ndarray:
@@ -199,11 +193,10 @@ class Schedule:
 
     def scaled(self, factors: np.ndarray) -> Schedule:
         """The same work scheduled again, with each node taking `factors[node]` times as long."""
-        graph = copy.copy(self.graph)
-        graph.tasks = list(graph.tasks)
+        tasks = list(self.graph.tasks)
         for node in np.flatnonzero(factors != 1).tolist():
-            graph.tasks[node] = graph.tasks[node].scaled(float(factors[node]))
-        return _played(self.trace, self.target, graph, self.stays)
+            tasks[node] = tasks[node].scaled(float(factors[node]))
+        return _played(self.trace, self.target, replace(self.graph, tasks=tasks), self.stays)
 
     @property
     def core_count(self) -> int:
@@ -233,11 +226,6 @@ class Schedule:
     def busiest_ns(self, engine: str) -> float:
         """An engine's busy time, on the core where that is longest."""
         return float(self.busy_by_core(self.on_engine(engine)).max())
-
-    def by_lane(self, values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
-        """Sums of the nodes' values: a row for each of `count` groups, a column for each lane."""
-        cells = (groups * len(LANES) + self.lanes)[self.is_task]
-        return np.bincount(cells, values[self.is_task], count * len(LANES)).reshape(-1, len(LANES))
 
 
 def merged(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -48,15 +48,15 @@ class TrackedTile:
     returns: list[tuple[float, int]] = field(init=False)
 
 
+@dataclass(slots=True, eq=False)
 class _Site:
     """Like tiles from one line. They have twice as many buffers as are ever live at once."""
 
-    __slots__ = ("buffers", "freed", "live", "memory", "size")
-
-    def __init__(self, memory: _Memory, size: float, fewest: float) -> None:
-        self.memory, self.size = memory, size
-        self.buffers, self.live = fewest, 0
-        self.freed: deque[Sequence[int]] = deque()  # the last users of each
+    memory: _Memory
+    size: float
+    buffers: float
+    live: int = 0
+    freed: deque[Sequence[int]] = field(default_factory=deque)  # the last users of each
 
     def take(self) -> Sequence[int]:
         self.live += 1

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -96,9 +97,8 @@ def _box(pattern: Pattern, pitch: int) -> Box:
     if left + width > pitch:
         whole_rows = len(pattern.axes) == 1 and left == 0 and width % pitch == 0
         return Box(top, top + height + (left + width - 1) // pitch, 0, pitch, whole_rows)
-    return Box(
-        top, top + height, left, left + width, len(pattern.axes) <= 2 and touched == height * width
-    )
+    is_full = len(pattern.axes) <= 2 and touched == height * width
+    return Box(top, top + height, left, left + width, is_full)
 
 
 def _boxes_that_meet(boxes: list[Box]) -> Iterator[tuple[int, int]]:
@@ -139,24 +139,23 @@ _FAN_OUT = 4
 _MOST_OPENED = 48
 
 
+@dataclass(slots=True)
 class _Block:
-    __slots__ = ("around", "newest", "node", "parts", "shared")
-
-    def __init__(self, around: Box, shared: Box, node: int, parts: list[_Block]) -> None:
-        self.around = around  # the smallest box that holds all its parts
-        # The parts' innermost edges, which cross where the parts have no common byte. Either way,
-        # a box that passes `meets` against these edges meets every part.
-        self.shared = shared
-        self.node = node  # -1 until a block of several is waited for
-        self.newest: int = parts[-1].newest if parts else node
-        self.parts = parts
+    around: Box  # the smallest box that holds all its parts
+    # The parts' innermost edges, which cross where the parts have no common byte. Either way,
+    # a box that passes `meets` against these edges meets every part.
+    shared: Box
+    node: int  # -1 until a block of several is waited for
+    newest: int
+    parts: list[_Block]
 
 
 def _joined(parts: list[_Block]) -> _Block:
     tops, bottoms, lefts, rights, _ = zip(*[part.around for part in parts], strict=True)
     around = Box(min(tops), max(bottoms), min(lefts), max(rights), False)
     tops, bottoms, lefts, rights, _ = zip(*[part.shared for part in parts], strict=True)
-    return _Block(around, Box(max(tops), min(bottoms), max(lefts), min(rights), False), -1, parts)
+    shared = Box(max(tops), min(bottoms), max(lefts), min(rights), False)
+    return _Block(around, shared, -1, parts[-1].newest, parts)
 
 
 class _Log:
@@ -166,7 +165,7 @@ class _Log:
         self._count = 0
 
     def append(self, box: Box, node: int) -> None:
-        self._blocks.append(_Block(box, box, node, []))
+        self._blocks.append(_Block(box, box, node, node, []))
         count = self._count = self._count + 1
         while count % _FAN_OUT == 0:
             count //= _FAN_OUT
@@ -194,19 +193,9 @@ class _Log:
         return block.node
 
 
-class AccessLogs:
-    """The reads and the writes of one such memory."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.reads, self.writes = _Log(graph), _Log(graph)
-
-    def writers(self, box: Box, own_writer: int, position: int) -> list[int]:
-        found, _ = self.writes.meeting(box, own_writer - 1, position, hides=True)
-        return found
-
-    def users(self, box: Box, own_writer: int, position: int) -> list[int]:
-        found, since = self.writes.meeting(box, own_writer - 1, position, hides=True)
-        return found + self.reads.meeting(box, since, position, hides=False)[0]
+class AccessLogs(NamedTuple):
+    reads: _Log
+    writes: _Log
 
 
 # If an access would have to look at more places than this, on average, its memory is logged.
@@ -237,7 +226,7 @@ class Place:
         later ones are listed beside it.
         """
         if self.logs:
-            return self.logs.writers(self.box, self.writer, position)
+            return self.logs.writes.meeting(self.box, self.writer - 1, position, hides=True)[0]
         newest = self.writer if self.writer > self.joined else self.joined
         found = [newest] if newest >= 0 else []
         for other in self.others:
@@ -248,7 +237,8 @@ class Place:
     def users(self, position: int) -> list[int]:
         """Who must be done before a write."""
         if self.logs:
-            return self.logs.users(self.box, self.writer, position)
+            found, since = self.logs.writes.meeting(self.box, self.writer - 1, position, hides=True)
+            return found + self.logs.reads.meeting(self.box, since, position, hides=False)[0]
         found = self.writers(position) + self.readers
         for other in self.others:
             for reader in reversed(other.readers):
@@ -265,10 +255,7 @@ def find_places(
 
     Each core has places of its own, as only a synchronisation orders one core after another.
     """
-    instructions = trace.instructions
-    writes = [
-        instruction.writes or _also_written(instruction, trace) for instruction in instructions
-    ]
+    writes = [instruction.writes or _also_written(instruction, trace) for instruction in trace]
     changed = {region.buffer for regions in writes for region in regions}
     tiles: dict[Buffer, TrackedTile] = {}
     slots: dict[Hashable, Buffer] = {}
@@ -282,7 +269,8 @@ def find_places(
         if buffer.space in ON_CHIP:
             if buffer.address:
                 # A loop that allocates at one address again and again makes one tile, not many.
-                buffer = slots.setdefault(_slot(buffer), buffer)
+                slot = buffer.memory, buffer.address, buffer.partitions, buffer.row_bytes
+                buffer = slots.setdefault(slot, buffer)
                 region, memory = region._replace(buffer=buffer), (buffer.rank, buffer.space, core)
             elif buffer.core == core:
                 memory = buffer
@@ -309,15 +297,11 @@ def find_places(
         return places
 
     read, written = [], []
-    for position, instruction in enumerate(instructions):
+    for position, instruction in enumerate(trace):
         read.append(find(instruction.reads, instruction.core, position))
         written.append(find(writes[position], instruction.core, position))
     _link([list(views.values()) for views in memories.values() if len(views) > 1], target, graph)
     return read, written
-
-
-def _slot(tile: Buffer) -> Hashable:
-    return tile.memory, tile.address, tile.partitions, tile.row_bytes
 
 
 def _also_written(instruction: Instruction, trace: Trace) -> tuple[Region, ...]:
@@ -336,7 +320,7 @@ def _link(memories: list[list[Place]], target: Target, graph: Graph) -> None:
             solved[layout] = neighbours(layout, _MOST_LOOKS * len(layout))
         found = solved[layout]
         if found is None or (len(places) > _MOST_LOOKS and _too_many_looks(places, found)):
-            logs = AccessLogs(graph)
+            logs = AccessLogs(_Log(graph), _Log(graph))
             for place, box in zip(places, boxes_around(layout), strict=True):
                 place.logs, place.box = logs, box
             continue

@@ -38,9 +38,8 @@ def _longest_chain(schedule: Schedule, busy: list[float]) -> float:
     ends, done = [0.0] * len(busy), [0.0] * len(busy)
     for node, (task, waits) in enumerate(zip(graph.tasks, graph.waits, strict=True)):
         if node not in schedule.spills:
-            needs = (
-                done[n] if why == DATA else ends[n] for n, why in waits if why in (DATA, ISSUE)
-            )
+            needs = [done[n] for n, why in waits if why == DATA]
+            needs += [ends[n] for n, why in waits if why == ISSUE]
             ends[node] = max(needs, default=0.0) + busy[node]
             done[node] = ends[node] + task.result_ns
     return max(done)
@@ -80,8 +79,8 @@ class Roofline(Showable):
         return Card("Roofline", Table(header, rows, right=(1, 2, 3, 4)), headline="")
 
 
-def roofline(schedule: Schedule, hbm_bytes: int) -> Roofline:
-    target, cores = schedule.target, schedule.core_count
+def roofline(schedule: Schedule) -> Roofline:
+    target, cores, hbm_bytes = schedule.target, schedule.core_count, sum(schedule.hbm_traffic)
     matmuls = [i for i in schedule.trace if i.engine == "tensor"]
     others = [i for i in schedule.trace if i.engine in ("vector", "scalar", "gpsimd") and i.writes]
     flops = sum(map(matmul_flops, matmuls))

@@ -96,7 +96,9 @@ def breakdown(kind: str, schedule: Schedule) -> Breakdown:
     rows: dict[tuple[str, str, int], int] = {}
     groups = np.array([rows.setdefault(row_of(i.stack, i.stage), len(rows)) for i in trace], int)
     counts, critical = np.bincount(groups), np.bincount(groups, schedule.critical_ns)
-    busy = schedule.by_lane(schedule.durations, groups[schedule.positions], len(rows))
+    busy, tasks = np.zeros((len(rows), len(LANES))), schedule.is_task
+    cells = groups[schedule.positions[tasks]], schedule.lanes[tasks]
+    np.add.at(busy, cells, (schedule.ends - schedule.starts)[tasks])
     costs = []
     for (label, file, line), group in rows.items():
         lanes = {lane: ns for lane, ns in zip(LANES, busy[group].tolist(), strict=True) if ns}

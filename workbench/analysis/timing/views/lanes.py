@@ -217,9 +217,7 @@ def _arrows(schedule: Schedule, slices: Mapping[int, Event]) -> Iterator[Event]:
 
 def _counters(schedule: Schedule) -> Iterator[Event]:
     for usage in occupancy(schedule).memories:
-        track = {"ph": "C", "name": usage.space.upper()}
-        process = {"pid": usage.rank * schedule.trace.lnc + usage.core + 1}
+        core = usage.rank * schedule.trace.lnc + usage.core
+        track = {"ph": "C", "name": usage.space.upper(), "pid": core + 1}
         for moment, used in zip(usage.moments_ns.tolist(), usage.used_bytes.tolist(), strict=True):
-            yield (
-                track | process | {"ts": round(moment) / 1000, "args": {"bytes a partition": used}}
-            )
+            yield track | {"ts": round(moment) / 1000, "args": {"bytes a partition": used}}

@@ -80,9 +80,8 @@ def _reason(schedule: Schedule, node: int, cause: int) -> str:
     if why == BUSY or (why == tasks.ORDER and schedule.lanes[node] == schedule.lanes[cause]):
         return _held(schedule, node, cause, other)
     if why == tasks.DATA:
-        return (
-            "waits for a spilled tile" if cause in schedule.spills else f"needs data from {other}"
-        )
+        is_spilled = cause in schedule.spills
+        return "waits for a spilled tile" if is_spilled else f"needs data from {other}"
     if why == tasks.ORDER:
         return f"writes where {other} was reading or writing"
     return _REASONS.get(why, "waits its turn in the engine's queue")
