@@ -204,8 +204,8 @@ class Lanes:
         for colour, starts, ends in spans:
             top = floor - BAR_HEIGHT * busy_between(starts, ends, edges)
             top = np.maximum(top, base - BAR_HEIGHT)  # DMAs of different stages can overlap
-            style = {"fill": True, "facecolor": colour, "linewidth": 0}
-            shape = StepPatch(top, edges / self.ns_per_unit, baseline=floor, **style)
+            style: dict[str, Any] = {"baseline": floor, "facecolor": colour, "linewidth": 0}
+            shape = StepPatch(top, edges / self.ns_per_unit, fill=True, **style)
             self._painted.append(self.axes.add_artist(shape))
             floor = top
 
