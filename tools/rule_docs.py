@@ -1,4 +1,4 @@
-"""Writes docs/rules.md from every `Rule` in the package."""
+"""Writes docs/rules.md from workbench/core/rules.toml."""
 
 from __future__ import annotations
 

@@ -7,11 +7,6 @@ from workbench.core.platform.capabilities import Scope
 from workbench.core.rules import Evidence, Rule
 
 
-@pytest.fixture(autouse=True)
-def rules_of_its_own(monkeypatch):
-    monkeypatch.setattr("workbench.core.rules.RULES", {})
-
-
 def of_kind(kind):
     return lambda source, chips="", nki="": Evidence(kind, source, Scope(chips, nki))
 
@@ -22,9 +17,7 @@ documented, inherent, reported, works = map(
 
 
 def rule(*evidence, **options):
-    made = Rule("a-rule", "wont-compile", "A fault", "Mend it", **options)
-    vars(made)["evidence"] = evidence
-    return made
+    return Rule("a-rule", "wont-compile", "A fault", evidence, "Mend it", **options)
 
 
 @pytest.mark.parametrize(

@@ -20,29 +20,10 @@ from workbench.core.platform.environment import LNC_FLAGS, split_flags, variable
 from workbench.core.platform.environment import LNC_VARIABLE as VARIABLE
 from workbench.core.platform.installed_sdk import default_nki_version
 from workbench.core.platform.targets import Target, find_target
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.core.showable import Card, Showable, Table, Unprinted, badge, code, quiet
 
 __all__ = ["LncReport", "check_lnc"]
-
-MISMATCHED_DEGREES = Rule(
-    "mismatched-lnc",
-    "NCC_EVRF066",
-    "The kernel's and the compiler's LNC degrees differ",
-    "Make the changes that `workbench lnc` lists",
-)
-UNSUPPORTED_DEGREE = Rule(
-    "unsupported-lnc",
-    "NCC_EARG001",
-    "The chip lacks this LNC degree, such as 2 on trn1",
-    "Use LNC 1, or a later chip",
-)
-UNREADABLE_SETTING = Rule(
-    "invalid-setting",
-    "invalid-setting",
-    "An LNC variable or flag is not a number, or a quote in the flags is not closed",
-    "Give 1 or 2",
-)
 
 
 class Launch(NamedTuple):
@@ -151,7 +132,9 @@ def check_launches(
     findings = Findings(
         finding
         for rule, problem, launch in dict.fromkeys(faults)
-        for finding in rule.broken(settings, problem, [(launch.file, launch.line)], _advice(fix))
+        for finding in RULES[rule].broken(
+            settings, problem, [(launch.file, launch.line)], _advice(fix)
+        )
     )
     return LncReport(
         settings.target.name,
@@ -206,7 +189,7 @@ class _Settings:
 
 
 # A finding's rule, its message without the fix, and the launch that it is about.
-_Fault = tuple[Rule, str, Launch]
+_Fault = tuple[str, str, Launch]
 _ENVIRONMENT = Launch("", None)
 
 
@@ -219,7 +202,7 @@ def _unreadable(settings: _Settings) -> Iterator[_Fault]:
             given = f"is {value!r}" if value else "has no value"
             problems.append(f"{name} in {FLAGS} {given}, but must be 1 or 2")
     for problem in problems:
-        yield UNREADABLE_SETTING, problem, _ENVIRONMENT
+        yield "invalid-setting", problem, _ENVIRONMENT
 
 
 def _unsupported(settings: _Settings, launches: Sequence[Launch]) -> Iterator[_Fault]:
@@ -231,7 +214,7 @@ def _unsupported(settings: _Settings, launches: Sequence[Launch]) -> Iterator[_F
     asked += [(Degree(launch.grid, launch.call), launch) for launch in launches]
     for (value, origin), launch in asked:
         if value is not None and not settings.supports(value):
-            yield UNSUPPORTED_DEGREE, unsupported_degree(origin, value, settings.target), launch
+            yield "unsupported-lnc", unsupported_degree(origin, value, settings.target), launch
 
 
 def unsupported_degree(who: str, value: int, target: Target) -> str:
@@ -247,7 +230,7 @@ def _mismatches(settings: _Settings, kernels: Sequence[tuple[Launch, Degree]]) -
                 f"{launch.name} has LNC {degree.value} from {degree.origin}, "
                 f"but the compiler has LNC {compiler.value} from {compiler.origin}"
             )
-            yield MISMATCHED_DEGREES, message, launch
+            yield "mismatched-lnc", message, launch
 
 
 def _intended(settings: _Settings, launches: Sequence[Launch]) -> int:

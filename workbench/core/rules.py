@@ -1,7 +1,7 @@
 """Rules as data: each has its evidence, from which its severity and its reach follow.
 
-A rule is a module-level constant beside the code that applies it. Its evidence changes with AWS's
-releases and not with that code, so it stands under the rule's name in evidence.toml.
+A rule stands whole in rules.toml, since it changes with AWS's releases and not with the code. The
+code that applies it knows it by the name that users see.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ import difflib
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from functools import cache, cached_property, lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from workbench.core.findings import ERROR, WARNING, Finding, KernelError, Stack
 from workbench.core.platform.capabilities import ALL_VERSIONS, CHIPS, NKI_VERSIONS, Scope, is_newer
@@ -30,7 +30,6 @@ _LEAD_IN = {
 }
 
 COMPILER_CODE = re.compile(r"\bNCC_[A-Z]{3,4}\d{3}\b")
-RULES: dict[str, Rule] = {}  # by name. Importing the package defines them all
 
 
 @dataclass(frozen=True)
@@ -46,18 +45,6 @@ class Evidence:
         return f"{statement}, at <{self.address}>" if self.address else statement
 
 
-@cache
-def _stored() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("evidence.toml").read_text("utf-8"))
-
-
-def evidence_from(item: Mapping[str, str]) -> Evidence:
-    (kind,) = _LEAD_IN.keys() & item.keys()
-    scope = Scope(item.get("chips", ""), item.get("nki", ""))
-    address = item.get("address", "").format_map(_stored()["sources"])
-    return Evidence(kind, item[kind], scope, address)
-
-
 class Setting(Protocol):
     """What a kernel is checked for. A `Trace` is one."""
 
@@ -69,28 +56,17 @@ class Setting(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    name: str  # its own
-    code: str  # the kind of fault, or the compiler's code, which other rules may share
-    fault: str  # what breaks it, as a sentence for the manual, without the full stop
-    cure: str = ""  # likewise; a form that is known to work wherever the rule holds
-    _: KW_ONLY
-    inherent: str = ""  # why it is a fault on any compiler, which then needs no other evidence
-    runs: bool = False  # the kernel compiles and runs all the same, so this is never an error
-
-    def __post_init__(self) -> None:
-        RULES[self.name] = self
+    name: str
+    code: str
+    fault: str
+    evidence: Sequence[Evidence]
+    cure: str = ""
+    runs: bool = False
 
     @cached_property
     def compiler_codes(self) -> list[str]:
         """Those by which the compiler reports it, as its code, fault and evidence name them."""
         return COMPILER_CODE.findall(f"{self.code} {self.fault} {self.evidence_in_words}")
-
-    @cached_property
-    def evidence(self) -> list[Evidence]:
-        own = [Evidence(INHERENT, self.inherent, Scope())] if self.inherent else []
-        if found := [*own, *map(evidence_from, _stored().get(self.name, ()))]:
-            return found
-        raise LookupError(f"the rule {self.name} has no evidence: add it to evidence.toml")
 
     def severity(self, target: Target | str, nki_version: str) -> str | None:
         """None where no evidence covers this chip and version: there the rule does not hold."""
@@ -183,6 +159,24 @@ def _kinds(rule: Rule, target: Target | str, nki_version: str) -> set[str]:
     return {item.kind for item in rule.evidence if item.scope.covers(target, nki_version)}
 
 
+def read_rules(text: str) -> dict[str, Rule]:
+    tables = tomllib.loads(text)
+    sources = tables.pop("sources", {})
+
+    def evidence(item: Mapping[str, str]) -> Evidence:
+        (kind,) = {INHERENT, *_LEAD_IN} & item.keys()
+        scope = Scope(item.get("chips", ""), item.get("nki", ""))
+        return Evidence(kind, item[kind], scope, item.get("address", "").format_map(sources))
+
+    return {
+        name: Rule(name, **table | {"evidence": list(map(evidence, table["evidence"]))})
+        for name, table in tables.items()
+    }
+
+
+RULES = read_rules(Path(__file__).with_name("rules.toml").read_text("utf-8"))
+
+
 def why_unknown(name: str) -> str:
     """Empty if `name` is a rule's name or a code, and otherwise what to tell its author."""
     if name in RULES or COMPILER_CODE.fullmatch(name):
@@ -191,9 +185,8 @@ def why_unknown(name: str) -> str:
     if name in codes:
         return ""
     nearest = difflib.get_close_matches(name, [*RULES, *codes], n=1)
-    return "no rule or code has that name" + (
-        f", and the nearest is {nearest[0]}" if nearest else ""
-    )
+    hint = f", and the nearest is {nearest[0]}" if nearest else ""
+    return f"no rule or code has that name{hint}"
 
 
 @lru_cache(maxsize=256)  # a line in a loop breaks its rule on every turn

@@ -12,13 +12,12 @@ from workbench.core.findings import KernelError
 from workbench.core.platform.capabilities import LEGACY
 from workbench.core.platform.environment import MAX_INSTRUCTIONS_VARIABLE, max_instructions, switch
 from workbench.core.process.frames import brief_interrupts, warn_the_caller
+from workbench.core.rules import RULES
 from workbench.core.trace import Trace
 from workbench.core.values.arrays import Spec, as_array
-from workbench.emulator.machine.faults import EMULATOR_LIMIT
 from workbench.runners.dispatch import RUNNERS, launch
 from workbench.runners.emulate import Settings
 from workbench.runners.run import Run
-from workbench.runners.sdk.failures import DEVICE_DIFFERS, FALLBACK
 
 
 class KernelCall(NamedTuple):
@@ -44,7 +43,7 @@ def run_operation(
         guarded = settings.automatic and RUNNERS[settings.runner].uses_sdk
         try:
             run = launch(kernel, args, {}, settings)
-            if guarded and (wrong := [f for f in run.findings if f.code == DEVICE_DIFFERS.code]):
+            if guarded and (wrong := [f for f in run.findings if f.code == "device-differs"]):
                 raise KernelError(wrong)
         except KernelError as error:
             if not (guarded and _may_fall_back(settings)):
@@ -78,11 +77,11 @@ def _as_fallback(run: Run, runner: str, error: KernelError, conservative: str) -
     advice = f"Try {conservative}, which keeps to forms known to work. " if conservative else ""
     message = (
         f"{run.kernel} failed on the {runner} runner, so this is its NumPy reference's "
-        f"result. {advice}{FALLBACK.cure}. The failure: {error.findings[0]}"
+        f"result. {advice}{RULES['fallback'].cure}. The failure: {error.findings[0]}"
     )
     warn_the_caller(message)
-    run.findings.append(FALLBACK.warning(message, cure=""))
-    run.findings.extend(f for f in error.findings if f.code == DEVICE_DIFFERS.code)
+    run.findings.append(RULES["fallback"].warning(message, cure=""))
+    run.findings.extend(f for f in error.findings if f.code == "device-differs")
     return run
 
 
@@ -148,7 +147,7 @@ def expect_within_limit(what: str, steps: int) -> None:
             f"{what} takes at least {steps:,} instructions and allocations, past the limit of "
             f"{max_instructions():,}. If that is meant, raise {MAX_INSTRUCTIONS_VARIABLE}"
         )
-        raise EMULATOR_LIMIT.fatal(problem)
+        raise RULES["emulator-limit"].fatal(problem)
 
 
 def dtype_of(operand: Operand) -> np.dtype[Any]:

@@ -15,22 +15,13 @@ import numpy as np
 
 from workbench.analysis.dependence import KEPT, Link, Mask, Source, Wanted, element, keeps_dst
 from workbench.core.findings import Finding
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.core.trace import Instruction, Region, Trace
 from workbench.core.values import dtypes
 from workbench.core.values.comparing import index_of_largest
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.machine.replay import Inputs, Operand, Sampler, Watcher, replay
 from workbench.emulator.numerics.casts import to_float32
-
-NON_FINITE = Rule(
-    "non-finite",
-    "non-finite",
-    "Arithmetic made a NaN or an infinity, and it reaches an output",
-    "Scale the values down, or keep them in a wider dtype",
-    inherent="IEEE arithmetic, in the emulator's own run",
-    runs=True,
-)
 
 _AWAY_FROM_ZERO = "Keep the operand away from zero, by adding an epsilon or with nl.maximum"
 _POSITIVE = "Keep the operand positive, by adding an epsilon or with nl.maximum"
@@ -223,7 +214,7 @@ def _finding(
     )
     if origin.number:
         problem, cure = f"the sum in {problem}", None
-    return NON_FINITE.broken(
+    return RULES["non-finite"].broken(
         trace, problem, instruction.stack, cure if origin.from_finite else _FINITE_MASK
     )
 

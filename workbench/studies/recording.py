@@ -20,7 +20,7 @@ from workbench.core.trace import Trace
 from workbench.core.values.nested import copy_arrays
 from workbench.emulator.machine.replay import Finished, Inputs, Operand, Watcher, replay
 from workbench.runners.dispatch import run_emulated
-from workbench.runners.non_finite import NON_FINITE, NonFinite
+from workbench.runners.non_finite import NonFinite
 from workbench.runners.run import Run
 
 W = TypeVar("W", bound=Watcher)
@@ -167,7 +167,7 @@ class Recording:
     def place_of(self, finding: Finding) -> tuple[int, int, int]:
         """The position, row and column of a finding that knows only its line."""
         own = [at for at, step in enumerate(self.trace) if step.stack == finding.stack]
-        if finding.code == NON_FINITE.code and self.run:
+        if finding.code == "non-finite" and self.run:
             seen = self._non_finite
             floats = ((r, seen.result(r)) for r, tensor in seen.results if tensor._storage.written)
             for at, number, index, *_ in seen.origins((r, ~np.isfinite(v)) for r, v in floats):

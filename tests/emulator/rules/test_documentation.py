@@ -1,6 +1,5 @@
+import ast
 import re
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import workbench as wb
 from tools import rule_docs
 from workbench.core.platform.capabilities import ALL_VERSIONS
 from workbench.core.platform.ops import OPS
+from workbench.core.rules import RULES
 
 import nki.collectives as ncc
 import nki.isa as nisa
@@ -19,19 +19,34 @@ def test_the_list_of_rules_is_current():
     assert rule_docs.PAGE.read_text() == rule_docs.page(), "run: python -m tools.rule_docs"
 
 
-def test_importing_the_package_defines_every_rule_under_a_name_of_its_own():
-    program = """if True:
-        import gc, importlib, pkgutil, workbench
-        from workbench.core.rules import RULES, Rule
-        known = sorted(RULES)
-        for room in ("analysis", "emulator", "operations", "runners"):
-            package = importlib.import_module(f"workbench.{room}")
-            for module in pkgutil.walk_packages(package.__path__, f"workbench.{room}."):
-                importlib.import_module(module.name)
-        names = sorted(rule.name for rule in gc.get_objects() if type(rule) is Rule)
-        assert names == known, [n for n in names if n not in known or names.count(n) > 1]
-    """
-    subprocess.run([sys.executable, "-c", program], check=True)
+def strings_in(node):
+    return {n.value for n in ast.walk(node) if isinstance(n, ast.Constant) and type(n.value) is str}
+
+
+def named_as_a_rule(node):
+    """The expressions that stand where a rule's name must."""
+    match node:
+        case ast.Subscript(value=ast.Name(id="RULES"), slice=name):
+            return [name]
+        case ast.Call(func=ast.Name(id=called) | ast.Attribute(attr=called), args=[name, *_]):
+            return [name] if called in ("broke", "stop", "report", "is_new", "if_placing") else []
+        case ast.Assign(targets=[ast.Name(id="rule")], value=name):
+            return [name]
+    return []
+
+
+def test_the_code_applies_every_rule_and_names_no_other():
+    trees = [ast.parse(file.read_text()) for file in Path(wb.__file__).parent.rglob("*.py")]
+    pending = [name for tree in trees for node in ast.walk(tree) for name in named_as_a_rule(node)]
+    named = set()
+    for node in pending:
+        if isinstance(node, ast.IfExp):
+            pending += [node.body, node.orelse]
+        elif isinstance(node, ast.Constant):
+            named.add(node.value)
+    assert len(named) > 150 and named <= RULES.keys()
+    for_each_memory = {f"{s}-{f}" for s in ("sbuf", "psum") for f in ("cannot-fit", "must-spill")}
+    assert RULES.keys() - for_each_memory <= set().union(*map(strings_in, trees))
 
 
 def test_a_name_accepts_one_rule_alone():
@@ -40,11 +55,11 @@ def test_a_name_accepts_one_rule_alone():
     assert all(re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", rule.name) for rule in rules)
 
 
-def test_all_evidence_belongs_to_a_rule():
-    stored = tomllib.loads((Path(wb.__file__).parent / "core" / "evidence.toml").read_text())
-    assert stored.keys() - {"sources"} <= {rule.name for rule in rule_docs.all_rules()}
-    items = [item for name in stored.keys() - {"sources"} for item in stored[name]]
-    keys = {"documented", "reported", "works", "mended", "chips", "nki", "address"}
+def test_every_rule_has_evidence_of_a_known_kind():
+    stored = tomllib.loads((Path(wb.__file__).parent / "core" / "rules.toml").read_text())
+    assert all(rule.evidence for rule in RULES.values())
+    items = [item for name in RULES for item in stored[name]["evidence"]]
+    keys = {"inherent", "documented", "reported", "works", "mended", "chips", "nki", "address"}
     assert [item for item in items if not item.keys() <= keys] == []
 
 

@@ -20,19 +20,10 @@ from workbench.analysis.checks.python_subset import check_python_subset, check_s
 from workbench.core.findings import Finding, Findings, Line, fold, urgency
 from workbench.core.platform.capabilities import LEGACY
 from workbench.core.process.temporary_settings import old_objects_unscanned
-from workbench.core.rules import Rule, why_unknown
+from workbench.core.rules import RULES, why_unknown
 from workbench.core.trace import Trace
 
 _COMMENT = re.compile(r"#\s*workbench:\s*allow\s*\[([^\]]*)\]")
-
-UNKNOWN_ALLOWANCE = Rule(
-    "unknown-allowance",
-    "unknown-allowance",
-    "An allow comment names neither a rule nor a code",
-    "Copy the name in the finding's brackets, or remove the comment",
-    inherent="The comment accepts nothing",
-    runs=True,
-)
 
 
 def mark_accepted(findings: Iterable[Finding], sources: Mapping[str, str]) -> Findings:
@@ -58,7 +49,9 @@ def misspelt_allowances(sources: Mapping[str, str], reached: Iterable[Line]) -> 
         if any(map(why_unknown, _names_in(text)))
     }
     return [
-        UNKNOWN_ALLOWANCE.warning(f"allow[{name}] accepts nothing: {problem}", [(file, line)])
+        RULES["unknown-allowance"].warning(
+            f"allow[{name}] accepts nothing: {problem}", [(file, line)]
+        )
         for file, line in (sorted(set(reached)) if doubtful else ())
         for name in sorted(doubtful.get(file, {}).get(line, ()))
         if (problem := why_unknown(name))

@@ -10,24 +10,8 @@ from workbench.analysis.checks.checked_run import Breaches, CheckedRun, describe
 from workbench.core.elements import ElementMaps
 from workbench.core.platform.capabilities import PSUM_PRELOAD
 from workbench.core.platform.targets import Target
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.core.trace import Buffer, Instruction, Region, whole
-
-UNSTARTED_SUM = Rule(
-    "unstarted-psum-sum",
-    "psum-accumulate",
-    "A matmul adds onto PSUM that no matmul wrote. On trn3, any earlier write will do",
-    "Start the sum with accumulate=False, as in accumulate=(k > 0), and add any initial values "
-    "afterwards",
-    runs=True,
-)
-LOST_PRELOAD = Rule(
-    "lost-psum-preload",
-    "psum-accumulate",
-    "A matmul with the default `accumulate` overwrites values that were put in PSUM for it",
-    "Add them afterwards",
-    runs=True,
-)
 
 # What last wrote an element. Adding is defined only onto the highest.
 _NOTHING, _OTHER_ENGINE, _MATMUL = range(3)
@@ -51,7 +35,7 @@ def check_accumulation(run: CheckedRun) -> Breaches:
                 preloads[region.buffer] = instruction
             elif preload := preloads.pop(region.buffer, None):
                 lost = _discards(instruction, preload)
-                if lost and found.is_new(LOST_PRELOAD, instruction):
+                if lost and found.is_new("lost-psum-preload", instruction):
                     found.explain(*_explain_discard(instruction, preload, target))
             if instruction.adds:
                 cells = writers[region.buffer].get(region)
@@ -60,7 +44,7 @@ def check_accumulation(run: CheckedRun) -> Breaches:
                 # Left to itself, the compiler overwrites what has not been written.
                 inferred = instruction.accumulate is None
                 undefined = cells == _OTHER_ENGINE if inferred else cells != _MATMUL
-                if undefined.any() and found.is_new(UNSTARTED_SUM, instruction):
+                if undefined.any() and found.is_new("unstarted-psum-sum", instruction):
                     found.explain(_explain(instruction, region, cells, undefined, target))
             writer = _MATMUL if instruction.engine == "tensor" else other_engine
             if region.is_unresolved:
@@ -101,39 +85,17 @@ def _explain(
     return f"{start} the last write was not a matmul ({where}), which is undefined on {target.name}"
 
 
-READ_TOO_SOON = Rule(
+_RULES = (
     "psum-read-too-soon",
-    "NCC_ISCH714",
-    "A sum in PSUM is read, and a later matmul adds onto it",
-    "Read it only after its last matmul, or keep the partial sums in SBUF",
-)
-INTERLEAVED_SUMS = Rule(
     "interleaved-psum-sums",
-    "psum-accumulate",
-    "A sum is started in a PSUM bank while another sum in that bank is still open",
-    "Give each sum a PSUM tile of its own, or finish one before starting the next",
-    runs=True,
-)
-SUMS_SIDE_BY_SIDE = Rule(
     "psum-sums-side-by-side",
-    "psum-accumulate",
-    "A sum is started in a PSUM bank that holds an unread sum of several matmuls",
-    "Give each sum a PSUM tile of its own",
-    runs=True,
-)
-REUSED_WITHOUT_RESTART = Rule(
     "psum-reused-without-restart",
-    "psum-accumulate",
-    "A matmul with the default `accumulate` adds onto a result that was already read",
-    "Pass accumulate=False to start a new sum, or accumulate=True to go on with it",
-    runs=True,
 )
-_RULES = (READ_TOO_SOON, INTERLEAVED_SUMS, SUMS_SIDE_BY_SIDE, REUSED_WITHOUT_RESTART)
 
 
 def check_open_sums(run: CheckedRun) -> Breaches:
     found, bank_bytes = Breaches(run), run.target.psum_bank_bytes
-    if not any(rule.holds(run.trace) for rule in _RULES):
+    if not any(RULES[rule].holds(run.trace) for rule in _RULES):
         return found
     # By (tile, first partition, bank): the matmul that last started a sum there.
     starters: dict[tuple[Buffer, int, int], Instruction] = {}
@@ -157,7 +119,7 @@ def check_open_sums(run: CheckedRun) -> Breaches:
             started.add(place)
             earlier = unread.get(dst.buffer, {}).get(bank)
             beside = earlier and not dst.spans_meet(earlier.writes[0])
-            if earlier and beside and found.is_new(SUMS_SIDE_BY_SIDE, instruction):
+            if earlier and beside and found.is_new("psum-sums-side-by-side", instruction):
                 here = instruction.file
                 found.explain(
                     f"{instruction.op} starts a sum in {describe(dst.buffer, here)}, beside the "
@@ -167,15 +129,17 @@ def check_open_sums(run: CheckedRun) -> Breaches:
         elif place in started:
             unread.setdefault(dst.buffer, {})[bank] = instruction
             inferred = instruction.accumulate is None
-            if reader and inferred and found.is_new(REUSED_WITHOUT_RESTART, instruction):
+            if reader and inferred and found.is_new("psum-reused-without-restart", instruction):
                 read = f"{reader.op} at {line_of(reader, instruction.file)} has read"
                 found.explain(f"{instruction.op} adds onto the result that {read}")
-            if reader and found.is_new(READ_TOO_SOON, reader):
+            if reader and found.is_new("psum-read-too-soon", reader):
                 reads = f"{reader.op} reads {describe(dst.buffer, reader.file)}"
                 later = f"{instruction.op} at {line_of(instruction, reader.file)}"
                 found.explain(f"{reads}, but {later} adds onto it later")
             other = starters[bank]
-            if not dst.spans_meet(other.writes[0]) and found.is_new(INTERLEAVED_SUMS, instruction):
+            if not dst.spans_meet(other.writes[0]) and found.is_new(
+                "interleaved-psum-sums", instruction
+            ):
                 here = instruction.file
                 found.explain(
                     f"{instruction.op} goes on with a sum in {describe(dst.buffer, here)} after "

@@ -16,7 +16,7 @@ from workbench.analysis.dependence import Source, Wanted
 from workbench.analysis.lifetimes import Lifetime
 from workbench.core.elements import ElementMaps
 from workbench.core.findings import Finding, Stack
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region, whole
 
 
@@ -199,33 +199,6 @@ def _joined(first: Region, second: Region) -> Region | None:
     return None
 
 
-UNWRITTEN_READ = Rule(
-    "unwritten-read",
-    "uninitialized-read",
-    "An instruction reads elements that nothing wrote, and they can reach an output, an index or "
-    "a branch",
-    "Write or memset them first, or read only the part that was written",
-    inherent="A device does not clear its memory, so fresh tensors hold leftovers",
-    runs=True,
-)
-STALE_READ = Rule(
-    "stale-read-at-address",
-    "uninitialized-read",
-    "A tile at a reused `address=` is read where only an earlier tile, now finished, has written",
-    "Write or memset them first. To see that tile's data, use its .view() or .reshape()",
-    inherent="A device does not clear its memory, so fresh tensors hold leftovers",
-    runs=True,
-)
-UNWRITTEN_OUTPUT = Rule(
-    "unwritten-output",
-    "unwritten-output",
-    "A returned tensor has elements that nothing stored to. The line is its allocation's",
-    "Check that the loops cover it, the last partial tile too",
-    inherent="A device does not clear its memory, so fresh tensors hold leftovers",
-    runs=True,
-)
-
-
 class _Survey(NamedTuple):
     written: Written  # at the end
     reads: list[BadRead]
@@ -265,30 +238,23 @@ def check_initialization(run: CheckedRun) -> Breaches:
         racing = {(r.access.instruction, r.access.region.buffer) for r in run.once(find_races)}
         reads = [read for read in reads if (trace[read.position], read.part.buffer) not in racing]
     for position, _, part, cells, is_stale in that_matter(run, reads):
-        rule = STALE_READ if is_stale else UNWRITTEN_READ
+        rule = "stale-read-at-address" if is_stale else "unwritten-read"
         if found.is_new(rule, trace[position]):
             masked = part.buffer in written.predicated
             found.explain(*_explain_read(trace[position], part, cells, rule, masked))
 
     for region in trace.outputs if run.finished else ():
         missing = None if region.buffer in written.whole else written.missing(region)
-        if missing is not None and found.is_new(UNWRITTEN_OUTPUT, region.buffer):
+        if missing is not None and found.is_new("unwritten-output", region.buffer):
             found.explain(*_explain_output(region, missing))
     return found
 
 
-PARTLY_WRITTEN = Rule(
-    "loop-tile-partly-written",
-    "NCC_IGCA108",
-    "A tile that is allocated in a device loop is only partly written there, so that the compiler "
-    "takes it to carry values from one iteration to the next",
-    "Fill it with nisa.memset first, or allocate it before the loop",
-)
-
-
 def check_loop_tiles(run: CheckedRun) -> Breaches:
     found = Breaches(run)
-    if not (run.trace.loops and run.finished and PARTLY_WRITTEN.holds(run.trace)):
+    if not (
+        run.trace.loops and run.finished and RULES["loop-tile-partly-written"].holds(run.trace)
+    ):
         return found
     written = Written(run)
     tiles: dict[Buffer, None] = {}
@@ -299,7 +265,7 @@ def check_loop_tiles(run: CheckedRun) -> Breaches:
             tiles[tile] = None
             written.add(region)
     for tile in filter(written.has_gaps, tiles):
-        if found.is_new(PARTLY_WRITTEN, tile):
+        if found.is_new("loop-tile-partly-written", tile):
             found.explain(f"the loop's body writes only a part of {describe(tile, tile.file)}")
     return found
 
@@ -354,7 +320,7 @@ def _moved(instruction: Instruction, region: Region) -> Sequence[Region]:
 
 
 def _explain_read(
-    instruction: Instruction, region: Region, missing: np.ndarray, rule: Rule, masked: bool
+    instruction: Instruction, region: Region, missing: np.ndarray, rule: str, masked: bool
 ) -> tuple[str, str | None]:
     reads = f"{instruction.op} reads {describe(region.buffer, instruction.file)} where"
     where = locate(region, missing)
@@ -362,7 +328,7 @@ def _explain_read(
         problem = f"{reads} at most a predicated copy has written ({where})"
         left_out = "Those that its predicate left out hold leftovers"
         return f"{problem}. {left_out}", "Fill the tile before that copy"
-    if rule is STALE_READ:
+    if rule == "stale-read-at-address":
         return f"{reads} only an earlier tile at its address has written ({where})", None
     return f"{reads} nothing has written ({where}). On the device they hold leftovers", None
 
@@ -372,17 +338,6 @@ def _explain_output(region: Region, missing: np.ndarray) -> tuple[str, str | Non
     if missing.all():
         return f"{returns}, but nothing stores to it", "Copy the result into it with nisa.dma_copy"
     return f"{returns} with a part that nothing stores to ({locate(region, missing)})", None
-
-
-OVERWRITTEN = Rule(
-    "address-overlap",
-    "address-overlap",
-    "Two live tiles overlap through `address=`, and one is read after a write to the other "
-    "destroyed its data",
-    "Move one of them: an address counts bytes",
-    inherent="Tiles at one address are the same memory",
-    runs=True,
-)
 
 
 def check_overlap(run: CheckedRun) -> Breaches:
@@ -420,7 +375,7 @@ def check_overlap(run: CheckedRun) -> Breaches:
                 first_write.setdefault(region.buffer, len(writes))
                 last_write[region.buffer].set(region, len(writes))
     for read in that_matter(run, reads):
-        if found.is_new(OVERWRITTEN, trace[read.position]):
+        if found.is_new("address-overlap", trace[read.position]):
             found.explain(_explain(trace[read.position], read, *culprits[read[:2]]))
     return found
 

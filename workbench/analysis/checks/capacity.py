@@ -14,48 +14,12 @@ from workbench.analysis.lifetimes import Lifetime, capacity, footprint, lifetime
 from workbench.core import text
 from workbench.core.findings import Finding
 from workbench.core.platform.targets import PARTITIONS, Target
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.core.trace import ON_CHIP, Buffer, Instruction
 
 _LINES_NAMED = 3
 _SPILL_FORBIDDEN = "would spill, but address= forbids that (NCC_EGCA111)"
 _COMPILERS_CODE = {"sbuf": " (NCC_IBIR229)", "psum": ""}
-_SMALLER = "Use smaller tiles, or finish with each before making the next"
-
-CANNOT_FIT = {
-    space: Rule(
-        f"{space}-cannot-fit",
-        f"{space}-capacity",
-        f"One tile, or the tiles of one instruction, cannot fit in {space.upper()}; or an "
-        f"`address=` is past its end{_COMPILERS_CODE[space]}",
-        "Work on narrower tiles in a loop",
-    )
-    for space in ON_CHIP
-}
-MUST_SPILL = {
-    space: Rule(
-        f"{space}-must-spill",
-        f"{space}-capacity",
-        f"The tiles that are live together do not fit in {space.upper()}, so the compiler must "
-        "spill or reorder",
-        _SMALLER,
-        runs=True,
-    )
-    for space in ON_CHIP
-}
-CANNOT_SPILL = Rule(
-    "sbuf-cannot-spill",
-    "sbuf-capacity",
-    "The live tiles do not fit in SBUF, and some tile has an `address=`, which turns spilling off "
-    "(NCC_EGCA111)",
-    _SMALLER,
-)
-TOO_LARGE_FOR_HBM = Rule(
-    "hbm-capacity",
-    "hbm-capacity",
-    "The arguments, the outputs and the scratch tensors in use together do not fit in a chip's HBM",
-    "Split the work over several launches or chips, or use a narrower dtype",
-)
 
 
 def check_hbm_capacity(run: CheckedRun) -> Iterator[Finding]:
@@ -76,7 +40,7 @@ def check_hbm_capacity(run: CheckedRun) -> Iterator[Finding]:
                 f"the tensors in HBM take {text.size(need)}, but a {run.target.name} chip has "
                 f"{text.size(limit)}. The largest is {describe(largest, largest.file)}"
             )
-            yield from TOO_LARGE_FOR_HBM.broken(run.trace, problem, largest.stack)
+            yield from RULES["hbm-capacity"].broken(run.trace, problem, largest.stack)
 
 
 def check_capacity(run: CheckedRun) -> Breaches:
@@ -118,7 +82,7 @@ def _misfit(buffer: Buffer, target: Target, found: Breaches) -> bool:
         cure = f"Give it an address from 0 to {limit - buffer.row_bytes:,}"
     else:
         return False
-    if found.is_new(CANNOT_FIT[buffer.space], buffer):
+    if found.is_new(f"{buffer.space}-cannot-fit", buffer):
         found.explain(
             f"{describe(buffer, buffer.file)} {problem}{_COMPILERS_CODE[buffer.space]}", cure
         )
@@ -156,7 +120,7 @@ def _instruction_overflows(
             continue
         need = _least_width(tiles, target)
         overflows |= need > limit
-        if need > limit and found.is_new(CANNOT_FIT[space], instruction):
+        if need > limit and found.is_new(f"{space}-cannot-fit", instruction):
             amount = _shortfall(need, space, target, " at once")
             operands = f"the {len(tiles)} tiles of this {instruction.op}"
             found.explain(f"{operands} need {amount}{_COMPILERS_CODE[space]}")
@@ -204,9 +168,13 @@ def _check_live_set(
     live = [life.buffer for life in lives if life.first <= peak <= life.last]
     onset = program[int(positions[np.argmax(over)])]
     pinned = space == "sbuf" and any(life.buffer.address for life in lives)
-    rule = CANNOT_SPILL if pinned and CANNOT_SPILL.holds(run.trace) else MUST_SPILL[space]
+    rule = (
+        "sbuf-cannot-spill"
+        if pinned and RULES["sbuf-cannot-spill"].holds(run.trace)
+        else f"{space}-must-spill"
+    )
     if found.is_new(rule, onset):
-        outcome = "must spill or reorder" if rule.runs else _SPILL_FORBIDDEN
+        outcome = "must spill or reorder" if RULES[rule].runs else _SPILL_FORBIDDEN
         found.explain(
             f"the live tiles outgrow {space.upper()} here. At the peak {len(live):,} of them need "
             f"{_shortfall(used.max(), space, target)}, so the compiler "

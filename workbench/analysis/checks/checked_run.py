@@ -14,7 +14,7 @@ import numpy as np
 from workbench.analysis.lifetimes import Lifetime, lifetimes
 from workbench.core.findings import Finding, Stack, short_name
 from workbench.core.platform.targets import Target, find_target
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.core.trace import ON_CHIP, Buffer, DeviceLoop, Instruction, Region, Trace
 
 
@@ -59,15 +59,6 @@ def locate(region: Region, marked: np.ndarray) -> str:
 
 
 T = TypeVar("T")
-
-NOT_CHECKED = Rule(
-    "check-left-out",
-    "not-checked",
-    "A check could not be made: it needs run-time indices in an estimate, or missing source",
-    "Run the kernel on real inputs",
-    inherent="The check was left out, so the kernel may have that fault",
-    runs=True,
-)
 
 
 @dataclass
@@ -138,10 +129,10 @@ class Breaches:
 
     def __init__(self, run: CheckedRun) -> None:
         self._trace = run.trace
-        self._counts: Counter[tuple[Rule, Stack]] = Counter()
+        self._counts: Counter[tuple[str, Stack]] = Counter()
         self._words: list[tuple[str, str | None]] = []
 
-    def is_new(self, rule: Rule, place: Instruction | Buffer | DeviceLoop) -> bool:
+    def is_new(self, rule: str, place: Instruction | Buffer | DeviceLoop) -> bool:
         """Count a breach. True for the first at its place, which the caller must then `explain`."""
         key = rule, place.stack
         self._counts[key] += 1
@@ -152,11 +143,11 @@ class Breaches:
 
     def lacks_indices(self, faults: str, instruction: Instruction, buffer: Buffer) -> None:
         """Say that `faults`, such as "gaps in", were not looked for in the buffer."""
-        if self.is_new(NOT_CHECKED, instruction):
+        if self.is_new("check-left-out", instruction):
             tensor = describe(buffer, instruction.file)
             self.explain(f"{faults} {tensor} were not checked, as an estimate has no indices")
 
     def __iter__(self) -> Iterator[Finding]:
         for ((rule, stack), count), words in zip(self._counts.items(), self._words, strict=True):
-            for finding in rule.broken(self._trace, words[0], stack, words[1]):
+            for finding in RULES[rule].broken(self._trace, words[0], stack, words[1]):
                 yield replace(finding, count=count)

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun, describe, line_of, locate
-from workbench.analysis.lnc import UNSUPPORTED_DEGREE, unsupported_degree
+from workbench.analysis.lnc import unsupported_degree
 from workbench.core.elements import ElementMap, ElementMaps
 from workbench.core.findings import Finding
 from workbench.core.platform.targets import Target
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.core.trace import ON_CHIP, Buffer, DeviceLoop, Instruction, Region
 
 _COMMUTATIVE = {"add", "multiply", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor"}
@@ -128,36 +128,13 @@ def _is_shared(buffer: Buffer) -> bool:
     return buffer.space == "shared_hbm"
 
 
-REDUNDANT = Rule(
-    "redundant-cores",
-    "redundant-cores",
-    "Both cores run the same instructions on the same data, and the kernel never asks for "
-    "nl.num_programs(), or it updates an argument",
-    "Split the work by nl.program_id(0) and nl.num_programs(), or launch at LNC 1",
-    inherent="At LNC 2, each of the two cores runs the whole kernel",
-    runs=True,
-)
-UNEQUAL_LOOPS = Rule(
-    "unequal-device-loops",
-    "NCC_IXGM002",
-    "One core has a device loop that the other has not",
-    "Give both cores the same device loops, and split the work inside each",
-)
-UNEQUAL_ITERATIONS = Rule(
-    "unequal-iterations",
-    "deadlock",
-    "The two cores run a device loop for different numbers of iterations",
-    "Run the larger number on both, and let the core with less to do repeat its last piece",
-)
-
-
 def check_degree(run: CheckedRun) -> tuple[Finding, ...]:
     trace = run.trace
     if trace.lnc <= run.target.max_lnc:
         return ()
     problem = unsupported_degree(f"this launch of {trace.kernel}", trace.lnc, run.target)
     cure = "Launch it with lnc=1, or choose trn2 or later"
-    return UNSUPPORTED_DEGREE.broken(trace, problem, run.definition, cure)
+    return RULES["unsupported-lnc"].broken(trace, problem, run.definition, cure)
 
 
 def check_loops_agree(run: CheckedRun) -> Breaches:
@@ -171,13 +148,13 @@ def check_loops_agree(run: CheckedRun) -> Breaches:
             more, fewer = (first, second) if outermost[0] > outermost[1] else (second, first)
             shared = {loop.stack for loop in fewer}
             extra = next((loop for loop in more if loop.stack not in shared), more[-1])
-            if found.is_new(UNEQUAL_LOOPS, extra):
+            if found.is_new("unequal-device-loops", extra):
                 counts = f"core 0 has {outermost[0]:,} and core 1 has {outermost[1]:,}"
                 found.explain(f"both cores must have the same device loops, but {counts}")
             continue
         pairs = zip(first, second, strict=False)
         pair = next((p for p in pairs if p[0].iterations != p[1].iterations), None)
-        if pair and _shorter_ended(run, pair) and found.is_new(UNEQUAL_ITERATIONS, pair[0]):
+        if pair and _shorter_ended(run, pair) and found.is_new("unequal-iterations", pair[0]):
             found.explain(
                 f"this {pair[0].kind} runs {pair[0].iterations:,} times on core 0 and "
                 f"{pair[1].iterations:,} times on core 1, which hangs the device"
@@ -217,7 +194,7 @@ def check_work_is_split(run: CheckedRun) -> Iterator[Finding]:
             f"both cores run the same {len(program):,} instructions on the same data, so the "
             f"second core gains nothing{harm}"
         )
-        yield from REDUNDANT.broken(run.trace, problem, run.definition)
+        yield from RULES["redundant-cores"].broken(run.trace, problem, run.definition)
 
 
 def _same_work(first: Sequence[Instruction], second: Sequence[Instruction]) -> bool:
@@ -238,24 +215,6 @@ def _same_work(first: Sequence[Instruction], second: Sequence[Instruction]) -> b
             if mine.layout != yours.layout or (mine.indirect == "scalar" and mine.is_unresolved):
                 return False
     return True
-
-
-RACE = Rule(
-    "unordered-core-access",
-    "core-race",
-    "Both cores touch an element of shared HBM, one of them writing, with no barrier between",
-    "Put core_barrier(tensor, (0, 1)) between the two, or give each core its own part. It is in "
-    "nki.lnc from NKI 0.8, and in nki.isa before",
-    inherent="The two cores run at their own pace",
-    runs=True,
-)
-WRONG_BARRIER = Rule(
-    "barrier-on-other-tensor",
-    "core-race",
-    "The only barrier between two cores' accesses to a tensor names another tensor",
-    "Call core_barrier on this tensor too",
-    runs=True,
-)
 
 
 class _Access(NamedTuple):
@@ -310,11 +269,11 @@ def check_races(run: CheckedRun) -> Breaches:
         instruction = race.access.instruction
         earlier, later = sorted((race.access.barrier, race.other.barrier), key=_meeting)
         if later is None or _meeting(earlier) == _meeting(later):
-            if found.is_new(RACE, instruction):
+            if found.is_new("unordered-core-access", instruction):
                 cure = "Give each core its own part by nl.program_id(0)"
                 problem = f"{_explain(race)}, and no barrier orders them"
                 found.explain(problem, cure if race.access.writes else None)
-        elif found.is_new(WRONG_BARRIER, instruction):
+        elif found.is_new("barrier-on-other-tensor", instruction):
             named = describe(run.trace.buffers[later.barrier_buffer], instruction.file)
             place = line_of(later, instruction.file)
             found.explain(f"{_explain(race)}, and the barrier at {place} orders only {named}")

@@ -15,47 +15,8 @@ from typing import Any, NamedTuple
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun, describe
 from workbench.analysis.source import Sources, called_name
 from workbench.core.findings import Finding, Stack
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.core.trace import Buffer, Instruction, Trace
-
-OUT_OF_SCOPE = Rule(
-    "legacy-tensor-out-of-scope",
-    "wont-compile",
-    "A tensor is used outside the loop, or the branch on a counter, that created it",
-    "Create it before that with nl.ndarray, and assign with t[...] = or +=",
-)
-NESTED_SHARED_HBM = Rule(
-    "legacy-nested-shared-hbm",
-    "wont-compile",
-    "A tensor in shared HBM is created in a loop, in a branch on a counter, or in a helper",
-    "Create it at the top level of the kernel",
-)
-CURVED_MASK = Rule(
-    "legacy-mask-on-curved-counter",
-    "wont-compile",
-    "A mask takes a loop counter modulo something, or multiplies two counters",
-    "Split the loop in two, so that the mask is a sum of counters times constants",
-)
-ANNOTATED_SHAPE = Rule(
-    "legacy-annotated-shape",
-    "wont-compile",
-    "A new tile's shape is not the one in its variable's `nt.tensor[...]` annotation",
-    "Correct one of them",
-)
-EXTREME_OF_COUNTER = Rule(
-    "legacy-min-of-counter",
-    "out-of-bounds",
-    "Python's min() or max() is given a loop counter, which is only a symbol to the compiler",
-    "Compare the index with the whole size in the mask, or loop with nl.static_range",
-)
-ALIASED_COPY = Rule(
-    "legacy-copy-follows-source",
-    "unverified-semantics",
-    "The result of `nl.copy(tile)` is read after a write to that tile, which it has followed on a "
-    "device",
-    "Write the new values to a tile of their own",
-    runs=True,
-)
 
 _KEPT_LOOPS = ("range", "affine_range", "sequential_range")  # only static_range is unrolled
 _CREATORS = ("ndarray", "zeros", "ones", "full", "memset", "load")
@@ -184,19 +145,19 @@ def check_legacy_source(run: CheckedRun) -> Iterator[Finding]:
     for instruction in trace.instructions:
         for region in instruction.regions:
             block = left_behind(region.buffer.stack, instruction.stack)
-            if block and found.is_new(OUT_OF_SCOPE, instruction):
+            if block and found.is_new("legacy-tensor-out-of-scope", instruction):
                 where = f"the {block.kind} of line {block.header}"
                 found.explain(f"{describe(region.buffer, instruction.file)} ends with {where}")
         file, line = instruction.stack[0]
         is_curved = any(line in lines for lines in outline(file).curved_masks)
-        if is_curved and found.is_new(CURVED_MASK, instruction):
+        if is_curved and found.is_new("legacy-mask-on-curved-counter", instruction):
             found.explain("this mask is not affine in the loop counters")
     for buffer in trace.buffers:
         if buffer.space == "shared_hbm" and buffer.role == "local":
             blocks = blocks_around(buffer.stack)
             where = f"the {blocks[0].kind} of line {blocks[0].header}" if blocks else ""
             where = where or _helper_around(buffer, trace, sources)
-            if where and found.is_new(NESTED_SHARED_HBM, buffer):
+            if where and found.is_new("legacy-nested-shared-hbm", buffer):
                 found.explain(f"this tensor is created inside {where}")
     _check_annotations(trace, outline, found)
     _check_copies(trace, outline, found)
@@ -206,7 +167,7 @@ def check_legacy_source(run: CheckedRun) -> Iterator[Finding]:
         for line, block in outline(file).extremes.items():
             if any((file, inside) in reached for inside in block.lines):
                 problem = "the compiler cannot follow a bound through min() or max() of a counter"
-                yield from EXTREME_OF_COUNTER.broken(trace, problem, [(file, line)])
+                yield from RULES["legacy-min-of-counter"].broken(trace, problem, [(file, line)])
 
 
 def _check_copies(trace: Trace, outline: Callable[[str], _Outline], found: Breaches) -> None:
@@ -214,7 +175,9 @@ def _check_copies(trace: Trace, outline: Callable[[str], _Outline], found: Breac
     outdated: dict[Buffer, Instruction] = {}
     for instruction in trace.instructions:
         for region in instruction.reads if outdated else ():
-            if (copy := outdated.get(region.buffer)) and found.is_new(ALIASED_COPY, copy):
+            if (copy := outdated.get(region.buffer)) and found.is_new(
+                "legacy-copy-follows-source", copy
+            ):
                 found.explain("the source changes before this copy is read, and the copy may too")
         for region in instruction.writes if copies_of else ():
             outdated |= {copy.writes[0].buffer: copy for copy in copies_of.pop(region.buffer, ())}
@@ -245,7 +208,7 @@ def _check_annotations(trace: Trace, outline: Callable[[str], _Outline], found: 
         stated = outline(first.file).annotations[first.line]
         # Of a tensor with blocks, the trace has the shape of one.
         fits = any(stated[-len(b.shape) :] == b.shape for b in (first, *others))
-        if not fits and found.is_new(ANNOTATED_SHAPE, first):
+        if not fits and found.is_new("legacy-annotated-shape", first):
             found.explain(
                 f"the annotation says {list(stated)}, but the shape is {list(first.shape)}"
             )

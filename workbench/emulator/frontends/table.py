@@ -17,7 +17,7 @@ from workbench.core.process.user_code import (
     plain,
     values_named,
 )
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.emulator.frontends.legacy.front_end import LegacyFrontEnd
 from workbench.emulator.frontends.legacy.modules import build_modules
 from workbench.emulator.frontends.nki import namespaces
@@ -41,13 +41,6 @@ APIS = (
     Api("neuronxcc.nki", Scope(nki=LEGACY), LegacyFrontEnd(), build_modules),
 )
 
-WRONG_API = Rule(
-    "wrong-api",
-    "wont-compile",
-    "A kernel is written for `neuronxcc.nki` and run as `nki`, or the reverse",
-    "Leave nki_version out. `workbench port FILE` lists what replaces each legacy use",
-)
-
 
 def front_end_for(nki_version: str) -> FrontEnd:
     return next(api.front_end for api in APIS if api.scope.in_nki(nki_version))
@@ -66,7 +59,7 @@ def version_of(
     if not any(other.scope.in_nki(nki_version) for other in APIS if other is not api):
         return nki_version  # if it is nobody's, the settings say what is wrong with it
     problem = f"this kernel is written for {api.package}, and nki_version is {nki_version!r}"
-    raise WRONG_API.fatal(problem, [place_of(function)])
+    raise RULES["wrong-api"].fatal(problem, [place_of(function)])
 
 
 def _refuse_both_apis(function: Any, decorated_by: str) -> None:
@@ -77,7 +70,9 @@ def _refuse_both_apis(function: Any, decorated_by: str) -> None:
     if len(set(apis.values())) > 1:
         sources = ", ".join(f"{name} is from {package}" for name, package in apis.items())
         cure = "Use one API. In a notebook, an import changes that name in every cell"
-        raise WRONG_API.fatal(f"this kernel mixes two APIs: {sources}", [place_of(function)], cure)
+        raise RULES["wrong-api"].fatal(
+            f"this kernel mixes two APIs: {sources}", [place_of(function)], cure
+        )
 
 
 def api_of(function: Callable[..., Any]) -> Api | None:

@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.isa.reductions import FusedReduction
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import has
-from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.cores import OPERAND, has
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.numerics.arithmetic import (
@@ -57,46 +55,7 @@ _ACTIVATE2_PAIRS = (
 )
 
 
-_BIAS_TILE = "Pass nisa.activation a (P, 1) float32 tile as bias"
 _LONGEST_REDUCTION = 16384
-_ADD_ON_VECTOR = "Use nisa.tensor_scalar, which takes (P, 1) tiles to multiply by and to add"
-SCALAR_BIAS = Rule(
-    "scalar-bias",
-    "invalid-operand",
-    "An activation other than copy has a constant as its bias",
-    _BIAS_TILE,
-)
-LONG_REDUCTION = Rule(
-    "long-activation-reduce",
-    "invalid-operand",
-    f"activation_reduce is given more than {_LONGEST_REDUCTION:,} elements in a partition",
-    "Reduce it in parts, and join them with tensor_reduce",
-)
-RECIPROCAL_BIAS = Rule(
-    "reciprocal-bias",
-    "invalid-operand",
-    "The reciprocal activation has a bias",
-    "Add it beforehand",
-)
-LOG_SCALAR_BIAS = Rule(
-    "log-scalar-bias", "NCC_IBIR605", "The log activation has a constant as its bias", _BIAS_TILE
-)
-LOG_WITHOUT_BIAS = Rule(
-    "log-without-bias",
-    "NCC_IBIR605",
-    "The log activation has no bias, as in nl.log, so that the compiler supplies a constant",
-    f"{_BIAS_TILE}, of zeros",
-)
-COPY_TILE_BIAS = Rule(
-    "copy-tile-bias", "NCC_IBVF043", "The copy activation has a tile as its bias", _ADD_ON_VECTOR
-)
-COPY_DROPS_BIAS = Rule(
-    "copy-drops-bias",
-    "NCC_IBVF043",
-    "The copy activation has a tile as its bias, which NKI 0.2 dropped without a word",
-    _ADD_ON_VECTOR,
-    runs=True,
-)
 
 _ACTIVATION_OPERANDS: dict[str, Any] = {
     "dst": Tile(),
@@ -150,7 +109,7 @@ def activation_reduce(
     """`activation`, with the sum of each partition's results in `reduce_res`."""
     if (length := data._region.free_size) > _LONGEST_REDUCTION:
         problem = f"data has {length:,} elements in a partition"
-        call.broke(LONG_REDUCTION, f"{problem} and the limit is {_LONGEST_REDUCTION:,}")
+        call.broke("long-activation-reduce", f"{problem} and the limit is {_LONGEST_REDUCTION:,}")
     command = enums.reduce_cmd.reset_reduce
     _activation(call, dst, op, data, bias, scale, reduce_op, reduce_res, command)
 
@@ -175,18 +134,18 @@ def _check_bias(call: Call, function: str, bias: Any) -> None:
     chip, tile = call.core.target.name, isinstance(bias, Tensor)
     if function == "copy":
         if tile:
-            call.broke(COPY_TILE_BIAS, f"on {chip} copy takes only a constant as its bias")
-            call.broke(COPY_DROPS_BIAS, f"on {chip} copy may drop a bias tile without a word")
+            call.broke("copy-tile-bias", f"on {chip} copy takes only a constant as its bias")
+            call.broke("copy-drops-bias", f"on {chip} copy may drop a bias tile without a word")
     elif function == "reciprocal" and bias is not None:
-        call.broke(RECIPROCAL_BIAS, f"on {chip} reciprocal takes no bias")
+        call.broke("reciprocal-bias", f"on {chip} reciprocal takes no bias")
     elif function == "log" and bias is None:
         call.broke(
-            LOG_WITHOUT_BIAS,
+            "log-without-bias",
             f"on {chip} log without a bias tile gets a scalar bias, which the compiler has been "
             "seen to refuse",
         )
     elif bias is not None and not tile:
-        rule = LOG_SCALAR_BIAS if function == "log" else SCALAR_BIAS
+        rule = "log-scalar-bias" if function == "log" else "scalar-bias"
         call.broke(rule, f"on {chip} the bias of {function} cannot be the scalar {bias}")
 
 

@@ -10,13 +10,11 @@ import numpy as np
 
 from workbench.core.platform import capabilities
 from workbench.core.platform.targets import QUADRANT, SHUFFLE_KEEPS
-from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.isa.registers import VirtualRegister
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import deprecated, has
-from workbench.emulator.machine.faults import OPERAND, UNDEFINED
+from workbench.emulator.machine.cores import OPERAND, deprecated, has
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.numerics.arithmetic import read_like, read_rows
@@ -45,25 +43,6 @@ from workbench.emulator.rules.placement import (
     unwind_groups,
 )
 
-SCALAR_COPY = Rule(
-    "copy-on-scalar-engine",
-    "invalid-operand",
-    "tensor_copy is given the Scalar engine",
-    "Use the Vector engine, or nisa.activation with nl.copy, which goes through float32",
-)
-FLOAT_INTO_INTEGERS = Rule(
-    "memset-float-into-integers",
-    "wont-compile",
-    "memset fills an integer tile with a float. From NKI 0.7 a whole number such as 2.0 will do",
-    "Pass an int",
-)
-NARROW_PSUM_FILL = Rule(
-    "narrow-psum-fill",
-    "NCC_IBIR441",
-    "memset fills a PSUM tile whose elements are narrower than 4 bytes",
-    "Leave it out: a transpose, or a matmul with accumulate=False, overwrites the tile",
-)
-
 _ANY = Tile(dtypes=ANY_DTYPE)
 
 
@@ -78,7 +57,10 @@ def tensor_copy(
     chosen = choose_engine(call, engine, allowed)
     bit_exact = chosen != "scalar" or capabilities.BIT_EXACT_SCALAR_COPY.on(call.core.target)
     if not bit_exact:
-        call.broke(SCALAR_COPY, f"the Scalar engine of {call.core.target.name} has no tensor_copy")
+        call.broke(
+            "copy-on-scalar-engine",
+            f"the Scalar engine of {call.core.target.name} has no tensor_copy",
+        )
     elif chosen == "scalar":
         check_scalar_scatter(call, dst)
     if call.issue(chosen, (src,), (dst,)):
@@ -100,9 +82,11 @@ def memset(
         if float(value).is_integer() and has(capabilities.WHOLE_FLOAT_MEMSET):
             value = int(value)
         else:
-            call.broke(FLOAT_INTO_INTEGERS, f"value is the float {value} and dst is {dst.dtype}")
+            call.broke(
+                "memset-float-into-integers", f"value is the float {value} and dst is {dst.dtype}"
+            )
     if dst._space == "psum" and dst.dtype.itemsize < 4:
-        call.broke(NARROW_PSUM_FILL, f"dst is a {dst.dtype} tile in PSUM")
+        call.broke("narrow-psum-fill", f"dst is a {dst.dtype} tile in PSUM")
     if dst._space == "psum" and value == 0:
         record_zeroing(call.core, dst)
     if call.issue(chosen, (), (dst,), zero=bool(value == 0)):
@@ -116,7 +100,7 @@ def _constant(call: Call, value: Any, dtype: dtypes.DType) -> np.ndarray:
         return casts.from_number(call, value, dtype)
     if not dtype.low <= value <= dtype.high:
         call.broke(
-            UNDEFINED,
+            "undocumented-result",
             f"{value} is outside {dtype}, {dtype.low} to {dtype.high}. The docs do not say whether "
             "it wraps or saturates; the emulator keeps its low bits. Pass a value in range",
         )
@@ -147,19 +131,6 @@ def tensor_copy_predicated(
 Pattern = Sequence[Sequence[int]]
 
 _PATTERN_DIMENSIONS = 4
-
-
-PATTERN_DEPTH = Rule(
-    "deep-iota-pattern",
-    "invalid-operand",
-    f"The pattern has more than {_PATTERN_DIMENSIONS} dimensions",
-)
-DEEP_DST = Rule(
-    "affine-select-deep-dst",
-    "NCC_INLA001",
-    "The dst of affine_select has four dimensions",
-    "Pass a view with its free dimensions flattened, or loop over one of them",
-)
 
 
 @takes(dst=Tile(SBUF), channel_multiplier=INT32)
@@ -199,7 +170,7 @@ def affine_select(
     """Keep `on_true_tile` where `cmp_op(pattern, 0)` holds, for a pattern like that of `iota`."""
     _check_pattern(call, dst, pattern, offset)
     if dst.ndim > 3:
-        call.broke(DEEP_DST, f"dst has shape {dst.shape}")
+        call.broke("affine-select-deep-dst", f"dst has shape {dst.shape}")
     comparison = find_operator(call, cmp_op, "cmp_op", COMPARISONS)
     if not call.issue("gpsimd", (on_true_tile,), (dst,), ops=(comparison.name,)):
         return
@@ -229,7 +200,7 @@ def _check_pattern(call: Call, dst: Tensor, pattern: Any, offset: Any) -> None:
         )
     if len(pairs) > _PATTERN_DIMENSIONS:
         call.broke(
-            PATTERN_DEPTH,
+            "deep-iota-pattern",
             f"pattern has {len(pairs)} dimensions and the limit is {_PATTERN_DIMENSIONS}",
         )
     if isinstance(offset, VirtualRegister):
@@ -248,7 +219,7 @@ def _affine(
     least, greatest = word.low, word.high
     if dst.size and (low < least or high > greatest):
         call.broke(
-            UNDEFINED,
+            "undocumented-result",
             f"the pattern reaches {low if low < least else high}, outside {least} to {greatest}. "
             "The docs do not say what that gives; the emulator keeps the low 32 bits",
         )
@@ -266,19 +237,6 @@ def _ramp(step: int, count: int) -> np.ndarray:
 _RUN_LENGTHS = (1, 2, 4, 8, 16, 32)
 _MOST_INDICES = 4096
 
-
-GATHER_COUNTS = Rule(
-    "local-gather-counts",
-    "invalid-operand",
-    f"local_gather has over {_MOST_INDICES:,} indices for a group, or a run of elements whose "
-    "length is not 1, 2, 4, 8, 16 or 32",
-)
-STRAY_INDEX = Rule(
-    "stray-gather-index",
-    "out-of-bounds",
-    "A gather or shuffle on chip names an element that its source does not have",
-    runs=True,
-)
 
 _DST, _SOURCE = Tile(SBUF, ANY_DTYPE), Tile(SBUF, ANY_DTYPE, dtype_of="dst")
 
@@ -322,7 +280,9 @@ def _gather_counts(
     count = held if stated is None else stated
     if stated is None and has(since := capabilities.COUNTED_LOCAL_GATHER):
         deprecated(since, "local_gather without num_valid_indices", "that parameter")
-        call.broke(UNDEFINED, f"num_valid_indices is missing; the emulator takes all {held}")
+        call.broke(
+            "undocumented-result", f"num_valid_indices is missing; the emulator takes all {held}"
+        )
     expect_int32(call, "num_valid_indices", count)
     if not 1 <= count <= held:
         call.stop(OPERAND, f"num_valid_indices is {count}, but a group's index holds {held}")
@@ -334,12 +294,12 @@ def _gather_counts(
         if wanted % count:
             call.stop(OPERAND, sizes)
         run = wanted // count
-        call.broke(UNDEFINED, f"{sizes}; the emulator takes {run} for each index")
+        call.broke("undocumented-result", f"{sizes}; the emulator takes {run} for each index")
     if run not in _RUN_LENGTHS:
-        call.broke(GATHER_COUNTS, f"num_elem_per_idx is {run}. It takes {_RUN_LENGTHS}")
+        call.broke("local-gather-counts", f"num_elem_per_idx is {run}. It takes {_RUN_LENGTHS}")
     if count > _MOST_INDICES:
         call.broke(
-            GATHER_COUNTS,
+            "local-gather-counts",
             f"a group has {count} indices and the limit is {_MOST_INDICES}. Use nc_n_gather",
         )
     return int(count), int(run)
@@ -351,7 +311,7 @@ def _gather(call: Call, dst: Tensor, source: Tensor, places: np.ndarray) -> None
     values = np.take_along_axis(rows, np.where(outside, 0, places), axis=1)
     if outside.any():
         call.broke(
-            STRAY_INDEX,
+            "stray-gather-index",
             f"partition {np.argwhere(outside)[0, 0]} gathers element {places[outside][0]}, outside "
             f"0 to {rows.shape[1] - 1}. The device's result is undefined; the emulator gives 0",
         )
@@ -373,7 +333,7 @@ def nc_stream_shuffle(call: Call, dst: Tensor, src: Tensor, shuffle_mask: Sequen
     }
     if missing := [target for target, source in sources.items() if source >= src.shape[0]]:
         call.broke(
-            STRAY_INDEX,
+            "stray-gather-index",
             f"partition {missing[0]} of dst comes from partition {sources[missing[0]]}, but src "
             f"has {src.shape[0]}. The mask acts within each 32 partitions; the emulator leaves "
             "such partitions as they are",

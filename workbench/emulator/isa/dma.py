@@ -8,12 +8,10 @@ import numpy as np
 
 from workbench.core.platform import capabilities
 from workbench.core.platform.capabilities import LEGACY
-from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import has
-from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.cores import OPERAND, has
 from workbench.emulator.machine.layout import TRANSPOSE_AXES
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
@@ -33,26 +31,6 @@ from workbench.emulator.rules.operands import (
 _MAX_SOURCES = 16
 _END = Tile(DMA_REACH, ANY_DTYPE, placed=False)
 _COPY_END = Tile(DMA_REACH, ANY_DTYPE | {dtypes.int64}, placed=False)
-
-SUM_FORM = Rule(
-    "dma-compute-form",
-    "invalid-operand",
-    f"dma_compute has over {_MAX_SOURCES} sources or a scale other than 1; or with an index, it "
-    "does other than add an SBUF tile and rows of HBM onto one of the two",
-)
-DUPLICATE_INDEX = Rule(
-    "duplicate-index",
-    "duplicate-index",
-    "A scatter names one row twice",
-    "Send batches without repeats, or use wb.reduce.segment_sum",
-    runs=True,
-)
-SKIPPED_ADDITION = Rule(
-    "skipping-scatter-add",
-    "deadlock",
-    "At LNC 2, a scatter-add skips rows through oob_mode.skip, which hangs some executions",
-    "Give the tensor spare rows, and send each unused row to a spare one of its own",
-)
 
 
 @takes(dst=_COPY_END, src=_COPY_END)
@@ -82,10 +60,10 @@ def dma_copy(
         attrs["trigger"] = expect_member(call, enums.engine, "engine", engine).name
         if mode != "hwdge" or attrs["trigger"] not in ("sync", "scalar"):
             problem = "engine may be sync or scalar, and only with dge_mode=nisa.dge_mode.hwdge"
-            call.broke(transfers.DESCRIPTORS, problem)
+            call.broke("unsuitable-dge-mode", problem)
     if mode == "hwdge" and src.dtype is not dst.dtype:
         call.broke(
-            transfers.HWDGE_CONVERSION,
+            "hwdge-conversion",
             f"hwdge cannot convert {src.dtype} to {dst.dtype} (NCC_IBIR098)",
         )
     if dst._indirection is not None or src._indirection is not None:
@@ -215,7 +193,9 @@ def _check_scatter_add(call: Call, dst: Tensor) -> None:
         _report_repeat(call, repeat, "Only one of their additions lands")
     if call.core.settings.lnc > 1 and not resolved.kept.all():
         skipped = f"{np.count_nonzero(~resolved.kept)} of its {resolved.kept.size} rows"
-        call.broke(SKIPPED_ADDITION, f"dst skips {skipped}. At LNC 2 that hangs some executions")
+        call.broke(
+            "skipping-scatter-add", f"dst skips {skipped}. At LNC 2 that hangs some executions"
+        )
 
 
 def _with_earlier_rows(call: Call, dst: Tensor, rows: np.ndarray, terms: np.ndarray) -> np.ndarray:
@@ -240,7 +220,7 @@ def _report_repeat(call: Call, repeat: tuple[int, np.ndarray], consequence: str)
     index, rows = repeat
     more = f" and {rows.size - 2} more" if rows.size > 2 else ""
     where = f"partitions {rows[0]}{', ' if more else ' and '}{rows[1]}{more}"
-    call.broke(DUPLICATE_INDEX, f"index {index} is in {where}. {consequence}")
+    call.broke("duplicate-index", f"index {index} is in {where}. {consequence}")
 
 
 def _transpose_order(call: Call, dst: Tensor, src: Tensor, axes: Any) -> tuple[int, ...]:
@@ -260,12 +240,12 @@ def _check_sum(call: Call, srcs: list[Tensor], reduce_op: Any, scales: Any) -> N
     if (op := getattr(reduce_op, "__name__", reduce_op)) != "add":
         call.stop(OPERAND, f"reduce_op must be nl.add, not {op}")
     if len(srcs) > _MAX_SOURCES:
-        call.broke(SUM_FORM, f"it takes at most {_MAX_SOURCES} sources, not {len(srcs)}")
+        call.broke("dma-compute-form", f"it takes at most {_MAX_SOURCES} sources, not {len(srcs)}")
     if scales is not None and len(scales) != len(srcs):
         call.stop(OPERAND, f"there are {len(scales)} scales for {len(srcs)} sources")
     if scales is not None and any(scale != 1 for scale in scales):
         call.broke(
-            SUM_FORM,
+            "dma-compute-form",
             f"every scale must be 1.0, not {list(scales)}",
             "Scale with tensor_scalar first",
         )
@@ -275,14 +255,20 @@ def _check_read_modify_write(
     call: Call, dst: Tensor, srcs: list[Tensor], unique_indices: bool
 ) -> None:
     if not unique_indices:
-        call.broke(SUM_FORM, "unique_indices must be True: repeated indices are not supported")
+        call.broke(
+            "dma-compute-form", "unique_indices must be True: repeated indices are not supported"
+        )
     others = [src for src in srcs if src._region != dst._region]
     if len(srcs) != 2 or len(others) != 1:
-        call.broke(SUM_FORM, "with an index it takes exactly two sources, one of them dst itself")
+        call.broke(
+            "dma-compute-form", "with an index it takes exactly two sources, one of them dst itself"
+        )
         return
     rows, tile = (dst, others[0]) if dst._indirection is not None else (others[0], dst)
     if rows._space not in HBM or rows._region.indirect != "vector" or tile._space not in SBUF:
-        call.broke(SUM_FORM, "with an index it adds an SBUF tile and HBM rows of a vector_offset")
+        call.broke(
+            "dma-compute-form", "with an index it adds an SBUF tile and HBM rows of a vector_offset"
+        )
 
 
 def _sum(call: Call, dst: Tensor, terms: list[np.ndarray]) -> np.ndarray:

@@ -8,14 +8,12 @@ import numpy as np
 
 from workbench.core.platform import capabilities
 from workbench.core.platform.targets import PARTITIONS
-from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import WORDS
 from workbench.emulator.isa.reductions import FusedReduction
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import deprecated, has
-from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.cores import OPERAND, deprecated, has
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.numerics.arithmetic import (
@@ -52,25 +50,7 @@ from workbench.emulator.rules.operands import (
     takes,
     tiles_among,
 )
-from workbench.emulator.rules.placement import (
-    UNEQUAL_BASES,
-    UNEQUAL_BASES_OF_THREE,
-    check_scalar_scatter,
-    expect_one_base,
-)
-
-GPSIMD_FLOATS = Rule(
-    "gpsimd-floats",
-    "NCC_IXCG965",
-    "tensor_tensor is given the GpSimd engine for arithmetic on floats",
-    "Use the Vector engine",
-)
-GPSIMD_EQUALITY = Rule(
-    "gpsimd-equality",
-    "NCC_IBIR766",
-    "tensor_tensor is given the GpSimd engine for nl.equal of floats",
-    "Use the Vector engine",
-)
+from workbench.emulator.rules.placement import check_scalar_scatter, expect_one_base
 
 
 @takes(dst=Tile(), data1=LIKE_DST, data2=LIKE_DST)
@@ -85,7 +65,7 @@ def tensor_tensor(
     """`dst = data1 <op> data2`. Exact on GpSimd if all are int32 or uint32, else in float32."""
     expect_one_in_sbuf(call, data1=data1, data2=data2)
     if dst.shape[0] < PARTITIONS:
-        expect_one_base(call, UNEQUAL_BASES, data1=data1, data2=data2)
+        expect_one_base(call, "unequal-start-partitions", data1=data1, data2=data2)
     operator = find_operator(call, op)
     if operator.unary and operator.name != "bypass":
         call.broke(OPERAND, f"nl.{operator.name} takes one operand. Use tensor_scalar")
@@ -107,9 +87,9 @@ def tensor_tensor(
         )
         if chosen == "gpsimd" and not data1.dtype.is_integer:
             problem = f"this chip's GpSimd has no nl.{operator.name} of {data1.dtype}"
-            call.broke(GPSIMD_FLOATS, problem)
+            call.broke("gpsimd-floats", problem)
             if operator.name == "equal":
-                call.broke(GPSIMD_EQUALITY, problem)
+                call.broke("gpsimd-equality", problem)
     if not call.issue(chosen, (data1, data2), (dst,), ops=(operator.name,)):
         return
     left, right = read_like(call, data1, dst), read_like(call, data2, dst)
@@ -145,7 +125,7 @@ def scalar_tensor_tensor(
     expect_one_in_sbuf(call, data=data, operand1=operand1)
     if dst.shape[0] < PARTITIONS:
         inputs = {"data": data, "operand0": operand0, "operand1": operand1}
-        expect_one_base(call, UNEQUAL_BASES_OF_THREE, **inputs)
+        expect_one_base(call, "unequal-start-partitions-of-three", **inputs)
     first, second = find_operator(call, op0, "op0"), find_operator(call, op1, "op1")
     expect_operand_for(call, first, "operand0", operand0)
     if bitvec := _are_bitvec(call, first, second):
@@ -201,38 +181,6 @@ def reciprocal(call: Call, dst: Tensor, data: Tensor) -> None:
 
 
 _SCALAR_ENGINE_PAIRS = (("multiply", "add"), ("multiply",), ("add",))
-
-SCALAR_EXPONENT = Rule(
-    "scalar-exponent",
-    "wont-compile",
-    "nl.power has a constant or a (P, 1) tile as an operand",
-    "Fill a tile with the operand and use tensor_tensor",
-)
-SCALAR_ENGINE_STEPS = Rule(
-    "scalar-engine-operators",
-    "invalid-operand",
-    "tensor_scalar on the Scalar engine does other than multiply, add, or multiply then add",
-    "Use the Vector engine",
-)
-GPSIMD_STEPS = Rule(
-    "gpsimd-tensor-scalar",
-    "invalid-operand",
-    "tensor_scalar on GpSimd does other than rsqrt. On trn2 with NKI 0.7 that is known to work",
-    "Use the Vector engine",
-)
-_REDUCE_APART = "Use tensor_scalar and then tensor_reduce, which take integers"
-INTEGER_DATA = Rule(
-    "fused-reduce-of-integers",
-    "NCC_IBVF012",
-    "The data of tensor_scalar_reduce is of integers",
-    _REDUCE_APART,
-)
-INTEGER_RESULT = Rule(
-    "fused-reduce-into-integers",
-    "NCC_IBVF013",
-    "The reduce_res of tensor_scalar_reduce is of integers",
-    _REDUCE_APART,
-)
 
 
 @takes(dst=Tile(), data=LIKE_DST, operand0=Column(), operand1=Column())
@@ -305,7 +253,7 @@ def _check_operand(call: Call, label: str, step: ChainLink) -> None:
         expect_operand_for(call, operator, label, operand)
     elif operator.name == "power":
         call.broke(
-            SCALAR_EXPONENT, "nl.power with a scalar operand simulates, but does not compile"
+            "scalar-exponent", "nl.power with a scalar operand simulates, but does not compile"
         )
     elif tile and operator.bitvec:
         expect_dtype(call, dtypes.INTEGERS, **{label: operand})
@@ -330,12 +278,12 @@ def _tensor_scalar_engine(
     if chosen == "gpsimd":
         expect_in(call, SBUF, dst=dst, data=data)
         if not has(capabilities.GPSIMD_TENSOR_SCALAR):
-            call.broke(GPSIMD_STEPS, f"on gpsimd it takes only rsqrt, not {steps}")
+            call.broke("gpsimd-tensor-scalar", f"on gpsimd it takes only rsqrt, not {steps}")
     else:
         check_scalar_scatter(call, dst)
         if ops not in _SCALAR_ENGINE_PAIRS:
             problem = "trn2's Scalar engine takes multiply, add, or multiply then add"
-            call.broke(SCALAR_ENGINE_STEPS, f"{problem}, not {steps}")
+            call.broke("scalar-engine-operators", f"{problem}, not {steps}")
     return chosen
 
 
@@ -360,7 +308,7 @@ def tensor_scalar_reduce(
     operator = find_arithmetic(call, op0, "op0")
     _check_steps(call, dst, data, [ChainLink(operator, operand0)])
     if data.dtype.is_integer:
-        call.broke(INTEGER_DATA, f"data is {data.dtype}, but must be of floats")
+        call.broke("fused-reduce-of-integers", f"data is {data.dtype}, but must be of floats")
     if reverse0:
         call.broke(OPERAND, "reverse0 is not supported here. Use tensor_scalar")
     if (reduce_init is not None) != (reduce_cmd is enums.reduce_cmd.load_reduce):
@@ -368,7 +316,9 @@ def tensor_scalar_reduce(
     if reduce_res is None:
         expect_available(call, capabilities.REDUCE_WITHOUT_RESULT, "reduce_res=None")
     elif reduce_res.dtype.is_integer:
-        call.broke(INTEGER_RESULT, f"reduce_res is {reduce_res.dtype}, but must be of floats")
+        call.broke(
+            "fused-reduce-into-integers", f"reduce_res is {reduce_res.dtype}, but must be of floats"
+        )
     reducer = find_arithmetic(
         call, reduce_op, "reduce_op", ("add", "multiply", "maximum", "minimum")
     )

@@ -13,7 +13,7 @@ from workbench.core.platform.targets import PARTITIONS
 from workbench.core.values import dtypes
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.cores import OPERAND
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.numerics.arithmetic import (

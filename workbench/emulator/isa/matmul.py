@@ -8,12 +8,10 @@ import numpy as np
 
 from workbench.core.platform import capabilities
 from workbench.core.platform.targets import PARTITIONS, QUADRANT
-from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import has
-from workbench.emulator.machine.faults import OPERAND, UNDEFINED
+from workbench.emulator.machine.cores import OPERAND, has
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts, products
 from workbench.emulator.numerics.arithmetic import read_rows
@@ -33,38 +31,19 @@ from workbench.emulator.rules.operands import (
 )
 from workbench.emulator.rules.placement import gathers
 
-TILING = Rule(
-    "matmul-tiling",
-    "invalid-operand",
-    "tile_size is not 32, 64 or 128 each way, or tile_position is not a multiple of it",
-)
-SIZES = Rule(
-    "matmul-sizes",
-    "invalid-operand",
-    "stationary is over 128 by 128, or moving has over 512 elements in a partition; on trn3 over "
-    "4,096, or 8,192 into bfloat16",
-    "Split it into tiles",
-)
-ONE_BANK = Rule(
-    "matmul-across-banks",
-    "invalid-operand",
-    "A matmul's dst crosses the edge of a PSUM bank",
-    "Give it a tile of its own, or split it at the bank's edge",
-)
-
 
 def check_tiling(call: Call, position: Any, size: Any, *tiles: Tensor) -> dict[str, Any]:
     """Returns the `tile_position` and `tile_size` for the trace: empty without tiling."""
     position, size = _pair(call, "tile_position", position), _pair(call, "tile_size", size)
     if bool(position) != bool(size):
-        call.broke(TILING, "pass both tile_position and tile_size, or neither")
+        call.broke("matmul-tiling", "pass both tile_position and tile_size, or neither")
         position = size = ()
     for label, start, extent in zip(("row", "column"), position, size, strict=False):
         if extent not in (QUADRANT, 2 * QUADRANT, PARTITIONS):
-            call.broke(TILING, f"the {label} tile size is {extent}: use 32, 64 or 128")
+            call.broke("matmul-tiling", f"the {label} tile size is {extent}: use 32, 64 or 128")
         elif start % extent or not 0 <= start < PARTITIONS:
             call.broke(
-                TILING,
+                "matmul-tiling",
                 f"the {label} tile starts at {start}, but must start at a multiple of its size, "
                 f"{extent}, below {PARTITIONS}",
             )
@@ -114,7 +93,7 @@ def check_sizes(
             where = f"tile_size={tile_size}" if limit in tile_size else target.name
             fits = dst.shape[0] == height and dst.size == height * width
             report = call.broke if fits else call.stop
-            report(SIZES, f"{what.format(size)} and the limit for {where} is {limit}")
+            report("matmul-sizes", f"{what.format(size)} and the limit for {where} is {limit}")
     expect_shape(call, height, width, dst=dst)
     if width <= widest and dst._space == "psum":
         _check_one_bank(call, dst)
@@ -129,7 +108,7 @@ def _check_one_bank(call: Call, dst: Tensor) -> None:
     start, end = (base + edge * region.itemsize for edge in region.span())
     if start // bank != (end - 1) // bank:
         call.broke(
-            ONE_BANK,
+            "matmul-across-banks",
             f"dst covers bytes {start:,} to {end - 1:,} of each partition, but on "
             f"{call.core.target.name} a matmul writes within one PSUM bank of {bank:,} bytes",
         )
@@ -137,33 +116,6 @@ def _check_one_bank(call: Call, dst: Tensor) -> None:
 
 _PAIR_STEP_BYTES = 16
 _ROWS = Tile(SBUF)
-
-MIXED_WIDTHS = Rule(
-    "matmul-of-mixed-widths",
-    "invalid-operand",
-    "One factor is float32 or tfloat32 and the other is narrower, or float8_e4m3 meets "
-    "float8_e4m3fn",
-    "Convert one of them with nisa.tensor_copy",
-)
-NARROW_TRANSPOSE = Rule(
-    "narrow-psum-transpose",
-    "invalid-operand",
-    "The Tensor engine transposes into a PSUM tile that is not float32",
-    "Make dst float32, or pass nl.transpose that dtype, and convert as you copy it to SBUF",
-)
-DOUBLE_ROW_STEP = Rule(
-    "double-row-step",
-    "invalid-operand",
-    f"With double_row, the two rows of a factor are not a multiple of {_PAIR_STEP_BYTES} bytes "
-    "apart",
-    f"Pad the tile's last dimension to a multiple of {_PAIR_STEP_BYTES}, and slice it",
-)
-VECTOR_TRANSPOSE = Rule(
-    "large-vector-transpose",
-    "invalid-operand",
-    f"The Vector engine is to transpose more than {QUADRANT} by {QUADRANT}",
-    "The Tensor engine takes (128, 128), from SBUF into a PSUM tile",
-)
 
 
 @takes(dst=Tile(PSUM), stationary=_ROWS, moving=_ROWS)
@@ -223,7 +175,7 @@ def _operand(
         others = values[(values != 0) & (values != 1)]
         if others.size and not np.isnan(others).all():
             call.broke(
-                UNDEFINED,
+                "undocumented-result",
                 f"is_{label}_onezero is set, but {label} holds {others[0]!s}. The device may then "
                 "drop the low bits; the emulator keeps them. Remove the hint",
             )
@@ -245,7 +197,7 @@ def _check_double_row(
                 f"{label} has shape {tile.shape}, but for double_row it must be (K / 2, 2, ...)",
             )
         if (step := tile.strides[1] * tile.dtype.itemsize) % _PAIR_STEP_BYTES:
-            call.broke(DOUBLE_ROW_STEP, f"the two rows of {label} are {step} bytes apart")
+            call.broke("double-row-step", f"the two rows of {label} are {step} bytes apart")
 
 
 def _check_dtypes(
@@ -262,14 +214,14 @@ def _check_dtypes(
     expect_dtype(call, (dtypes.float32, *narrow_dst), dst=dst)
     if (pair[0] in dtypes.WIDE_FLOATS) != (pair[1] in dtypes.WIDE_FLOATS):
         call.broke(
-            MIXED_WIDTHS,
+            "matmul-of-mixed-widths",
             f"stationary is {pair[0]} and moving {pair[1]}. If one is float32 or tfloat32, the "
             "other must be too",
         )
     if dtypes.float8_e4m3fn in pair:
         expect_available(call, capabilities.FLOAT8_E4M3FN_MATMUL, "a matmul of float8_e4m3fn")
         if dtypes.float8_e4m3 in pair:
-            call.broke(MIXED_WIDTHS, "float8_e4m3 and float8_e4m3fn cannot be mixed")
+            call.broke("matmul-of-mixed-widths", "float8_e4m3 and float8_e4m3fn cannot be mixed")
     for label, tile in (("stationary", stationary), ("moving", moving)):
         if tile._region.indirect == "free":
             expect_dtype(call, dtypes.NARROW_FLOATS, **{f"the .indirect() view {label}": tile})
@@ -289,7 +241,7 @@ def nc_transpose(
         expect_in(call, SBUF, data=data)
     elif max(partitions, elements) > QUADRANT:
         call.broke(
-            VECTOR_TRANSPOSE,
+            "large-vector-transpose",
             f"data has shape {data.shape}, and Vector transposes up to ({QUADRANT}, {QUADRANT})",
         )
     _check_transposed_dtype(call, dst, data, chosen)
@@ -307,7 +259,9 @@ def _check_transposed_dtype(call: Call, dst: Tensor, data: Tensor, engine: str) 
     if not (plain_matmul and dst.dtype is dtypes.float32):
         expect_same_dtype(call, dst, data=data)
         if plain_matmul and dst.dtype is data.dtype:
-            call.broke(NARROW_TRANSPOSE, f"dst is {dst.dtype}, but on this chip it must be float32")
+            call.broke(
+                "narrow-psum-transpose", f"dst is {dst.dtype}, but on this chip it must be float32"
+            )
 
 
 def _transpose_on_tensor_engine(call: Call, dst: Tensor, data: Tensor) -> None:
@@ -316,7 +270,7 @@ def _transpose_on_tensor_engine(call: Call, dst: Tensor, data: Tensor) -> None:
         wide = casts.to_float32(values)
         if not np.isfinite(wide).all():
             call.broke(
-                UNDEFINED,
+                "undocumented-result",
                 f"data holds {wide[~np.isfinite(wide)][0]!s}. On {call.core.target.name} this "
                 "transpose multiplies by an identity matrix, which can spread NaN along the "
                 "partition; the emulator copies. Use the largest finite value instead",

@@ -8,12 +8,10 @@ import numpy as np
 from workbench.core.platform import capabilities
 from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import PARTITIONS, QUADRANT
-from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.isa import matmul
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import has
-from workbench.emulator.machine.faults import OPERAND, UNDEFINED
+from workbench.emulator.machine.cores import OPERAND, has
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts, products
 from workbench.emulator.numerics.arithmetic import read_rows
@@ -39,24 +37,6 @@ _PACKED = (*_FLOAT8, dtypes.float4_e2m1fn_x4)
 _FLOAT4_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 
 
-WHOLE_QUADRANTS = Rule(
-    "mx-partial-quadrant",
-    "invalid-operand",
-    f"An MX tile's partitions are no multiple of {QUADRANT}",
-    "Pad it",
-)
-SCALE_START = Rule(
-    "mx-scale-start",
-    "invalid-operand",
-    "A tile of scales does not start at 0, 4, 8 or 12 within a quadrant",
-)
-STRIDED_SOURCE = Rule(
-    "mx-strided-source",
-    "NCC_IBIR164",
-    "The four values that quantize_mx packs together are not adjacent in SBUF",
-    "Copy them to a contiguous tile with nisa.tensor_copy first",
-)
-
 _SCALES = Tile(SBUF, (dtypes.float8_e8m0fnu, dtypes.uint8), placed=False)
 
 
@@ -67,7 +47,7 @@ _SCALES = Tile(SBUF, (dtypes.float8_e8m0fnu, dtypes.uint8), placed=False)
 def quantize_mx(call: Call, dst: Tensor, src: Tensor, dst_scale: Tensor) -> None:
     """Quantize to MXFP8. A quadrant's 4 rows of scales go to that quadrant of `dst_scale`."""
     if src.shape[-1] > 1 and src.strides[-1] != 1:
-        call.broke(STRIDED_SOURCE, f"src steps by {src.strides[-1]} elements")
+        call.broke("mx-strided-source", f"src steps by {src.strides[-1]} elements")
     _expect_packed(call, "dst", dst, tuple(_FLOAT8))
     expect_shape(call, dst.shape[0], _PACK * dst._region.free_size, src=src)
     scale_rows = _scale_rows(call, "dst_scale", dst_scale, dst)
@@ -85,7 +65,7 @@ def quantize_mx(call: Call, dst: Tensor, src: Tensor, dst_scale: Tensor) -> None
     scaled = np.ldexp(groups, _SCALE_BIAS - codes[:, None, :, None].astype(np.int32))
     if not np.isfinite(largest).all():
         call.broke(
-            UNDEFINED,
+            "undocumented-result",
             f"src holds {largest[~np.isfinite(largest)][0]!s}. The docs do not give the scale of "
             "such a group; the emulator makes it NaN",
         )
@@ -141,9 +121,9 @@ def _expect_packed(call: Call, label: str, tile: Tensor, allowed: tuple[dtypes.D
     partitions = tile.shape[0]
     problem = f"{label} has {partitions} partitions, but needs a multiple of {QUADRANT}"
     if partitions % _GROUP_PARTITIONS or not tile.size:
-        call.stop(WHOLE_QUADRANTS, problem)
+        call.stop("mx-partial-quadrant", problem)
     if partitions % QUADRANT:
-        call.broke(WHOLE_QUADRANTS, problem)
+        call.broke("mx-partial-quadrant", problem)
 
 
 def _scale_rows(call: Call, label: str, scale: Tensor, data: Tensor) -> tuple[Tensor, ...]:
@@ -154,7 +134,7 @@ def _scale_rows(call: Call, label: str, scale: Tensor, data: Tensor) -> tuple[Te
         expect_available(call, capabilities.E8M0_SCALES, "a float8_e8m0fnu scale")
     if first_partition(scale) % QUADRANT not in _SCALE_STARTS:
         call.broke(
-            SCALE_START,
+            "mx-scale-start",
             f"{label} starts at partition {first_partition(scale)}, but must start at "
             f"{', '.join(map(str, _SCALE_STARTS))} within a quadrant",
         )

@@ -11,12 +11,11 @@ import numpy as np
 
 from workbench.core.platform import capabilities
 from workbench.core.platform.targets import PARTITIONS
-from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
+from workbench.emulator.machine.cores import OPERAND
 from workbench.emulator.machine.enums import reduce_cmd
-from workbench.emulator.machine.faults import OPERAND, UNDEFINED, UNWRITTEN_REGISTER
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.numerics.arithmetic import (
@@ -59,26 +58,6 @@ BN_STATS_MAX = 512
 _ACROSS_PARTITIONS = ("add", "average", "maximum", "bitwise_or", "bitwise_and")
 
 
-LAST_AXES = Rule(
-    "reduce-of-inner-axes",
-    "invalid-operand",
-    "tensor_reduce is given other axes than the last free ones",
-    "Bring them to the end with .permute()",
-)
-BN_STATS_WIDTH = Rule(
-    "bn-stats-width",
-    "invalid-operand",
-    f"bn_stats is given more than {BN_STATS_MAX} elements in a partition",
-    "Take it in parts, and join their statistics with bn_aggr",
-)
-INTEGERS_ACROSS = Rule(
-    "partition-reduce-of-integers",
-    "NCC_IXCG864",
-    "tensor_partition_reduce does arithmetic on integers",
-    "Convert them to float32 with nisa.tensor_copy, which is exact up to 2^24",
-)
-
-
 @takes(dst=Tile(), data=Tile())
 def tensor_reduce(
     call: Call,
@@ -112,7 +91,7 @@ def tensor_partition_reduce(call: Call, dst: Tensor, op: Any, data: Tensor) -> N
     """Reduce across the partitions of `data`, into one."""
     operator = _find_reduction(call, op, _ACROSS_PARTITIONS, dst, data)
     if data.dtype.is_integer and not operator.bitvec:
-        call.broke(INTEGERS_ACROSS, f"data is {data.dtype}")
+        call.broke("partition-reduce-of-integers", f"data is {data.dtype}")
     expect_shape(call, 1, data._region.free_size, dst=dst)
     if call.issue("gpsimd", (data,), (dst,), ops=(operator.name,)):
         _reduce(call, dst, operator, read_rows(call, data), 0)
@@ -141,7 +120,7 @@ def _find_axes(call: Call, axis: Any, data: Tensor) -> tuple[int, ...]:
         )
     if any(data.shape[dim] > 1 for dim in range(axes[0], rank) if dim not in axes):
         call.broke(
-            LAST_AXES,
+            "reduce-of-inner-axes",
             f"axis={axis!r} of shape {data.shape} must be the last free axes, with none left out",
         )
     return axes
@@ -168,7 +147,7 @@ def bn_stats(call: Call, dst: Tensor, data: Tensor) -> None:
     expect_shape(call, data.shape[0], 6, dst=dst)
     if data._region.free_size > BN_STATS_MAX:
         call.broke(
-            BN_STATS_WIDTH,
+            "bn-stats-width",
             f"data has {data._region.free_size} elements in a partition and the limit is "
             f"{BN_STATS_MAX}",
         )
@@ -263,13 +242,13 @@ class FusedReduction:
         start = "Start the reduction with reduce_cmd=nisa.reduce_cmd.reset_reduce"
         if not registers.started:
             self.call.broke(
-                UNWRITTEN_REGISTER,
+                "unwritten-register",
                 f"reduce_cmd.{command.name} uses the {engine} engine's reduction registers, "
                 f"which nothing has reset. {start}",
             )
         elif registers.disturbed_by:
             self.call.broke(
-                UNDEFINED,
+                "undocumented-result",
                 f"{registers.disturbed_by} ran with reduce_cmd.idle, which may change the vector "
                 f"engine's reduction registers; the emulator keeps them. {start}",
             )

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.control_flow import OpenBody, Register, WhileLoop
 from workbench.emulator.machine.cores import (
+    OPERAND,
     current_core,
     deprecated,
     has,
@@ -25,7 +25,6 @@ from workbench.emulator.machine.cores import (
     stop,
     user_stack,
 )
-from workbench.emulator.machine.faults import OPERAND, UNDEFINED
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.rules.operands import (
     DMA_REACH,
@@ -34,48 +33,13 @@ from workbench.emulator.rules.operands import (
     expect_available,
     takes,
 )
-from workbench.emulator.rules.placement import COMPUTE_AT_RUN_TIME_OFFSET
 
 __all__ = ["NkiScalar", "VirtualRegister", "register_alloc", "scalar_alu", "scalar_load"]
 
 
-READ_ONLY = Rule(
-    "read-only-register",
-    "wont-compile",
-    "An instruction writes to a loop's index, or to another read-only register",
-    "Allocate another with nisa.register_alloc",
-)
-STORE_ON_CHIP = Rule(
-    "register-store-to-sbuf",
-    "NCC_IXCG832",
-    "A register is stored to SBUF, which a fault in the hardware forbids",
-    "Store it to a tensor in HBM, and load that with nisa.dma_copy",
-)
-
-REGISTER_IN_PYTHON = Rule(
-    "register-in-python",
-    "wont-compile",
-    "Python computes with a register, such as a device loop's index",
-    "From NKI 0.7, compute on scalars from nisa.scalar_load, and from 0.8 branch with nl.if_else. "
-    "Before that, store the register to a tile, on trn1 by way of HBM, and compute there",
-)
-SCALAR_USE = Rule(
-    "misused-scalar",
-    "wont-compile",
-    "A device scalar has a dtype, or is bound to an engine, that its use does not allow",
-)
-PARSER_ONLY = Rule(
-    "parser-only-loop",
-    "wont-compile",
-    "The kernel has nl.dynamic_range or `while register:`. In NKI 0.7 alone, "
-    "NKI_COMPILER_FRONTEND=custom brings them back",
-    "Use nl.fori_loop or nl.while_loop",
-)
-
-
 def require_parser(what: str, instead: str) -> None:
     if not capabilities.uses_parser(current_core().settings.nki_version):
-        report(PARSER_ONLY, f"{what} does not compile from NKI 0.7", f"Use {instead}")
+        report("parser-only-loop", f"{what} does not compile from NKI 0.7", f"Use {instead}")
 
 
 _NO_VALUE_YET = "a register has no value until the device runs, so Python cannot compute with it"
@@ -135,8 +99,8 @@ class VirtualRegister(Register):
 
     def __index__(self) -> int:
         if (value := self.read()) is None:
-            stop(REGISTER_IN_PYTHON, _NO_VALUE_YET)
-        report(REGISTER_IN_PYTHON, _NO_VALUE_YET)
+            stop("register-in-python", _NO_VALUE_YET)
+        report("register-in-python", _NO_VALUE_YET)
         return value
 
     __add__, __radd__ = _arithmetic("add"), _arithmetic("add", True)
@@ -169,7 +133,7 @@ class NkiScalar(VirtualRegister):
         if self._is_comparison:
             require(capabilities.SCALAR_ALU, "using the result of a comparison")
         if of_32_bits and self.dtype is dtypes.int64:
-            report(SCALAR_USE, f"{of_32_bits} cannot be int64", "Load an int32")
+            report("misused-scalar", f"{of_32_bits} cannot be int64", "Load an int32")
 
 
 def scalar_alu(
@@ -199,14 +163,14 @@ def _apply(op: str, data1: Any, data2: Any, name: str | None = None) -> NkiScala
         if isinstance(operand, NkiScalar):
             operand.expect_number("" if op in _OF_ANY_WIDTH else f"an operand of {op}")
             if operand.dtype is not dtype:
-                report(SCALAR_USE, f"one scalar is {dtype} and the other {operand.dtype}")
+                report("misused-scalar", f"one scalar is {dtype} and the other {operand.dtype}")
         elif isinstance(operand, Register):
-            report(REGISTER_IN_PYTHON, _NO_VALUE_YET)
+            report("register-in-python", _NO_VALUE_YET)
         elif not dtype.low <= operand <= dtype.high:
-            report(SCALAR_USE, f"{operand} does not fit the other operand's {dtype}")
+            report("misused-scalar", f"{operand} does not fit the other operand's {dtype}")
     if op in _UNLISTED and scalars:
         problem = f"AWS lists no {op} among the operators of scalars; the emulator's is Python's"
-        report(UNDEFINED, problem, "Use nisa.scalar_alu with nl.divide or nl.fmod")
+        report("undocumented-result", problem, "Use nisa.scalar_alu with nl.divide or nl.fmod")
     engine = next((scalar.engine for scalar in scalars if scalar.engine), None)
     result = NkiScalar(None, dtypes.int32 if op in _COMPARISONS else dtype, engine)
     result._is_comparison = op in _COMPARISONS
@@ -289,9 +253,11 @@ def scalar_store(
     if not call.core.pinned_stack:  # once, and not for each iteration
         value.expect_number()
     if value.dtype is not dst.dtype:
-        call.broke(SCALAR_USE, f"value is {value.dtype} and dst {dst.dtype}", "Give both one dtype")
+        call.broke(
+            "misused-scalar", f"value is {value.dtype} and dst {dst.dtype}", "Give both one dtype"
+        )
     if value.engine not in (None, engine):
-        call.broke(SCALAR_USE, f"only {value.engine} holds value", "Pass that as engine")
+        call.broke("misused-scalar", f"only {value.engine} holds value", "Pass that as engine")
     _store(call, dst, value)
 
 
@@ -317,7 +283,7 @@ def _expect_writable(call: Call, register: Any) -> None:
     if not isinstance(register, VirtualRegister):
         call.stop(OPERAND, f"dst must come from nisa.register_alloc, not be {register!r}")
     if register.frozen:
-        call.broke(READ_ONLY, "dst is read-only, as a loop's index is")
+        call.broke("read-only-register", "dst is read-only, as a loop's index is")
 
 
 def _expect_one_element(call: Call, **tensors: Tensor) -> None:
@@ -326,7 +292,7 @@ def _expect_one_element(call: Call, **tensors: Tensor) -> None:
             call.stop(OPERAND, f"{label} must have one element, not shape {tensor.shape}")
         if not tensor.dtype.is_integer:
             call.broke(
-                UNDEFINED,
+                "undocumented-result",
                 f"{label} is {tensor.dtype}, and the docs do not say whether a register converts "
                 "it. The emulator moves the bits. Go through an int32 tile",
             )
@@ -343,7 +309,7 @@ def _assign(call: Call, register: VirtualRegister, value: int | None) -> None:
 def _load(call: Call, dst: VirtualRegister, src: Tensor) -> None:
     _expect_one_element(call, src=src)
     if src._space == "sbuf" and src._region.indirect == "scalar":
-        call.broke(COMPUTE_AT_RUN_TIME_OFFSET, "src lies at a run-time offset in SBUF")
+        call.broke("compute-at-run-time-offset", "src lies at a run-time offset in SBUF")
     computes = call.issue("sync", (src,), ())
     _assign(call, dst, _bits(call.read(src)).item() if computes else None)
 
@@ -351,7 +317,9 @@ def _load(call: Call, dst: VirtualRegister, src: Tensor) -> None:
 def _store(call: Call, dst: Tensor, src: Any) -> None:
     _expect_one_element(call, dst=dst)
     if dst._space == "sbuf":
-        call.broke(STORE_ON_CHIP, "dst is in SBUF, but this chip stores registers only to HBM")
+        call.broke(
+            "register-store-to-sbuf", "dst is in SBUF, but this chip stores registers only to HBM"
+        )
     if not isinstance(src, VirtualRegister):
         call.stop(OPERAND, f"src must be a register, not {src!r}")
     value = call.use(src)

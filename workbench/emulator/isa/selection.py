@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.isa.reductions import FusedReduction
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.faults import NOT_EMULATED, OPERAND, UNDEFINED
+from workbench.emulator.machine.cores import OPERAND
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.numerics.arithmetic import (
@@ -24,7 +23,7 @@ from workbench.emulator.numerics.arithmetic import (
     read_rows,
     store_computed,
 )
-from workbench.emulator.numerics.casts import EXACT_LIMIT, INEXACT, to_float32
+from workbench.emulator.numerics.casts import EXACT_LIMIT, to_float32
 from workbench.emulator.numerics.operators import find_arithmetic
 from workbench.emulator.rules.operands import (
     INT32,
@@ -49,13 +48,6 @@ _FLOAT32_MIN = float(np.finfo(np.float32).min)
 _RANGE_TESTS = ("equal", "less", "less_equal", "greater", "greater_equal")
 _SELECTABLE = (*dtypes.NARROW_FLOATS, dtypes.float32, *dtypes.NARROW_INTEGERS)
 
-
-FILLER = Rule(
-    "range-select-filler",
-    "invalid-operand",
-    "range_select is given an on_false_value other than float32's least value",
-    "Leave it out, or use select_reduce",
-)
 
 _BOUND = Column((dtypes.float32,), optional=False)
 
@@ -123,14 +115,14 @@ def range_select(
 def _check_range(call: Call, start: int, length: int, on_false_value: float) -> None:
     if np.float32(on_false_value) != _FLOAT32_MIN:
         call.broke(
-            FILLER,
+            "range-select-filler",
             f"on_false_value is {on_false_value}, but the engine fills only with float32's least "
             "value, -3.4028235e+38",
         )
     farthest = max(start, start + length - 1, key=abs)
     if abs(farthest) > EXACT_LIMIT:
         call.broke(
-            INEXACT,
+            "inexact-integer",
             f"the positions reach {farthest} and are compared in float32, which holds integers "
             "only up to 2^24",
             "Subtract a base from range_start and from the bounds",
@@ -167,32 +159,6 @@ _INDEX_DTYPES = (dtypes.uint16, dtypes.uint32)
 _FLOAT32_OR_INT32 = (dtypes.float32, dtypes.int32)
 
 
-SEARCH_LENGTH = Rule(
-    "search-length",
-    "invalid-operand",
-    f"The searched tile has fewer than 8 or more than {_LONGEST_SEARCH:,} elements in a partition",
-    "Pad it, or search it in parts",
-)
-TOPK_SIZES = Rule(
-    "topk-sizes",
-    "invalid-operand",
-    f"The n of topk is outside 8 to {_LONGEST_SNAKE:,}, or K is over {_LARGEST_K:,}, or over "
-    f"{_LARGEST_SORTED_K:,} when sorted",
-)
-FUSED_INDICES = Rule(
-    "match-replace-indices",
-    "NCC_INLA001",
-    "nc_match_replace8 is given a dst_idx",
-    "Find the places with nisa.nc_find_index8, and leave dst_idx out",
-)
-ODD_COLUMNS = Rule(
-    "topk-odd-columns",
-    "NCC_IXCG164",
-    "The src of topk has an odd number of elements in a partition",
-    "Pad the values to a multiple of 32",
-)
-
-
 @takes(dst=Tile(), src=Tile())
 def max8(call: Call, dst: Tensor, src: Tensor) -> None:
     """The 8 largest values of each partition, in descending order."""
@@ -223,7 +189,8 @@ def nc_match_replace8(
     indices = {} if dst_idx is None else {"dst_idx": dst_idx}
     if indices:
         call.broke(
-            FUSED_INDICES, "this chip has no instruction that both replaces and fills dst_idx"
+            "match-replace-indices",
+            "this chip has no instruction that both replaces and fills dst_idx",
         )
     _check_searched(call, "data", data)
     expect_shape(call, data.shape[0], data._region.free_size, dst=dst)
@@ -242,9 +209,9 @@ def _check_searched(call: Call, label: str, tile: Tensor) -> None:
         f"{label} has {length:,} elements in a partition, but must have 8 to {_LONGEST_SEARCH:,}"
     )
     if length < _SLOTS:
-        call.stop(SEARCH_LENGTH, problem, "Pad it")
+        call.stop("search-length", problem, "Pad it")
     if length > _LONGEST_SEARCH:
-        call.broke(SEARCH_LENGTH, problem, "Search it in parts")
+        call.broke("search-length", problem, "Search it in parts")
 
 
 def _match(
@@ -280,7 +247,7 @@ def topk(
     k = val_dst._region.free_size
     expect_shape(call, src.shape[0], k, val_dst=val_dst, idx_dst=idx_dst)
     if src._region.free_size % 2:
-        call.broke(ODD_COLUMNS, f"src has {src._region.free_size} elements in a partition")
+        call.broke("topk-odd-columns", f"src has {src._region.free_size} elements in a partition")
     held = GPSIMD_GROUP * src._region.free_size
     if not 1 <= k <= n <= held:
         call.stop(
@@ -290,14 +257,14 @@ def topk(
         )
     if not (_SLOTS <= n <= _LONGEST_SNAKE and k <= _LARGEST_K):
         call.broke(
-            TOPK_SIZES,
+            "topk-sizes",
             f"n is {n} and K is {k}, but n must be 8 to {_LONGEST_SNAKE:,} and K at most "
             f"{_LARGEST_K:,}",
         )
     if sorted:
         expect_available(call, capabilities.SORTED_TOPK, "sorted=True")
         if k > _LARGEST_SORTED_K:
-            call.broke(TOPK_SIZES, f"K is {k}, but it sorts at most {_LARGEST_SORTED_K:,}")
+            call.broke("topk-sizes", f"K is {k}, but it sorts at most {_LARGEST_SORTED_K:,}")
     used = src[:, : -(-n // GPSIMD_GROUP)] if src.ndim == 2 else src
     writes = (*_first_of_each_snake(val_dst, k), *_first_of_each_snake(idx_dst, k))
     if not call.issue("gpsimd", (used,), writes, n=int(n), k=k):
@@ -331,7 +298,7 @@ def nonzero_with_count(
     """In every 16th partition: the places of the nonzero elements, padding, and their count."""
     expect_shape(call, src.shape[0], src._region.free_size + 1, dst=dst)
     if src.shape[0] > 1 and (src.is_indirect() or dst.is_indirect()):
-        call.stop(NOT_EMULATED, "a run-time offset is not emulated here. Copy the tile first")
+        call.stop("not-emulated", "a run-time offset is not emulated here. Copy the tile first")
     leaders = list(range(0, src.shape[0], GPSIMD_GROUP))
     reads, writes = partition_runs(src, leaders), partition_runs(dst, leaders)
     if not call.issue("gpsimd", reads, writes):
@@ -355,7 +322,7 @@ def sequence_bounds(call: Call, dst: Tensor, segment_ids: Tensor) -> None:
     ids = read_rows(call, segment_ids)
     if (wrong := ids[(ids < 0) | (ids % 1 > 0)]).size:
         call.broke(
-            UNDEFINED,
+            "undocumented-result",
             f"the segment id {wrong[0]!s} is not a non-negative integer, the only kind that the "
             "docs define; the emulator treats it as any other id",
         )

@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule
 from workbench.emulator.isa.collectives.exchange import REDUCTIONS
 from workbench.emulator.isa.registers import SEQUENCERS
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import Core, deprecated, has
-from workbench.emulator.machine.faults import DEADLOCK, OPERAND
+from workbench.emulator.machine.cores import OPERAND, Core, deprecated, has
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.rules.operands import (
@@ -32,32 +30,6 @@ from workbench.emulator.rules.transfers import check_priority
 _GPSIMD_DMA_ELEMENTS = 256  # in each partition
 
 
-ONE_CORE = Rule(
-    "two-core-instruction-at-lnc-1",
-    "invalid-operand",
-    "An instruction that joins two cores runs at LNC 1",
-    "Launch it as kernel[2] on trn2 or later, or skip the call when nl.num_programs() is 1",
-)
-BARRIER_FORM = Rule(
-    "barrier-form",
-    "invalid-operand",
-    "core_barrier names a tile in SBUF, or only core 0 at LNC 1",
-    "Name the tensor in shared HBM that the cores exchange, with cores (0, 1), at LNC 2 only",
-)
-GPSIMD_DMA_WIDTH = Rule(
-    "gpsimd-dma-width",
-    "invalid-operand",
-    f"gpsimd_dma is to move more than {_GPSIMD_DMA_ELEMENTS} elements in a partition",
-    "Use nisa.dma_engine.dma",
-)
-GPSIMD_DMA_GROUPS = Rule(
-    "gpsimd-dma-groups",
-    "invalid-operand",
-    f"gpsimd_dma is to move partitions that are no multiple of {GPSIMD_GROUP}",
-    "Use nisa.dma_engine.dma",
-)
-
-
 def _ends(*spaces: str) -> dict[str, Any]:
     src = Tile(spaces, ANY_DTYPE, like="dst", dtype_of="dst", placed=False)
     return {"dst": Tile(spaces, ANY_DTYPE, placed=False), "src": src}
@@ -70,9 +42,9 @@ def core_barrier(
     """Wait for the other core, after which each may read what the other wrote to `data`."""
     _moved(call)
     if data._space == "sbuf":
-        call.broke(BARRIER_FORM, "data is in sbuf but must be in shared_hbm")
+        call.broke("barrier-form", "data is in sbuf but must be in shared_hbm")
     if call.core.settings.lnc == 1 and cores in (0, (0,), [0]):
-        call.broke(BARRIER_FORM, "it names one core, but joins two")
+        call.broke("barrier-form", "it names one core, but joins two")
         members = [call.core]
     else:
         is_alone = call.core.settings.lnc == 1 and has(capabilities.BARRIER_AT_LNC_1)
@@ -102,13 +74,13 @@ def sendrecv(
     dma_engine = expect_member(call, enums.dma_engine, "dma_engine", dma_engine)
     if dma_engine.name == "gpsimd_dma" and src._region.free_size > _GPSIMD_DMA_ELEMENTS:
         call.broke(
-            GPSIMD_DMA_WIDTH,
+            "gpsimd-dma-width",
             f"gpsimd_dma moves at most {_GPSIMD_DMA_ELEMENTS} elements in each partition, not "
             f"{src._region.free_size}",
         )
     if dma_engine.name == "gpsimd_dma" and src.shape[0] % GPSIMD_GROUP:
         problem = f"gpsimd_dma moves a multiple of {GPSIMD_GROUP} partitions, not {src.shape[0]}"
-        call.broke(GPSIMD_DMA_GROUPS, problem)
+        call.broke("gpsimd-dma-groups", problem)
     if dma_engine.name == "gpsimd_dma" and priority is not None:
         call.broke(OPERAND, "gpsimd_dma takes no priority")
     peers, pipe = (send_to_rank, recv_from_rank), None if has(capabilities.LNC_MODULE) else pipe_id
@@ -150,7 +122,9 @@ def _moved(call: Call, priority: int | None = None) -> None:
 def _both_cores(call: Call) -> list[Core]:
     core = call.core
     if core.settings.lnc < 2:
-        call.broke(ONE_CORE, "it joins two cores, but the kernel runs at LNC 1")
+        call.broke(
+            "two-core-instruction-at-lnc-1", "it joins two cores, but the kernel runs at LNC 1"
+        )
     return [core.machine.core(core.rank, index) for index in range(core.settings.lnc)]
 
 
@@ -169,7 +143,7 @@ def _exchange(
     receiver, tile, values = core.meet(meeting, members, sent, where)[peers[1]]
     if receiver != core.index:
         call.stop(
-            DEADLOCK,
+            "unanswered-wait",
             f"core {core.index} waits for core {peers[1]}, which sends to core {receiver} instead",
         )
     expect_alike(call, dst, **{"the other core's src": tile})

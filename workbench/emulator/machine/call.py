@@ -16,10 +16,11 @@ from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec
 import numpy as np
 
 from workbench.core.findings import Finding, KernelError, Stack
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.core.trace import REGISTER, TENSOR, Instruction, Region, new_region
 from workbench.emulator.machine.control_flow import Register
 from workbench.emulator.machine.cores import (
+    OPERAND,
     Bindings,
     Core,
     OnlyRecorded,
@@ -28,7 +29,6 @@ from workbench.emulator.machine.cores import (
     stop,
     user_stack,
 )
-from workbench.emulator.machine.faults import OPERAND
 from workbench.emulator.machine.memory import Indirection, Resolved, Tensor, index_in_use
 from workbench.emulator.machine.objects import NKIObject
 
@@ -232,11 +232,13 @@ class Call:
         self._written: tuple[Region, ...] = ()
         self._after: tuple[int, ...] = ()
 
-    def broke(self, rule: Rule, problem: str, cure: str | None = None) -> None:
+    def broke(self, rule: str, problem: str, cure: str | None = None) -> None:
         """Record that a rule is broken, if it holds here, and carry on."""
-        self._notes += rule.broken(self.core.machine.trace, self._about(problem), self.stack, cure)
+        self._notes += RULES[rule].broken(
+            self.core.machine.trace, self._about(problem), self.stack, cure
+        )
 
-    def stop(self, rule: Rule, problem: str, cure: str | None = None) -> NoReturn:
+    def stop(self, rule: str, problem: str, cure: str | None = None) -> NoReturn:
         stop(rule, self._about(problem), cure)
 
     def _about(self, message: str) -> str:

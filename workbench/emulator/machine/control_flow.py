@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.core.findings import Finding, Stack
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.core.trace import Buffer, DeviceLoop
 from workbench.emulator.machine.cores import (
     Allocation,
@@ -23,7 +23,6 @@ from workbench.emulator.machine.cores import (
     stop,
     user_stack,
 )
-from workbench.emulator.machine.faults import NOT_EMULATED, UNWRITTEN_REGISTER
 from workbench.emulator.machine.objects import NKIObject
 
 NEEDS_DATA = (
@@ -31,15 +30,6 @@ NEEDS_DATA = (
     "Pass real arrays for what decides it, or run the kernel and read run.timeline"
 )
 _LEFT_OUT = "only its operands were checked: not its values, unwritten reads, capacity or races"
-
-BODY_NOT_RUN = Rule(
-    "body-not-run",
-    "not-checked",
-    "A device loop had no iterations, or a side of nl.if_else was never taken",
-    "Run the kernel on inputs that reach it too",
-    inherent="The checks of the whole trace see only what ran",
-    runs=True,
-)
 
 
 class Register(NKIObject):
@@ -64,7 +54,7 @@ class Register(NKIObject):
             return None
         if not self.written:
             stop(
-                UNWRITTEN_REGISTER,
+                "unwritten-register",
                 "this register holds nothing yet. Give register_alloc a value, or fill it with "
                 "register_load or register_move first",
             )
@@ -77,7 +67,7 @@ class Register(NKIObject):
         """The value, for Python's own control flow. The steps that follow hold only for it."""
         value = self.read()
         if value is None:
-            stop(NOT_EMULATED, NEEDS_DATA)
+            stop("not-emulated", NEEDS_DATA)
         current_core().record(_Guard(self, seen_as(value), user_stack()))
         return seen_as(value)
 
@@ -102,7 +92,7 @@ class _Guard(Step):
         value = bindings.register(self.register).value
         if value is not None and type(self.value)(value) != self.value:
             problem = "this line holds for its register's first value only, and that has changed"
-            raise NOT_EMULATED.fatal(problem, self.stack)
+            raise RULES["not-emulated"].fatal(problem, self.stack)
 
 
 class _Unknown(Exception):
@@ -153,7 +143,7 @@ class Loop(Block):
             for _ in self.iterations(bindings):
                 bindings.perform(self.body, self.kept)
         except _Unknown:
-            raise NOT_EMULATED.fatal(NEEDS_DATA, self.stack) from None
+            raise RULES["not-emulated"].fatal(NEEDS_DATA, self.stack) from None
         for step in flattened(self.body) if self.kept else ():
             # A body that did not run still leaves the tensors that the kernel uses after it.
             buffer = step.buffer if isinstance(step, Allocation) else None
@@ -224,7 +214,7 @@ def unrun_bodies(machine: Machine) -> list[Finding]:
         if any(True for _ in loop.uses()) and (outer is None or outer.has_run)
     }
     return [
-        BODY_NOT_RUN.warning(f"the body of this {kind} did not run, so {_LEFT_OUT}", stack)
+        RULES["body-not-run"].warning(f"the body of this {kind} did not run, so {_LEFT_OUT}", stack)
         for kind, stack in unrun
         if (kind, stack) not in ran
     ]

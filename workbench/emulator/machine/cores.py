@@ -23,9 +23,10 @@ from workbench.core.platform.environment import MAX_INSTRUCTIONS_VARIABLE, Setti
 from workbench.core.platform.targets import Target
 from workbench.core.process.frames import KnownPlaces, users_frames
 from workbench.core.process.progress import progress_bar
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.core.trace import Buffer, Iterations, Trace
-from workbench.emulator.machine.faults import DEADLOCK, EMULATOR_LIMIT
+
+OPERAND = "unsuitable-operand"  # the rule of any fault in an operand that has none of its own
 
 
 class FrontEnd:
@@ -223,15 +224,15 @@ def user_stack() -> Stack:
     return machine.stacks.setdefault(stack, stack)
 
 
-def report(rule: Rule, problem: str, cure: str | None = None) -> None:
+def report(rule: str, problem: str, cure: str | None = None) -> None:
     """Record that a rule is broken outside any instruction, if it holds here, and carry on."""
     trace = current_core().machine.trace
-    trace.notes += rule.broken(trace, problem, user_stack(), cure)
+    trace.notes += RULES[rule].broken(trace, problem, user_stack(), cure)
 
 
-def stop(rule: Rule, problem: str, cure: str | None = None) -> NoReturn:
+def stop(rule: str, problem: str, cure: str | None = None) -> NoReturn:
     """End the kernel at a fault that leaves nothing sensible to compute."""
-    raise rule.fatal(problem, user_stack(), cure)
+    raise RULES[rule].fatal(problem, user_stack(), cure)
 
 
 class OnlyRecorded(BaseException):
@@ -306,7 +307,7 @@ class Core:
             return
         who = f"core {self.index}" + (f" of rank {self.rank}" if self.machine.ranks > 1 else "")
         message = f"{who} waits at {what}, but the cores it waits for have ended or wait elsewhere"
-        self._ready, self._waiting = ready, DEADLOCK.finding(message, user_stack())
+        self._ready, self._waiting = ready, RULES["unanswered-wait"].finding(message, user_stack())
         self.machine.scheduler.switch()
         self._ready = self._waiting = None
         if self.only_records:
@@ -382,7 +383,7 @@ class Machine:
 
     def stop_at_limit(self, what: str) -> NoReturn:
         stop(
-            EMULATOR_LIMIT,
+            "emulator-limit",
             f"{what}. The limit is {self.max_steps:,} steps: instructions, allocations and "
             f"iterations. If it is meant to run that long, raise {MAX_INSTRUCTIONS_VARIABLE}",
         )
@@ -419,20 +420,6 @@ class Machine:
             raise KernelError(core._waiting for core in pending if core._waiting)
 
 
-LATER_CHIP = Rule(
-    "later-chip",
-    "invalid-operand",
-    "The kernel uses an instruction or a mode that came with a later chip",
-    "Choose that target, or do without it",
-)
-LATER_NKI = Rule(
-    "later-nki",
-    "wont-compile",
-    "The kernel uses a name or an argument that came with a later NKI version",
-    "Use a newer NKI",
-)
-
-
 def deprecated(since: Scope, what: str, instead: str) -> None:
     """As AWS does, warn at the user's line. It still compiles, so this is no finding."""
     core = current_core()
@@ -454,15 +441,15 @@ def require(
     capability: Scope,
     what: str,
     instead: str = "",
-    broke: Callable[[Rule, str, str | None], None] = report,
+    broke: Callable[[str, str, str | None], None] = report,
 ) -> None:
     """Within an instruction, pass `call.broke`."""
     trace = current_core().machine.trace
     cure = f"Use {instead}" if instead else None
     if not capability.on(trace.target):
         problem = f"{what} exists on {capability.chips_in_words}, not on {trace.target}"
-        broke(LATER_CHIP, problem, cure)
+        broke("later-chip", problem, cure)
     if not capability.in_nki(trace.nki_version):
         needed = capability.versions[0]
         problem = f"{what} needs NKI {needed} or later, and this is {trace.nki_version}"
-        broke(LATER_NKI, problem, cure and f"{cure}, or a newer NKI")
+        broke("later-nki", problem, cure and f"{cure}, or a newer NKI")

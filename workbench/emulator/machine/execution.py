@@ -22,12 +22,12 @@ from workbench.core.platform.environment import (
 from workbench.core.process.frames import AUTHOR_OF, OUR_HOST
 from workbench.core.process.temporary_settings import call_between, old_objects_unscanned
 from workbench.core.process.user_code import kernel_name, place_of
+from workbench.core.rules import RULES
 from workbench.core.trace import Trace
 from workbench.core.values.nested import Written, leaves, map_leaves, refuse_gradients, write_back
 from workbench.emulator.machine.call import kept
 from workbench.emulator.machine.control_flow import unrun_bodies
 from workbench.emulator.machine.cores import Core, FrontEnd, Machine, inside_kernel
-from workbench.emulator.machine.faults import EMULATOR_LIMIT, NOT_EMULATED
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.machine.replay import Inputs, Pass, Program
 
@@ -57,7 +57,7 @@ class _Watch:
                 f"loop here is meant to take that long, raise {MAX_PYTHON_SECONDS_VARIABLE}"
             )
             place = _kernel_line(self.machine.trace, frame)
-            raise EMULATOR_LIMIT.fatal(message, [place])
+            raise RULES["emulator-limit"].fatal(message, [place])
 
 
 def _kernel_line(trace: Trace, frame: FrameType | None) -> tuple[str, int]:
@@ -133,7 +133,7 @@ def execute(
         result = front_end.call(function, own_args, own_kwargs)
         if core.open_body is not None:
             problem = "a device loop is left by `break` or `return`, which the device cannot do"
-            raise NOT_EMULATED.fatal(problem, core.open_body.loop.stack)
+            raise RULES["not-emulated"].fatal(problem, core.open_body.loop.stack)
         if core.index == 0:
             returned = [leaf for _, leaf in leaves(result) if isinstance(leaf, Tensor)]
             program.results[core.rank] = kept(returned, core)

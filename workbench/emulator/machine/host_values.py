@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from workbench.core.rules import RULES
 from workbench.core.trace import row_major_strides
 from workbench.core.values import dtypes
 from workbench.core.values.arrays import PerRank, Spec, as_array, as_torch, is_array, is_torch
 from workbench.core.values.dtypes import DType, as_dtype
 from workbench.core.values.nested import map_parts, overlapping
-from workbench.emulator.machine.cores import Core
-from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.cores import OPERAND, Core
 from workbench.emulator.machine.memory import Tensor, allocate, tensor_over
 
 
@@ -120,7 +120,7 @@ class HostValues:
         machine, buffer = self._core.machine, tensor._region.buffer
         if tensor.is_indirect():
             message = "the kernel returns an indirect view. Copy it to a tensor and return that"
-            raise OPERAND.fatal(message, buffer.stack)
+            raise RULES[OPERAND].fatal(message, buffer.stack)
         machine.trace.notes += machine.front_end.check_output(buffer)
 
     def written(self) -> list[tuple[Any, Tensor]]:

@@ -18,6 +18,7 @@ from workbench.core.trace import ON_CHIP, Buffer, Region, new_region, row_major_
 from workbench.core.values.dtypes import DType, as_dtype, int64
 from workbench.emulator.machine.control_flow import Register
 from workbench.emulator.machine.cores import (
+    OPERAND,
     Allocation,
     Bindings,
     Core,
@@ -26,7 +27,6 @@ from workbench.emulator.machine.cores import (
     stop,
     user_stack,
 )
-from workbench.emulator.machine.faults import EMULATOR_LIMIT, OPERAND, OUT_OF_BOUNDS
 from workbench.emulator.machine.layout import Layout
 
 # What AWS's simulator leaves in fresh integer tiles. Float tiles hold NaN.
@@ -63,7 +63,7 @@ class Storage:
             self.bytes = memory.take(size)
         if self.bytes is None:
             stop(
-                EMULATOR_LIMIT,
+                "emulator-limit",
                 f"a {self.buffer.dtype} tensor of shape {self.buffer.shape} takes {size:,} bytes, "
                 f"which brings the kernel past the limit of {memory.limit:,}. "
                 f"If that size is meant, raise {MAX_BYTES_VARIABLE}",
@@ -85,7 +85,7 @@ class Storage:
         settings = self.machine.settings
         if settings.computes and region.nbytes > settings.max_bytes:
             stop(
-                EMULATOR_LIMIT,
+                "emulator-limit",
                 f"a view of shape {region.shape} spans {region.nbytes:,} bytes, past the limit of "
                 f"{settings.max_bytes:,}. If that size is meant, raise {MAX_BYTES_VARIABLE}",
             )
@@ -369,7 +369,7 @@ class Resolved:
         valid = f"outside 0 to {last}" if last >= 0 else "and the pattern fits the tensor at none"
         skip = ", or pass oob_mode=nisa.oob_mode.skip to drop its transfer"
         stop(
-            OUT_OF_BOUNDS,
+            "access-out-of-bounds",
             f"the index{place} is {self.indices[at]}, {valid}. "
             f"Fix the index{skip if engine == 'dma' else ''}",
         )

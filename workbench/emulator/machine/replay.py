@@ -16,6 +16,7 @@ from workbench.core.findings import Stack
 from workbench.core.platform.environment import Settings
 from workbench.core.platform.ops import OPS
 from workbench.core.process.temporary_settings import old_objects_unscanned
+from workbench.core.rules import RULES
 from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region, Trace, whole
 from workbench.core.values.arrays import PerRank
 from workbench.core.values.dtypes import bool_
@@ -31,7 +32,6 @@ from workbench.emulator.machine.cores import (
     Step,
     flattened,
 )
-from workbench.emulator.machine.faults import NOT_EMULATED
 from workbench.emulator.machine.host_values import HostValues
 from workbench.emulator.machine.memory import Tensor, index_in_use
 
@@ -292,7 +292,7 @@ class Pass:
                     storage.bytes = np.frombuffer(dense.view(np.uint8).data.toreadonly(), np.uint8)
                 elif buffer in needed and storage.bytes is None:
                     if values is None:
-                        raise NOT_EMULATED.fatal(NEEDS_DATA, undecided)
+                        raise RULES["not-emulated"].fatal(NEEDS_DATA, undecided)
                     storage.reserve(values)
             results = program.results.get(core.rank, []) if core.index == 0 else []
             bindings.perform(program.steps[core.rank, core.index], set(named_by(results)))
@@ -336,7 +336,7 @@ def _deciding(program: Program, loop: Stack) -> tuple[set[Any], set[Step]]:
             pending += [used for step in writers[thing] for used in step.uses()]
     is_placed = any(isinstance(thing, Buffer) and thing.address for thing in needed)
     if is_placed or any(map(_has_hidden_inputs, computed)):
-        raise NOT_EMULATED.fatal(NEEDS_DATA, loop)
+        raise RULES["not-emulated"].fatal(NEEDS_DATA, loop)
     return needed, computed
 
 

@@ -11,17 +11,11 @@ import numpy as np
 
 from workbench.core.values import dtypes
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.faults import UNDEFINED
 from workbench.emulator.machine.layout import broadcast_shape
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.numerics.casts import EXACT_LIMIT, integer_bounds, to_float32
-from workbench.emulator.numerics.operators import (
-    ChainLink,
-    Operator,
-    apply_step,
-    run_steps,
-)
+from workbench.emulator.numerics.operators import ChainLink, Operator, apply_step, run_steps
 
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4)}
 _WORD_BITS = 32
@@ -39,7 +33,7 @@ def bit_math(call: Call, dst: Tensor, data: np.ndarray, steps: list[ChainLink]) 
             problem = (
                 "a negative integer is shifted right. NumPy keeps its sign, and the engine not"
             )
-            call.broke(UNDEFINED, problem, "Shift an unsigned view of it")
+            call.broke("undocumented-result", problem, "Shift an unsigned view of it")
     width = max(data.itemsize, dst.dtype.itemsize)
     value = bits(data, width)
     if width == dst.dtype.itemsize:
@@ -69,7 +63,7 @@ def _check_shift(call: Call, amounts: Any) -> None:
         low = high = amounts
     if low < 0 or high >= _WORD_BITS:
         call.broke(
-            UNDEFINED,
+            "undocumented-result",
             f"a shift by {low if low < 0 else high} is outside 0 to 31. The docs do not say what "
             "that gives; the emulator gives 0. Keep the amount in range",
         )
@@ -91,7 +85,7 @@ def integer_math(
         unsigned = operator.apply(bits(left, 4), bits(right, 4))
         if (result.astype(np.uint32) != unsigned).any():
             call.broke(
-                UNDEFINED,
+                "undocumented-result",
                 f"nl.{operator.name} of int32 and uint32 depends here on how the top bit is read, "
                 "which the docs do not say; the emulator goes by value. Give both one dtype",
             )
@@ -107,7 +101,7 @@ def _check_product(call: Call, dst: Tensor, left: np.ndarray, right: np.ndarray)
     if overflows.any():
         a, b = int(left[overflows][0]), int(right[overflows][0])
         call.broke(
-            UNDEFINED,
+            "undocumented-result",
             f"{a} * {b} = {a * b} overflows {dst.dtype}. The docs do not say whether GpSimd "
             "wraps or saturates; the emulator keeps the low 32 bits. Multiply 16-bit limbs",
         )

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.faults import OPERAND, UNDEFINED
+from workbench.emulator.machine.cores import OPERAND
 from workbench.emulator.machine.memory import Tensor
 
 EXACT_LIMIT = 2**24  # float32 holds every integer up to here
@@ -25,22 +24,6 @@ Bounds = tuple[float, float]
 _FLOAT32 = np.dtype(np.float32)
 _LARGE_TILE = 2**14
 _E4M3FN_ROUNDS_TO_NAN = 464  # halfway from the largest value, 448, to the code that means NaN
-
-
-INEXACT = Rule(
-    "inexact-integer",
-    "inexact-integer",
-    "An integer result lost bits in float32. A float destination is no fault",
-    "Use tensor_tensor on GpSimd or bitvec operators, or stay below 2^24",
-    runs=True,
-)
-SATURATES = Rule(
-    "saturating-cast",
-    "saturating-cast",
-    "A cast clamped a value",
-    "Use a wider dtype, or .view() to keep the bits",
-    runs=True,
-)
 
 
 def to_float32(values: Any) -> Any:
@@ -194,7 +177,7 @@ def convert(
 
 def report_lost_bits(call: Call, exact: object, got: object, count: int, advice: str) -> None:
     call.broke(
-        INEXACT,
+        "inexact-integer",
         f"the exact result {exact} became {got} in float32, which holds integers only up to "
         f"2^24 ({_elements(count)})",
         advice,
@@ -221,7 +204,7 @@ def _to_integer(call: Call, values: np.ndarray, dtype: DType, known: Bounds) -> 
         _report_clamp(call, f"{rounded[clamped][0]:.0f}", int(clamped.sum()), dtype, advice)
     if np.isnan(rounded).any():
         call.broke(
-            UNDEFINED,
+            "undocumented-result",
             f"NaN was cast to {dtype}. The docs do not say what that gives; the emulator gives 0",
         )
     return np.clip(np.nan_to_num(rounded), dtype.low, dtype.high).astype(dtype.storage)
@@ -231,7 +214,7 @@ def _check_e4m3fn(call: Call, values: np.ndarray) -> None:
     beyond = np.abs(values) > _E4M3FN_ROUNDS_TO_NAN
     if beyond.any():
         call.broke(
-            UNDEFINED,
+            "undocumented-result",
             f"{values[beyond][0]:g} is beyond float8_e4m3fn, which ends at 448 and has no "
             f"infinity ({_elements(int(beyond.sum()))}). The docs do not say whether the cast "
             "saturates; the emulator gives NaN. Clamp the value first",
@@ -248,7 +231,7 @@ def _refuse_packed(call: Call, dtype: DType) -> None:
 
 def _report_clamp(call: Call, value: object, count: int, dtype: DType, advice: str) -> None:
     call.broke(
-        SATURATES,
+        "saturating-cast",
         f"{value} was clamped to the range of {dtype}, {dtype.low} to {dtype.high} "
         f"({_elements(count)})",
         advice,

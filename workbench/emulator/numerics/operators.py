@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.cores import OPERAND
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics.casts import bounds
 
@@ -40,12 +40,6 @@ def _by_magnitude(wins: Callable[..., Any]) -> Callable[..., Any]:
 COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
 LOGICAL = ("logical_and", "logical_or", "logical_xor")
 
-NO_SUCH_OPERATOR = Rule(
-    "no-such-operator",
-    "wont-compile",
-    "The operator is divide, mod or fmod, which simulate and which no engine has",
-    "Multiply by nisa.reciprocal of the divisor",
-)
 _BY_QUOTIENT = "Subtract the rounded quotient times the divisor, or mask with nl.bitwise_and"
 
 OPERATORS = {
@@ -68,8 +62,8 @@ OPERATORS = {
         *(Operator(name, _test(getattr(np, name)), reduces=True) for name in LOGICAL),
         Operator("power", np.power, integral=False),
         Operator("average", lambda a, b: (a + b) / 2, integral=False),
-        Operator("divide", np.divide, integral=False, instead=NO_SUCH_OPERATOR.cure),
-        Operator("floor_divide", np.floor_divide, instead=NO_SUCH_OPERATOR.cure),
+        Operator("divide", np.divide, integral=False, instead=RULES["no-such-operator"].cure),
+        Operator("floor_divide", np.floor_divide, instead=RULES["no-such-operator"].cure),
         Operator("mod", np.mod, instead=_BY_QUOTIENT),
         Operator("fmod", np.fmod, instead=_BY_QUOTIENT),
         Operator("bypass", lambda a, _: a, unary=True),
@@ -105,7 +99,7 @@ def find_operator(
         call.broke(OPERAND, f"{label} cannot be nl.{operator.name}. It takes {choices}")
     elif operator.instead:
         problem = f"nl.{operator.name} simulates, but no engine has it"
-        call.broke(NO_SUCH_OPERATOR, problem, operator.instead)
+        call.broke("no-such-operator", problem, operator.instead)
     return operator
 
 
@@ -184,23 +178,6 @@ Curve = Callable[[np.ndarray], np.ndarray]
 _PI = float(np.float32(np.pi))
 _FLAT = 200  # beyond this, every gate is exactly 0 or 1 in float32
 _GELU_SLOPE = 1.702
-
-
-OUT_OF_RANGE = Rule(
-    "activation-out-of-range",
-    "activation-range",
-    "An input is outside the function's valid range",
-    "Reduce or clamp it first, as nl.sin does",
-    runs=True,
-)
-INACCURATE = Rule(
-    "inaccurate-activation",
-    "activation-range",
-    "An input is valid, but lies where the function was measured to be off by more than 0.4%: "
-    "below 2^-64 for rsqrt, and above 2^92 for sqrt",
-    "Use nl.rsqrt, which runs on GpSimd to within 1 ULP, and multiply by the input for a root",
-    runs=True,
-)
 
 
 @dataclass(frozen=True)
@@ -335,12 +312,14 @@ def activate(call: Call, name: str, inputs: np.ndarray, slope: Any = 0.0) -> np.
         floor, ceiling = function.accurate or function.valid
         if least < floor or greatest > ceiling:
             problem = f"{name} got {least if least < floor else greatest:.3g}, and on the device"
-            call.broke(INACCURATE, f"{problem} {function.inaccuracy}; the emulator is exact")
+            call.broke(
+                "inaccurate-activation", f"{problem} {function.inaccuracy}; the emulator is exact"
+            )
         return function.apply(inputs)
     outside = inputs[(judged < low) | (judged > high)]
     if outside.size:
         call.broke(
-            OUT_OF_RANGE,
+            "activation-out-of-range",
             f"{name} got {outside[0]!s}, outside its valid range {function.valid_text}, "
             f"in {outside.size:,} of {inputs.size:,} elements",
             function.advice,

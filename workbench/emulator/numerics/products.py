@@ -13,8 +13,7 @@ import numpy as np
 from workbench.core.trace import Region
 from workbench.core.values import dtypes
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import Core
-from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.cores import OPERAND, Core
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.numerics.arithmetic import read_rows

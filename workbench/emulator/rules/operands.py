@@ -17,15 +17,14 @@ import numpy as np
 from workbench.core.findings import ERROR, WARNING, KernelError
 from workbench.core.platform.capabilities import Scope
 from workbench.core.platform.ops import OPS
-from workbench.core.rules import EVERYWHERE, Rule
+from workbench.core.rules import EVERYWHERE, RULES
 from workbench.core.text import counted
 from workbench.core.trace import ON_CHIP
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
-from workbench.emulator.machine import enums, faults
+from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call, NkiInstruction, instruction
-from workbench.emulator.machine.cores import require
-from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.cores import OPERAND, require
 from workbench.emulator.machine.layout import broadcast_shape
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.rules.placement import check_placement, is_plain, report_partition_broadcast
@@ -40,58 +39,6 @@ DMA_REACH = SBUF + HBM
 INT32_MAX = 2**31 - 1
 
 
-MEMORY = Rule(
-    "operand-memory",
-    "invalid-operand",
-    "An operand is in a memory that the instruction's engine does not reach",
-)
-ENGINE = Rule(
-    "unsuitable-engine",
-    "invalid-operand",
-    "The chosen engine cannot run the instruction with these operands",
-)
-DTYPE = Rule(
-    "operand-dtype",
-    "invalid-operand",
-    "An operand has a dtype that the instruction does not take",
-    "Convert it with tensor_copy, or allocate it so",
-)
-TWO_IN_PSUM = Rule(
-    "two-inputs-in-psum",
-    "invalid-operand",
-    "Both input tiles are in PSUM, which has one read port (NCC_IBVF027)",
-    "Copy one to SBUF",
-)
-BITVEC_CONVERSION = Rule(
-    "bitvec-conversion",
-    "wont-compile",
-    "A bitvec operator's input and output differ in dtype",
-    "Use .view() to give both one dtype",
-)
-INTEGER_COLUMN = Rule(
-    "integer-column",
-    "wont-compile",
-    "Arithmetic has a (P, 1) operand of integers, where the engine takes float32",
-    "For integers use tensor_tensor with the operand's .broadcast(); otherwise convert it to "
-    "float32",
-)
-NARROW_COLUMN = Rule(
-    "narrow-column",
-    "invalid-operand",
-    "Arithmetic has a (P, 1) operand of narrow floats, where the engine takes float32",
-    DTYPE.cure,
-)
-LARGE_IMMEDIATE = Rule(
-    "large-immediate",
-    "wont-compile",
-    "An integer constant is above 2^31 - 1 (NCC_IBCG901)",
-    "Pass it in a tile, or build it from 16-bit halves",
-)
-BARE_ENUM_VALUE = Rule(
-    "bare-enum-value",
-    "wont-compile",
-    "An option other than dge_mode and perf_mode is a bare value, not a member of its enumeration",
-)
 _BARE_VALUES_WORK = (enums.dge_mode, enums.matmul_perf_mode)
 
 _MOVE_TO = {"sbuf": "Copy it to SBUF first", "psum": "Allocate it with buffer=nl.psum"}
@@ -127,14 +74,14 @@ def expect_in(call: Call, spaces: tuple[str, ...], **tensors: Any) -> None:
             if label.endswith("dst") and spaces[0] == "sbuf":
                 cure = "Write to an SBUF tile, and copy from there"
             problem = f"{label} is in {tensor._space} but must be in {' or '.join(spaces)}"
-            call.broke(MEMORY, problem, cure)
+            call.broke("operand-memory", problem, cure)
 
 
 def expect_one_in_sbuf(call: Call, **pair: Any) -> None:
     first, second = pair.values()
     if isinstance(first, Tensor) and first._space == second._space == "psum":
         problem = f"{' and '.join(pair)} are both in PSUM, which has one read port (NCC_IBVF027)"
-        call.broke(TWO_IN_PSUM, problem)
+        call.broke("two-inputs-in-psum", problem)
 
 
 def expect_alike(call: Call, dst: Tensor, **tensors: Tensor) -> None:
@@ -177,26 +124,28 @@ def expect_dtype(call: Call, allowed: Collection[DType], **tiles: Any) -> None:
             problem = f"it cannot compute on {tile.dtype}, which packs four values for nc_matmul_mx"
             call.stop(OPERAND, problem)
         if tile.dtype is dtypes.int64:
-            call.stop(DTYPE, f"{label} is int64, which only feeds device scalars", "Use int32")
-        call.broke(DTYPE, f"{label} is {tile.dtype} but must be {' or '.join(allowed)}")
+            call.stop(
+                "operand-dtype", f"{label} is int64, which only feeds device scalars", "Use int32"
+            )
+        call.broke("operand-dtype", f"{label} is {tile.dtype} but must be {' or '.join(allowed)}")
 
 
 def expect_float32_column(call: Call, label: str, column: Tensor) -> None:
     if column.dtype.is_integer:
         call.broke(
-            INTEGER_COLUMN,
+            "integer-column",
             f"{label} is a (P, 1) tile of {column.dtype}, but arithmetic with a (P, 1) operand is "
             "float32 only",
         )
     elif column.dtype is not dtypes.float32:
-        call.broke(NARROW_COLUMN, f"{label} is {column.dtype} but must be float32")
+        call.broke("narrow-column", f"{label} is {column.dtype} but must be float32")
 
 
 def expect_same_dtype(call: Call, dst: Tensor, **tiles: Tensor) -> None:
     for label, tile in tiles.items():
         if tile.dtype is not dst.dtype:
             problem = f"{label} is {tile.dtype} and dst {dst.dtype}, but this does not convert"
-            call.broke(DTYPE, problem, "Give both one dtype")
+            call.broke("operand-dtype", problem, "Give both one dtype")
 
 
 def expect_bitvec(call: Call, dst: Tensor, **tiles: Tensor) -> None:
@@ -204,12 +153,14 @@ def expect_bitvec(call: Call, dst: Tensor, **tiles: Tensor) -> None:
     for label, tile in {**tiles, "dst": dst}.items():
         if not tile.dtype.is_integer:
             problem = f"{label} is {tile.dtype}, but bitvec operators take integers"
-            call.broke(DTYPE, problem, f"Pass its .view(nl.uint{8 * tile.dtype.itemsize})")
+            call.broke(
+                "operand-dtype", problem, f"Pass its .view(nl.uint{8 * tile.dtype.itemsize})"
+            )
             return
     for label, tile in tiles.items():
         if tile.dtype.storage != dst.dtype.storage:
             call.broke(
-                BITVEC_CONVERSION,
+                "bitvec-conversion",
                 f"a bitvec operator cannot go from {tile.dtype} ({label}) into {dst.dtype} (dst). "
                 "That simulates, but the compiler's verifier refuses it",
             )
@@ -225,7 +176,7 @@ def expect_member(call: Call, enumeration: type[E], label: str, value: Any) -> E
         call.stop(OPERAND, problem)
     member = enumeration(value)
     if enumeration not in _BARE_VALUES_WORK:
-        call.broke(BARE_ENUM_VALUE, problem, f"Pass nisa.{enumeration.__name__}.{member.name}")
+        call.broke("bare-enum-value", problem, f"Pass nisa.{enumeration.__name__}.{member.name}")
     return member
 
 
@@ -235,7 +186,10 @@ def choose_engine(call: Call, engine: Any, allowed: tuple[str, ...]) -> str:
         return allowed[0]
     name = expect_member(call, enums.engine, "engine", engine).name
     if name not in (*allowed, "unknown"):
-        call.broke(ENGINE, f"with these operands it runs on {' or '.join(allowed)}, not {name}")
+        call.broke(
+            "unsuitable-engine",
+            f"with these operands it runs on {' or '.join(allowed)}, not {name}",
+        )
     return name if name in allowed else allowed[0]
 
 
@@ -246,7 +200,7 @@ def expect_number(call: Call, label: str, value: Any) -> None:
         call.stop(OPERAND, f"{label} has {value.bit_length()} bits, and fits no dtype")
     if isinstance(value, int) and value > INT32_MAX:
         problem = f"{label} is {value:#x}, and this NKI refuses an immediate above 2^31 - 1"
-        call.broke(LARGE_IMMEDIATE, f"{problem} (NCC_IBCG901)")
+        call.broke("large-immediate", f"{problem} (NCC_IBCG901)")
 
 
 def expect_int32(call: Call, label: str, value: Any) -> None:
@@ -272,21 +226,15 @@ _COSTS = {
 }
 
 
-OUTLIVES_LOOP = Rule(
-    "tensor-outlives-loop",
-    "wont-compile",
-    "A tensor that was made in the body of nl.fori_loop or nl.while_loop is used outside it",
-    "Allocate it before the loop",
-)
-
-
 def _check_scope(call: Call, label: str, tile: Tensor) -> None:
     place, _ = tile._region.buffer.loops[-1]
     loop = call.core.machine.trace.loops[place]
     # The cores share a tensor in shared HBM, which bears the loops of the first to make it.
     own = (loop.rank, loop.core) == (call.core.rank, call.core.index)
     if own and loop.kind.endswith("_loop") and place not in dict(call.core.loops):
-        call.broke(OUTLIVES_LOOP, f"{label} was made inside the loop at line {loop.stack[0][1]}")
+        call.broke(
+            "tensor-outlives-loop", f"{label} was made inside the loop at line {loop.stack[0][1]}"
+        )
 
 
 def _either(choices: Iterable[str]) -> str:
@@ -424,28 +372,27 @@ def _section(title: str, lines: Sequence[str]) -> str:
 
 def document_faults(instruction: Any) -> None:
     """Add the rules that its body and their helpers name. Its module must be complete by now."""
-    rules = [r for r in _rules_in(instruction.__wrapped__) if r not in vars(faults).values()]
-    words = _section("Faults", list(map(_limit_in_words, rules)))
+    words = _section("Faults", list(map(_limit_in_words, _rules_in(instruction.__wrapped__))))
     instruction.__doc__ = f"{instruction.__doc__}\n\n{words}".rstrip()
 
 
 @functools.cache
-def _rules_in(function: FunctionType) -> dict[Rule, None]:
+def _rules_in(function: FunctionType) -> dict[str, None]:
     """By names alone: disassembling would slow every import."""
     names, scope = function.__code__.co_names, function.__globals__
     modules = [vars(scope[name]) for name in names if type(scope.get(name)) is ModuleType]
-    found: dict[Rule, None] = {}
+    found = dict.fromkeys(text for text in function.__code__.co_consts if text in RULES)
     for value in (home.get(name) for name in names for home in (scope, *modules)):
-        if type(value) is Rule:
-            found[value] = None
-        elif type(value) is FunctionType and _HAS_RULES.match(value.__module__):
+        if type(value) is FunctionType and _HAS_RULES.match(value.__module__):
             found |= {} if value is function else _rules_in(value)
     return found
 
 
 @functools.cache
-def _limit_in_words(rule: Rule) -> str:
-    return f"{rule.fault} ({rule.where(ERROR, WARNING)})".removesuffix(f" ({EVERYWHERE})")
+def _limit_in_words(rule: str) -> str:
+    return f"{RULES[rule].fault} ({RULES[rule].where(ERROR, WARNING)})".removesuffix(
+        f" ({EVERYWHERE})"
+    )
 
 
 def _costs(op: str) -> list[str]:

@@ -9,85 +9,14 @@ import numpy as np
 
 from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import PARTITIONS, QUADRANT
-from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.faults import OPERAND, UNDEFINED
+from workbench.emulator.machine.cores import OPERAND
 from workbench.emulator.machine.memory import Tensor
 
 GPSIMD_GROUP = 16  # the partitions of one GpSimd processor
 
 _FREE_DIMENSIONS = 4
-
-PARTITION_COUNT = Rule(
-    "partition-count",
-    "invalid-operand",
-    f"A tile has more than {PARTITIONS} partitions",
-    f"Work on {PARTITIONS} rows at a time",
-)
-PARTITION_START = Rule(
-    "partition-start",
-    "invalid-operand",
-    "A compute engine's operand does not start at partition 0, 32, 64 or 96: at 0 or 64 if it has "
-    "more than 32 partitions, and at 0 if more than 64",
-    "Move it there with nisa.dma_copy, which has no such rule",
-)
-PARTITION_STEP = Rule(
-    "partition-step",
-    "invalid-operand",
-    "A view of a tile skips partitions (NCC_IBIR158)",
-    "Copy them one at a time with nisa.dma_copy",
-)
-PARTITION_BROADCAST = Rule(
-    "partition-broadcast",
-    "wont-compile",
-    "An operand has one partition, where dst has several",
-    "Spread it first with nl.broadcast_to, nisa.nc_stream_shuffle or a matmul with ones",
-)
-_COPY_TO_ONE_BASE = "Copy one of them to a tile of its own with nisa.tensor_copy"
-UNEQUAL_BASES = Rule(
-    "unequal-start-partitions",
-    "NCC_IBIR297",
-    "The two SBUF inputs of tensor_tensor start at different partitions",
-    _COPY_TO_ONE_BASE,
-)
-UNEQUAL_BASES_OF_THREE = Rule(
-    "unequal-start-partitions-of-three",
-    "NCC_IBIR297",
-    "The SBUF inputs of scalar_tensor_tensor start at different partitions",
-    _COPY_TO_ONE_BASE,
-)
-FREE_DIMENSIONS = Rule(
-    "too-many-free-dimensions",
-    "invalid-operand",
-    f"An operand steps through more than {_FREE_DIMENSIONS} free dimensions",
-    "Loop over the outermost",
-)
-INDIRECT_OPERAND = Rule(
-    "misplaced-indirect-view",
-    "invalid-operand",
-    "An .indirect() view stands where the instruction takes none, or its index starts elsewhere "
-    "than its data",
-)
-MATMUL_AT_RUN_TIME_OFFSET = Rule(
-    "matmul-at-run-time-offset",
-    "NCC_IBIR040",
-    "A matmul's operand lies at a run-time offset in SBUF",
-    "Bring that part to a fixed tile first: with nisa.dma_copy from HBM, or from trn2 on with "
-    "nisa.tensor_copy",
-)
-COMPUTE_AT_RUN_TIME_OFFSET = Rule(
-    "compute-at-run-time-offset",
-    "NCC_IBIR829",
-    "An operand of a compute instruction or of register_load lies at a run-time offset",
-    "Put the run-time offset on the HBM side of a nisa.dma_copy, and compute on a fixed tile",
-)
-READ_AT_RUN_TIME_OFFSET = Rule(
-    "read-at-run-time-offset",
-    "NCC_INLA001",
-    "A compute instruction reads SBUF at a run-time offset",
-    COMPUTE_AT_RUN_TIME_OFFSET.cure,
-)
 
 
 def first_partition(tile: Tensor) -> int:
@@ -120,26 +49,28 @@ def check_placement(call: Call, label: str, operands: Mapping[str, Any]) -> None
     region, op = tile._region, OPS[call.op]
     count = region.shape[0]
     if count > PARTITIONS:
-        call.broke(PARTITION_COUNT, f"{label} has {count} partitions and the limit is {PARTITIONS}")
+        call.broke(
+            "partition-count", f"{label} has {count} partitions and the limit is {PARTITIONS}"
+        )
     else:
         check_start(call, label, tile, count)
     if count > 1 and region.strides[0] == 0:
         report_partition_broadcast(call, label, count)
     elif count > 1 and region.strides[0] * region.itemsize != region.buffer.row_bytes:
         problem = f"{label} skips partitions, but an engine takes adjacent ones (NCC_IBIR158)"
-        call.broke(PARTITION_STEP, problem)
+        call.broke("partition-step", problem)
     if len(region.shape) > 1 + _FREE_DIMENSIONS and _strided_dimensions(tile) > _FREE_DIMENSIONS:
         call.broke(
-            FREE_DIMENSIONS,
+            "too-many-free-dimensions",
             f"{label} steps through {_strided_dimensions(tile)} free dimensions and an engine "
             f"takes {_FREE_DIMENSIONS}",
         )
     if region.indirect == "scalar":
         in_matmul = op.kind == "matmul" and tile._space == "sbuf"
-        rule = MATMUL_AT_RUN_TIME_OFFSET if in_matmul else COMPUTE_AT_RUN_TIME_OFFSET
+        rule = "matmul-at-run-time-offset" if in_matmul else "compute-at-run-time-offset"
         call.broke(rule, f"{label} lies at a run-time offset, which this compiler refuses here")
         if label != "dst" and tile._space == "sbuf":
-            call.broke(READ_AT_RUN_TIME_OFFSET, f"{label} lies at a run-time offset in SBUF")
+            call.broke("read-at-run-time-offset", f"{label} lies at a run-time offset in SBUF")
     if region.indirect == "free":
         _check_indirect(call, label, operands)
     elif label == "dst" and not op.may_discard_dst:
@@ -149,7 +80,7 @@ def check_placement(call: Call, label: str, operands: Mapping[str, Any]) -> None
 def _check_overwrites(call: Call, dst: Tensor) -> None:
     if any(n > 1 and not stride for n, stride in zip(dst.shape[1:], dst.strides[1:], strict=True)):
         call.broke(
-            UNDEFINED,
+            "undocumented-result",
             f"dst has strides {dst.strides}, so it writes an element several times. The docs do "
             "not say what stays there. Give each result a place of its own",
         )
@@ -161,13 +92,13 @@ def check_start(call: Call, label: str, tile: Tensor, count: int) -> None:
     if start % step:
         starts = " or ".join(map(str, range(0, PARTITIONS, step)))
         call.broke(
-            PARTITION_START,
+            "partition-start",
             f"{label} starts at partition {start}, but an access to {count} of them must start at "
             f"{starts}",
         )
 
 
-def expect_one_base(call: Call, rule: Rule, **inputs: Any) -> None:
+def expect_one_base(call: Call, rule: str, **inputs: Any) -> None:
     """The engine has one partition base for all that it reads from SBUF."""
     starts = {
         label: first_partition(tile)
@@ -181,7 +112,7 @@ def expect_one_base(call: Call, rule: Rule, **inputs: Any) -> None:
 
 def report_partition_broadcast(call: Call, label: str, partitions: int) -> None:
     call.broke(
-        PARTITION_BROADCAST,
+        "partition-broadcast",
         f"{label} has one partition against {partitions}. That simulates, but no engine "
         "broadcasts across partitions",
     )
@@ -202,14 +133,14 @@ def _check_indirect(call: Call, label: str, tiles: Mapping[str, Any]) -> None:
     if not inputs or label not in ("dst", *inputs):
         others = f"Only dst and {' and '.join(inputs)} can" if inputs else "No operand here can"
         call.broke(
-            INDIRECT_OPERAND,
+            "misplaced-indirect-view",
             f"{label} cannot be an .indirect() view. {others}: gather it with tensor_copy first",
         )
         return
     index = index_tile(tiles[label])
     if first_partition(index) % QUADRANT:
         call.broke(
-            INDIRECT_OPERAND,
+            "misplaced-indirect-view",
             f"the index of {label} starts at partition {first_partition(index)}, but must start "
             f"at a multiple of {QUADRANT}",
         )
@@ -220,7 +151,7 @@ def _check_indirect(call: Call, label: str, tiles: Mapping[str, Any]) -> None:
     placed = anchor is not None and anchor._region.buffer.address and index._region.buffer.address
     if anchor is not None and placed and first_partition(anchor) != first_partition(index):
         call.broke(
-            INDIRECT_OPERAND,
+            "misplaced-indirect-view",
             f"the index of {label} starts at partition {first_partition(index)}, but must start "
             f"with {beside}, at {first_partition(anchor)}",
         )
@@ -233,7 +164,9 @@ def index_tile(tile: Tensor) -> Tensor:
 
 def check_scalar_scatter(call: Call, dst: Tensor) -> None:
     if dst._space == "psum" and gathers(dst):
-        call.broke(INDIRECT_OPERAND, "the Scalar engine cannot scatter into PSUM. Put dst in SBUF")
+        call.broke(
+            "misplaced-indirect-view", "the Scalar engine cannot scatter into PSUM. Put dst in SBUF"
+        )
 
 
 def partition_runs(tile: Tensor, partitions: list[int]) -> tuple[Tensor, ...]:

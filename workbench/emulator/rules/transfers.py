@@ -6,13 +6,11 @@ from typing import Any
 
 from workbench.core.platform import capabilities
 from workbench.core.platform.targets import GIB, PARTITIONS
-from workbench.core.rules import Rule
 from workbench.core.text import size
 from workbench.core.values.dtypes import UNPACKED
 from workbench.emulator.machine import enums
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import has
-from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.cores import OPERAND, has
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.rules.operands import HBM, expect_available, expect_member
 from workbench.emulator.rules.placement import index_tile
@@ -22,104 +20,6 @@ _TRANSPOSE_ALIGNMENT = 32  # bytes
 _PRIORITIES = range(4)
 _MOST_ELEMENTS = 2**31
 _WIDEST_SPAN = 4 * GIB
-
-DESCRIPTORS = Rule(
-    "unsuitable-dge-mode",
-    "invalid-operand",
-    "dge_mode does not suit the transfer: a vector_offset needs swdge, and engine= needs hwdge",
-)
-HWDGE_CONVERSION = Rule(
-    "hwdge-conversion",
-    "invalid-operand",
-    "A transfer with dge_mode hwdge converts between dtypes (NCC_IBIR098)",
-    "Use .view(), or swdge",
-)
-TILE_AT_RUN_TIME_OFFSET = Rule(
-    "dma-to-run-time-offset",
-    "invalid-operand",
-    "In a device loop, a DMA writes SBUF at a run-time offset. It compiles, and fails to load",
-    "Load a fixed tile, and move it to the offset with nisa.tensor_copy",
-)
-FROM_RUN_TIME_OFFSET = Rule(
-    "dma-from-run-time-offset",
-    "wont-compile",
-    "A DMA reads SBUF at a run-time offset, which crashes the compiler",
-    "Put the run-time offset on the HBM side, or use NKI 0.6 or later",
-)
-SKIP_INTO_LOOP_TILE = Rule(
-    "skip-into-loop-tile",
-    "NCC_IGCA103",
-    "A DMA at a scalar_offset has oob_mode.skip, and fills a tile that was allocated in a device "
-    "loop. The compiler fails if it has to spill that tile",
-    "Allocate the tile before the loop, or keep the offset in range and leave oob_mode out",
-)
-INDEXED_WITHIN_HBM = Rule(
-    "indexed-within-hbm",
-    "NCC_IBIR829",
-    "A gather or scatter goes from HBM straight to HBM (NCC_IBIR231)",
-    "Go through a tile in SBUF",
-)
-GATHER_PAST_ROW = Rule(
-    "gather-past-row",
-    "unverified-semantics",
-    "A gather reads on past the end of the row that its index names, which gave wrong data",
-    "Reshape the tensor so that one row holds all that an index fetches",
-    runs=True,
-)
-FAR_OFFSET = Rule(
-    "far-dma-offset",
-    "out-of-bounds",
-    "A DMA can reach past element 2^31 of a tensor, which fails on the device with NRT_EXEC_OOB",
-    "Split the tensor",
-)
-WIDE_SPAN = Rule(
-    "wide-dma-span",
-    "out-of-bounds",
-    "The rows of one DMA span 4 GiB of HBM, so that partitions 64 to 127 get a wrong address",
-    "Move at most 64 such rows at a time",
-    runs=True,
-)
-TRANSPOSE_FORM = Rule(
-    "dma-transpose-form",
-    "invalid-operand",
-    "A transpose with hwdge or a vector_offset is not of 2-byte elements, 16 rows at a time",
-)
-NARROW_GATHER_TRANSPOSE = Rule(
-    "narrow-gather-transpose",
-    "invalid-operand",
-    f"A transpose with a vector_offset has a last dimension other than {PARTITIONS}",
-    f"Pad it to {PARTITIONS}",
-)
-TRANSPOSE_WITHIN_SBUF = Rule(
-    "dma-transpose-within-sbuf",
-    "wont-compile",
-    "A DMA transpose reads SBUF",
-    "Use nisa.nc_transpose into a float32 tile in PSUM, and copy that to SBUF",
-)
-TRANSPOSE_AT_RUN_TIME_OFFSET = Rule(
-    "dma-transpose-at-run-time-offset",
-    "wont-compile",
-    "A DMA transpose reads at a scalar_offset",
-    "Load the tile with nisa.dma_copy, and transpose that",
-)
-TRANSPOSE_STEP = Rule(
-    "dma-transpose-step",
-    "NCC_IBIR155",
-    f"The dst of a DMA transpose steps by no multiple of {_TRANSPOSE_ALIGNMENT} bytes between rows",
-    f"Pad its last dimension to a multiple of {_TRANSPOSE_ALIGNMENT} bytes",
-)
-TRANSPOSE_START = Rule(
-    "dma-transpose-start",
-    "invalid-operand",
-    f"The dst of a DMA transpose starts at no multiple of {_TRANSPOSE_ALIGNMENT} bytes",
-    "Transpose into a tile of its own, or align the address",
-)
-STRIDED_TRANSPOSE = Rule(
-    "strided-dma-transpose",
-    "invalid-operand",
-    "The last dimension of a DMA transpose's src or dst is not contiguous",
-    "Transpose contiguous tiles, and reorder with nisa.tensor_copy",
-)
 
 
 def check_priority(call: Call, priority: Any) -> None:
@@ -137,7 +37,7 @@ def descriptor_mode(call: Call, dge_mode: Any, *tensors: Tensor) -> str:
         expect_available(call, capabilities.HWDGE, "hwdge", "the default dge_mode")
     indexed = any(tensor._region.indirect == "vector" for tensor in tensors)
     if indexed and mode not in ("swdge", "unknown"):
-        call.broke(DESCRIPTORS, f"a vector_offset needs dge_mode swdge, not {mode}")
+        call.broke("unsuitable-dge-mode", f"a vector_offset needs dge_mode swdge, not {mode}")
     return mode
 
 
@@ -153,12 +53,12 @@ def check_ends(call: Call, dst: Tensor, **sources: Tensor) -> None:
         if src._region.buffer.row_bytes > _MOST_ELEMENTS:
             _check_reach(call, label, src)
         if src._indirection is not None and src._space == "sbuf":
-            call.broke(FROM_RUN_TIME_OFFSET, f"{label} lies at a run-time offset in SBUF")
+            call.broke("dma-from-run-time-offset", f"{label} lies at a run-time offset in SBUF")
     if dst._region.buffer.row_bytes > _MOST_ELEMENTS:
         _check_reach(call, "dst", dst)
     if dst._indirection is not None and dst._space == "sbuf" and call.core.loops:
         problem = "dst lies at a run-time offset in SBUF, inside a device loop"
-        call.broke(TILE_AT_RUN_TIME_OFFSET, f"{problem}. That compiles, but does not load")
+        call.broke("dma-to-run-time-offset", f"{problem}. That compiles, but does not load")
 
 
 def _check_reach(call: Call, label: str, tensor: Tensor) -> None:
@@ -167,11 +67,13 @@ def _check_reach(call: Call, label: str, tensor: Tensor) -> None:
     if reach > _MOST_ELEMENTS and not region.indirect:
         reach = region.span()[1]
     if reach > _MOST_ELEMENTS:
-        call.broke(FAR_OFFSET, f"{label} can reach element {reach - 1:,} of its tensor, past 2^31")
+        call.broke(
+            "far-dma-offset", f"{label} can reach element {reach - 1:,} of its tensor, past 2^31"
+        )
     rows, step = min(tensor.shape[0], PARTITIONS), tensor.strides[0] * region.itemsize
     if rows > PARTITIONS // 2 and rows * step >= _WIDEST_SPAN:
         call.broke(
-            WIDE_SPAN,
+            "wide-dma-span",
             f"{label} has {rows} rows that are {size(step)} apart. Over a span of 4 GiB the device "
             "takes those from 64 on from the wrong place",
         )
@@ -186,7 +88,7 @@ def check_indices(call: Call, dst: Tensor, src: Tensor) -> None:
     scatters, gathers = dst._region.indirect == "vector", src._region.indirect == "vector"
     if (scatters or gathers) and dst._space in HBM and src._space in HBM:
         call.broke(
-            INDEXED_WITHIN_HBM, "with a vector_offset, src and dst are both in HBM (NCC_IBIR231)"
+            "indexed-within-hbm", "with a vector_offset, src and dst are both in HBM (NCC_IBIR231)"
         )
     if gathers and src._space in HBM:
         _check_within_row(call, src)
@@ -210,7 +112,7 @@ def check_skipping(call: Call, dst: Tensor, src: Tensor) -> None:
         and not tile.address
     ):
         problem = "dst was allocated in a device loop, and this transfer may be skipped"
-        call.broke(SKIP_INTO_LOOP_TILE, f"{problem}. The compiler cannot spill such a tile")
+        call.broke("skip-into-loop-tile", f"{problem}. The compiler cannot spill such a tile")
 
 
 def _check_within_row(call: Call, src: Tensor) -> None:
@@ -219,7 +121,7 @@ def _check_within_row(call: Call, src: Tensor) -> None:
     row = src._indirection.stride
     if src.strides[-1] == 1 and 1 < row < src.shape[-1]:
         problem = f"src takes {src.shape[-1]:,} elements for each index, from rows of {row:,}"
-        call.broke(GATHER_PAST_ROW, f"{problem}. On the device that has given wrong data")
+        call.broke("gather-past-row", f"{problem}. On the device that has given wrong data")
 
 
 def check_transpose(call: Call, dst: Tensor, src: Tensor, mode: str) -> None:
@@ -228,26 +130,32 @@ def check_transpose(call: Call, dst: Tensor, src: Tensor, mode: str) -> None:
     elif mode == "hwdge":
         _check_hardware_transpose(call, src)
     elif mode == "swdge" and src._indirection is None:
-        call.broke(DESCRIPTORS, "swdge is only for an indirect src", "Leave dge_mode out")
+        call.broke("unsuitable-dge-mode", "swdge is only for an indirect src", "Leave dge_mode out")
     if src._region.indirect == "scalar":
-        call.broke(TRANSPOSE_AT_RUN_TIME_OFFSET, "src lies at a run-time offset")
+        call.broke("dma-transpose-at-run-time-offset", "src lies at a run-time offset")
     if src._space == "sbuf":
-        call.broke(TRANSPOSE_WITHIN_SBUF, "src is in SBUF, but this chip transposes only from HBM")
+        call.broke(
+            "dma-transpose-within-sbuf", "src is in SBUF, but this chip transposes only from HBM"
+        )
     region = dst._region
     for count, stride in zip(dst.shape[1:-1], dst.strides[1:-1], strict=True):
         if count > 1 and stride * region.itemsize % _TRANSPOSE_ALIGNMENT:
-            call.broke(TRANSPOSE_STEP, f"dst steps by {stride * region.itemsize} bytes")
+            call.broke("dma-transpose-step", f"dst steps by {stride * region.itemsize} bytes")
     base = region.buffer.address[1] if region.buffer.address else 0
     if (start := base + region.span()[0] * region.itemsize) % _TRANSPOSE_ALIGNMENT:
-        call.broke(TRANSPOSE_START, f"dst starts at byte {start:,} of each partition")
+        call.broke("dma-transpose-start", f"dst starts at byte {start:,} of each partition")
     for label, end in (("dst", dst), ("src", src)):
         if end.shape[-1] > 1 and end.strides[-1] != 1:
-            call.broke(STRIDED_TRANSPOSE, f"{label} steps by {end.strides[-1]} elements at the end")
+            call.broke(
+                "strided-dma-transpose", f"{label} steps by {end.strides[-1]} elements at the end"
+            )
 
 
 def _require(call: Call, what: str, src: Tensor, needs: dict[str, bool]) -> None:
     if unmet := [need for need, met in needs.items() if not met]:
-        call.broke(TRANSPOSE_FORM, f"{what} of {src._describe()} needs {', and '.join(unmet)}")
+        call.broke(
+            "dma-transpose-form", f"{what} of {src._describe()} needs {', and '.join(unmet)}"
+        )
 
 
 def _check_hardware_transpose(call: Call, src: Tensor) -> None:
@@ -280,4 +188,4 @@ def _check_gather_transpose(call: Call, src: Tensor) -> None:
     }
     _require(call, "an indirect transpose", src, needs)
     if src.shape[-1] != PARTITIONS:
-        call.broke(NARROW_GATHER_TRANSPOSE, f"an indirect src has shape {src.shape}")
+        call.broke("narrow-gather-transpose", f"an indirect src has shape {src.shape}")

@@ -7,17 +7,14 @@ from typing import Any, NoReturn
 
 from workbench.core.findings import Finding
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.core.trace import ON_CHIP
 from workbench.core.values.dtypes import INTEGERS, DType
 from workbench.emulator.machine.control_flow import Register
 from workbench.emulator.machine.cores import report, require, stop, user_stack
-from workbench.emulator.machine.faults import OUT_OF_BOUNDS
 from workbench.emulator.machine.layout import Layout, LayoutError, rescale
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.machine.objects import DynamicSlice
-from workbench.emulator.rules.operands import MEMORY
-from workbench.emulator.rules.placement import PARTITION_STEP
 
 PARTITIONS_STAY = (
     "dimension 0 runs across partitions, and no view can change it. Move data between partitions "
@@ -26,25 +23,6 @@ PARTITIONS_STAY = (
 ONE_INDEX = "a view takes one run-time index, and this one has one already"
 
 _ALL = slice(None)
-
-STRIDE_OF_A_PART = Rule(
-    "stride-of-a-part",
-    "invalid-operand",
-    "The first stride of .ap() on part of a tile is that part's width, not the whole tile's",
-    "Use the whole tile's, which is .strides[0]",
-)
-NEGATIVE_OFFSET = Rule(
-    "negative-offset",
-    "wont-compile",
-    "The constant offset of .ap() is negative, even if a run-time offset makes up for it",
-    "Keep offset= at 0 or more, and lower the run-time offset instead",
-)
-LOOP_INDEX_AS_OFFSET = Rule(
-    "loop-index-as-offset",
-    "wont-compile",
-    "The index of nl.dynamic_range is used as a scalar_offset",
-    "Use range if the count is known, or NKI 0.4 or later",
-)
 
 
 def full_keys(tensor: Tensor, keys: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -93,7 +71,7 @@ def slice_bounds(tensor: Tensor, dim: int, part: slice) -> tuple[int, int, int]:
     if any(bound is not None and abs(bound) > extent for bound in (start, end)):
         problem = f"the slice {_shown(part)} passes the end of dimension {dim}"
         report(
-            OUT_OF_BOUNDS,
+            "access-out-of-bounds",
             f"{problem} of {tensor._describe()}",
             f"Clamp it, as in min(end, {extent})",
         )
@@ -111,7 +89,7 @@ def _shown(part: slice | DynamicSlice) -> str:
 def emptiness(tensor: Tensor, dim: int, part: slice | DynamicSlice) -> Finding:
     """The fault of using a view that `part` left empty."""
     problem = f"the slice {_shown(part)} takes nothing from dimension {dim} of {tensor._describe()}"
-    return OUT_OF_BOUNDS.finding(problem, user_stack())
+    return RULES["access-out-of-bounds"].finding(problem, user_stack())
 
 
 def index_bounds(tensor: Tensor, dim: int, part: Any) -> tuple[int, int]:
@@ -120,20 +98,25 @@ def index_bounds(tensor: Tensor, dim: int, part: Any) -> tuple[int, int]:
     if type(part) is DynamicSlice:
         start, size = _integer(tensor, part.start), _integer(tensor, part.size)
         if start < 0:
-            stop(OUT_OF_BOUNDS, f"nl.ds({start}, {size}) starts before dimension {dim} does")
+            stop(
+                "access-out-of-bounds", f"nl.ds({start}, {size}) starts before dimension {dim} does"
+            )
         return slice_bounds(tensor, dim, slice(start, start + max(size, 0)))[:2]
     index = _integer(tensor, part)
     if not -extent <= index < extent:
-        stop(OUT_OF_BOUNDS, f"index {index} is outside dimension {dim} of {tensor._describe()}")
+        stop(
+            "access-out-of-bounds",
+            f"index {index} is outside dimension {dim} of {tensor._describe()}",
+        )
     return index % extent, 1
 
 
 def check_partition_step(step: int) -> None:
     problem = f"the view steps by {step} across partitions, but must take consecutive ones"
     if step < 0:
-        stop(PARTITION_STEP, problem)
+        stop("partition-step", problem)
     if step != 1:
-        report(PARTITION_STEP, f"{problem} (NCC_IBIR158)")
+        report("partition-step", f"{problem} (NCC_IBIR158)")
 
 
 def partition_pattern(tensor: Tensor, pattern: Layout, dtype: DType) -> Layout:
@@ -150,7 +133,7 @@ def partition_pattern(tensor: Tensor, pattern: Layout, dtype: DType) -> Layout:
         own_bytes = tensor._region.free_size * tensor.dtype.itemsize
         if stride * dtype.itemsize != own_bytes or not tensor.is_contiguous():
             raise LayoutError(problem)
-        report(STRIDE_OF_A_PART, f".ap() of {tensor._describe()}: {problem}")
+        report("stride-of-a-part", f".ap() of {tensor._describe()}: {problem}")
         start = tensor.offset * tensor.dtype.itemsize // dtype.itemsize
         partition, column = divmod(pattern.offset - start, stride)
         return Layout(pattern.shape, (row, *pattern.strides[1:]), start + partition * row + column)
@@ -175,7 +158,9 @@ def overrun(view: Tensor, pattern: Any) -> Finding | None:
     else:
         return None
     message = f"pattern {pattern} at offset {region.offset} takes {problem}"
-    return OUT_OF_BOUNDS.finding(message, user_stack(), "Shorten it or move its offset")
+    return RULES["access-out-of-bounds"].finding(
+        message, user_stack(), "Shorten it or move its offset"
+    )
 
 
 def check_index(tensor: Tensor, kind: str, index: Any, dim: int = 0) -> None:
@@ -184,7 +169,7 @@ def check_index(tensor: Tensor, kind: str, index: Any, dim: int = 0) -> None:
         tensor._refuse(ONE_INDEX)
     if kind == "scalar" and isinstance(index, Register):
         if index.frozen:
-            report(LOOP_INDEX_AS_OFFSET, "in NKI 0.3 a loop's index cannot be a scalar_offset")
+            report("loop-index-as-offset", "in NKI 0.3 a loop's index cannot be a scalar_offset")
         index.expect_number("an offset on chip" if tensor._space in ON_CHIP else "")
         return
     label = {"scalar": "scalar_offset", "vector": "vector_offset", "free": "index"}[kind]
@@ -195,7 +180,7 @@ def check_index(tensor: Tensor, kind: str, index: Any, dim: int = 0) -> None:
         wanted = "a direct view of integers of up to 32 bits"
         tensor._refuse(f"{label} must be {wanted}, not {index._describe()}")
     if index._space != "sbuf":
-        report(MEMORY, f"{label} is in {index._space}", "Copy it to SBUF first")
+        report("operand-memory", f"{label} is in {index._space}", "Copy it to SBUF first")
     on_chip = tensor._space in ON_CHIP
     if kind == "scalar" and index.size != 1:
         tensor._refuse(f"{label} must have shape (1, 1), not {index.shape}")

@@ -13,32 +13,6 @@ from workbench.core.platform.installed_sdk import Sdk
 from workbench.core.rules import COMPILER_CODE, RULES, Rule
 from workbench.runners.sdk.process import Supervisor
 
-SDK_ERROR = Rule(
-    "sdk-error",
-    "sdk-error",
-    "AWS's SDK or its profiler fails, for a cause that no one rule has. The finding's code is the "
-    "compiler's, or names the cause",
-    "Compare with runner='emulator'",
-    inherent="AWS's SDK said so",
-)
-DEVICE_DIFFERS = Rule(
-    "device-differs",
-    "device-differs",
-    "The output of AWS's simulator or of the device differs from the emulator's",
-    "Check both against a reference; wb.probe() tests the emulator",
-    inherent="Both ran the same call",
-    runs=True,
-)
-FALLBACK = Rule(
-    "fallback",
-    "fallback",
-    'Under `runner="auto"`, a built-in operation fails or is wrong on the SDK, so the output is '
-    "its NumPy reference's",
-    "Set WORKBENCH_REQUIRE_NKI=1 to get the error instead",
-    inherent="The kernel did not give the output",
-    runs=True,
-)
-
 # Faults of the machine, which say nothing about the kernel, by their codes.
 SET_UP_FAULTS = {
     "device-busy": "Another process holds the NeuronCores, and `neuron-ls` lists it. End it, or "
@@ -105,7 +79,7 @@ class Failure:
             return [self.finding("no-device", error, cure, place)]
         if no_runtime:
             return [self.finding("no-runtime", error, f"To mend it, {sdk.nrtpy_cure}")]
-        return [self.finding(SDK_ERROR.code, error, SDK_ERROR.cure, place)]
+        return [self.finding("sdk-error", error, RULES["sdk-error"].cure, place)]
 
     def of_program(self, error: OSError) -> Finding:
         """A program did not start, or did not end in time."""
@@ -145,7 +119,7 @@ def _rule_of(code: str) -> tuple[Rule, str]:
     rules = [rule for _, rule in sorted(RULES.items()) if code in rule.compiler_codes]
     causes = ". ".join(f"A known cause: {rule.fault}. {rule.cure}" for rule in rules)
     own = next((cure for codes, cure in _CURES.items() if code in codes.split()), _LOOK_UP)
-    return rules[0] if len(rules) == 1 else SDK_ERROR, causes or own
+    return rules[0] if len(rules) == 1 else RULES["sdk-error"], causes or own
 
 
 def explained_by(faults: Sequence[Finding], emulated: Sequence[Finding]) -> list[Finding]:

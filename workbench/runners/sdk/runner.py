@@ -13,7 +13,6 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from workbench.analysis.checks.checked_run import NOT_CHECKED
 from workbench.analysis.lnc import check_lnc
 from workbench.core.findings import ERROR, WARNING, Finding, KernelError
 from workbench.core.platform.capabilities import LEGACY
@@ -23,6 +22,7 @@ from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import find_target
 from workbench.core.process.frames import warn_the_caller
 from workbench.core.process.user_code import kernel_name, package_of, place_of
+from workbench.core.rules import RULES
 from workbench.core.trace import Instruction, Trace
 from workbench.core.values.arrays import as_array, as_torch, is_torch
 from workbench.core.values.comparing import first_difference
@@ -39,7 +39,7 @@ from workbench.runners.emulate import Settings, emulate
 from workbench.runners.launch_log import log_launch
 from workbench.runners.rebind import for_emulator
 from workbench.runners.run import Run
-from workbench.runners.sdk.failures import DEVICE_DIFFERS, explained_by
+from workbench.runners.sdk.failures import explained_by
 from workbench.runners.sdk.job import MEASURE_VARIABLE, SdkJob, measure, worker_environment
 from workbench.runners.sdk.worker import Decoder
 
@@ -79,7 +79,7 @@ def differences(
                 f"The {run.runner} runner and the emulator differ {beyond}: the former's "
                 f"{difference}"
             )
-            yield DEVICE_DIFFERS.warning(message, [(trace.file, trace.line)])
+            yield RULES["device-differs"].warning(message, [(trace.file, trace.line)])
             return
 
 
@@ -245,7 +245,9 @@ def _precheck(
             raise
         problem = f"The emulator stopped, so nothing was checked: {type(error).__name__}: {error}"
         cure = "A newer workbench may know more"
-        run.findings.append(NOT_CHECKED.warning(problem.rstrip("."), [place_of(function)], cure))
+        run.findings.append(
+            RULES["check-left-out"].warning(problem.rstrip("."), [place_of(function)], cure)
+        )
     # The emulator's own limits are no fault of the kernel, and a newer NKI may allow more.
     run.findings[:] = [
         replace(f, severity=WARNING) if sdk.is_newer or f.code in _EMULATORS_OWN else f

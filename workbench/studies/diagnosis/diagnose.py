@@ -22,7 +22,7 @@ from workbench.core.values.nested import map_leaves
 from workbench.emulator.machine.replay import Sampler, replay
 from workbench.emulator.numerics.shadow import Shadow
 from workbench.runners.dispatch import LAUNCH_OPTIONS, is_operation, plain_call
-from workbench.runners.non_finite import NON_FINITE, NonFinite, findings_at
+from workbench.runners.non_finite import NonFinite, findings_at
 from workbench.runners.run import Run
 from workbench.studies.correctness import (
     Output,
@@ -236,9 +236,7 @@ class _Case:
 
     def _hidden_nan(self, found: Diagnosis) -> Diagnosis:
         """A reference that overflows as the kernel does hides a NaN, but does not excuse it."""
-        made = {
-            f.message for f in self.run.findings if f.code == NON_FINITE.code and not f.accepted
-        }
+        made = {f.message for f in self.run.findings if f.code == "non-finite" and not f.accepted}
         for output in self.outputs if made else ():
             if output.region and (nans := np.isnan(output.actual)).any():
                 traced, *_, origin = self._traced(found, output, index_of_largest(nans))

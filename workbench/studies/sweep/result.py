@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from workbench.analysis.checks.checked_run import NOT_CHECKED
 from workbench.core.arguments import one_of
 from workbench.core.process.files import (
     UnreadableFile,
@@ -23,6 +22,7 @@ from workbench.core.process.files import (
     users_path,
 )
 from workbench.core.release import __version__
+from workbench.core.rules import RULES
 from workbench.core.showable import Card, Showable, Table, Unprinted, badge
 from workbench.core.text import counted, duration, first_rows
 from workbench.studies.sweep.study import COLUMNS, DATA_DIGEST, NOTHING_KNOWN, Point, Result, label
@@ -133,7 +133,7 @@ def time_column(table: pd.DataFrame) -> str:
 
 def can_be_best(table: pd.DataFrame) -> pd.Series:
     """Right and with no error found or, where there was no reference, with no fault at all."""
-    is_clean = table["findings"].isin(["", NOT_CHECKED.code])
+    is_clean = table["findings"].isin(["", RULES["check-left-out"].code])
     return table["correct"].fillna(is_clean).astype(bool) & (table["errors"] == 0)
 
 

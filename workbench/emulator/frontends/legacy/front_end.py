@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 from workbench.core.findings import Finding, Stack
+from workbench.core.rules import RULES
 from workbench.core.trace import ON_CHIP, Buffer, Trace
 from workbench.core.values.dtypes import DType
 from workbench.core.values.nested import leaves, map_leaves
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import (
     CoreLaunch,
     flushed_program,
@@ -55,7 +55,7 @@ class LegacyFrontEnd(FrontEnd):
         trace = core.machine.trace
         if launch.placements:
             for (rule, stack), problem in launch.if_placing.items():
-                trace.notes += rule.broken(trace, problem, stack)
+                trace.notes += RULES[rule].broken(trace, problem, stack)
         if core.index == 0:
             arguments = inspect.signature(function).bind(*args, **kwargs).arguments
             trace.notes += _check_results(trace, function, arguments, result)
@@ -87,21 +87,23 @@ def _check_results(
     ]
     found: list[Finding] = []
     if not returned and not written:
-        found += rules.NO_OUTPUT.broken(trace, "it has no output", [(trace.file, trace.line)])
+        found += RULES["legacy-no-output"].broken(
+            trace, "it has no output", [(trace.file, trace.line)]
+        )
     for buffer in returned:
         if buffer.space in ON_CHIP:
             problem = f"the kernel returns this tensor, which is in {buffer.space}"
-            found += rules.OUTPUT_ON_CHIP.broken(trace, problem, buffer.stack)
+            found += RULES["legacy-output-on-chip"].broken(trace, problem, buffer.stack)
     parameters = inspect.signature(function).parameters
     for name, buffer in written:
         # An annotation may be a class, or the text of one.
         if re.search(r"\bmutable(_tensor)?\b", str(parameters[name].annotation)):
-            rule, is_broken = rules.MUTABLE_NOT_RETURNED, buffer not in returned
+            rule, is_broken = "legacy-mutable-not-returned", buffer not in returned
         else:
-            rule, is_broken = rules.IMMUTABLE_ARGUMENT, bool(returned)
+            rule, is_broken = "legacy-immutable-argument", bool(returned)
         if is_broken:
             problem = f"this writes to argument {name}"
-            found += rule.broken(trace, problem, _first_write(trace, buffer))
+            found += RULES[rule].broken(trace, problem, _first_write(trace, buffer))
     return found
 
 

@@ -15,7 +15,6 @@ from greenlet import getcurrent, greenlet
 
 from workbench.core.arguments import integer
 from workbench.core.findings import Stack
-from workbench.core.rules import Rule
 from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.nki.lowering import converted, like, nisa
 from workbench.emulator.machine.cores import Core, current_core, report, user_stack
@@ -90,7 +89,7 @@ def with_grid(function: Callable[..., Any], grid: Grid) -> Callable[..., Any]:
     @functools.wraps(function)
     def gridded(*args: Any, **kwargs: Any) -> Any:
         # A launch calls `function` itself, so this call is another kernel's.
-        report(rules.NESTED_GRID, f"this call has the grid {list(sizes_of(grid))}")
+        report("legacy-nested-grid", f"this call has the grid {list(sizes_of(grid))}")
         return function(*args, **kwargs)
 
     gridded.launch_grid = function, grid  # type: ignore[attr-defined]
@@ -138,7 +137,7 @@ class CoreLaunch:
     subscripts: dict[Any, Any] = field(default_factory=dict)  # their shapes, by their forms
     placements: dict[tuple[int, Stack], Any] = field(default_factory=dict)
     # Faults only in a kernel that places its tensors, which may show later.
-    if_placing: dict[tuple[Rule, Stack], str] = field(default_factory=dict)
+    if_placing: dict[tuple[str, Stack], str] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -186,7 +185,7 @@ class Program:
                 return loop
         return None
 
-    def if_placing(self, rule: Rule, problem: str) -> None:
+    def if_placing(self, rule: str, problem: str) -> None:
         self.launch.if_placing[rule, user_stack()] = problem
 
 

@@ -8,7 +8,6 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from workbench.core.arguments import suggest
-from workbench.core.rules import Rule
 from workbench.emulator.frontends.legacy import compiler
 from workbench.emulator.frontends.legacy.isa import arithmetic, constants, movement, table
 from workbench.emulator.frontends.legacy.language import annotations as typing_names
@@ -36,14 +35,6 @@ HINTS = {
     "precise_schedule",
 }
 
-IGNORED_KEYWORD = Rule(
-    "legacy-ignored-keyword",
-    "unverified-semantics",
-    "A function of neuronxcc.nki is given a keyword that is neither a parameter nor a known hint",
-    inherent="The emulator ignores it, and AWS does not say what its compiler does",
-    runs=True,
-)
-
 
 def _taking_hints(value: Any) -> Any:
     """AWS's functions take any keyword. One that is neither a parameter nor a hint is reported."""
@@ -60,7 +51,7 @@ def _taking_hints(value: Any) -> Any:
                 problem = f"{value.__name__} has no parameter {keyword!r}"
                 problem += f", so the emulator ignores it{suggest(keyword, own)}"
                 cure = "Assign the result instead, as in dst[...] = op(...)"
-                report(IGNORED_KEYWORD, problem, cure if keyword == "dst" else "")
+                report("legacy-ignored-keyword", problem, cure if keyword == "dst" else "")
         return value(*args, **kwargs)
 
     hints = inspect.Parameter("hints", inspect.Parameter.VAR_KEYWORD, annotation="Any")

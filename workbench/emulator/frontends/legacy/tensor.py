@@ -83,7 +83,7 @@ class Tensor(View):
     __iter__ = None
 
     def __bool__(self) -> NoReturn:
-        stop(rules.BRANCH_ON_TENSOR, f"this tests the truth of {self._describe()}")
+        stop("legacy-branch-on-tensor", f"this tests the truth of {self._describe()}")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """The machine's tile reports this, as a kernel's Python has no values on a device."""

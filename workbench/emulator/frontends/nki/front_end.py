@@ -8,23 +8,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from workbench.core.findings import Finding
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.core.trace import Buffer
 from workbench.emulator.frontends.nki.compiler import check_version
 from workbench.emulator.frontends.nki.signatures import mend_arguments
 from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.machine.call import on_device
 from workbench.emulator.machine.cores import Bindings, FrontEnd, current_core, report
-
-LIST_ARGUMENT = Rule(
-    "list-argument", "wont-compile", "An argument of the kernel is a list", "Pass a tuple"
-)
-PRIVATE_OUTPUT = Rule(
-    "private-output",
-    "wont-compile",
-    "The kernel returns a tensor that is not in shared HBM",
-    "An output must be allocated with buffer=nl.shared_hbm",
-)
 
 
 class NkiFrontEnd(FrontEnd):
@@ -38,13 +28,13 @@ class NkiFrontEnd(FrontEnd):
 
     def check_argument(self, value: Any, name: str) -> None:
         if type(value) is list and name.isidentifier():
-            report(LIST_ARGUMENT, f"argument {name} is a list, which needs NKI 0.7")
+            report("list-argument", f"argument {name} is a list, which needs NKI 0.7")
 
     def check_output(self, buffer: Buffer) -> list[Finding]:
         if buffer.space == "shared_hbm":
             return []
         problem = f"the kernel returns this tensor, which is in {buffer.space}"
-        return [PRIVATE_OUTPUT.finding(problem, buffer.stack)]
+        return [RULES["private-output"].finding(problem, buffer.stack)]
 
     def as_written(self, op: str) -> str:
         calling = current_core().calling  # the `nl` function on the user's line
@@ -57,13 +47,6 @@ class NkiFrontEnd(FrontEnd):
 
 
 Edges = Iterable[tuple[str, str | Iterable[str]]]
-
-UNKNOWN_NAME = Rule(
-    "unknown-schedule-name",
-    "wont-compile",
-    "with_schedule names an instruction that the kernel does not have",
-    inherent="No instruction has that name",
-)
 
 
 def with_edges(function: Callable[..., Any], edges: Edges) -> Callable[..., Any]:
@@ -90,6 +73,8 @@ def _connect(bindings: Bindings, pairs: list[tuple[str, str]]) -> None:
     for consumer, producer in pairs:
         if missing := [name for name in (consumer, producer) if name not in positions]:
             message = f"with_schedule names {missing[0]!r}, but no instruction has that name"
-            trace.notes.append(UNKNOWN_NAME.finding(message, core.machine.kernel_place))
+            trace.notes.append(
+                RULES["unknown-schedule-name"].finding(message, core.machine.kernel_place)
+            )
         else:
             trace[positions[consumer]].after += (positions[producer],)

@@ -10,32 +10,21 @@ import numpy as np
 
 from workbench.core.findings import KernelError
 from workbench.core.platform.targets import PARTITIONS
-from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType, as_dtype
 from workbench.emulator.frontends.nki.namespaces import submodule
-from workbench.emulator.machine.cores import current_core, report, stop
-from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.cores import OPERAND, current_core, report, stop
 from workbench.emulator.machine.layout import LayoutError, whole_numbers
 from workbench.emulator.machine.memory import Tensor, allocate, tensor_over
 from workbench.emulator.rules import view_rules
-from workbench.emulator.rules.operands import MEMORY, not_a_tensor
-from workbench.emulator.rules.placement import PARTITION_COUNT
+from workbench.emulator.rules.operands import not_a_tensor
 
 nisa: Any = submodule("nki.isa")
 
 Tile = Any  # a tensor of the running front end's own class
 
 _STAGING_COLUMNS = 2048  # of the tile through which a tensor in HBM is filled
-
-
-BROADCAST = Rule(
-    "implicit-broadcast",
-    "wont-compile",
-    "The operands of an nl function differ in shape, other than by a (P, 1) operand of arithmetic",
-    "Bring them to one shape with nl.broadcast_to first",
-)
 
 
 class _Operators:
@@ -68,7 +57,7 @@ def new_tile(
         shape = (math.prod(shape), 1)
     if shape[0] > PARTITIONS:
         report(
-            PARTITION_COUNT,
+            "partition-count",
             f"a tile of shape {shape} takes {shape[0]} partitions, but {space} has {PARTITIONS}",
         )
     dtype = as_dtype(dtype)
@@ -94,7 +83,7 @@ def expect_tile(function: str, **operands: Any) -> None:
     for label, value in operands.items():
         if value._space not in ON_CHIP:
             problem = f"nl.{function}: {label} is in {value._space}"
-            report(MEMORY, problem, "Bring it on chip with nl.load first")
+            report("operand-memory", problem, "Bring it on chip with nl.load first")
 
 
 def integers(function: str, label: str, values: Any) -> tuple[int, ...]:
@@ -169,9 +158,9 @@ def broadcast_together(function: str, **tiles: Tensor) -> list[Tile]:
         shape = ()
     if any(tile.ndim != len(shape) and tile.size > 1 for tile in tiles.values()):
         stop(OPERAND, f"nl.{function}: {listed}, but they must match")
-    rule = "only a (P, 1) operand of arithmetic broadcasts"
+    why = "only a (P, 1) operand of arithmetic broadcasts"
     advice = f"Bring them to {shape} with nl.broadcast_to first"
-    report(BROADCAST, f"nl.{function}: {listed}, and {rule}", advice)
+    report("implicit-broadcast", f"nl.{function}: {listed}, and {why}", advice)
     ones = (1,) * len(shape)
     ranked = (t if t.ndim == len(shape) else t._restride(ones, ones) for t in tiles.values())
     return [broadcast(tile, shape) for tile in ranked]

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from workbench.core.arguments import suggest
-from workbench.core.rules import Rule
 from workbench.emulator.machine.cores import current_core, inside_kernel, report, stop
 from workbench.emulator.rules.operands import NO_RESULT
 
@@ -67,12 +66,6 @@ KEYWORDS = {
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-REMOVED_FORM = Rule(
-    "removed-form",
-    "wont-compile",
-    "The kernel uses a form that NKI 0.3 removed, such as mask= or a buffer's name as a string",
-)
-
 
 def _misfit(signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     try:
@@ -98,8 +91,8 @@ def mend_arguments(
             dst = rest.get("dst", args[0] if args and name.startswith("nisa.") else None)
             repeats_dst = keyword == "dtype" and getattr(dst, "dtype", None) == kwargs[keyword]
             if not (repeats_dst or kwargs[keyword] is None) or _misfit(signature, args, rest):
-                stop(REMOVED_FORM, message)
-            report(REMOVED_FORM, message)
+                stop("removed-form", message)
+            report("removed-form", message)
             return rest
         problem = f"unknown keyword {keyword!r}{suggest(keyword, signature.parameters)}"
     lacks_dst = "missing" in problem and "dst" in signature.parameters and "dst" not in kwargs

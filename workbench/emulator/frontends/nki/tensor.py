@@ -13,41 +13,24 @@ import numpy as np
 
 from workbench.core.platform import capabilities
 from workbench.core.platform.capabilities import Scope
-from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP
 from workbench.core.values.dtypes import NUMBERS, as_dtype
 from workbench.emulator.frontends.nki.lowering import assign, reshape_across_partitions
 from workbench.emulator.frontends.nki.namespaces import submodule
 from workbench.emulator.isa.registers import VirtualRegister
 from workbench.emulator.machine import layout
-from workbench.emulator.machine.cores import has, inside_kernel, report, require, stop
+from workbench.emulator.machine.cores import OPERAND, has, inside_kernel, report, require, stop
 from workbench.emulator.machine.enums import INPUT_HBM, MemoryRegion
-from workbench.emulator.machine.faults import NOT_EMULATED, OPERAND, OUT_OF_BOUNDS, VALUES_IN_PYTHON
 from workbench.emulator.machine.layout import LayoutError, dimension, whole_number, whole_numbers
 from workbench.emulator.machine.memory import Indirection, Tensor
 from workbench.emulator.machine.objects import DynamicSlice, NKIObject
 from workbench.emulator.rules import view_rules
 
-PYTHON_ON_TENSOR = Rule(
-    "python-on-tensor",
-    "wont-compile",
-    "Python's operators or NumPy's functions work on a tensor",
-    "Call the function of nki.language, or an instruction of nki.isa",
-)
-TENSOR_AS_CONDITION = Rule(
-    "tensor-as-condition",
-    "value-test",
-    "Python tests the truth of a tensor of one element, or compares two tensors by `==`",
-    "To test for an argument, write `is None`. To choose by a value, use nl.where or a device loop",
-    inherent="Python looks at the object and not at its values, which the device has not yet",
-    runs=True,
-)
-
 
 def _operator(name: str, reverse: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
         report(
-            PYTHON_ON_TENSOR,
+            "python-on-tensor",
             "Python's operators do not work on tensors",
             f"Call nl.{name}, or an instruction of nki.isa. To choose by a tensor's values, use "
             "nl.where or a device loop",
@@ -70,8 +53,8 @@ def _conversion(kind: type) -> Callable[..., Any]:
         )
         cure = "Pass it as an operand or a scalar_offset, or load it with nisa.scalar_load"
         if self.size != 1 or not self._has_values() or (kind is int and not self.dtype.is_integer):
-            stop(VALUES_IN_PYTHON, problem, cure)
-        report(VALUES_IN_PYTHON, problem, cure)
+            stop("values-in-python", problem, cure)
+        report("values-in-python", problem, cure)
         return kind(self._elements().item())
 
     return method
@@ -94,15 +77,15 @@ class PythonOperators(NKIObject):
         if isinstance(other, (*NUMBERS, np.ndarray)) and inside_kernel():
             problem = "this compares the tensor itself and not its values, so they are never equal"
             report(
-                VALUES_IN_PYTHON, problem, "Call nl.equal or nl.not_equal, and choose by nl.where"
+                "values-in-python", problem, "Call nl.equal or nl.not_equal, and choose by nl.where"
             )
         elif isinstance(other, PythonOperators) and other is not self and inside_kernel():
-            report(TENSOR_AS_CONDITION, "two tensors are never equal, whatever their values")
+            report("tensor-as-condition", "two tensors are never equal, whatever their values")
         return self is other
 
     def __bool__(self) -> bool:
         if self.size == 1 and inside_kernel():
-            report(TENSOR_AS_CONDITION, "a tensor is always true, whatever its value")
+            report("tensor-as-condition", "a tensor is always true, whatever its value")
         return True
 
     __add__, __radd__ = _both_ways("add")
@@ -125,11 +108,11 @@ class PythonOperators(NKIObject):
 
     def __floordiv__(self, divisor: Any) -> NoReturn:
         advice = "Use nl.right_shift for a power of two, or nl.floor of a product in float32"
-        stop(PYTHON_ON_TENSOR, "Python's // does not work on tensors", advice)
+        stop("python-on-tensor", "Python's // does not work on tensors", advice)
 
     def __array_ufunc__(self, ufunc: np.ufunc, *args: Any, **kwargs: Any) -> NoReturn:
         problem = f"NumPy's {ufunc.__name__} cannot compute on a tensor of the device"
-        stop(PYTHON_ON_TENSOR, problem)
+        stop("python-on-tensor", problem)
 
     T = transpose = _absent("nl.transpose(x) on chip, or nl.load_transpose2d(x) from HBM")
     astype = to = _absent("nl.copy(x, dtype=...) to convert, or x.view(dtype) to keep the bits")
@@ -193,9 +176,9 @@ class NkiTensor(Tensor, PythonOperators):
         """A copy of the present values, for a debugger. The device has nothing like it."""
         problem = f"NumPy is given {self._describe()}, which has no values until the device runs"
         if not self._has_values():
-            stop(VALUES_IN_PYTHON, problem)
+            stop("values-in-python", problem)
         if inside_kernel():
-            report(VALUES_IN_PYTHON, problem)
+            report("values-in-python", problem)
         return np.array(self._elements(), dtype)
 
     def _first_is_fixed(self) -> bool:
@@ -274,7 +257,7 @@ class NkiTensor(Tensor, PythonOperators):
             self._refuse("a run-time index cannot choose partitions. Index a free dimension")
         if not 1 <= count <= self.shape[dim]:
             problem = f"a window of {count} does not fit dimension {dim}"
-            stop(OUT_OF_BOUNDS, f"{problem}, of size {self.shape[dim]}")
+            stop("access-out-of-bounds", f"{problem}, of size {self.shape[dim]}")
         view_rules.check_index(self, "scalar", index, dim)
         return Indirection("scalar", index, self.strides[dim], self.shape[dim] - count)
 
@@ -285,7 +268,9 @@ class NkiTensor(Tensor, PythonOperators):
         if step < 1:
             raise LayoutError(f"step must be at least 1, not {step}")
         if start < 0 or end < 0:
-            stop(OUT_OF_BOUNDS, f".slice() takes no negative bounds, such as {start}:{end}")
+            stop(
+                "access-out-of-bounds", f".slice() takes no negative bounds, such as {start}:{end}"
+            )
         return self[(_ALL,) * dimension(dim, self.ndim) + (builtins.slice(start, end, step),)]
 
     @_view_method(capabilities.VIEW_METHODS)
@@ -296,7 +281,7 @@ class NkiTensor(Tensor, PythonOperators):
             indirection = self._run_time_index(dim, index, 1)
             return self._restride(*self._layout.splice(dim, dim + 1, (), ()), None, indirection)
         if whole_number("index", index) < 0:
-            stop(OUT_OF_BOUNDS, f".select() takes no negative index, such as {index}")
+            stop("access-out-of-bounds", f".select() takes no negative index, such as {index}")
         return self[(_ALL,) * dim + (index,)]
 
     @_view_method(capabilities.VIEW_METHODS)
@@ -415,7 +400,7 @@ class NkiTensor(Tensor, PythonOperators):
     ) -> NkiTensor:
         """Any `[stride, count]` pattern over the buffer, `offset` elements into this view."""
         if partition_axes is not None:
-            stop(NOT_EMULATED, ".ap(): partition_axes is not emulated")
+            stop("not-emulated", ".ap(): partition_axes is not emulated")
         new = self.dtype if dtype is None else as_dtype(dtype)
         sizes = (self.dtype.itemsize, new.itemsize)
         start = layout.rescale(self.offset, *sizes, "the view's offset")
@@ -430,9 +415,7 @@ class NkiTensor(Tensor, PythonOperators):
             step = layout.rescale(self.strides[dim], *sizes, f"the stride of dimension {dim}")
             indirection = Indirection(kind, index, step)
             if result.offset < 0:
-                report(
-                    view_rules.NEGATIVE_OFFSET, f".ap() has a constant offset of {result.offset}"
-                )
+                report("negative-offset", f".ap() has a constant offset of {result.offset}")
         elif self._indirection is not None:
             indirection = replace(self._indirection, last=None)
         if indirection is not None and indirection.kind == "vector":

@@ -15,13 +15,11 @@ import numpy as np
 from workbench.core.arguments import integer
 from workbench.core.platform import capabilities
 from workbench.core.platform.ops import OPS
-from workbench.core.rules import Rule
 from workbench.core.text import size
 from workbench.core.values.dtypes import DType
 from workbench.emulator.isa.registers import NkiScalar, VirtualRegister, device_value
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import Core, current_core, require, stop
-from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.cores import OPERAND, Core, current_core, require, stop
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.machine.objects import NKIObject
 from workbench.emulator.numerics import casts
@@ -37,37 +35,6 @@ REDUCTIONS = {"add": np.add, "minimum": np.minimum, "maximum": np.maximum}
 
 _LARGEST_SBUF_GATHER = 2**20
 
-KERNEL_INPUT = Rule(
-    "collective-on-input",
-    "invalid-operand",
-    "A collective reads or writes an input of the kernel (NCC_INLA001)",
-    "Copy it to a named nl.shared_hbm tensor first",
-)
-MIXED_MEMORIES = Rule(
-    "collective-in-mixed-memories",
-    "invalid-operand",
-    "A collective mixes SBUF and HBM, or has several tensors in SBUF",
-    "Put them all in HBM",
-)
-ON_CHIP_TENSORS = Rule(
-    "collective-in-sbuf",
-    "NCC_IBIR428",
-    "A collective's tensors are in SBUF",
-    "Copy them to tensors in nl.private_hbm, and exchange those",
-)
-NARROW_TILE = Rule(
-    "narrow-collective-tile",
-    "invalid-operand",
-    "A collective's SBUF tile has fewer elements in a partition than 2, or than the group has "
-    "ranks. It compiles, and fails to load",
-    "Widen the tile, or use tensors in HBM",
-)
-LARGE_TILE_GATHER = Rule(
-    "large-sbuf-all-gather",
-    "invalid-operand",
-    "Four ranks or more gather SBUF tiles of 1 MiB or more, which fails on the device",
-    "Use tensors in HBM",
-)
 
 Tensors = tuple[Tensor, ...]
 # From the values that each rank of the group sent, in its order, to this rank's results.
@@ -88,13 +55,15 @@ def tensor_lists(call: Call, spaces: tuple[str, ...], **lists: Any) -> list[Tens
             call.stop(OPERAND, f"{labels} need one dtype, not {' and '.join(found)}")
     everything = [tensor for tensors in lists.values() for tensor in tensors]
     if len({tensor._space == "sbuf" for tensor in everything}) > 1:
-        call.broke(MIXED_MEMORIES, f"{labels} mix SBUF and HBM")
+        call.broke("collective-in-mixed-memories", f"{labels} mix SBUF and HBM")
     elif everything[0]._space == "sbuf":
-        call.broke(ON_CHIP_TENSORS, f"{labels} are in SBUF, which collectives reach from trn2 on")
+        call.broke(
+            "collective-in-sbuf", f"{labels} are in SBUF, which collectives reach from trn2 on"
+        )
     for tensor in everything:
         if tensor._region.buffer.role == "input":
             problem = f"a collective cannot use the kernel's input {tensor.name} directly"
-            call.broke(KERNEL_INPUT, f"{problem} (NCC_INLA001)")
+            call.broke("collective-on-input", f"{problem} (NCC_INLA001)")
     return [tuple(tensors) for tensors in lists.values()]
 
 
@@ -205,9 +174,13 @@ def _running(call: Call, group: tuple[int, ...]) -> tuple[int, ...]:
 def _check_tile_size(call: Call, tile: Tensor, ranks: int) -> None:
     region = tile._region
     if region.free_size < max(2, ranks):
-        call.broke(NARROW_TILE, f"src has shape {tile.shape}, and the group {ranks} ranks")
+        call.broke(
+            "narrow-collective-tile", f"src has shape {tile.shape}, and the group {ranks} ranks"
+        )
     if OPS[call.op].traffic == "gather" and ranks >= 4 and region.nbytes >= _LARGEST_SBUF_GATHER:
-        call.broke(LARGE_TILE_GATHER, f"{ranks} ranks gather {size(region.nbytes)} each in SBUF")
+        call.broke(
+            "large-sbuf-all-gather", f"{ranks} ranks gather {size(region.nbytes)} each in SBUF"
+        )
 
 
 def _describe(op: str, srcs: Tensors, attrs: dict[str, Any]) -> str:

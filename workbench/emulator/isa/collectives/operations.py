@@ -9,7 +9,6 @@ import numpy as np
 
 from workbench.emulator.isa.collectives.exchange import (
     MAX_CHANNELS,
-    MIXED_MEMORIES,
     ReplicaGroup,
     Tensors,
     exchange,
@@ -20,8 +19,7 @@ from workbench.emulator.isa.collectives.exchange import (
     tensor_lists,
 )
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import stop
-from workbench.emulator.machine.faults import NOT_EMULATED, OPERAND
+from workbench.emulator.machine.cores import OPERAND, stop
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.rules.operands import HBM, SBUF, takes
 
@@ -129,7 +127,7 @@ def _operands(
     sources, results = tensor_lists(call, spaces, srcs=srcs, dsts=dsts)
     if len(sources) > 1 and sources[0]._space == "sbuf":
         call.broke(
-            MIXED_MEMORIES,
+            "collective-in-mixed-memories",
             f"{len(sources)} tensors in one call must be in HBM",
             "In SBUF, make a call for each",
         )
@@ -282,7 +280,7 @@ def _by_channel(call: Call, channel_ids: Any, **lists: Any) -> list[Tensors]:
 
 def _variable_size(*args: Any, **kwargs: Any) -> NoReturn:
     cure = "Pad to one size and use all_gather or all_to_all, or run on a device"
-    stop(NOT_EMULATED, "the emulator has no variable-size collectives", cure)
+    stop("not-emulated", "the emulator has no variable-size collectives", cure)
 
 
 __all__ = [

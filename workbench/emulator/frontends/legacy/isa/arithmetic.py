@@ -91,11 +91,11 @@ def activation(
     bias, scale = column_of(bias, "bias", data), column_of(scale, "scale", data)
     total = column_of(reduce_res, "reduce_res", data)
     if bias is None:
-        current_program().if_placing(rules.ALLOCATED_WITHOUT_BIAS, f"{name_of(op)} has no bias")
+        current_program().if_placing("legacy-allocated-without-bias", f"{name_of(op)} has no bias")
     elif isinstance(bias, View) and bias._dtype.is_integer:
-        report(rules.ACTIVATION_OPERAND, f"bias is {bias._dtype}")
+        report("legacy-activation-operand", f"bias is {bias._dtype}")
     if isinstance(scale, View) and scale._dtype is not dtypes.float32:
-        report(rules.ACTIVATION_OPERAND, f"scale is {scale._dtype}")
+        report("legacy-activation-operand", f"scale is {scale._dtype}")
 
     def emit(dst: Tile, box: Box) -> None:
         offset = read_column(bias, box, as_float32=False)
@@ -427,7 +427,7 @@ def nc_transpose(
     shape = (math.prod(data.shape[1:]), data.shape[0])
     on_vector = engine is enums.engine.vector
     if not on_vector:
-        current_program().if_placing(rules.ALLOCATED_TRANSPOSE, "this needs an identity matrix")
+        current_program().if_placing("legacy-allocated-transpose", "this needs an identity matrix")
 
     def emit(dst: Tile, box: Box) -> None:
         tile = data._read(box) if on_vector else _for_tensor_engine(data, box)

@@ -139,7 +139,7 @@ def dma_transpose(
     if order is None:
         rules.invalid(f"src must have 2 to 4 dimensions, not shape {src.shape}")
     if src._gather is not None:
-        report(rules.INDIRECT_OPERAND, "src is indexed by a tile")
+        report("legacy-indirect-operand", "src is indexed by a tile")
 
     def emit(dst: Tile, box: Box) -> None:
         tile = src._read(box)
@@ -203,7 +203,7 @@ def affine_select(
     if isinstance(pred, bool | np.bool_):
         pred = Index((), (), int(pred)) > 0
     if not isinstance(pred, Mask) or len(pred.tests) > 1:
-        stop(rules.NOT_AFFINE, "pred must be a single comparison of index tensors")
+        stop("legacy-not-affine", "pred must be a single comparison of index tensors")
     data, (index, test) = tile_of(on_true_tile, "on_true_tile"), pred.tests[0]
     if data.size < index.size:
         data = data._fitted(index.shape) or data

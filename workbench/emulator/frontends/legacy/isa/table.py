@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.tensors import operands
 from workbench.emulator.frontends.legacy.tensors.indices import Box, boxes_of, free_axes_of
 from workbench.emulator.frontends.legacy.tensors.operands import rows_of, tile_of, whole_rows
@@ -71,7 +70,7 @@ def hold_row(name: str, mask: Any = None, dtype: Any = None, **given: Any) -> Vi
     if name == "bn_stats" and any(
         box and tuple(map(len, box[1:])) != data.shape[1:] for box in boxes_of(mask, data.shape)
     ):
-        report(rules.MASKED_STATISTICS, "this mask is along a free axis")
+        report("legacy-masked-statistics", "this mask is along a free axis")
 
     def emit(dst: Tile, box: Box) -> None:
         read = operands.read_pair(data, other[0], box) if other else (data._read(box),)

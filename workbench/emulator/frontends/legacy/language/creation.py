@@ -94,7 +94,7 @@ def _declare(shape: Any, dtype: Any, buffer: Any, name: str, initial: Any = None
     memory = Memory(program.launch, tile_shape, dtype, space, user_stack())
     memory.block_shape, memory.name, memory.initial = sizes[:axis], name or "", initial
     if not isinstance(buffer, Placement):
-        program.if_placing(rules.MIXED_ALLOCATION, "this tensor has no place")
+        program.if_placing("legacy-mixed-allocation", "this tensor has no place")
     elif not program.ignores_placement:
         # The compiler traces a loop's body once, so an address that the body advances stays put.
         buffer = program.launch.placements.setdefault((program.placed, memory.stack), buffer)
@@ -102,17 +102,17 @@ def _declare(shape: Any, dtype: Any, buffer: Any, name: str, initial: Any = None
         row_bytes = math.prod(tile_shape[1:]) * dtype.itemsize
         memory.place = lambda index: buffer.address(index, tile_shape[0], row_bytes)
         if initial is not None:
-            report(rules.FILLED_ALLOCATION, f"this tensor starts as {initial}")
+            report("legacy-filled-allocation", f"this tensor starts as {initial}")
     return memory
 
 
 def _in_hbm(shape: Shape, dtype: Any, space: str, name: str, initial: Any) -> Memory:
     make = functools.partial(current.ndarray, shape, dtype, MemoryRegion[space], name)
     if space == "private_hbm":
-        current_program().if_placing(rules.ALLOCATED_SCRATCH, "this tensor is in private HBM")
+        current_program().if_placing("legacy-allocated-scratch", "this tensor is in private HBM")
     memory = _shared(make, shape) if space == "shared_hbm" else _holding(make())
     if initial is not None:
-        report(rules.FILLED_HBM, f"this tensor starts as {initial}")
+        report("legacy-filled-hbm", f"this tensor starts as {initial}")
         if not memory.blocks[0].tile._storage.written:
             flushed_program()
             results.fill(View._over(memory), initial)
@@ -207,13 +207,13 @@ def random_seed(seed: Any, *, mask: Any = None) -> None:
 def _expect_hbm(value: Any, label: str) -> View:
     view = tile_of(value, label)
     if view._on_chip:
-        report(rules.WRONG_MEMORY, f"{label} is in {view._memory.space}, but must be in HBM")
+        report("legacy-wrong-memory", f"{label} is in {view._memory.space}, but must be in HBM")
     return view
 
 
 def _matrix(view: View, label: str) -> View:
     if len(view.shape) > 2:
-        stop(rules.TOO_MANY_DIMENSIONS, f"{label} has shape {view.shape}")
+        stop("legacy-too-many-dimensions", f"{label} has shape {view.shape}")
     return view
 
 
@@ -247,7 +247,7 @@ def store(
         return
     dst, value = results.paired(dst, tile_of(value, "value"), mask)
     if not value._on_chip:
-        report(rules.WRONG_MEMORY, "value is in HBM, but must be a tile")
+        report("legacy-wrong-memory", "value is in HBM, but must be a tile")
     if value._memory.space == "psum":
         value = movement.tensor_copy(value, dtype=dst._dtype, mask=mask)
     movement.dma_copy(dst=dst, src=value, mask=mask, oob_mode=mode, dge_mode=dge_mode)

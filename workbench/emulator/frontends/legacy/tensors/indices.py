@@ -159,7 +159,7 @@ class Index:
         return Index((*shape, *self.shape[axis:]), (*steps, *self.steps[axis:]), start)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        stop(rules.ASSIGNED_INDEX, "an index tensor is a formula, and has no elements to assign")
+        stop("legacy-assigned-index", "an index tensor is a formula, and has no elements to assign")
 
     def broadcast_to(self, shape: Sequence[int]) -> Index:
         return self + Index(tuple(shape), (0,) * len(shape), 0)
@@ -205,11 +205,11 @@ class Index:
     __eq__, __ne__ = _comparison(np.equal), _comparison(np.not_equal)
 
     def __bool__(self) -> NoReturn:
-        stop(rules.BRANCH_ON_INDEX, "this condition depends on an index tensor")
+        stop("legacy-branch-on-index", "this condition depends on an index tensor")
 
 
 def _refuse_formula(what: str) -> NoReturn:
-    stop(rules.NOT_AFFINE, f"{what} is not a sum of indices times constants")
+    stop("legacy-not-affine", f"{what} is not a sum of indices times constants")
 
 
 class IndexGrid(tuple[Index, ...]):
@@ -239,27 +239,27 @@ class Mask:
 
     def __or__(self, other: Any) -> Any:
         if type(other) is Mask:
-            stop(rules.NOT_AFFINE, "masks can be joined only by &, not by |")
+            stop("legacy-not-affine", "masks can be joined only by &, not by |")
         return True if other & 1 else self
 
     __rand__, __ror__ = __and__, __or__
 
     def __invert__(self) -> Mask:
         if len(self.tests) > 1:
-            stop(rules.NOT_AFFINE, "the inverse of masks joined by & is not a mask")
+            stop("legacy-not-affine", "the inverse of masks joined by & is not a mask")
         index, test = self.tests[0]
         if test is np.greater_equal:
             return index < 0
         return index != 0 if test is np.equal else index == 0
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        stop(rules.ASSIGNED_INDEX, "a mask is a formula, and has no elements to assign")
+        stop("legacy-assigned-index", "a mask is a formula, and has no elements to assign")
 
     def __bool__(self) -> bool:
         file, line = user_stack()[0]
         if line not in _lines_that_join("".join(linecache.getlines(file))):
-            stop(rules.BRANCH_ON_INDEX, "this condition compares index tensors")
-        report(rules.MASKS_JOINED_BY_AND, "`and` and `or` keep one mask and drop the other")
+            stop("legacy-branch-on-index", "this condition compares index tensors")
+        report("legacy-masks-joined-by-and", "`and` and `or` keep one mask and drop the other")
         return True
 
 
@@ -300,7 +300,7 @@ def boxes_of(mask: Any, shape: Shape, along: Sequence[int] = ()) -> Sequence[Box
     if isinstance(mask, (*INTEGERS, np.bool_)):
         return WHOLE if mask & 1 else ()  # Python's ~True is -2
     if type(mask) is not Mask:
-        stop(rules.RUN_TIME_MASK, f"the mask is a {type(mask).__name__}")
+        stop("legacy-run-time-mask", f"the mask is a {type(mask).__name__}")
     whole = tuple(map(range, shape))
     boxes = _passing(mask.tests, whole, along)
     if along and len(boxes) > 1:

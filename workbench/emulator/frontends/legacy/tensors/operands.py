@@ -29,13 +29,7 @@ from workbench.emulator.frontends.legacy.tensors.promotion import (
 from workbench.emulator.frontends.legacy.tensors.results import compute
 from workbench.emulator.frontends.legacy.tensors.subscripts import ShiftedTile
 from workbench.emulator.frontends.legacy.tensors.view import View
-from workbench.emulator.frontends.nki.lowering import (
-    in_dtype,
-    in_sbuf,
-    is_number,
-    nisa,
-    op,
-)
+from workbench.emulator.frontends.nki.lowering import in_dtype, in_sbuf, is_number, nisa, op
 from workbench.emulator.machine.cores import report
 from workbench.emulator.machine.enums import reduce_cmd
 from workbench.emulator.machine.memory import Tensor as Tile
@@ -107,7 +101,7 @@ def alike(*tiles: View, across_partitions: bool = False) -> list[View]:
     if not across_partitions and any(tile.shape[0] != widest[0] for tile in tiles):
         if any(tile.shape[0] not in (1, widest[0]) for tile in tiles):
             rules.invalid(f"{listed}, which do not broadcast")
-        report(rules.PARTITION_BROADCAST, listed)
+        report("legacy-partition-broadcast", listed)
     for shape in (
         largest,
         *(tile.shape for tile in tiles if tile.size == math.prod(largest)),
@@ -130,7 +124,7 @@ def column_of(value: Any, label: str, data: View, across_partitions: bool = Fals
         wanted = f"a number or a tile of shape ({partitions}, 1)"
         rules.invalid(f"{label} has shape {operand.shape}, but must be {wanted}")
     if operand.shape[0] != partitions and not across_partitions:
-        report(rules.PARTITION_BROADCAST, f"{label} has one partition against {partitions}")
+        report("legacy-partition-broadcast", f"{label} has one partition against {partitions}")
     if operand.shape == (partitions, 1):
         return operand
     return operand._mapped((partitions, 1), [(0, 0, 1)] * (operand.shape[0] > 1))

@@ -64,7 +64,7 @@ def _same_rows(dst: View, src: View) -> bool:
 def check_shapes(dst: View, src: View) -> None:
     if dst.shape != src.shape and not _same_rows(dst, src) and src._fitted(dst.shape) is None:
         problem = f"the value has shape {src.shape}, and its destination {dst.shape}"
-        stop(rules.SMALLER_DESTINATION, problem)
+        stop("legacy-smaller-destination", problem)
 
 
 def paired(dst: View, src: View, mask: Any = None) -> tuple[View, View]:
@@ -108,7 +108,7 @@ def _carried(boxes: Sequence[Box], old: Shape, new: Shape) -> Sequence[Box]:
 def copy(dst: View, src: View, boxes: Sequence[Box] = WHOLE) -> None:
     """`dst[...] = src`, within `boxes` of `src`."""
     if dst._on_chip and (dst._gather or src._gather):
-        report(rules.INDIRECT_OPERAND, "this assignment copies through a tile's indices")
+        report("legacy-indirect-operand", "this assignment copies through a tile's indices")
     shape = src.shape
     dst, src = paired(dst, src)
     for box in in_turn(dst, parts_of(dst, src, _carried(boxes, shape, src.shape))):

@@ -123,7 +123,7 @@ def _taken(view: View, dim: int, part: int | slice) -> range:
     except (TypeError, ValueError):
         rules.invalid(f"a slice needs integers, and a step that is not 0, not {part!r}")
     if not taken:
-        stop(rules.OUT_OF_BOUNDS, f"the slice {part.start}:{part.stop} takes nothing")
+        stop("legacy-out-of-bounds", f"the slice {part.start}:{part.stop} takes nothing")
     return taken
 
 
@@ -165,10 +165,10 @@ def _finished(
 def _by_indices(view: V, keys: list[Any], shape: Shape, has_tile: bool = False) -> V:
     """The result has the shape that the index tensors broadcast to, as in NumPy."""
     if view._on_chip and len(shape) < 2:
-        report(rules.ONE_DIMENSIONAL_INDEX, f"the index has shape {shape}")
+        report("legacy-one-dimensional-index", f"the index has shape {shape}")
     if len(keys) < len(view.shape) or slice in map(type, keys):
         if not has_tile and slice in map(type, keys):
-            report(rules.MIXED_INDEXING, "this subscript mixes a slice with an index tensor")
+            report("legacy-mixed-indexing", "this subscript mixes a slice with an index tensor")
         keys, shape = _slices_as_indices(view, keys, shape)
     terms: list[Term] = []
     starts, outside = [], []
@@ -219,11 +219,11 @@ def _partitions_first(view: View, shape: Shape, terms: list[Term]) -> tuple[Shap
         if dim != view._partition_axis:
             within |= axis == 0
         elif axis:
-            stop(rules.NOT_A_TILE, f"axis {axis} of the indices runs across partitions")
+            stop("legacy-not-a-tile", f"axis {axis} of the indices runs across partitions")
         else:
             across = True
     if across and within:
-        stop(rules.NOT_A_TILE, "the first axis of the indices moves along two dimensions")
+        stop("legacy-not-a-tile", "the first axis of the indices moves along two dimensions")
     if within:
         shape, terms = (1, *shape), [(dim, axis + 1, step) for dim, axis, step in terms]
     return (shape if len(shape) > 1 else (*shape, 1)), terms
@@ -248,9 +248,9 @@ def _by_tile(view: V, keys: list[Any], indexed: Shape | None, tile: View, dim: i
         result = _by_indices(view, keys, shape, has_tile=True)
     index = tile._fitted(result.shape)
     if index is None:
-        stop(rules.INDIRECT_FREE_DIMENSION, f"the index has shape {tile.shape}")
+        stop("legacy-indirect-free-dimension", f"the index has shape {tile.shape}")
     index = index._mapped(index.shape, [(d, d, 1) for d, n in enumerate(index.shape) if n > 1])
     if not index._strides[0] and any(index._strides):
-        report(rules.INDIRECT_FREE_DIMENSION, f"the index has shape {tile.shape}")
+        report("legacy-indirect-free-dimension", f"the index has shape {tile.shape}")
     result._gather = Gather(index, view._strides[dim], view.shape[dim] - 1 - reach)
     return result

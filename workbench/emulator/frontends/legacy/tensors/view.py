@@ -243,7 +243,7 @@ class View:
         view, axis = self, self._partition_axis
         if axis:
             if math.prod(self.shape[:axis]) > 1:
-                stop(rules.NOT_A_TILE, f"{self._describe()} has {axis} block dimensions")
+                stop("legacy-not-a-tile", f"{self._describe()} has {axis} block dimensions")
             view = self._permuted(range(axis, len(self.shape)))
         if len(view.shape) < 2:
             return view._mapped((view.size, 1), [(0, 0, 1)] * len(view.shape))
@@ -359,7 +359,7 @@ class View:
                 taken = f"index {low} is" if low == high else f"indices {low} to {high} reach"
                 name = self._memory.name or f"the tensor of line {self._memory.stack[0][1]}"
                 where = f"dimension {dim} of {name}, which has size {extent}"
-                stop(rules.OUT_OF_BOUNDS, f"{taken} outside {where}")
+                stop("legacy-out-of-bounds", f"{taken} outside {where}")
 
     def _indirection(self, gather: Gather, box: Box) -> Indirection:
         index, parts = gather.index, spelt_out(box, self.shape)
@@ -386,8 +386,8 @@ def _follow_dependencies(program: Program, block: Block, key: Any, use: int) -> 
     then = block.written_at.get(key)
     if then is not None and then != program.now and (loop := program.earlier_iteration(then)):
         if use == READ:
-            report(rules.CARRIED_DEPENDENCY, f"this reads what an earlier {loop.what} wrote")
+            report("legacy-carried-dependency", f"this reads what an earlier {loop.what} wrote")
         else:
-            report(rules.SAME_DESTINATION, f"this writes where an earlier {loop.what} wrote")
+            report("legacy-same-destination", f"this writes where an earlier {loop.what} wrote")
     if use != READ:
         block.written_at[key] = program.now

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule
+from workbench.core.rules import RULES
 from workbench.emulator.frontends.nki.lowering import expect_tensor, integers
 from workbench.emulator.frontends.nki.signatures import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
-from workbench.emulator.isa.registers import SCALAR_USE, NkiScalar, VirtualRegister, require_parser
+from workbench.emulator.isa.registers import NkiScalar, VirtualRegister, require_parser
 from workbench.emulator.machine.call import on_device
 from workbench.emulator.machine.control_flow import Branch, CountedLoop, OpenBody, WhileLoop
 from workbench.emulator.machine.cores import (
+    OPERAND,
     Bindings,
     current_core,
     has,
@@ -27,32 +28,12 @@ from workbench.emulator.machine.cores import (
     stop,
     user_stack,
 )
-from workbench.emulator.machine.faults import OPERAND
 from workbench.emulator.machine.objects import DynamicSlice
 
 __all__ = [
     "affine_range", "contiguous_indices", "ds", "interleaved_indices", "no_reorder",
     "profiler_region_close", "program_ndim",
 ]  # fmt: skip
-
-
-LOOP_IN_ORDERED_BLOCK = Rule(
-    "loop-in-ordered-block",
-    "wont-compile",
-    "A device loop is inside nl.no_reorder()",
-    "Put the no_reorder block inside the loop's body",
-)
-PROFILER_REGION = Rule(
-    "malformed-profiler-region",
-    "wont-compile",
-    "A profiler region is not opened and closed, or its label holds one of , @ # |",
-)
-PRINTING_A_VECTOR = Rule(
-    "device-print-of-vector",
-    "wont-compile",
-    "nl.device_print is given a tensor in HBM with one dimension",
-    "Reshape it to two",
-)
 
 
 def ds(start: Any, size: int) -> DynamicSlice:
@@ -122,7 +103,7 @@ affine_range = sequential_range = range = static_range
 
 def _enter_device_loop(name: str) -> None:
     if current_core().in_order is not None:
-        report(LOOP_IN_ORDERED_BLOCK, f"nl.{name} cannot be inside nl.no_reorder()")
+        report("loop-in-ordered-block", f"nl.{name} cannot be inside nl.no_reorder()")
 
 
 def _device_indices(
@@ -179,9 +160,11 @@ def _condition(what: str, value: Any, allowed: tuple[str, ...]) -> Any:
         stop(OPERAND, f"{what} must be a scalar or an integer, not {value!r}")
     dtype = type(value).__name__ if isinstance(value, int) else value.dtype
     if dtype not in allowed:
-        report(SCALAR_USE, f"{what} cannot be {dtype}", "Pass an int32, as a comparison gives")
+        report(
+            "misused-scalar", f"{what} cannot be {dtype}", "Pass an int32, as a comparison gives"
+        )
     if engine := getattr(value, "engine", None):
-        report(SCALAR_USE, f"{what} is held only by {engine}", "Load it without engine=")
+        report("misused-scalar", f"{what} is held only by {engine}", "Load it without engine=")
     return value
 
 
@@ -245,10 +228,15 @@ def profiler_region_open(label: str, color: str = "") -> None:
     """Start a named region. Its instructions get `label` as their stage in the timeline."""
     require(capabilities.PROFILER_REGIONS, "nl.profiler_region_open")
     if not isinstance(label, str) or set(label) & set(",@#|"):
-        report(PROFILER_REGION, f"a region's label is text without , @ # or |, not {label!r}")
+        report(
+            "malformed-profiler-region",
+            f"a region's label is text without , @ # or |, not {label!r}",
+        )
     core = current_core()
     unclosed = f"the profiler region {label!r} is never closed. Call nl.profiler_region_close()"
-    core.regions.append((core.stage, PROFILER_REGION.finding(unclosed, user_stack())))
+    core.regions.append(
+        (core.stage, RULES["malformed-profiler-region"].finding(unclosed, user_stack()))
+    )
     core.stage = str(label)
 
 
@@ -258,7 +246,7 @@ def profiler_region_close() -> None:
     if core.regions:
         core.stage = core.regions.pop()[0]
     else:
-        report(PROFILER_REGION, "nl.profiler_region_close: no region is open")
+        report("malformed-profiler-region", "nl.profiler_region_close: no region is open")
 
 
 @public
@@ -266,7 +254,7 @@ def device_print(print_prefix: str, tensor: NkiTensor) -> None:
     """Print a tensor's values at once, after the prefix. An estimate prints nothing."""
     expect_tensor("device_print", tensor=tensor)
     if tensor.ndim == 1:
-        report(PRINTING_A_VECTOR, f"NKI 0.3 cannot print {tensor._describe()}")
+        report("device-print-of-vector", f"NKI 0.3 cannot print {tensor._describe()}")
     if tensor.is_indirect():
         stop(OPERAND, "nl.device_print cannot show an indirect view. Copy it to a tile first")
     on_device(_print, print_prefix, tensor)

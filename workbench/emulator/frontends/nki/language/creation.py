@@ -10,7 +10,6 @@ import numpy as np
 
 from workbench.core.platform import capabilities
 from workbench.core.platform.targets import PARTITIONS, QUADRANT, TARGETS
-from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import as_dtype
@@ -25,9 +24,10 @@ from workbench.emulator.frontends.nki.lowering import (
     op,
     with_scalar,
 )
-from workbench.emulator.frontends.nki.signatures import REMOVED_FORM, public
+from workbench.emulator.frontends.nki.signatures import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.machine.cores import (
+    OPERAND,
     current_core,
     current_target,
     inside_kernel,
@@ -36,7 +36,6 @@ from workbench.emulator.machine.cores import (
     stop,
 )
 from workbench.emulator.machine.enums import MemoryRegion
-from workbench.emulator.machine.faults import OPERAND
 from workbench.emulator.machine.memory import allocate, allocate_shared, tensor_over
 from workbench.emulator.machine.objects import NKIObject
 
@@ -44,27 +43,7 @@ __all__ = ["is_hbm", "is_on_chip", "is_psum", "is_sbuf", "tile_size"]
 
 _SBUF = MemoryRegion.sbuf
 
-ADDRESS = Rule(
-    "misplaced-address",
-    "invalid-operand",
-    f"An address= is not on chip, or not at a multiple of {QUADRANT} partitions",
-)
 _PSUM_SLOT_BYTES = 512
-PSUM_ADDRESS = Rule(
-    "psum-address-within-slot",
-    "NCC_IBIR110",
-    f"An address= in PSUM is no multiple of {_PSUM_SLOT_BYTES} bytes",
-    f"Start each tile at a bank, or at a multiple of {_PSUM_SLOT_BYTES} bytes within one",
-)
-FILLED_IN_HBM = Rule(
-    "filled-in-hbm",
-    "wont-compile",
-    "nl.zeros, nl.ones or nl.full makes a tensor in HBM",
-    "Make it with nl.ndarray, fill a tile in SBUF, and store that with nisa.dma_copy",
-)
-CONSTANT_SEED = Rule(
-    "constant-seed", "wont-compile", "nl.random_seed is given a number", "Pass a (1, 1) tile"
-)
 
 
 @public
@@ -98,7 +77,7 @@ def _space(buffer: Any) -> str:
     if type(buffer) is MemoryRegion:
         return buffer._value_
     if isinstance(buffer, str) and buffer in ("hbm", *MemoryRegion.__members__):
-        report(REMOVED_FORM, f"buffer is the string {buffer!r}. Pass nl.{buffer}")
+        report("removed-form", f"buffer is the string {buffer!r}. Pass nl.{buffer}")
         return "private_hbm" if buffer == "hbm" else buffer
     stop(OPERAND, f"buffer must be nl.sbuf, psum, hbm or shared_hbm, not {buffer!r}")
 
@@ -108,13 +87,13 @@ def _checked_address(address: Any, space: str) -> tuple[int, int] | None:
     if len(place) != 2 or min(place) < 0:
         stop(OPERAND, f"address must be (partition, byte), both from 0, not {address}")
     if space not in ON_CHIP:
-        report(ADDRESS, f"address places tiles in SBUF or PSUM, not in {space}")
+        report("misplaced-address", f"address places tiles in SBUF or PSUM, not in {space}")
         return None
     if place[0] % QUADRANT:
         problem = f"a tile starts at a partition that is a multiple of {QUADRANT}, not {place[0]}"
-        report(ADDRESS, problem)
+        report("misplaced-address", problem)
     if space == "psum" and place[1] % _PSUM_SLOT_BYTES:
-        report(PSUM_ADDRESS, f"this PSUM tile starts at byte {place[1]:,}")
+        report("psum-address-within-slot", f"this PSUM tile starts at byte {place[1]:,}")
     return place[0], place[1]
 
 
@@ -129,7 +108,7 @@ def full(
     """A new tensor with `fill_value` in every element."""
     tensor = ndarray(shape, dtype, buffer, name)
     if tensor._space not in ON_CHIP:
-        report(FILLED_IN_HBM, f"a tensor in {tensor._space} cannot be made with an initial value")
+        report("filled-in-hbm", f"a tensor in {tensor._space} cannot be made with an initial value")
     fill(tensor, fill_value)
     return tensor
 
@@ -186,7 +165,7 @@ def random_seed(seed: NkiTensor) -> None:
     """Seed `nl.rand` from a (1, 1) tile."""
     if not isinstance(seed, NkiTensor):
         cure = f"Pass nl.full((1, 1), {seed!r}, nl.int32)"
-        report(CONSTANT_SEED, "nl.random_seed takes a (1, 1) tile", cure)
+        report("constant-seed", "nl.random_seed takes a (1, 1) tile", cure)
         seed = full((1, 1), seed, dtypes.int32)
     nisa.set_rng_seed(seed)
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.nki import lowering
 from workbench.emulator.frontends.nki.lowering import (
@@ -24,8 +23,7 @@ from workbench.emulator.frontends.nki.lowering import (
 )
 from workbench.emulator.frontends.nki.signatures import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
-from workbench.emulator.machine.cores import has, report, stop
-from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.cores import OPERAND, has, report, stop
 
 _BINARY = (
     *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
@@ -40,13 +38,6 @@ _ACTIVATIONS = (
     *("gelu", "gelu_dx", "gelu_apprx_tanh", "gelu_apprx_sigmoid", "gelu_apprx_sigmoid_dx"),
 )
 _ONLY_OPERATORS = ("average", "bypass", "prelu")
-
-NUMBER_WITHOUT_DTYPE = Rule(
-    "where-without-dtype",
-    "wont-compile",
-    "nl.where has a number as x, and no dtype",
-    "Pass a tile as x, as from nl.full",
-)
 
 
 def _is_column(value: Any) -> bool:
@@ -140,7 +131,7 @@ def where(condition: NkiTensor, x: Any, y: Any, dtype: Any = None) -> NkiTensor:
     if dtype is None:
         if is_number(x):
             report(
-                NUMBER_WITHOUT_DTYPE, f"nl.where takes its dtype from x, which is the number {x}"
+                "where-without-dtype", f"nl.where takes its dtype from x, which is the number {x}"
             )
         dtype = next((tile.dtype for tile in tiles.values()), dtypes.float32)
     result = _filled(condition, y, dtype) if is_number(y) else converted(y, dtype)

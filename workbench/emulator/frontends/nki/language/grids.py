@@ -15,9 +15,8 @@ from workbench.emulator.frontends.nki.lowering import expect_tensor
 from workbench.emulator.frontends.nki.signatures import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.isa.registers import VirtualRegister
-from workbench.emulator.machine.cores import current_target, require, stop
+from workbench.emulator.machine.cores import OPERAND, current_target, require, stop
 from workbench.emulator.machine.enums import MemoryRegion
-from workbench.emulator.machine.faults import NOT_EMULATED, OPERAND, OUT_OF_BOUNDS
 from workbench.emulator.machine.layout import TRANSPOSE_AXES
 from workbench.emulator.machine.objects import NKIObject
 
@@ -53,7 +52,10 @@ class Axis(NamedTuple):
         if chosen.step < 1:
             stop(OPERAND, f"a slice of a grid needs a positive step, not {chosen.step}")
         if not chosen:
-            stop(OUT_OF_BOUNDS, f"{key} takes nothing from a grid axis of {self.cells} cells")
+            stop(
+                "access-out-of-bounds",
+                f"{key} takes nothing from a grid axis of {self.cells} cells",
+            )
         return self._replace(
             start=self.start + chosen[0] * self.cell * self.step,
             size=(len(chosen) - 1) * self.cell + min(self.cell, self.size - chosen[-1] * self.cell),
@@ -63,7 +65,7 @@ class Axis(NamedTuple):
 
     def regrouped(self, tile: int, block: int) -> Axis:
         if self.step > 1 and tile * block != self.cell:
-            stop(NOT_EMULATED, "a slice with a step is tiled anew. Take the slice afterwards")
+            stop("not-emulated", "a slice with a step is tiled anew. Take the slice afterwards")
         return self._replace(tile=tile, block=block, open=True)
 
     def dims(self, stride: int, unit: int = 1) -> list[tuple[int, int]]:
@@ -106,7 +108,7 @@ class NkiGrid(NKIObject):
         axis, dim = self._axes[at], at + self._folded
         if isinstance(index, NkiTensor) and index.size > 1:
             if dim or self._leading or axis.step > 1:
-                stop(NOT_EMULATED, "a tile of indices picks only a grid's first rows, in HBM")
+                stop("not-emulated", "a tile of indices picks only a grid's first rows, in HBM")
             rows = tensor[axis.start : axis.start + axis.size].vector_select(0, index)
             return rows, Axis(0, index.size, index.size, open=False)
         unit = axis.tile if self._folded and at == self._leading else 1
@@ -173,7 +175,7 @@ class NkiGrid(NKIObject):
                 offset += axis.start * stride
                 dims += axis.dims(stride) * bool(axis.tile or axis.open)
         if tensor._space in ON_CHIP and not self._folded and rows.size > rows.tile:
-            stop(NOT_EMULATED, "several rows of tiles across partitions as one operand")
+            stop("not-emulated", "several rows of tiles across partitions as one operand")
         shape, steps = zip((min(rows.size, rows.tile), row_stride), *dims, strict=True)
         return tensor._restride(shape, steps, offset)
 
@@ -228,7 +230,7 @@ def tiles(source: NkiTensor | NkiGrid, *, tile_shape: Shape | None = None) -> Nk
     tile_shape = source.tile_shape if tile_shape is None else tile_shape
     _sizes("tile_shape", tile_shape, rank, rank)
     if source._folded and tile_shape[0] != source.tile_shape[0]:
-        stop(NOT_EMULATED, "retiling the partitions of an allocated grid is not emulated")
+        stop("not-emulated", "retiling the partitions of an allocated grid is not emulated")
     pairs = zip(source._axes[-rank:], tile_shape, strict=True)
     tiled = [axis.regrouped(tile, 1) for axis, tile in pairs]
     return NkiTileGrid(source._tensor, [*source._axes[:-rank], *tiled], source._folded)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule
 from workbench.core.trace import ON_CHIP
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.nki.lowering import (
@@ -23,33 +22,15 @@ from workbench.emulator.frontends.nki.lowering import (
 )
 from workbench.emulator.frontends.nki.signatures import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
-from workbench.emulator.machine.cores import has, report, stop
-from workbench.emulator.machine.faults import NOT_EMULATED, OPERAND
+from workbench.emulator.machine.cores import OPERAND, has, report, stop
 from workbench.emulator.machine.layout import LayoutError
-from workbench.emulator.rules.operands import MEMORY
-
-COPY_FROM_PSUM = Rule(
-    "copy-from-psum", "wont-compile", "nl.copy reads PSUM", "Use nisa.tensor_copy"
-)
-UNTRANSPOSED = Rule(
-    "matmul-without-transpose-x",
-    "wont-compile",
-    "nl.matmul is called without transpose_x=True",
-    "Pass x already transposed, with transpose_x=True",
-)
-NARROW_MATMUL = Rule(
-    "narrow-matmul-result",
-    "wont-compile",
-    "nl.matmul multiplies narrow floats, and so gives its result in PSUM their dtype",
-    "Use nisa.nc_matmul with a float32 tile in PSUM",
-)
 
 
 def _expect_hbm(function: str, label: str, tensor: Any) -> None:
     expect_tensor(function, **{label: tensor})
     if tensor._space in ON_CHIP:
         problem = f"nl.{function}: {label} is in {tensor._space} but must be in HBM"
-        report(MEMORY, problem, "On chip, use nisa.tensor_copy")
+        report("operand-memory", problem, "On chip, use nisa.tensor_copy")
 
 
 def _expect_matrix(function: str, **operands: NkiTensor) -> None:
@@ -74,7 +55,7 @@ def store(dst: NkiTensor, value: NkiTensor) -> None:
     expect_tensor("store", value=value)
     if value._space == "psum":
         problem = "nl.store: value is in psum, which DMA cannot read"
-        report(MEMORY, problem, "Copy it to SBUF with nisa.tensor_copy first")
+        report("operand-memory", problem, "Copy it to SBUF with nisa.tensor_copy first")
     nisa.dma_copy(dst, value)
 
 
@@ -99,7 +80,7 @@ def copy(x: NkiTensor, dtype: Any = None) -> NkiTensor:
     if has(capabilities.VECTOR_COPY):
         return converted(x, dtype)
     if x._space == "psum":
-        report(COPY_FROM_PSUM, "nl.copy leaves PSUM only from NKI 0.6")
+        report("copy-from-psum", "nl.copy leaves PSUM only from NKI 0.6")
     return activated(x, op.copy, dtype)
 
 
@@ -119,10 +100,16 @@ def matmul(x: NkiTensor, y: NkiTensor, transpose_x: bool = False) -> NkiTensor:
     expect_tile("matmul", x=x, y=y)
     _expect_matrix("matmul", x=x, y=y)
     if not transpose_x:
-        report(UNTRANSPOSED, "nl.matmul fails without transpose_x=True, by AWS's release notes")
+        report(
+            "matmul-without-transpose-x",
+            "nl.matmul fails without transpose_x=True, by AWS's release notes",
+        )
         x = converted(transpose(x), None)
     if x.dtype in dtypes.NARROW_FLOATS:
-        report(NARROW_MATMUL, f"nl.matmul makes its result {x.dtype}, where PSUM takes float32")
+        report(
+            "narrow-matmul-result",
+            f"nl.matmul makes its result {x.dtype}, where PSUM takes float32",
+        )
     result = new_tile((x.shape[1], y.shape[1]), dtypes.float32, "psum")
     nisa.nc_matmul(result, x, y)
     return result
@@ -158,7 +145,7 @@ def gather_flattened(
     """In each partition, the elements of `data` at `indices` into its flattened free dimensions."""
     expect_tile("gather_flattened", data=data, indices=indices)
     if axis != 0:
-        stop(NOT_EMULATED, f"nl.gather_flattened: the docs define only axis 0, not {axis}")
+        stop("not-emulated", f"nl.gather_flattened: the docs define only axis 0, not {axis}")
     result = like(indices, data.dtype)
     nisa.nc_n_gather(result, data, indices)
     return in_dtype(result, dtype)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from workbench.core.platform import capabilities
-from workbench.core.rules import Rule
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.nki import lowering
 from workbench.emulator.frontends.nki.language import elementwise
@@ -26,20 +25,12 @@ from workbench.emulator.frontends.nki.lowering import (
 )
 from workbench.emulator.frontends.nki.signatures import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
-from workbench.emulator.machine.cores import current_core, report, require, stop
-from workbench.emulator.machine.faults import OPERAND
+from workbench.emulator.machine.cores import OPERAND, current_core, report, require, stop
 
 Axis = int | tuple[int, ...] | list[int]
 
 _FLOAT32 = dtypes.float32
 _multiply = vars(elementwise)["multiply"]
-
-ONE_DIMENSION = Rule(
-    "reduction-to-one-dimension",
-    "invalid-operand",
-    "A function such as nl.sum reduces all free dimensions without keepdims",
-    "Pass keepdims=True",
-)
 
 
 def _axes(x: NkiTensor, axis: Any) -> list[int]:
@@ -68,7 +59,10 @@ def _first_reduced(function: str, x: NkiTensor, axis: Any) -> int:
 
 def _reduce(x: NkiTensor, operator: Any, first: int, dtype: Any, keepdims: bool) -> NkiTensor:
     if first == 1 and not keepdims and current_core().calling != "nl.all":  # which has no keepdims
-        report(ONE_DIMENSION, f"the result has shape {x.shape[:1]}, but a tile needs two sizes")
+        report(
+            "reduction-to-one-dimension",
+            f"the result has shape {x.shape[:1]}, but a tile needs two sizes",
+        )
     ones = x.ndim - first if keepdims else int(first == 1)
     result = new_tile(x.shape[:first] + (1,) * ones, x.dtype if dtype is None else dtype)
     nisa.tensor_reduce(result, operator, x, list(range(first, x.ndim)), keepdims=keepdims)
