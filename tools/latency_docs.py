@@ -14,8 +14,7 @@ from tests.studies.validation.cases import INSTRUCTIONS, KERNELS, STAMP, modelle
 from tools.generated import with_generated
 from workbench.core.platform.ops import OPS, Rate
 from workbench.core.platform.targets import CALIBRATED, INSTANCES, TARGETS, Instance, Target
-from workbench.studies.validation import STORED, Report, modelled
-from workbench.studies.validation.timings import published
+from workbench.studies.validation import STORED, Report, modelled, published
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"

@@ -30,8 +30,8 @@ from workbench.runners.dispatch import (
 )
 from workbench.runners.emulate import Settings
 from workbench.runners.rebind import kernel_options
-from workbench.runners.sdk.failures import SET_UP_FAULTS, explained_by
 from workbench.runners.sdk.job import SdkJob
+from workbench.runners.sdk.process import SET_UP_FAULTS, explained_by
 
 _ESTIMATE = re.compile(r"Time-aware simulation time:\s*(\d+)")
 _OPCODE_ROW = re.compile(r"^[^\w\n]*([A-Z][A-Z\d_()x]+)[^\w\n]+(\d[\d,]*)[^\w\n]*$", re.MULTILINE)

@@ -26,7 +26,7 @@ from workbench.core.process.files import (
 from workbench.core.release import __version__
 from workbench.core.text import duration
 from workbench.core.trace import Trace
-from workbench.runners.launch_log import LOG_VARIABLE, Log, listeners
+from workbench.runners.emulate import LOG_VARIABLE, Log, listeners
 
 FORMAT, VERSION = "nki-workbench baseline", 1
 _UPDATE = "--workbench-update-baseline"

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.emulator.isa.tiles import clean, filled, integers, into, normal, only, run, tile
-from workbench.emulator.numerics import products
+from workbench.emulator.numerics import arithmetic
 
 import nki.isa as nisa
 import nki.language as nl
@@ -221,6 +221,6 @@ def test_a_diagonal_gives_the_bits_of_the_whole_product(diagonal, stray):
     right[0, 1] = stray
     with np.errstate(invalid="ignore"):
         assert (
-            products.multiply(*map(products.Factor, (left, right))).tobytes()
+            arithmetic.multiply(*map(arithmetic.Factor, (left, right))).tobytes()
             == (left.T @ right).tobytes()
         )

@@ -11,7 +11,7 @@ import workbench as wb
 from tests.operations.random.oracle import normals, oracle, uniforms
 from workbench.core.platform.capabilities import NKI_VERSIONS, STRUCTURED_LOOPS
 from workbench.kernels import rng
-from workbench.kernels.rng.stream import PHILOX_METHODS
+from workbench.kernels.rng.tiles import PHILOX_METHODS
 
 import nki
 import nki.isa as nisa

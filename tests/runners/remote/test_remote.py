@@ -12,8 +12,8 @@ from tests.runners.remote.fake_ssm import Refusal
 from tests.standins.machine import survivors_among
 from workbench.cli import main
 from workbench.runners import remote as command
+from workbench.runners import remote as snapshot
 from workbench.runners.remote import instance as channel
-from workbench.runners.remote import snapshot
 
 
 def remote(account, *words):

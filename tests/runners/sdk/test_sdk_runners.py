@@ -15,7 +15,7 @@ import pytest
 import workbench as wb
 from tests.standins.kernels import X, apply, increment_in_place, scale, write_and_return_another
 from tests.standins.machine import HERE, make_environment
-from workbench.runners.sdk.failures import Failure
+from workbench.runners.sdk.process import Failure
 from workbench.runners.sdk.runner import differences
 
 import nki

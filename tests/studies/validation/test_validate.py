@@ -9,8 +9,8 @@ import workbench as wb
 from workbench.analysis.timing.uncertainty import SPREADS
 from workbench.cli import main
 from workbench.core.platform.targets import Target
-from workbench.studies.validation import fitted_spread, stored_rows, timings
-from workbench.studies.validation.timings import Source, digest, published
+from workbench.studies import validation
+from workbench.studies.validation import Source, digest, fitted_spread, published, stored_rows
 
 ROOT = Path(__file__).parents[3]
 KERNEL = """
@@ -46,8 +46,8 @@ def folder(tmp_path, monkeypatch):
         "own": Source("Ours", "someone/kernels", "abc1234", "0.7", package_root="src"),
         "absent": Source("Theirs", "someone/absent", "def5678", "0.7"),
     }
-    monkeypatch.setattr(timings, "TABLE", tmp_path / "table.csv")
-    monkeypatch.setattr(timings, "SOURCES", sources)
+    monkeypatch.setattr(validation, "TABLE", tmp_path / "table.csv")
+    monkeypatch.setattr(validation, "SOURCES", sources)
     return tmp_path
 
 
@@ -88,7 +88,7 @@ def test_a_projects_own_figures_are_undone_for_its_kernels_alone():
                 figure.metadata.get("basis") == "calibrated"
                 and project in figure.metadata["source"]
             ):
-                assert figure.name in timings.UNLEARNT[project]
+                assert figure.name in validation.UNLEARNT[project]
 
 
 @pytest.mark.parametrize("is_legacy", [False, True])

@@ -15,8 +15,11 @@ from typing import Any
 
 from workbench.analysis.checks import accumulation, bad_reads, capacity, compiler, cores
 from workbench.analysis.checks.checked_run import CheckedRun
-from workbench.analysis.checks.legacy_source import check_legacy_source
-from workbench.analysis.checks.python_subset import check_python_subset, check_source_is_read
+from workbench.analysis.checks.source import (
+    check_legacy_source,
+    check_python_subset,
+    check_source_is_read,
+)
 from workbench.core.findings import Finding, Findings, Line, fold, urgency
 from workbench.core.platform.capabilities import LEGACY
 from workbench.core.process.temporary_settings import old_objects_unscanned

@@ -13,14 +13,20 @@ from pathlib import Path
 import numpy as np
 
 from workbench.analysis.timing.advice import Advice, advise
-from workbench.analysis.timing.costs.compute import matmul_flops
+from workbench.analysis.timing.costs import matmul_flops
 from workbench.analysis.timing.schedule import Schedule, make_schedule
 from workbench.analysis.timing.tasks import DISPLAY_NAMES, ENGINES
 from workbench.analysis.timing.trials import WhatIf
 from workbench.analysis.timing.uncertainty import Range, latency_range
 from workbench.analysis.timing.views import lanes
-from workbench.analysis.timing.views.bounds import Roofline, floor_ns, roofline
-from workbench.analysis.timing.views.breakdown import SHOWN_ROWS, Breakdown, breakdown
+from workbench.analysis.timing.views.breakdown import (
+    SHOWN_ROWS,
+    Breakdown,
+    Roofline,
+    breakdown,
+    floor_ns,
+    roofline,
+)
 from workbench.analysis.timing.views.lanes import Occupancy, occupancy, perfetto
 from workbench.analysis.timing.views.waits import CriticalPath, Idleness, critical_path, idleness
 from workbench.core import text

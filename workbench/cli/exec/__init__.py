@@ -24,7 +24,7 @@ from workbench.core.platform.targets import find_target
 from workbench.core.process.files import ending_with_us, scratch_folder
 from workbench.core.process.user_code import package_of
 from workbench.core.text import counted
-from workbench.runners.launch_log import Log
+from workbench.runners.emulate import Log
 from workbench.runners.nki_module import EXEC_VARIABLE, emulated_modules
 
 _MOST_SHOWN = 100

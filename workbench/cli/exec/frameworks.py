@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 from workbench.core.platform.environment import default_target
 from workbench.core.process.user_code import package_of
 from workbench.runners import legacy_launchers
+from workbench.runners.emulate import log_supplied
 from workbench.runners.jit import jit
-from workbench.runners.launch_log import log_supplied
 
 PACKAGES = ("torch_xla", "torch_neuronx", "libtorch_neuronx_lite")
 _ACCELERATOR = re.compile(r"(xla|neuron)(:\d+)?")

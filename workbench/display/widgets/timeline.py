@@ -18,7 +18,8 @@ from workbench.core.arguments import integer
 from workbench.core.showable import Card, quiet
 from workbench.display.cards import html
 from workbench.display.instruction_cards import measured_bar, modelled_bar
-from workbench.display.plots.lanes import (
+from workbench.display.plots.style import Picture, figure, literal
+from workbench.display.plots.timeline import (
     BAR_HEIGHT,
     Lanes,
     Timings,
@@ -28,7 +29,6 @@ from workbench.display.plots.lanes import (
     stage_colours,
     timings_of,
 )
-from workbench.display.plots.style import Picture, figure, literal
 from workbench.display.widgets.explorer import FULL_WIDTH, WRAPPING, button, picture_widget
 from workbench.display.widgets.saved_pictures import Saveable
 

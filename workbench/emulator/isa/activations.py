@@ -10,7 +10,7 @@ import numpy as np
 from workbench.core.platform import capabilities
 from workbench.core.values import dtypes
 from workbench.emulator.isa.reductions import FusedReduction
-from workbench.emulator.machine import enums
+from workbench.emulator.machine import objects
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import OPERAND, has
 from workbench.emulator.machine.memory import Tensor
@@ -76,8 +76,8 @@ def activation(
     scale: float | Tensor = 1.0,
     reduce_op: Any = None,
     reduce_res: Tensor | None = None,
-    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
-    engine: enums.engine = enums.engine.scalar,
+    reduce_cmd: objects.reduce_cmd = objects.reduce_cmd.idle,
+    engine: objects.engine = objects.engine.scalar,
 ) -> None:
     """`dst = op(data * scale + bias)`, which can also be summed into the engine's registers."""
     function = find_function(call, op)
@@ -110,15 +110,15 @@ def activation_reduce(
     if (length := data._region.free_size) > _LONGEST_REDUCTION:
         problem = f"data has {length:,} elements in a partition"
         call.broke("long-activation-reduce", f"{problem} and the limit is {_LONGEST_REDUCTION:,}")
-    command = enums.reduce_cmd.reset_reduce
+    command = objects.reduce_cmd.reset_reduce
     _activation(call, dst, op, data, bias, scale, reduce_op, reduce_res, command)
 
 
 def _choose_engine(call: Call, engine: Any, function: str, dst: Tensor, data: Tensor) -> str:
     check_scalar_scatter(call, dst)
-    if engine is enums.engine.scalar and function != "log1p":
+    if engine is objects.engine.scalar and function != "log1p":
         return "scalar"
-    if engine is enums.engine.unknown:
+    if engine is objects.engine.unknown:
         call.broke(OPERAND, "engine must be nisa.engine.scalar or gpsimd, not unknown")
     allowed = ("gpsimd",) if function == "log1p" else ("scalar", "gpsimd")
     chosen = choose_engine(call, engine, allowed)
@@ -210,8 +210,8 @@ def activate2(
     reverse1: bool = False,
     reduce_op: Any = None,
     reduce_res: Tensor | None = None,
-    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
-    engine: enums.engine = enums.engine.scalar,
+    reduce_cmd: objects.reduce_cmd = objects.reduce_cmd.idle,
+    engine: objects.engine = objects.engine.scalar,
 ) -> None:
     """`dst = op((data <op0> imm0) <op1> imm1)`, which can also be reduced into the registers."""
     function = find_function(call, op)
@@ -266,11 +266,11 @@ def exponential(
     src: Tensor,
     max_value: float | Tensor = 0.0,
     reduce_res: Tensor | None = None,
-    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
+    reduce_cmd: objects.reduce_cmd = objects.reduce_cmd.idle,
     reduce_init: float | Tensor = 0.0,
 ) -> None:
     """`dst = exp(src - max_value)`, which can also be summed into Vector's registers."""
-    loads = reduce_cmd is enums.reduce_cmd.load_reduce
+    loads = reduce_cmd is objects.reduce_cmd.load_reduce
     if not loads and (isinstance(reduce_init, Tensor) or reduce_init):
         call.broke(OPERAND, "reduce_init is only for reduce_cmd.load_reduce")
     commands = ("idle", "reset_reduce", "reduce", "load_reduce")

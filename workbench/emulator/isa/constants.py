@@ -2,14 +2,14 @@
 
 from enum import EnumType
 
-from workbench.emulator.machine import call, enums
+from workbench.emulator.machine import call, objects
 from workbench.emulator.machine.cores import current_target
 
-_ENUMS = {name: kind for name, kind in vars(enums).items() if type(kind) is EnumType}
+_ENUMS = {name: kind for name, kind in vars(objects).items() if type(kind) is EnumType}
 _ENGINES = ("tensor", "vector", "scalar", "gpsimd", "unknown")
 _NAMES = {
     **{name: kind for name, kind in _ENUMS.items() if name.islower()},
-    **{f"{name}_engine": enums.engine[name] for name in _ENGINES},
+    **{f"{name}_engine": objects.engine[name] for name in _ENGINES},
     "NkiInstruction": call.NkiInstruction,
 }
 globals().update(_NAMES)
@@ -22,9 +22,9 @@ class NkiValidationError(Exception):
     """AWS's class for a broken hardware rule. The emulator reports most as findings instead."""
 
 
-def get_nc_version() -> enums.nc_version:
+def get_nc_version() -> objects.nc_version:
     """The target's generation. Generations compare by age."""
-    return enums.nc_version(current_target().generation)
+    return objects.nc_version(current_target().generation)
 
 
 def get_nc_sub_version() -> int:

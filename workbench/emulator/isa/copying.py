@@ -12,14 +12,13 @@ from workbench.core.platform import capabilities
 from workbench.core.platform.targets import QUADRANT, SHUFFLE_KEEPS
 from workbench.core.values import dtypes
 from workbench.emulator.isa.registers import VirtualRegister
-from workbench.emulator.machine import enums
+from workbench.emulator.machine import objects
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import OPERAND, deprecated, has
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
-from workbench.emulator.numerics.arithmetic import read_like, read_rows
+from workbench.emulator.numerics.arithmetic import read_like, read_rows, record_zeroing
 from workbench.emulator.numerics.operators import COMPARISONS, find_operator
-from workbench.emulator.numerics.products import record_zeroing
 from workbench.emulator.rules.operands import (
     ANY_DTYPE,
     INT32,
@@ -48,7 +47,7 @@ _ANY = Tile(dtypes=ANY_DTYPE)
 
 @takes(dst=_ANY, src=Tile(dtypes=ANY_DTYPE, like="dst"))
 def tensor_copy(
-    call: Call, dst: Tensor, src: Tensor, engine: enums.engine = enums.engine.unknown
+    call: Call, dst: Tensor, src: Tensor, engine: objects.engine = objects.engine.unknown
 ) -> None:
     """Copy a tile: bit for bit between equal dtypes, otherwise through float32."""
     allowed: tuple[str, ...] = ("vector", "scalar")
@@ -70,7 +69,7 @@ def tensor_copy(
 
 @takes(dst=_ANY, value=Number())
 def memset(
-    call: Call, dst: Tensor, value: float, engine: enums.engine = enums.engine.unknown
+    call: Call, dst: Tensor, value: float, engine: objects.engine = objects.engine.unknown
 ) -> None:
     """Fill a tile with a constant of its own kind."""
     allowed = ("vector",) if dst._space == "psum" else ("vector", "gpsimd")

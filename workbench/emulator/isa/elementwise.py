@@ -11,7 +11,7 @@ from workbench.core.platform.targets import PARTITIONS
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import WORDS
 from workbench.emulator.isa.reductions import FusedReduction
-from workbench.emulator.machine import enums
+from workbench.emulator.machine import objects
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import OPERAND, deprecated, has
 from workbench.emulator.machine.memory import Tensor
@@ -60,7 +60,7 @@ def tensor_tensor(
     data1: Tensor,
     data2: Tensor,
     op: Any,
-    engine: enums.engine = enums.engine.unknown,
+    engine: objects.engine = objects.engine.unknown,
 ) -> None:
     """`dst = data1 <op> data2`. Exact on GpSimd if all are int32 or uint32, else in float32."""
     expect_one_in_sbuf(call, data1=data1, data2=data2)
@@ -114,7 +114,7 @@ def scalar_tensor_tensor(
     operand1: Tensor,
     reverse0: bool = False,
     reverse1: bool = False,
-    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.reset_reduce,
+    reduce_cmd: objects.reduce_cmd = objects.reduce_cmd.reset_reduce,
     reduce_op: Any = None,
     reduce_res: Tensor | None = None,
 ) -> None:
@@ -194,7 +194,7 @@ def tensor_scalar(
     op1: Any = None,
     operand1: float | Tensor | None = None,
     reverse1: bool = False,
-    engine: enums.engine = enums.engine.unknown,
+    engine: objects.engine = objects.engine.unknown,
 ) -> None:
     """`dst = (data <op0> operand0) <op1> operand1`, each operand a constant or a (P, 1) tile."""
     stated = [ChainLink(find_operator(call, op0, "op0"), operand0, reverse0)]
@@ -300,7 +300,7 @@ def tensor_scalar_reduce(
     reduce_op: Any,
     reduce_res: Tensor | None = None,
     reverse0: bool = False,
-    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.reset_reduce,
+    reduce_cmd: objects.reduce_cmd = objects.reduce_cmd.reset_reduce,
     reduce_init: float | Tensor | None = None,
     reduce_res_negate: bool = False,
 ) -> None:
@@ -311,7 +311,7 @@ def tensor_scalar_reduce(
         call.broke("fused-reduce-of-integers", f"data is {data.dtype}, but must be of floats")
     if reverse0:
         call.broke(OPERAND, "reverse0 is not supported here. Use tensor_scalar")
-    if (reduce_init is not None) != (reduce_cmd is enums.reduce_cmd.load_reduce):
+    if (reduce_init is not None) != (reduce_cmd is objects.reduce_cmd.load_reduce):
         call.broke(OPERAND, "pass reduce_init with reduce_cmd.load_reduce, and only then")
     if reduce_res is None:
         expect_available(call, capabilities.REDUCE_WITHOUT_RESULT, "reduce_res=None")

@@ -11,7 +11,7 @@ import numpy as np
 from workbench.core.platform import capabilities
 from workbench.core.platform.targets import PARTITIONS
 from workbench.core.values import dtypes
-from workbench.emulator.machine import enums
+from workbench.emulator.machine import objects
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import OPERAND
 from workbench.emulator.machine.memory import Tensor
@@ -45,7 +45,7 @@ _RAND2_DTYPES = [d for d in (*dtypes.FLOATS, *dtypes.INTEGERS) if d is not dtype
 
 
 @takes(dst=Tile(dtypes=dtypes.INTEGERS))
-def rng(call: Call, dst: Tensor, engine: enums.engine = enums.engine.vector) -> None:
+def rng(call: Call, dst: Tensor, engine: objects.engine = objects.engine.vector) -> None:
     """Uniform random bits. Only their distribution is the device's."""
     chosen = choose_engine(call, engine, ("vector", "gpsimd"))
     if chosen == "gpsimd":
@@ -89,7 +89,7 @@ def set_rng_seed(call: Call, src_seeds: Tensor) -> None:
 
 @takes(src_seeds=Tile(SBUF, (dtypes.uint32,)))
 def rand_set_state(
-    call: Call, src_seeds: Tensor, engine: enums.engine = enums.engine.gpsimd
+    call: Call, src_seeds: Tensor, engine: objects.engine = objects.engine.gpsimd
 ) -> None:
     """Load each partition's generator state: 6 words on GpSimd, 24 on Vector."""
     chosen = _state_engine(call, engine, "src_seeds", src_seeds)
@@ -98,7 +98,7 @@ def rand_set_state(
 
 
 @takes(dst=Tile(dtypes=(dtypes.uint32,)))
-def rand_get_state(call: Call, dst: Tensor, engine: enums.engine = enums.engine.gpsimd) -> None:
+def rand_get_state(call: Call, dst: Tensor, engine: objects.engine = objects.engine.gpsimd) -> None:
     """Store each partition's generator state, from which `rand_set_state` resumes."""
     chosen = _state_engine(call, engine, "dst", dst)
     if chosen == "gpsimd":
@@ -107,7 +107,7 @@ def rand_get_state(call: Call, dst: Tensor, engine: enums.engine = enums.engine.
         store_bits(call, dst, _state(call, chosen)[_lanes(dst)])
 
 
-def _state_engine(call: Call, engine: enums.engine, label: str, tile: Tensor) -> str:
+def _state_engine(call: Call, engine: objects.engine, label: str, tile: Tensor) -> str:
     chosen = choose_engine(call, engine, ("gpsimd", "vector"))
     expect_available(call, _STATE_ON[chosen], f"the state of the {chosen} generator")
     expect_shape(call, tile.shape[0], _STATE_WORDS[chosen], **{label: tile})

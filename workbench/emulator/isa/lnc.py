@@ -8,7 +8,7 @@ from typing import Any
 
 from workbench.core.platform.capabilities import LNC_MODULE
 from workbench.emulator.isa import sync
-from workbench.emulator.machine import enums
+from workbench.emulator.machine import objects
 from workbench.emulator.machine.cores import current_core, require
 from workbench.emulator.machine.memory import Tensor
 
@@ -38,7 +38,7 @@ def sendrecv(
     dst: Tensor,
     send_to_rank: int,
     recv_from_rank: int,
-    dma_engine: enums.dma_engine = enums.dma_engine.dma,
+    dma_engine: objects.dma_engine = objects.dma_engine.dma,
     name: str | None = None,
     priority: int | None = None,
 ) -> Any:

@@ -12,11 +12,11 @@ import numpy as np
 from workbench.core.platform import capabilities
 from workbench.core.platform.targets import PARTITIONS
 from workbench.core.values import dtypes
-from workbench.emulator.machine import enums
+from workbench.emulator.machine import objects
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import OPERAND
-from workbench.emulator.machine.enums import reduce_cmd
 from workbench.emulator.machine.memory import Tensor
+from workbench.emulator.machine.objects import reduce_cmd
 from workbench.emulator.numerics import casts
 from workbench.emulator.numerics.arithmetic import (
     as_rows,
@@ -68,10 +68,10 @@ def tensor_reduce(
     negate: bool = False,
     keepdims: bool = False,
     *,
-    engine: enums.engine = enums.engine.unknown,
+    engine: objects.engine = objects.engine.unknown,
 ) -> None:
     """Reduce the last free axes of `data`."""
-    if engine is not enums.engine.unknown:
+    if engine is not objects.engine.unknown:
         expect_available(call, capabilities.GPSIMD_REDUCE, "engine=")
     in_psum = "psum" in (dst._space, data._space)
     chosen = choose_engine(call, engine, ("vector",) if in_psum else ("vector", "gpsimd"))
@@ -345,10 +345,10 @@ def tensor_scalar_cumulative(
     op1: Any,
     imm0: float | Tensor,
     imm1: float | Tensor | None = None,
-    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.reset_reduce,
+    reduce_cmd: objects.reduce_cmd = objects.reduce_cmd.reset_reduce,
 ) -> None:
     """`dst[i] = register = (src[i] <op0> imm0) <op1> register`. `load_reduce` starts at `imm1`."""
-    if imm1 is None and reduce_cmd is enums.reduce_cmd.load_reduce:
+    if imm1 is None and reduce_cmd is objects.reduce_cmd.load_reduce:
         call.broke(OPERAND, "reduce_cmd.load_reduce needs imm1, the value to load")
     first = find_arithmetic(call, op0, "op0")
     second = find_arithmetic(call, op1, "op1", _CUMULATIVE)

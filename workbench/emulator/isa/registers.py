@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.core.platform import capabilities
 from workbench.core.values import dtypes
-from workbench.emulator.machine import enums
+from workbench.emulator.machine import objects
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.control_flow import OpenBody, Register, WhileLoop
 from workbench.emulator.machine.cores import (
@@ -224,7 +224,7 @@ def register_store(call: Call, dst: Tensor, src: VirtualRegister) -> None:
     _store(call, dst, src)
 
 
-def scalar_load(src: Tensor, engine: enums.engine | None = None) -> NkiScalar:
+def scalar_load(src: Tensor, engine: objects.engine | None = None) -> NkiScalar:
     dtype = getattr(src, "dtype", None)
     scalar = NkiScalar(None, dtype if dtype in _SCALAR_ELEMENT.dtypes else None, engine)
     _scalar_load(scalar, src, engine)
@@ -232,7 +232,7 @@ def scalar_load(src: Tensor, engine: enums.engine | None = None) -> NkiScalar:
 
 
 @takes(needs=capabilities.DEVICE_SCALARS, op="scalar_load", src=_SCALAR_ELEMENT)
-def _scalar_load(call: Call, dst: NkiScalar, src: Tensor, engine: enums.engine | None) -> None:
+def _scalar_load(call: Call, dst: NkiScalar, src: Tensor, engine: objects.engine | None) -> None:
     """A tensor's one element, as a scalar. With `engine`, only that engine's sequencer holds it."""
     _check_scalar_access(call, src, engine)
     _load(call, dst, src)
@@ -243,7 +243,7 @@ scalar_alu.__doc__, scalar_load.__doc__ = _scalar_alu.__doc__, _scalar_load.__do
 
 @takes(needs=capabilities.DEVICE_SCALARS, named=False, dst=_SCALAR_ELEMENT)
 def scalar_store(
-    call: Call, dst: Tensor, value: NkiScalar, engine: enums.engine | None = None
+    call: Call, dst: Tensor, value: NkiScalar, engine: objects.engine | None = None
 ) -> None:
     """Write a scalar to a tensor of one element, of the scalar's dtype."""
     if not isinstance(value, NkiScalar):

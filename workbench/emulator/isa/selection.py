@@ -11,7 +11,7 @@ import numpy as np
 from workbench.core.platform import capabilities
 from workbench.core.values import dtypes
 from workbench.emulator.isa.reductions import FusedReduction
-from workbench.emulator.machine import enums
+from workbench.emulator.machine import objects
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import OPERAND
 from workbench.emulator.machine.memory import Tensor
@@ -64,7 +64,7 @@ def select_reduce(
     on_true: Tensor,
     on_false: float | Tensor,
     reduce_res: Tensor | None = None,
-    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
+    reduce_cmd: objects.reduce_cmd = objects.reduce_cmd.idle,
     reduce_op: Any = np.maximum,
     reverse_pred: bool = False,
 ) -> None:
@@ -89,7 +89,7 @@ def range_select(
     comp_op1: Any,
     bound0: Tensor,
     bound1: Tensor,
-    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.reset_reduce,
+    reduce_cmd: objects.reduce_cmd = objects.reduce_cmd.reset_reduce,
     reduce_res: Tensor | None = None,
     reduce_op: Any = np.maximum,
     range_start: int = 0,
@@ -130,7 +130,7 @@ def _check_range(call: Call, start: int, length: int, on_false_value: float) -> 
 
 
 def _maximum(
-    call: Call, dst: Tensor, op: Any, command: enums.reduce_cmd, result: Tensor | None
+    call: Call, dst: Tensor, op: Any, command: objects.reduce_cmd, result: Tensor | None
 ) -> FusedReduction:
     operator = find_arithmetic(call, op or np.maximum, "reduce_op", ("maximum",))
     commands = ("idle", "reset", "reduce", "reset_reduce")

@@ -8,8 +8,9 @@ import numpy as np
 
 from workbench.core.platform import capabilities
 from workbench.emulator.isa.collectives.exchange import REDUCTIONS
+from workbench.emulator.isa.dma import check_priority
 from workbench.emulator.isa.registers import SEQUENCERS
-from workbench.emulator.machine import enums
+from workbench.emulator.machine import objects
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import OPERAND, Core, deprecated, has
 from workbench.emulator.machine.memory import Tensor
@@ -25,7 +26,6 @@ from workbench.emulator.rules.operands import (
     takes,
 )
 from workbench.emulator.rules.placement import GPSIMD_GROUP
-from workbench.emulator.rules.transfers import check_priority
 
 _GPSIMD_DMA_ELEMENTS = 256  # in each partition
 
@@ -37,7 +37,7 @@ def _ends(*spaces: str) -> dict[str, Any]:
 
 @takes(data=Tile(("shared_hbm", "sbuf"), ANY_DTYPE, placed=False))
 def core_barrier(
-    call: Call, data: Tensor, cores: tuple[int, ...], engine: enums.engine = enums.engine.gpsimd
+    call: Call, data: Tensor, cores: tuple[int, ...], engine: objects.engine = objects.engine.gpsimd
 ) -> None:
     """Wait for the other core, after which each may read what the other wrote to `data`."""
     _moved(call)
@@ -65,13 +65,13 @@ def sendrecv(
     send_to_rank: int,
     recv_from_rank: int,
     pipe_id: int,
-    dma_engine: enums.dma_engine = enums.dma_engine.dma,
+    dma_engine: objects.dma_engine = objects.dma_engine.dma,
     name: str | None = None,
     priority: int | None = None,
 ) -> None:
     """Send `src` to the other core, and receive its `src` in `dst`."""
     _moved(call, priority)
-    dma_engine = expect_member(call, enums.dma_engine, "dma_engine", dma_engine)
+    dma_engine = expect_member(call, objects.dma_engine, "dma_engine", dma_engine)
     if dma_engine.name == "gpsimd_dma" and src._region.free_size > _GPSIMD_DMA_ELEMENTS:
         call.broke(
             "gpsimd-dma-width",

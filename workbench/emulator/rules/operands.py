@@ -22,7 +22,7 @@ from workbench.core.text import counted
 from workbench.core.trace import ON_CHIP
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
-from workbench.emulator.machine import enums
+from workbench.emulator.machine import objects
 from workbench.emulator.machine.call import Call, NkiInstruction, instruction
 from workbench.emulator.machine.cores import OPERAND, require
 from workbench.emulator.machine.layout import broadcast_shape
@@ -39,7 +39,7 @@ DMA_REACH = SBUF + HBM
 INT32_MAX = 2**31 - 1
 
 
-_BARE_VALUES_WORK = (enums.dge_mode, enums.matmul_perf_mode)
+_BARE_VALUES_WORK = (objects.dge_mode, objects.matmul_perf_mode)
 
 _MOVE_TO = {"sbuf": "Copy it to SBUF first", "psum": "Allocate it with buffer=nl.psum"}
 NO_RESULT = "Instructions return no tile: allocate one with nl.ndarray and pass it as dst"
@@ -182,9 +182,9 @@ def expect_member(call: Call, enumeration: type[E], label: str, value: Any) -> E
 
 def choose_engine(call: Call, engine: Any, allowed: tuple[str, ...]) -> str:
     """The engine that the kernel chose, or else the first of those allowed."""
-    if engine is enums.engine.unknown:
+    if engine is objects.engine.unknown:
         return allowed[0]
-    name = expect_member(call, enums.engine, "engine", engine).name
+    name = expect_member(call, objects.engine, "engine", engine).name
     if name not in (*allowed, "unknown"):
         call.broke(
             "unsuitable-engine",

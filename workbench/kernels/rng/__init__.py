@@ -8,7 +8,6 @@ With `start`, `tile[p, w]` gets value `offset + start + p * row_stride + w` of t
 matrix gets the same numbers however it is tiled.
 """
 
-from .stream import load
-from .tiles import bits, dropout, gumbel, normal, round, uniform
+from .tiles import bits, dropout, gumbel, load, normal, round, uniform
 
 __all__ = ["bits", "dropout", "gumbel", "load", "normal", "round", "uniform"]

@@ -21,20 +21,8 @@ from .distributions import (
     write_normals,
 )
 from .multiply import by_limbs, split
-from .stream import load
-from .tiles import LANE_WIDTH, fill
-from .words import (
-    PARTITIONS,
-    add,
-    bitwise,
-    calculate,
-    copy,
-    field,
-    fields,
-    load_row,
-    new_tile,
-    xor,
-)
+from .tiles import LANE_WIDTH, fill, load
+from .words import PARTITIONS, add, bitwise, calculate, copy, field, fields, load_row, new_tile, xor
 
 _STORED = 4 * LANE_WIDTH  # values at a time, so that one lane leaves while the next is finished
 GAMMA_TRIES = 6  # each takes a normal and a uniform; the last one's uniform serves small shapes

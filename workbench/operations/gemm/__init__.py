@@ -11,8 +11,7 @@ import numpy as np
 
 from workbench.core.arguments import one_of
 from workbench.core.values.arrays import Spec
-from workbench.kernels.gemm.epilogue import TILE
-from workbench.kernels.gemm.tiled import COLUMNS, gemm_kernel
+from workbench.kernels.gemm.tiled import COLUMNS, TILE, gemm_kernel
 from workbench.operations import launching
 from workbench.operations.gemm.planning import (
     METHODS,

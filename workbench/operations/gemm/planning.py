@@ -12,8 +12,7 @@ import numpy as np
 from workbench.core.arguments import one_of, suggest
 from workbench.core.platform.capabilities import TRANSPOSE_MODE
 from workbench.core.platform.targets import Target
-from workbench.kernels.gemm.epilogue import TILE
-from workbench.kernels.gemm.tiled import AHEAD, CHUNK, COLUMNS
+from workbench.kernels.gemm.tiled import AHEAD, CHUNK, COLUMNS, TILE
 
 Entry = Mapping[str, Any]  # as the user writes it, with its scope filled in
 TensorReader = Callable[[str, Any], Any]  # from a field's name and value to an array

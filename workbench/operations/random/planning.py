@@ -8,8 +8,7 @@ from typing import NamedTuple
 from workbench.core.arguments import one_of
 from workbench.core.platform.capabilities import Scope
 from workbench.core.platform.targets import PARTITIONS, Target
-from workbench.kernels.rng.stream import PHILOX_METHODS, THREEFRY_METHODS
-from workbench.kernels.rng.tiles import LANE_WIDTH, LANES
+from workbench.kernels.rng.tiles import LANE_WIDTH, LANES, PHILOX_METHODS, THREEFRY_METHODS
 
 GENERATOR_METHODS = {"philox": PHILOX_METHODS, "threefry": THREEFRY_METHODS}
 # Each keeps to forms that are known to work on a device.

@@ -16,7 +16,7 @@ from workbench.emulator.frontends.table import front_end_for
 from workbench.emulator.machine.execution import execute, new_trace
 from workbench.kernels.rng import draws
 from workbench.kernels.rng.philox import STREAM_ROUNDS
-from workbench.kernels.rng.stream import LEAST_ROUNDS
+from workbench.kernels.rng.tiles import LEAST_ROUNDS
 from workbench.operations.launching import (
     KernelCall,
     expect_within_limit,

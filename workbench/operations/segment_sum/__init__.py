@@ -26,11 +26,11 @@ from workbench.operations.launching import (
 from workbench.operations.segment_sum import configs
 from workbench.operations.segment_sum.arrays import kernel_call
 from workbench.operations.segment_sum.configs import Auto, Config, Method, OneHot, Problem
-from workbench.operations.segment_sum.gradients import gradients
 from workbench.operations.segment_sum.host import Job, largest_of, read_job
 from workbench.operations.segment_sum.plan import DoesNotFitError, Plan
 from workbench.operations.segment_sum.planning import choose, families
 from workbench.operations.segment_sum.request import Arguments, Request, describe_problem
+from workbench.operations.segment_sum.standalone import gradients
 from workbench.runners.dispatch import operation
 from workbench.runners.emulate import Settings, emulator_settings
 from workbench.runners.jit import warn_of

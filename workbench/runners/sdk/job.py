@@ -35,8 +35,7 @@ from workbench.runners.emulate import Settings
 from workbench.runners.run import Measurement
 from workbench.runners.sdk import worker
 from workbench.runners.sdk.bundle import Bundle, naming
-from workbench.runners.sdk.failures import Failure
-from workbench.runners.sdk.process import Supervisor, claims_folder, find_neff, session
+from workbench.runners.sdk.process import Failure, Supervisor, claims_folder, find_neff, session
 
 KEEP_VARIABLE = "WORKBENCH_ARTIFACTS"
 

@@ -35,12 +35,11 @@ from workbench.core.values.nested import (
     refuse_gradients,
     write_back,
 )
-from workbench.runners.emulate import Settings, emulate
-from workbench.runners.launch_log import log_launch
+from workbench.runners.emulate import Settings, emulate, log_launch
 from workbench.runners.rebind import for_emulator
 from workbench.runners.run import Run
-from workbench.runners.sdk.failures import explained_by
 from workbench.runners.sdk.job import MEASURE_VARIABLE, SdkJob, measure, worker_environment
+from workbench.runners.sdk.process import explained_by
 from workbench.runners.sdk.worker import Decoder
 
 # Of a tensor's largest value. The Scalar engine's tables are reported to err by up to about 1e-4.

@@ -16,7 +16,7 @@ import numpy as np
 from workbench.core.findings import Stack
 from workbench.core.trace import CONSTANTS, Buffer, Region, row_major_strides
 from workbench.emulator.machine.call import Call, Issue
-from workbench.emulator.machine.enums import reduce_cmd
+from workbench.emulator.machine.objects import reduce_cmd
 from workbench.emulator.numerics.operators import COMPARISONS, name_of
 
 _ALIKE = (

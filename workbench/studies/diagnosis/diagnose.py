@@ -33,7 +33,7 @@ from workbench.studies.correctness import (
     try_kernel,
     value_in_words,
 )
-from workbench.studies.diagnosis import logic
+from workbench.studies.diagnosis import trials
 from workbench.studies.diagnosis.chain import Chain, ChainLine, Suspect, Values, rank_lines
 from workbench.studies.diagnosis.trials import WORK_OF_A_SECOND, Focus, Search, work_of
 
@@ -223,7 +223,7 @@ class _Case:
         search = Search(focus, self.outputs, max(WORK_OF_A_SECOND // 2, work_of(self.trace)))
         search.run([step.stack[0] for step in chain.instructions])
         search.best = {line: outcome for line, outcome in search.best.items() if outcome.mends_all}
-        others = [s for s in logic.suspects(self.trace, search, ()) if s[:2] != origin[:2]]
+        others = [s for s in trials.suspects(self.trace, search, ()) if s[:2] != origin[:2]]
         changes = (outcome.change for outcome in search.best.values())
         is_slip = any(c.operands.keys().isdisjoint(_SAFEGUARDS) for c in islice(changes, 1))
         if is_slip and origin[:2] not in search.best:
@@ -314,23 +314,23 @@ class _Case:
             and chain.instructions
             and work_of(self.trace) <= 4 * _QUICK_WORK
         )
-        return logic.missed_inputs(value_with, self._arguments(), chain) if is_asked else {}
+        return trials.missed_inputs(value_with, self._arguments(), chain) if is_asked else {}
 
     def _logic(
         self, found: Diagnosis, output: Output, index: tuple[int, ...], chain: Chain, focus: Focus
     ) -> Diagnosis:
         missed = self._missed(output, index, chain)
-        guesses = list(logic.guesses(self.trace, self.run.findings, chain, missed))
+        guesses = list(trials.guesses(self.trace, self.run.findings, chain, missed))
         search = Search(focus, self.outputs, self._budget())
         steps = sorted(chain.instructions, key=lambda step: step.traits.copies)
         is_thorough = search.run([*(g[:2] for g in guesses), *(step.stack[0] for step in steps)])
         assert output.region is not None
         store = chain.instructions[0] if chain.instructions else output.region.buffer
         last_resort = Suspect(store.file, store.line, "Only a guess: the worst element ends here")
-        suspects = logic.suspects(self.trace, search, guesses) or [last_resort]
+        suspects = trials.suspects(self.trace, search, guesses) or [last_resort]
 
         message = f"{suspects[0].reason}. The worst element is {value_in_words(output, index)}. "
-        message += logic.pattern(output, focus)
+        message += trials.pattern(output, focus)
         if chain.instructions:
             read, needed = (
                 ", ".join(f"{name}[{box}]" for name, box in boxes.items())

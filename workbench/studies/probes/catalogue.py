@@ -19,13 +19,13 @@ from workbench.core.values.comparing import first_difference
 from workbench.runners.dispatch import choose_settings, launch
 from workbench.runners.emulate import Settings
 from workbench.runners.run import Run
-from workbench.studies.probes import kernels
-from workbench.studies.probes.report import (
+from workbench.studies.probes import (
     AGREES,
     DIFFERS,
     FAILED,
     ProbeReport,
     ProbeResult,
+    kernels,
     select,
 )
 

@@ -16,8 +16,7 @@ from dataclasses import dataclass, field, replace
 from heapq import heappop, heappush
 
 from workbench.analysis.lifetimes import capacity, footprint
-from workbench.analysis.timing.costs.compute import psum_restore_task, psum_spill_task
-from workbench.analysis.timing.costs.dma import sbuf_spill_task
+from workbench.analysis.timing.costs import psum_restore_task, psum_spill_task, sbuf_spill_task
 from workbench.analysis.timing.tasks import DATA, PSUM_SPACE, SBUF_SPACE, Graph, Wait
 from workbench.core.platform.targets import Target
 from workbench.core.trace import Buffer, Region

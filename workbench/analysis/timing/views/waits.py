@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.analysis.timing import tasks
-from workbench.analysis.timing.schedule import Schedule
-from workbench.analysis.timing.schedule.simulation import BUSY
+from workbench.analysis.timing.schedule import BUSY, Schedule
 from workbench.analysis.timing.tasks import (
     DISPLAY_NAMES,
     ENGINES,

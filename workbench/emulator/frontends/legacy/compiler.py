@@ -20,7 +20,7 @@ from workbench.emulator.frontends.legacy.grid import (
 )
 from workbench.emulator.frontends.nki.language import control
 from workbench.emulator.machine.cores import current_core
-from workbench.emulator.machine.enums import MemoryRegion
+from workbench.emulator.machine.objects import MemoryRegion
 
 __all__ = [
     "allocation_scope",

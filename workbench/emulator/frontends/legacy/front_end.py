@@ -23,8 +23,7 @@ from workbench.emulator.frontends.legacy.grid import (
     split_grid,
 )
 from workbench.emulator.frontends.legacy.tensor import Tensor
-from workbench.emulator.frontends.legacy.tensors.promotion import numpy_dtype
-from workbench.emulator.frontends.legacy.tensors.view import Memory, View
+from workbench.emulator.frontends.legacy.tensors.view import Memory, View, numpy_dtype
 from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.machine.cores import FrontEnd, current_core
 from workbench.emulator.machine.memory import Tensor as Tile

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from workbench.emulator.frontends.legacy.modules import PACKAGE
-from workbench.emulator.frontends.nki.namespaces import submodule
-from workbench.emulator.frontends.nki.signatures import KEYWORDS, NAMES
+from workbench.emulator.frontends.nki.namespaces import KEYWORDS, NAMES, submodule
 
 _LAUNCHERS = ("jit", "baremetal", "benchmark", "profile", "trace", "nki_jit")
 _NOT_TENSORS = (

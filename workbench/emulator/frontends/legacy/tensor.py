@@ -16,13 +16,12 @@ from workbench.emulator.frontends.legacy.language.elementwise import combine
 from workbench.emulator.frontends.legacy.tensors import results
 from workbench.emulator.frontends.legacy.tensors.indices import Index, Mask
 from workbench.emulator.frontends.legacy.tensors.operands import operator_of, tile_of
-from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype, numpy_dtype
 from workbench.emulator.frontends.legacy.tensors.subscripts import ShiftedTile, subscript
-from workbench.emulator.frontends.legacy.tensors.view import View
+from workbench.emulator.frontends.legacy.tensors.view import View, machine_dtype, numpy_dtype
 from workbench.emulator.frontends.nki.lowering import is_number
 from workbench.emulator.machine import layout
 from workbench.emulator.machine.cores import stop
-from workbench.emulator.machine.enums import INPUT_HBM, MemoryRegion
+from workbench.emulator.machine.objects import INPUT_HBM, MemoryRegion
 from workbench.emulator.numerics.operators import name_of
 
 

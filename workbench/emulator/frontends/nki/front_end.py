@@ -11,7 +11,7 @@ from workbench.core.findings import Finding
 from workbench.core.rules import RULES
 from workbench.core.trace import Buffer
 from workbench.emulator.frontends.nki.compiler import check_version
-from workbench.emulator.frontends.nki.signatures import mend_arguments
+from workbench.emulator.frontends.nki.namespaces import mend_arguments
 from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.machine.call import on_device
 from workbench.emulator.machine.cores import Bindings, FrontEnd, current_core, report

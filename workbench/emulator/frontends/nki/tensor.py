@@ -20,10 +20,9 @@ from workbench.emulator.frontends.nki.namespaces import submodule
 from workbench.emulator.isa.registers import VirtualRegister
 from workbench.emulator.machine import layout
 from workbench.emulator.machine.cores import OPERAND, has, inside_kernel, report, require, stop
-from workbench.emulator.machine.enums import INPUT_HBM, MemoryRegion
 from workbench.emulator.machine.layout import LayoutError, dimension, whole_number, whole_numbers
 from workbench.emulator.machine.memory import Indirection, Tensor
-from workbench.emulator.machine.objects import DynamicSlice, NKIObject
+from workbench.emulator.machine.objects import INPUT_HBM, DynamicSlice, MemoryRegion, NKIObject
 from workbench.emulator.rules import view_rules
 
 

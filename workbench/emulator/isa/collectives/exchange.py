@@ -17,6 +17,7 @@ from workbench.core.platform import capabilities
 from workbench.core.platform.ops import OPS
 from workbench.core.text import size
 from workbench.core.values.dtypes import DType
+from workbench.emulator.isa.dma import check_priority
 from workbench.emulator.isa.registers import NkiScalar, VirtualRegister, device_value
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import OPERAND, Core, current_core, require, stop
@@ -24,7 +25,6 @@ from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.machine.objects import NKIObject
 from workbench.emulator.numerics import casts
 from workbench.emulator.rules.operands import expect_available, expect_in
-from workbench.emulator.rules.transfers import check_priority
 
 __all__ = [
     "ReplicaGroup", "collective_permute_implicit_current_processing_rank_id", "rank_id",

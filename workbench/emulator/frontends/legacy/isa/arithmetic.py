@@ -35,9 +35,8 @@ from workbench.emulator.frontends.legacy.tensors.operands import (
     whole_rows,
     write_column,
 )
-from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype
 from workbench.emulator.frontends.legacy.tensors.results import Operation, compute, hold
-from workbench.emulator.frontends.legacy.tensors.view import View
+from workbench.emulator.frontends.legacy.tensors.view import View, machine_dtype
 from workbench.emulator.frontends.nki.lowering import (
     converted,
     fill,
@@ -47,7 +46,7 @@ from workbench.emulator.frontends.nki.lowering import (
     new_tile,
     nisa,
 )
-from workbench.emulator.machine import enums
+from workbench.emulator.machine import objects
 from workbench.emulator.machine.cores import current_core, report
 from workbench.emulator.machine.memory import Tensor as Tile
 from workbench.emulator.numerics.operators import OPERATORS, name_of
@@ -58,7 +57,7 @@ __all__ = [
     "sequence_bounds", "tensor_partition_reduce", "tensor_reduce", "tensor_scalar", "tensor_tensor",
 ]  # fmt: skip
 
-ANY_ENGINE = enums.engine.unknown
+ANY_ENGINE = objects.engine.unknown
 
 
 def is_bitvec(op: Any) -> bool:
@@ -68,7 +67,7 @@ def is_bitvec(op: Any) -> bool:
 
 def reach_of(engine: Any, *ops: Any) -> tuple[str, ...]:
     """GpSimd cannot write to PSUM."""
-    on_gpsimd = engine is enums.engine.gpsimd or any(
+    on_gpsimd = engine is objects.engine.gpsimd or any(
         name_of(op) in ("power", "rsqrt") for op in ops
     )
     return ("sbuf",) if on_gpsimd else ("sbuf", "psum")
@@ -82,7 +81,7 @@ def activation(
     scale: Any = 1.0,
     reduce_op: Any = None,
     reduce_res: Any = None,
-    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
+    reduce_cmd: objects.reduce_cmd = objects.reduce_cmd.idle,
     mask: Any = None,
     dtype: Any = None,
 ) -> View:
@@ -125,7 +124,7 @@ def activation_reduce(
     """`activation`, with the sum of each partition's results in `reduce_res`."""
     return activation(
         op, data, bias=bias, scale=scale, reduce_op=reduce_op, reduce_res=reduce_res,
-        reduce_cmd=enums.reduce_cmd.reset_reduce, mask=mask, dtype=dtype,
+        reduce_cmd=objects.reduce_cmd.reset_reduce, mask=mask, dtype=dtype,
     )  # fmt: skip
 
 
@@ -136,7 +135,7 @@ def tensor_tensor(
     *,
     dtype: Any = None,
     mask: Any = None,
-    engine: enums.engine = ANY_ENGINE,
+    engine: objects.engine = ANY_ENGINE,
 ) -> View:
     """`data1 <op> data2`, in their promoted dtype."""
     given = tile_of(data1, "data1"), tile_of(data2, "data2")
@@ -194,7 +193,7 @@ def tensor_scalar(
     *,
     dtype: Any = None,
     mask: Any = None,
-    engine: enums.engine = ANY_ENGINE,
+    engine: objects.engine = ANY_ENGINE,
 ) -> View:
     """`(data <op0> operand0) <op1> operand1`, each operand a number or a (P, 1) tile."""
     data, op0, op1 = tile_of(data, "data"), operator_of(op0), operator_of(op1)
@@ -330,8 +329,8 @@ def sequence_bounds(*, segment_ids: Any, dtype: Any = None) -> View:
 
 
 _PERF_MODES = {
-    "": enums.matmul_perf_mode.none,
-    "double_row_gen3": enums.matmul_perf_mode.double_row,
+    "": objects.matmul_perf_mode.none,
+    "double_row_gen3": objects.matmul_perf_mode.double_row,
 }
 
 
@@ -420,12 +419,12 @@ def _masked_operands(left: View, right: View, left_mask: Any, right_mask: Any, m
 
 
 def nc_transpose(
-    data: Any, *, mask: Any = None, dtype: Any = None, engine: enums.engine = ANY_ENGINE
+    data: Any, *, mask: Any = None, dtype: Any = None, engine: objects.engine = ANY_ENGINE
 ) -> View:
     """Swap the partitions with the flattened free axes: into PSUM, unless on the Vector engine."""
     data = tile_of(data, "data")
     shape = (math.prod(data.shape[1:]), data.shape[0])
-    on_vector = engine is enums.engine.vector
+    on_vector = engine is objects.engine.vector
     if not on_vector:
         current_program().if_placing("legacy-allocated-transpose", "this needs an identity matrix")
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from workbench.emulator.isa.constants import get_nc_version
-from workbench.emulator.machine.enums import dge_mode, engine, nc_version, oob_mode, reduce_cmd
+from workbench.emulator.machine.objects import dge_mode, engine, nc_version, oob_mode, reduce_cmd
 
 __all__ = [
     "dge_mode",

@@ -32,7 +32,6 @@ from workbench.emulator.frontends.legacy.tensors.operands import (
     tile_of,
     write_column,
 )
-from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype
 from workbench.emulator.frontends.legacy.tensors.results import (
     Operation,
     compute,
@@ -41,9 +40,9 @@ from workbench.emulator.frontends.legacy.tensors.results import (
     paired,
     parts_of,
 )
-from workbench.emulator.frontends.legacy.tensors.view import View
+from workbench.emulator.frontends.legacy.tensors.view import View, machine_dtype
 from workbench.emulator.frontends.nki.lowering import in_dtype, in_sbuf, is_number, new_tile, nisa
-from workbench.emulator.machine import enums
+from workbench.emulator.machine import objects
 from workbench.emulator.machine.cores import report, stop
 from workbench.emulator.machine.layout import TRANSPOSE_AXES
 from workbench.emulator.machine.memory import Tensor as Tile
@@ -79,7 +78,7 @@ def copying(
 
 
 def tensor_copy(
-    src: Any, *, mask: Any = None, dtype: Any = None, engine: enums.engine = ANY_ENGINE
+    src: Any, *, mask: Any = None, dtype: Any = None, engine: objects.engine = ANY_ENGINE
 ) -> View:
     """A copy of a tile."""
     instruction = functools.partial(nisa.tensor_copy, engine=engine)
@@ -90,7 +89,7 @@ tensor_copy_dynamic_src = tensor_copy  # any view may have a tile's value as its
 
 
 def tensor_copy_dynamic_dst(
-    *, dst: Any, src: Any, mask: Any = None, dtype: Any = None, engine: enums.engine = ANY_ENGINE
+    *, dst: Any, src: Any, mask: Any = None, dtype: Any = None, engine: objects.engine = ANY_ENGINE
 ) -> None:
     """Copy a tile to a view whose offset is the value of a tile."""
     dst, src = paired(tile_of(dst, "dst"), tile_of(src, "src"), mask)
@@ -106,13 +105,13 @@ def dma_copy(
     src: Any,
     mask: Any = None,
     dst_rmw_op: Any = None,
-    oob_mode: enums.oob_mode = enums.oob_mode.error,
-    dge_mode: enums.dge_mode = enums.dge_mode.unknown,
+    oob_mode: objects.oob_mode = objects.oob_mode.error,
+    dge_mode: objects.dge_mode = objects.dge_mode.unknown,
 ) -> None:
     """Copy between HBM and SBUF. With `dst_rmw_op=np.add`, add to `dst` instead."""
     dst, src = paired(tile_of(dst, "dst"), tile_of(src, "src"), mask)
     program = flushed_program()
-    keeps_some = oob_mode is enums.oob_mode.skip
+    keeps_some = oob_mode is objects.oob_mode.skip
     for box in in_turn(dst, parts_of(dst, src, boxes_of(mask, dst.shape))):
         tile = src._read(box)
         if dst_rmw_op is None:
@@ -131,7 +130,7 @@ def dma_transpose(
     axes: tuple[int, ...] | None = None,
     mask: Any = None,
     dtype: Any = None,
-    dge_mode: enums.dge_mode = enums.dge_mode.unknown,
+    dge_mode: objects.dge_mode = objects.dge_mode.unknown,
 ) -> View:
     """A copy in SBUF with the first and last dimensions exchanged. A mask is over `src`."""
     src = tile_of(src, "src")
@@ -176,7 +175,7 @@ def builtin_custom_op(function_name: str, *args: Any) -> None:
 
 
 def memset(
-    shape: Any, value: float, dtype: Any, *, mask: Any = None, engine: enums.engine = ANY_ENGINE
+    shape: Any, value: float, dtype: Any, *, mask: Any = None, engine: objects.engine = ANY_ENGINE
 ) -> View:
     """A tile full of `value`. Its first dimension is the partitions, whatever `par_dim` marks."""
     shape = (*map(int, np.atleast_1d(shape)), 1)[: max(np.size(shape), 2)]
@@ -227,7 +226,7 @@ def range_select(
     comp_op1: Any,
     bound0: Any,
     bound1: Any,
-    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
+    reduce_cmd: objects.reduce_cmd = objects.reduce_cmd.idle,
     reduce_res: Any = None,
     reduce_op: Any = np.max,
     range_start: int = 0,
@@ -259,7 +258,7 @@ def select_reduce(
     on_true: Any,
     on_false: Any,
     reduce_res: Any = None,
-    reduce_cmd: enums.reduce_cmd = enums.reduce_cmd.idle,
+    reduce_cmd: objects.reduce_cmd = objects.reduce_cmd.idle,
     reduce_op: Any = np.max,
     reverse_pred: bool = False,
     mask: Any = None,

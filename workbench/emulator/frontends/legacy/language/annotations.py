@@ -7,7 +7,7 @@ from typing import Any
 from workbench.core.values.arrays import Spec
 from workbench.emulator.frontends.legacy.grid import flushed_program
 from workbench.emulator.frontends.legacy.tensors.operands import tile_of
-from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype
+from workbench.emulator.frontends.legacy.tensors.view import machine_dtype
 from workbench.emulator.frontends.nki import annotations as current
 from workbench.emulator.frontends.nki.lowering import nisa
 

@@ -31,9 +31,8 @@ from workbench.emulator.frontends.legacy.tensors.indices import (
     boxes_of,
 )
 from workbench.emulator.frontends.legacy.tensors.operands import operator_of, tile_of
-from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype
 from workbench.emulator.frontends.legacy.tensors.subscripts import ShiftedTile
-from workbench.emulator.frontends.legacy.tensors.view import Memory, View
+from workbench.emulator.frontends.legacy.tensors.view import Memory, View, machine_dtype
 from workbench.emulator.frontends.nki.language import control as current
 from workbench.emulator.frontends.nki.language.creation import tile_size
 from workbench.emulator.frontends.nki.lowering import is_number

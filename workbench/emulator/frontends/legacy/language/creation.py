@@ -22,14 +22,13 @@ from workbench.emulator.frontends.legacy.language.types import static_cast
 from workbench.emulator.frontends.legacy.tensors import results
 from workbench.emulator.frontends.legacy.tensors.indices import Box, Index, Mask, Shape, boxes_of
 from workbench.emulator.frontends.legacy.tensors.operands import tile_of, whole_rows
-from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype
 from workbench.emulator.frontends.legacy.tensors.results import compute
-from workbench.emulator.frontends.legacy.tensors.view import Memory, View
+from workbench.emulator.frontends.legacy.tensors.view import Memory, View, machine_dtype
 from workbench.emulator.frontends.nki.language import creation as current
 from workbench.emulator.frontends.nki.lowering import in_dtype, in_sbuf, is_number, nisa
 from workbench.emulator.machine.cores import report, stop, user_stack
-from workbench.emulator.machine.enums import MemoryRegion, dge_mode, oob_mode
 from workbench.emulator.machine.memory import Tensor as Tile
+from workbench.emulator.machine.objects import MemoryRegion, dge_mode, oob_mode
 
 __all__ = [
     "atomic_rmw", "broadcast_to", "copy", "empty_like", "expand_dims", "full", "gather_flattened",

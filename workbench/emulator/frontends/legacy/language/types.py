@@ -11,7 +11,7 @@ from numpy import bool_, float16, float32, int8, int16, int32, uint8, uint16, ui
 
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.legacy.isa.constants import fp32
-from workbench.emulator.frontends.legacy.tensors.promotion import TFLOAT32, machine_dtype
+from workbench.emulator.frontends.legacy.tensors.view import TFLOAT32, machine_dtype
 from workbench.emulator.frontends.nki.language.creation import tile_size
 from workbench.emulator.frontends.nki.language.types import hbm, private_hbm, psum, sbuf, shared_hbm
 from workbench.emulator.numerics.casts import round_to_tfloat32

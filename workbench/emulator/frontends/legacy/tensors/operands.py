@@ -21,18 +21,18 @@ from workbench.emulator.frontends.legacy.tensors.indices import (
     free_axes_of,
     spelt_out,
 )
-from workbench.emulator.frontends.legacy.tensors.promotion import (
+from workbench.emulator.frontends.legacy.tensors.results import compute
+from workbench.emulator.frontends.legacy.tensors.subscripts import ShiftedTile
+from workbench.emulator.frontends.legacy.tensors.view import (
+    View,
     dtype_of_number,
     machine_dtype,
     promote,
 )
-from workbench.emulator.frontends.legacy.tensors.results import compute
-from workbench.emulator.frontends.legacy.tensors.subscripts import ShiftedTile
-from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import in_dtype, in_sbuf, is_number, nisa, op
 from workbench.emulator.machine.cores import report
-from workbench.emulator.machine.enums import reduce_cmd
 from workbench.emulator.machine.memory import Tensor as Tile
+from workbench.emulator.machine.objects import reduce_cmd
 
 # NumPy's other names for an operator.
 _OPERATORS = {"amax": np.maximum, "amin": np.minimum, "prod": np.multiply, "remainder": op.mod}

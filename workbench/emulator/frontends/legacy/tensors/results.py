@@ -30,8 +30,14 @@ from workbench.emulator.frontends.legacy.tensors.indices import (
     boxes_of,
     sliced,
 )
-from workbench.emulator.frontends.legacy.tensors.promotion import machine_dtype, promote
-from workbench.emulator.frontends.legacy.tensors.view import PRODUCT, WRITE, Memory, View
+from workbench.emulator.frontends.legacy.tensors.view import (
+    PRODUCT,
+    WRITE,
+    Memory,
+    View,
+    machine_dtype,
+    promote,
+)
 from workbench.emulator.frontends.nki import lowering
 from workbench.emulator.frontends.nki.lowering import converted, nisa, op
 from workbench.emulator.machine.cores import current_core, report, stop, user_stack

@@ -12,7 +12,7 @@ import numpy as np
 from workbench.core.platform import capabilities
 from workbench.core.rules import RULES
 from workbench.emulator.frontends.nki.lowering import expect_tensor, integers
-from workbench.emulator.frontends.nki.signatures import public
+from workbench.emulator.frontends.nki.namespaces import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.isa.registers import NkiScalar, VirtualRegister, require_parser
 from workbench.emulator.machine.call import on_device

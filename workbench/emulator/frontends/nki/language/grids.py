@@ -12,13 +12,12 @@ from workbench.core.trace import ON_CHIP, row_major_strides
 from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.nki.language.creation import is_on_chip, ndarray
 from workbench.emulator.frontends.nki.lowering import expect_tensor
-from workbench.emulator.frontends.nki.signatures import public
+from workbench.emulator.frontends.nki.namespaces import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.isa.registers import VirtualRegister
 from workbench.emulator.machine.cores import OPERAND, current_target, require, stop
-from workbench.emulator.machine.enums import MemoryRegion
 from workbench.emulator.machine.layout import TRANSPOSE_AXES
-from workbench.emulator.machine.objects import NKIObject
+from workbench.emulator.machine.objects import MemoryRegion, NKIObject
 
 __all__ = ["NkiBlockGrid", "NkiGrid", "NkiStreamBuffers", "NkiTileGrid"]
 

@@ -23,7 +23,7 @@ from workbench.emulator.frontends.nki.lowering import (
     with_scalar,
     with_tile,
 )
-from workbench.emulator.frontends.nki.signatures import public
+from workbench.emulator.frontends.nki.namespaces import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.machine.cores import OPERAND, current_core, report, require, stop
 

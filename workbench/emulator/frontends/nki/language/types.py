@@ -5,8 +5,7 @@ from typing import NamedTuple
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.nki.tensor import NkiTensor
-from workbench.emulator.machine.enums import MemoryRegion
-from workbench.emulator.machine.objects import DynamicSlice, NKIObject
+from workbench.emulator.machine.objects import DynamicSlice, MemoryRegion, NKIObject
 
 
 class Op(NamedTuple):
