@@ -15,28 +15,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from workbench.core.findings import (
-    Finding,
-    FindingList,
-    SharedFinding,
-    Stack,
-    grouped,
-    short_place,
-    tone_of,
-)
-from workbench.core.showable import (
-    Card,
-    Facts,
-    Listing,
-    Meter,
-    Span,
-    Table,
-    Unprinted,
-    badge,
-    code,
-    quiet,
-    to_html,
-)
+from workbench.core import findings, showable
 from workbench.studies.sweep.result import Sweep, draw
 
 # Okabe and Ito's colours. A tone always comes with words, so it never carries the meaning alone.
@@ -71,9 +50,9 @@ def stacked(parts: Iterable[object]) -> Markup:
     """One below another. A card among them stays folded until the reader asks for it."""
 
     def block(part: object) -> Markup:
-        if isinstance(part, Unprinted):
+        if isinstance(part, showable.Unprinted):
             return stacked([_revealed(part)])
-        if isinstance(part, Card):
+        if isinstance(part, showable.Card):
             summary = element("summary", "cursor:pointer", part.title)
             return element("details", "margin:4px 0", summary, stacked(part.parts))
         shown = html(part)
@@ -92,18 +71,18 @@ def image(png_in_base64: str, description: str) -> Markup:
     return template.format(png_in_base64, description)
 
 
-def _revealed(unprinted: Unprinted) -> object:
+def _revealed(unprinted: showable.Unprinted) -> object:
     return unprinted.part() if callable(unprinted.part) else unprinted.part
 
 
-html.register(Unprinted, lambda unprinted: html(_revealed(unprinted)))
+html.register(showable.Unprinted, lambda unprinted: html(_revealed(unprinted)))
 html.register(tuple, lambda parts: Markup().join(map(html, parts)))
 html.register(list, stacked)
 
 
 @html.register
-def _card(card: Card) -> Markup:
-    heading = element("div", "", element("b", "", card.title), " ", quiet(card.note))
+def _card(card: showable.Card) -> Markup:
+    heading = element("div", "", element("b", "", card.title), " ", showable.quiet(card.note))
     frame = (
         f"border:1px solid {tint('', 0.4)};border-left:4px solid {tint(card.tone, 0.9)};"
         "border-radius:4px;padding:8px 12px;margin:4px 0;max-width:900px;font-size:13px;"
@@ -115,7 +94,7 @@ def _card(card: Card) -> Markup:
 
 
 @html.register
-def _span(span: Span) -> Markup:
+def _span(span: showable.Span) -> Markup:
     ground = f"background-color:{tint(span.tone, 0.3)}"
     styles = {
         "quiet": "opacity:0.75",
@@ -126,20 +105,22 @@ def _span(span: Span) -> Markup:
 
 
 @html.register
-def _meter(meter: Meter) -> Markup:
+def _meter(meter: showable.Meter) -> Markup:
     width = round(100 * min(max(meter.fraction, 0.0), 1.0))
     filled = element("div", f"width:{width}px;height:8px;background-color:{tint('info', 0.9)}")
     return element("div", f"display:inline-block;width:100px;background-color:{tint()}", filled)
 
 
 @html.register
-def _table(table: Table) -> Markup:
+def _table(table: showable.Table) -> Markup:
     def cell(tag: str, column: int, part: object) -> Markup:
         style = "padding:1px 14px 1px 0;vertical-align:top;max-width:none;text-align:"
         style += "right" if column in table.right else "left"
         if isinstance(part, str) and len(part) < _LONGEST_UNBROKEN_CELL:
             style += ";white-space:nowrap"
-        return element(tag, style, code(part) if tag == "td" and column in table.code else part)
+        return element(
+            tag, style, showable.code(part) if tag == "td" and column in table.code else part
+        )
 
     def row(tag: str, parts: Sequence[object]) -> Markup:
         cells = (cell(tag, column, part) for column, part in enumerate(parts))
@@ -152,17 +133,17 @@ def _table(table: Table) -> Markup:
 
 
 @html.register
-def _facts(facts: Facts) -> Markup:
+def _facts(facts: showable.Facts) -> Markup:
     rows = [
-        (element("span", "white-space:pre", quiet(label)), (value,))
+        (element("span", "white-space:pre", showable.quiet(label)), (value,))
         for label, value in facts.values.items()
         if value is not None
     ]
-    return html(Table((), rows))
+    return html(showable.Table((), rows))
 
 
 @html.register
-def _listing(listing: Listing) -> Markup:
+def _listing(listing: showable.Listing) -> Markup:
     """Half of the other lines are on each side, where the file has them."""
     line, around, marking = listing.line, listing.around, tint(listing.tone)
     # Python counts only newlines; `splitlines` would also break at a form feed.
@@ -178,7 +159,7 @@ def _listing(listing: Listing) -> Markup:
             element(
                 "div",
                 f"{hanging};background-color:{marking if number == line else 'transparent'}",
-                quiet(f"{'>' if number == line else ' '} {number:>{digits}}  "),
+                showable.quiet(f"{'>' if number == line else ' '} {number:>{digits}}  "),
                 text,
             )
             for number, text in enumerate(shown, start)
@@ -192,42 +173,49 @@ _ADDRESS = re.compile(r"&lt;https://([a-z0-9.-]+)(/\S*?)&gt;")  # once escaped
 _MOST_CALLERS = 4
 
 
-def findings_html(listed: FindingList) -> Markup:
-    ordered = grouped(listed.findings)
+def findings_html(listed: findings.FindingList) -> Markup:
+    ordered = findings.grouped(listed.findings)
     shown: list[object] = [_finding(found, listed.sources) for found in ordered[:_MOST_FINDINGS]]
     if len(ordered) > _MOST_FINDINGS:
         shown.append(f"{len(ordered) - _MOST_FINDINGS:,} more are in .findings")
     if len(shown) <= _FINDINGS_IN_VIEW:
         return stacked(shown)
-    rest = Card(f"{len(ordered) - _FINDINGS_IN_VIEW:,} more", *shown[_FINDINGS_IN_VIEW:])
+    rest = showable.Card(f"{len(ordered) - _FINDINGS_IN_VIEW:,} more", *shown[_FINDINGS_IN_VIEW:])
     return stacked([*shown[:_FINDINGS_IN_VIEW], rest])
 
 
-def _finding(finding: Finding, sources: Mapping[str, str] | None) -> list[object]:
+def _finding(finding: findings.Finding, sources: Mapping[str, str] | None) -> list[object]:
     def source(file: str) -> str:
         return "".join(linecache.getlines(file)) if sources is None else sources.get(file, "")
 
-    tone = "" if finding.accepted else tone_of([finding])
-    label = badge(f"{'accepted' if finding.accepted else finding.severity} {finding.label}", tone)
-    place = f" {short_place(finding.file, finding.line)}" if finding.file else ""
+    tone = "" if finding.accepted else findings.tone_of([finding])
+    label = showable.badge(
+        f"{'accepted' if finding.accepted else finding.severity} {finding.label}", tone
+    )
+    place = f" {findings.short_place(finding.file, finding.line)}" if finding.file else ""
     repeats = f", {finding.count:,} times" if finding.count > 1 else ""
     return [
-        (label, quiet(place, repeats), " ", finding.message),
-        Listing(source(finding.file), finding.line, tone, around=0 if finding.accepted else 1),
-        quiet(f"called from {finding.callers}")
-        if isinstance(finding, SharedFinding)
+        (label, showable.quiet(place, repeats), " ", finding.message),
+        showable.Listing(
+            source(finding.file), finding.line, tone, around=0 if finding.accepted else 1
+        ),
+        showable.quiet(f"called from {finding.callers}")
+        if isinstance(finding, findings.SharedFinding)
         else callers(finding.stack, source),
-        quiet("Evidence: ", _linked(finding.evidence)) if finding.evidence else None,
+        showable.quiet("Evidence: ", _linked(finding.evidence)) if finding.evidence else None,
     ]
 
 
-def callers(stack: Stack, source_of: Callable[[str], str]) -> list[object]:
+def callers(stack: findings.Stack, source_of: Callable[[str], str]) -> list[object]:
     """The lines that led to a stack's first, innermost first."""
     parts: list[object] = []
     for file, line in stack[1 : 1 + _MOST_CALLERS]:
-        parts += [quiet(f"called from {short_place(file, line)}"), Listing(source_of(file), line)]
+        parts += [
+            showable.quiet(f"called from {findings.short_place(file, line)}"),
+            showable.Listing(source_of(file), line),
+        ]
     if (hidden := len(stack) - 1 - _MOST_CALLERS) > 0:
-        parts.append(quiet(f"and from {hidden} more, which are in .stack"))
+        parts.append(showable.quiet(f"and from {hidden} more, which are in .stack"))
     return parts
 
 
@@ -237,8 +225,8 @@ def _linked(evidence: str) -> Markup:
     return Markup(_ADDRESS.sub(link, str(Markup.escape(evidence))))
 
 
-to_html.register(Card, html)
-html.register(FindingList, findings_html)
+showable.to_html.register(showable.Card, html)
+html.register(findings.FindingList, findings_html)
 
 
 @draw.register

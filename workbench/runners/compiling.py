@@ -21,13 +21,7 @@ from workbench.core.showable import Card, Facts, Showable
 from workbench.core.values.arrays import PerRank, Spec
 from workbench.core.values.dtypes import as_dtype
 from workbench.core.values.nested import leaves, map_leaves
-from workbench.runners.dispatch import (
-    is_operation,
-    launch,
-    plain_call,
-    report_clashes,
-    settings_for,
-)
+from workbench.runners import dispatch
 from workbench.runners.emulate import Settings
 from workbench.runners.rebind import kernel_options
 from workbench.runners.sdk.job import SdkJob
@@ -75,8 +69,8 @@ def compile(
     An argument may be a `Spec`. A kernel that the compiler refuses gives a report, but a fault
     of the set-up raises.
     """
-    report_clashes(kernel, args, target=target, lnc=lnc)
-    settings = settings_for(kernel, "emulator", target, lnc)
+    dispatch.report_clashes(kernel, args, target=target, lnc=lnc)
+    settings = dispatch.settings_for(kernel, "emulator", target, lnc)
     if settings.nki_version == LEGACY:
         raise ValueError(
             "`neuronxcc.nki` has no public way to compile without a device: use "
@@ -99,18 +93,18 @@ def compile(
                 raise
             emulated = _emulators_errors(function, given, named, settings)
             faults = explained_by(error.findings, emulated)
-        name = kernel_name(kernel if is_operation(kernel) else function)
+        name = kernel_name(kernel if dispatch.is_operation(kernel) else function)
         about = name, settings.target.name, settings.lnc
         return CompileReport(*about, not faults, Findings(faults), _estimate_ns(job), _opcodes(job))
 
 
 def _kernel_call(kernel: Any, args: Any, kwargs: Any, settings: Settings) -> tuple[Any, Any, Any]:
     """For a built-in operation, the launch that it plans for these shapes."""
-    if not is_operation(kernel):
-        return plain_call(kernel, args, kwargs)
+    if not dispatch.is_operation(kernel):
+        return dispatch.plain_call(kernel, args, kwargs)
     calls: list[Any] = []
     planning = replace(settings, computes=False, on_launch=lambda *call: calls.append(call))
-    launch(kernel, args, kwargs, planning)
+    dispatch.launch(kernel, args, kwargs, planning)
     if not calls:
         raise ValueError("this call launches no kernel, so there is nothing to compile")
     return calls[0]
@@ -134,7 +128,7 @@ def _with_zeros(arguments: Any) -> Any:
 
 def _emulators_errors(kernel: Any, args: Any, kwargs: Any, settings: Settings) -> list[Finding]:
     try:
-        timeline = launch(kernel, args, kwargs, replace(settings, computes=False)).timeline
+        timeline = dispatch.launch(kernel, args, kwargs, replace(settings, computes=False)).timeline
         findings = timeline.findings if timeline else []
     except KernelError as error:
         findings = error.findings

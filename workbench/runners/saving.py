@@ -22,14 +22,7 @@ from workbench.core.findings import Finding, Findings
 from workbench.core.platform.environment import MAX_BYTES_VARIABLE, max_bytes
 from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import find_target
-from workbench.core.process.files import (
-    UnreadableFile,
-    check_header,
-    from_record,
-    naming_damage,
-    replacing,
-    users_path,
-)
+from workbench.core.process import files
 from workbench.core.trace import ON_CHIP, Buffer, DeviceLoop, Instruction, Region, Trace
 from workbench.core.values.arrays import as_array
 from workbench.core.values.dtypes import as_dtype
@@ -166,7 +159,7 @@ def _read(kind: type[T], record: Record, **built: Any) -> T:
         derived["stack"] = [[record["file"], record["line"]]] if record["file"] else []
     if "warm_ns" in record and "compile_ns" not in record:
         derived["compile_ns"] = max(record["cold_ns"] - record["warm_ns"], 0.0)
-    return from_record(kind, _ADDED_LATER | derived | record, **built)
+    return files.from_record(kind, _ADDED_LATER | derived | record, **built)
 
 
 def _findings(records: list[Record]) -> Findings:
@@ -284,7 +277,7 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
     """Write a run's output, trace, findings, kernel's source and measured times, atomically."""
     if not isinstance(run, Run):
         raise TypeError(f"save takes a Run and then a path, not {type(run).__name__} first")
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
 
         def add(name: str, content: Any, compression: int = zipfile.ZIP_DEFLATED) -> None:
             # A bare ZipInfo has a fixed date, so that one run always gives the same bytes.
@@ -308,7 +301,7 @@ def load(path: str | os.PathLike[str]) -> Run:
         size = archive.getinfo(name).file_size
         unpacked += size
         if unpacked > limit:
-            raise UnreadableFile(
+            raise files.UnreadableFile(
                 f"{path} unpacks to more than the limit of {limit:,} bytes. "
                 f"If it is meant to be that large, raise {MAX_BYTES_VARIABLE}"
             )
@@ -316,9 +309,9 @@ def load(path: str | os.PathLike[str]) -> Run:
             return member.read(size + 1)  # one more reaches the end, where the checksum is tested
 
     with (
-        users_path(path).open("rb") as file,
-        naming_damage(path, "a saved run or sweep"),
+        files.users_path(path).open("rb") as file,
+        files.naming_damage(path, "a saved run or sweep"),
         zipfile.ZipFile(file) as archive,
     ):
-        check_header(json.loads(read(_HEADER)), _FORMAT, _VERSION, path)
+        files.check_header(json.loads(read(_HEADER)), _FORMAT, _VERSION, path)
         return run_from_record(json.loads(read(_RUN)), read)

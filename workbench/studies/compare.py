@@ -10,12 +10,7 @@ from typing import Any
 from workbench.core import text
 from workbench.core.findings import Finding, KernelError
 from workbench.core.showable import Card, Showable, Table, badge
-from workbench.core.values.comparing import (
-    Difference,
-    Tolerance,
-    check_tolerances,
-    first_difference,
-)
+from workbench.core.values import comparing
 from workbench.core.values.nested import arrays_in, copy_arrays
 from workbench.runners.dispatch import is_operation, run, runner_named, settings_for, usable_runners
 from workbench.runners.run import Run
@@ -31,7 +26,7 @@ class Comparison(Showable):
     target: str
     has_tolerance: bool = False
     runs: dict[str, Run] = field(default_factory=dict)
-    differences: dict[str, Difference] = field(default_factory=dict)
+    differences: dict[str, comparing.Difference] = field(default_factory=dict)
     failures: dict[str, list[Finding]] = field(default_factory=dict)
     wall_ns: dict[str, int] = field(default_factory=dict)  # the whole call, by the host's clock
 
@@ -84,8 +79,8 @@ def compare(
     /,
     *args: Any,
     runners: Sequence[str] | None = None,
-    rtol: Tolerance = 0.0,
-    atol: Tolerance = 0.0,
+    rtol: comparing.Tolerance = 0.0,
+    atol: comparing.Tolerance = 0.0,
     target: str | None = None,
     lnc: int | None = None,
     nki_version: str | None = None,
@@ -98,7 +93,7 @@ def compare(
     """
     if "runner" in kernel_kwargs:
         raise TypeError("compare takes runners=[...], not runner=")
-    check_tolerances(rtol=rtol, atol=atol)
+    comparing.check_tolerances(rtol=rtol, atol=atol)
     settings = settings_for(kernel, "emulator", target, lnc, nki_version)
     if runners is None:
         runners = ["reference"] if is_operation(kernel) else []
@@ -124,9 +119,9 @@ def compare(
         results.update([*arrays_in(own_args, "args"), *arrays_in(own_kwargs, "kwargs")])
         baseline = baseline or results
         found = (
-            first_difference(baseline[name], results[name], rtol, atol, name)
+            comparing.first_difference(baseline[name], results[name], rtol, atol, name)
             if name == "output" or not any(isinstance(t, Collection) for t in (rtol, atol))
-            else first_difference(baseline[name], results[name], name=name)
+            else comparing.first_difference(baseline[name], results[name], name=name)
             for name in results
         )
         if difference := next(filter(None, found), None):

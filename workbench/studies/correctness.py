@@ -18,17 +18,8 @@ from workbench.core.findings import grouped, short_place
 from workbench.core.rules import why_unknown
 from workbench.core.text import counted
 from workbench.core.trace import Region, Trace, whole
+from workbench.core.values import comparing
 from workbench.core.values.arrays import as_array
-from workbench.core.values.comparing import (
-    Tolerance,
-    beyond,
-    check_tolerances,
-    distances,
-    first_difference,
-    for_each,
-    index_of_largest,
-    tensors_in,
-)
 from workbench.core.values.nested import arrays_in, copy_arrays, map_leaves
 from workbench.runners.dispatch import run, unwrap
 from workbench.runners.run import Run
@@ -181,10 +172,10 @@ class Output:
         with np.errstate(all="ignore"):
             for got, want, allowed in _pieces(actual, expected, atol):
                 exact = want.astype(np.float64)
-                apart = distances(exact if want.dtype.kind == "f" else want, got)
+                apart = comparing.distances(exact if want.dtype.kind == "f" else want, got)
                 largest, size = apart.max(), exact @ exact
                 if not largest <= allowed.min():
-                    wrong = beyond(apart, exact, rtol, allowed)
+                    wrong = comparing.beyond(apart, exact, rtol, allowed)
                     self.wrong.reshape(-1)[start : start + wrong.size] = wrong
                     if wrong.any():
                         errors = np.where(wrong, _in_tolerances(apart, exact, rtol, allowed), -1.0)
@@ -207,7 +198,7 @@ class Output:
 
     def errors(self, base: np.ndarray | None = None) -> np.ndarray:
         """How far each value is from the reference or from `base`, in tolerances."""
-        apart = distances(self.expected if base is None else base, self.actual)
+        apart = comparing.distances(self.expected if base is None else base, self.actual)
         return _in_tolerances(apart, self.expected.astype(np.float64), self.rtol, self.atol)
 
 
@@ -233,10 +224,12 @@ class Verdict:
         return f"{'right' if self.correct else 'wrong'}: {self.message}"
 
 
-def judge(run: Run, expected: Any, rtol: Tolerance = None, atol: Tolerance = None) -> Verdict:
+def judge(
+    run: Run, expected: Any, rtol: comparing.Tolerance = None, atol: comparing.Tolerance = None
+) -> Verdict:
     """A value is right within `atol + rtol * |expected|`, and a NaN only where one is expected."""
     expected = expected if isinstance(expected, Expected) else Expected(expected, None, {})
-    outputs = tensors_in(run.output)
+    outputs = comparing.tensors_in(run.output)
     regions = [] if run.trace is None else run.trace.outputs
     origins = dict(zip(outputs, regions, strict=True)) if len(regions) == len(outputs) else {}
     return _judge(outputs, expected, rtol, atol, run.trace, origins)
@@ -245,13 +238,13 @@ def judge(run: Run, expected: Any, rtol: Tolerance = None, atol: Tolerance = Non
 def _judge(
     found: Mapping[str, np.ndarray],
     expected: Expected,
-    rtol: Tolerance,
-    atol: Tolerance,
+    rtol: comparing.Tolerance,
+    atol: comparing.Tolerance,
     trace: Trace | None,
     origins: Mapping[str, Region],
 ) -> Verdict:
     """Outputs pair with the reference's by name, and those that are left over by position."""
-    wanted = tensors_in(_without_runs(expected.output))
+    wanted = comparing.tensors_in(_without_runs(expected.output))
     if not wanted:
         raise ValueError("the reference returned nothing to compare with: is its `return` missing?")
     if not found:
@@ -265,7 +258,7 @@ def _judge(
         if got.shape != wanted[name].shape:
             shapes = f"{name} has shape {got.shape}, but the reference gives {wanted[name].shape}"
             return Verdict(False, shapes)
-    rtols, atols = for_each(found, rtol), for_each(found, atol)
+    rtols, atols = comparing.for_each(found, rtol), comparing.for_each(found, atol)
     outputs = [
         paired(name, got, wanted[name], rtols[name], atols[name], origins.get(name), expected.atols)
         for name, got in found.items()
@@ -305,7 +298,7 @@ def _verdict(outputs: list[Output], trace: Trace | None) -> Verdict:
     largest = float(np.max([output.max_error for output in outputs]))
     for output in outputs:
         if output.wrong.any():
-            first = index_of_largest(output.wrong)
+            first = comparing.index_of_largest(output.wrong)
             link = last_write(trace, output.region, first) if trace and output.region else None
             message = _mismatch(output, first) + _error_in_words(output)
             return Verdict(False, message, largest, link and link.position, tuple(outputs))
@@ -359,14 +352,17 @@ def _mismatch(output: Output, first: tuple[int, ...]) -> str:
 
 
 def assert_close(
-    run_or_array: Any, expected: Any, rtol: Tolerance = None, atol: Tolerance = None
+    run_or_array: Any,
+    expected: Any,
+    rtol: comparing.Tolerance = None,
+    atol: comparing.Tolerance = None,
 ) -> None:
     """Fail unless every value is within `atol + rtol * |expected|`, in the same shape.
 
     The default tolerances follow the dtype and the size of the values, as those of `%%kernel` do.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
-    check_tolerances(rtol=rtol, atol=atol)
+    comparing.check_tolerances(rtol=rtol, atol=atol)
     run = run_or_array
     if not isinstance(run, Run):
         run = Run("", run_or_array, "", "", 1, "")
@@ -442,10 +438,10 @@ def try_kernel(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     reference: Any,
-    rtol: Tolerance,
-    atol: Tolerance,
+    rtol: comparing.Tolerance,
+    atol: comparing.Tolerance,
 ) -> tuple[Run, Verdict | None]:
-    check_tolerances(rtol=rtol, atol=atol)
+    comparing.check_tolerances(rtol=rtol, atol=atol)
     return run_against(kernel, args, kwargs, expect(reference, args, kwargs, {}), rtol, atol)
 
 
@@ -454,8 +450,8 @@ def run_against(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     expected: Expected | None,
-    rtol: Tolerance,
-    atol: Tolerance,
+    rtol: comparing.Tolerance,
+    atol: comparing.Tolerance,
 ) -> tuple[Run, Verdict | None]:
     """The kernel gets copies of the arguments, as it may write to them."""
     own_args, own_kwargs = copy_arrays((tuple(args), dict(kwargs)))
@@ -470,7 +466,9 @@ def run_against(
     # The trace also knows of a store that changed no value, but not every run has one.
     names = stored_to(result.trace)
     written = {
-        n: as_array(t) for n, t in after.items() if n in names or first_difference(before[n], t)
+        n: as_array(t)
+        for n, t in after.items()
+        if n in names or comparing.first_difference(before[n], t)
     }
     if expected.arguments is not None:
         wanted = tuple(map(tensors_by_name(kernel, *expected.arguments).get, written))

@@ -16,13 +16,7 @@ import pytest
 
 from workbench.analysis.timing import schedule
 from workbench.core.findings import Finding, grouped
-from workbench.core.process.files import (
-    from_record,
-    reading_json,
-    scratch_folder,
-    users_path,
-    write_json,
-)
+from workbench.core.process import files
 from workbench.core.release import __version__
 from workbench.core.text import duration
 from workbench.core.trace import Trace
@@ -65,12 +59,12 @@ class Baseline:
 
     @classmethod
     def read(cls, path: Path) -> Baseline:
-        with reading_json(path, "a baseline", FORMAT, VERSION) as record:
-            return from_record(cls, record)
+        with files.reading_json(path, "a baseline", FORMAT, VERSION) as record:
+            return files.from_record(cls, record)
 
     def write(self, path: Path) -> None:
         tests = dict(sorted(self.tests.items()))
-        write_json(path, FORMAT, VERSION, workbench=self.workbench, tests=tests)
+        files.write_json(path, FORMAT, VERSION, workbench=self.workbench, tests=tests)
 
 
 class _Session:
@@ -84,7 +78,7 @@ class _Session:
             raise ValueError("--workbench-tolerance must be 0 or more")
         self._path, self._baseline = None, Baseline()
         if option.workbench_baseline:
-            self._path = config.rootpath / users_path(option.workbench_baseline)
+            self._path = config.rootpath / files.users_path(option.workbench_baseline)
             if self._path.exists():
                 self._baseline = Baseline.read(self._path)
             elif not self._path.parent.is_dir():
@@ -106,7 +100,7 @@ class _Session:
         listeners.append(self._hear)
         cleanup.callback(listeners.remove, self._hear)
         if getattr(option, "dist", "no") == "no":  # or else pytest-xdist's workers each have a log
-            self._log = Log(cleanup.enter_context(scratch_folder()))
+            self._log = Log(cleanup.enter_context(files.scratch_folder()))
             patch = cleanup.enter_context(pytest.MonkeyPatch.context())
             patch.setenv(LOG_VARIABLE, self._log.environment[LOG_VARIABLE])
         if self._strict:

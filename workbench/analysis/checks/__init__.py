@@ -13,13 +13,8 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from workbench.analysis.checks import accumulation, bad_reads, capacity, compiler, cores
+from workbench.analysis.checks import accumulation, bad_reads, capacity, compiler, cores, source
 from workbench.analysis.checks.checked_run import CheckedRun
-from workbench.analysis.checks.source import (
-    check_legacy_source,
-    check_python_subset,
-    check_source_is_read,
-)
 from workbench.core.findings import Finding, Findings, Line, fold, urgency
 from workbench.core.platform.capabilities import LEGACY
 from workbench.core.process.temporary_settings import old_objects_unscanned
@@ -90,7 +85,7 @@ Check = Callable[[CheckedRun], Iterable[Finding]]
 CHECKS: tuple[Check, ...] = (
     bad_reads.collect_notes,
     cores.check_degree,
-    check_source_is_read,
+    source.check_source_is_read,
     capacity.check_capacity,
     capacity.check_hbm_capacity,
     bad_reads.check_initialization,
@@ -100,7 +95,7 @@ CHECKS: tuple[Check, ...] = (
     cores.check_races,
 )
 NKI_CHECKS: tuple[Check, ...] = (
-    check_python_subset,
+    source.check_python_subset,
     compiler.check_names,
     compiler.check_outputs,
     compiler.check_scalar_memory,
@@ -127,7 +122,7 @@ def check(
     numbers. Each kind follows the kernel's lines, so that a cause precedes what follows from it.
     """
     run = CheckedRun(trace, function, given or {}, finished)
-    own = (check_legacy_source,) if trace.nki_version == LEGACY else NKI_CHECKS
+    own = (source.check_legacy_source,) if trace.nki_version == LEGACY else NKI_CHECKS
     findings = fold(finding for find in (*own, *CHECKS) for finding in find(run))
     findings += misspelt_allowances(trace.sources, _lines_reached(trace, findings))
     findings.sort(key=lambda f: (urgency(f), _place_in_kernel(f, trace)))

@@ -8,15 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from workbench.core.platform.targets import (
-    ASSUMED,
-    CALIBRATED,
-    COST_TABLES,
-    DOCUMENTED,
-    TRN1_GUIDE,
-    TRN3_GUIDE,
-    TRNRAND,
-)
+from workbench.core.platform import targets
 
 Kind = Literal["matmul", "compute", "dma", "collective", "barrier", "register"]
 
@@ -65,15 +57,15 @@ class Op:
     sorts_results: bool = False  # for a further cycle each
 
 
-_ONE = Rate(1, DOCUMENTED, COST_TABLES)
-_TWO = Rate(2, DOCUMENTED, COST_TABLES)
-_QUARTER = Rate(1 / 4, DOCUMENTED, TRN3_GUIDE)
-_ONE_INPUT = Rate(1, ASSUMED, f"{TRN1_GUIDE}: the rule for one input tile")
-_TWO_INPUTS = Rate(2, ASSUMED, f"{TRN1_GUIDE}: the rule for two input tiles")
-_RSQRT = Rate(4, DOCUMENTED, "NKI API reference: rsqrt at a quarter of Scalar's rate")
-_AS_RSQRT = Rate(4, ASSUMED, "As activation")
-_AS_IOTA = Rate(1, ASSUMED, "As iota: no arithmetic on the data")
-_AS_ADD = Rate(6.5, ASSUMED, "As tensor_tensor, the one measured GpSimd loop")
+_ONE = Rate(1, targets.DOCUMENTED, targets.COST_TABLES)
+_TWO = Rate(2, targets.DOCUMENTED, targets.COST_TABLES)
+_QUARTER = Rate(1 / 4, targets.DOCUMENTED, targets.TRN3_GUIDE)
+_ONE_INPUT = Rate(1, targets.ASSUMED, f"{targets.TRN1_GUIDE}: the rule for one input tile")
+_TWO_INPUTS = Rate(2, targets.ASSUMED, f"{targets.TRN1_GUIDE}: the rule for two input tiles")
+_RSQRT = Rate(4, targets.DOCUMENTED, "NKI API reference: rsqrt at a quarter of Scalar's rate")
+_AS_RSQRT = Rate(4, targets.ASSUMED, "As activation")
+_AS_IOTA = Rate(1, targets.ASSUMED, "As iota: no arithmetic on the data")
+_AS_ADD = Rate(6.5, targets.ASSUMED, "As tensor_tensor, the one measured GpSimd loop")
 
 _DATA, _SRC, _FACTORS = ("data",), ("src",), ("stationary", "moving")
 
@@ -100,7 +92,9 @@ OPS: dict[str, Op] = {
     "exponential": Op(
         "compute", _QUARTER, may_discard_dst=True, indirect_operands=_SRC, flow="same"
     ),
-    "reciprocal": Op("compute", Rate(8, DOCUMENTED, COST_TABLES), divides=True, flow="same"),
+    "reciprocal": Op(
+        "compute", Rate(8, targets.DOCUMENTED, targets.COST_TABLES), divides=True, flow="same"
+    ),
     "memset": Op("compute", _ONE, _AS_IOTA, fills=True, flow="select"),
     "tensor_copy": Op(
         "compute", _ONE, _AS_IOTA, copies=True, indirect_operands=_SRC, ported_inputs=1, flow="same"
@@ -116,7 +110,7 @@ OPS: dict[str, Op] = {
     "tensor_scalar": Op(
         "compute",
         _ONE,
-        Rate(3.25, ASSUMED, "Half of tensor_tensor, for one input tile"),
+        Rate(3.25, targets.ASSUMED, "Half of tensor_tensor, for one input tile"),
         indirect_operands=_DATA,
         ported_inputs=1,
         flow="same",
@@ -128,7 +122,7 @@ OPS: dict[str, Op] = {
     "tensor_tensor": Op(
         "compute",
         _TWO,
-        Rate(6.5, CALIBRATED, f"{TRNRAND}: a 32-bit add"),
+        Rate(6.5, targets.CALIBRATED, f"{targets.TRNRAND}: a 32-bit add"),
         pairwise=True,
         indirect_operands=("data1",),
         ported_inputs=2,
@@ -149,7 +143,9 @@ OPS: dict[str, Op] = {
     ),
     "tensor_partition_reduce": Op("compute", None, _AS_ADD, flow="column"),
     "bn_stats": Op("compute", _ONE, flow="partition"),
-    "bn_aggr": Op("compute", Rate(13 / 3, DOCUMENTED, COST_TABLES), flow="partition"),
+    "bn_aggr": Op(
+        "compute", Rate(13 / 3, targets.DOCUMENTED, targets.COST_TABLES), flow="partition"
+    ),
     "select_reduce": Op(
         "compute", _TWO_INPUTS, may_discard_dst=True, ported_inputs=2, flow="select"
     ),
@@ -159,7 +155,9 @@ OPS: dict[str, Op] = {
     "max8": Op("compute", _ONE, flow="partition"),
     "nc_find_index8": Op("compute", _ONE, flow="partition"),
     "nc_match_replace8": Op("compute", _ONE, flow="partition"),
-    "topk": Op("compute", None, Rate(4, DOCUMENTED, "nki.isa reference"), sorts_results=True),
+    "topk": Op(
+        "compute", None, Rate(4, targets.DOCUMENTED, "nki.isa reference"), sorts_results=True
+    ),
     "nc_stream_shuffle": Op("compute", _ONE, shuffles=True, flow="column"),
     "local_gather": Op("compute", None, _AS_ADD, gathers=True),
     "nc_n_gather": Op("compute", None, _AS_ADD, gathers=True, flow="partition"),

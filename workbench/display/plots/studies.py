@@ -9,16 +9,7 @@ import pandas as pd
 from scipy.special import ndtr, ndtri
 
 from workbench.core.arguments import one_of
-from workbench.display.plots.style import (
-    BLUE,
-    GREY,
-    ORANGE,
-    PALETTE,
-    RED,
-    Picture,
-    figure,
-    log_axes,
-)
+from workbench.display.plots import style
 from workbench.studies.sweep.result import Sweep, can_be_best, time_column
 
 if TYPE_CHECKING:
@@ -32,7 +23,7 @@ _DASHES = ("-", "--", ":")
 _MOST_TICKS = 12
 
 
-def draw_sweep(result: Sweep, x: str | None, y: str | None) -> Picture:
+def draw_sweep(result: Sweep, x: str | None, y: str | None) -> style.Picture:
     """Column `y` against the swept name `x`. Points that cannot be best are crosses."""
     table, sound, time = result.table, can_be_best(result.table), time_column(result.table)
     longest = max(result.swept, key=lambda name: table[name].nunique(dropna=False))
@@ -41,7 +32,7 @@ def draw_sweep(result: Sweep, x: str | None, y: str | None) -> Picture:
     y = time if y is None else one_of("y", y, numbers)
     others = [name for name in result.swept if name != x and table[name].nunique(dropna=False) > 1]
 
-    picture, axes = figure(f"{y} of {result.kernel} against {x}")
+    picture, axes = style.figure(f"{y} of {result.kernel} against {x}")
     places, heights = _place_along(axes, table[x]), table[y]
     lines = list(table.groupby(others, sort=False, dropna=False)) if others else [((), table)]
     for number, (setting, rows) in enumerate(lines):
@@ -51,9 +42,9 @@ def draw_sweep(result: Sweep, x: str | None, y: str | None) -> Picture:
             heights[order].where(sound[order]),
             marker="o",
             markersize=4,
-            linestyle=_DASHES[number // len(PALETTE) % len(_DASHES)],
+            linestyle=_DASHES[number // len(style.PALETTE) % len(_DASHES)],
             label=" " + ", ".join(f"{n}={v}" for n, v in zip(others, setting, strict=True))
-            if 1 < len(lines) <= len(PALETTE) * len(_DASHES)
+            if 1 < len(lines) <= len(style.PALETTE) * len(_DASHES)
             else None,
         )
     unsound = ~sound & heights.notna()
@@ -107,10 +98,10 @@ def _place_along(axes: Any, values: pd.Series) -> pd.Series:
     return values
 
 
-_API_STYLES = {"legacy API": (RED, "^"), "today's API": (BLUE, "o")}
+_API_STYLES = {"legacy API": (style.RED, "^"), "today's API": (style.BLUE, "o")}
 
 
-def validation(report: Report) -> Picture:
+def validation(report: Report) -> style.Picture:
     """Modelled against measured times, from `wb.validation.validate()`."""
     from workbench.studies.validation import MEDIAN_ERROR_BOUND, Report
 
@@ -118,16 +109,16 @@ def validation(report: Report) -> Picture:
         raise TypeError(f"expected wb.validation.validate()'s report, not {type(report).__name__}")
     rows, labels = report.kernels, [row.source for row in report.kernels]
     places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
-    picture, (times, errors) = figure(
+    picture, (times, errors) = style.figure(
         f"modelled against measured, {report.summary()[0]}",
         rows=2,
         size=(7.0, 5.0 + 0.19 * len(places)),
         height_ratios=(18, 2 + len(places)),
     )
     span = np.array([row.measured_ns for row in rows]) / 1e3
-    for factor, colour in ((2, GREY), (1 + MEDIAN_ERROR_BOUND, ORANGE)):
+    for factor, colour in ((2, style.GREY), (1 + MEDIAN_ERROR_BOUND, style.ORANGE)):
         errors.axvspan(1 / factor, factor, color=colour, alpha=0.12, lw=0)
-    times.plot(*[(span.min(), span.max())] * 2, color=GREY, lw=1)
+    times.plot(*[(span.min(), span.max())] * 2, color=style.GREY, lw=1)
     for api, (colour, marker) in _API_STYLES.items():
         if own := [row for row in rows if row.api == api]:
             points = np.array([(row.measured_ns, row.modelled_ns) for row in own]) / 1e3
@@ -135,7 +126,7 @@ def validation(report: Report) -> Picture:
     for row, label in zip(rows, labels, strict=True):
         colour, marker = _API_STYLES[row.api]
         errors.plot(1 + row.error, places[label], marker, color=colour, alpha=0.6)
-    log_axes(times, "measured (us)", "modelled (us)")
+    style.log_axes(times, "measured (us)", "modelled (us)")
     times.legend(frameon=False)
     errors.set(xscale="log", xlabel="modelled / measured", ylim=(len(places) - 0.4, -0.6))
     errors.set_xticks([0.5, 1 / 1.2, 1.2, 2], ["0.5", "0.83", "1.2", "2"], fontsize="small")
@@ -144,10 +135,10 @@ def validation(report: Report) -> Picture:
     return picture
 
 
-def draw_assessment(report: Assessment) -> Picture:
+def draw_assessment(report: Assessment) -> style.Picture:
     """The sample, and the scores of the test that names the cause, or else that came nearest."""
     test = (report.failures or [min(report.tests, key=lambda test: test.p_value)])[0]
-    picture, (sample, scores) = figure(f"{report.subject}: {test.test}", 1, 2, (8.0, 2.8))
+    picture, (sample, scores) = style.figure(f"{report.subject}: {test.test}", 1, 2, (8.0, 2.8))
     if test.unit in ("lag", "distance", "length") and not report.ok:
         lag = 1 if test.unit == "length" else test.places[test.worst]
         sample.plot(report.uniforms[:-lag][:5000], report.uniforms[lag:][:5000], ",")
@@ -160,7 +151,7 @@ def draw_assessment(report: Assessment) -> Picture:
     shown = np.sort(np.argsort(np.abs(test.scores))[-_MOST_SCORES:])
     scores.vlines(shown, 0, test.scores[shown], linewidth=max(1, 12 - len(shown) / 4))
     limit = test.limit(report.threshold)
-    scores.axhspan(-limit, limit, color=PALETTE[2], alpha=0.2)
+    scores.axhspan(-limit, limit, color=style.PALETTE[2], alpha=0.2)
     scores.set(ylabel="standard errors, sound in the band", title=test.test)
     scores.set_xticks([test.worst], [test.where])
     return picture

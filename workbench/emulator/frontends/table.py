@@ -7,16 +7,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from workbench.core.platform.capabilities import LEGACY, Scope
-from workbench.core.process.user_code import (
-    ALWAYS_LIBRARIES,
-    functions_used,
-    globals_used,
-    imports_of,
-    package_of,
-    place_of,
-    plain,
-    values_named,
-)
+from workbench.core.process import user_code
 from workbench.core.rules import RULES
 from workbench.emulator.frontends.legacy.front_end import LegacyFrontEnd
 from workbench.emulator.frontends.legacy.modules import build_modules
@@ -50,7 +41,7 @@ def version_of(
     function: Callable[..., Any], nki_version: str | None = None, decorated_by: str = ""
 ) -> str | None:
     """The version to run a kernel as: the one asked for, or its API's only one, or else None."""
-    _refuse_both_apis(plain(function), decorated_by)
+    _refuse_both_apis(user_code.plain(function), decorated_by)
     api = api_of(function)
     if api is None:
         return nki_version
@@ -59,11 +50,11 @@ def version_of(
     if not any(other.scope.in_nki(nki_version) for other in APIS if other is not api):
         return nki_version  # if it is nobody's, the settings say what is wrong with it
     problem = f"this kernel is written for {api.package}, and nki_version is {nki_version!r}"
-    raise RULES["wrong-api"].fatal(problem, [place_of(function)])
+    raise RULES["wrong-api"].fatal(problem, [user_code.place_of(function)])
 
 
 def _refuse_both_apis(function: Any, decorated_by: str) -> None:
-    used = globals_used(function) if isinstance(function, FunctionType) else {}
+    used = user_code.globals_used(function) if isinstance(function, FunctionType) else {}
     homes = {f"`{name}`": v.__name__ for name, v in used.items() if isinstance(v, ModuleType)}
     homes["its decorator"] = decorated_by
     apis = {name: api.package for name in homes for api in APIS if api.owns(homes[name])}
@@ -71,15 +62,17 @@ def _refuse_both_apis(function: Any, decorated_by: str) -> None:
         sources = ", ".join(f"{name} is from {package}" for name, package in apis.items())
         cure = "Use one API. In a notebook, an import changes that name in every cell"
         raise RULES["wrong-api"].fatal(
-            f"this kernel mixes two APIs: {sources}", [place_of(function)], cure
+            f"this kernel mixes two APIs: {sources}", [user_code.place_of(function)], cure
         )
 
 
 def api_of(function: Callable[..., Any]) -> Api | None:
     """The API of the nearest function that names one: the kernel itself, or else a helper."""
-    for current in functions_used([function], lambda home: package_of(home) in ALWAYS_LIBRARIES):
-        modules = set(map(_module_of, values_named(current)))
-        modules.update(module for module, _, _ in imports_of(current))
+    for current in user_code.functions_used(
+        [function], lambda home: user_code.package_of(home) in user_code.ALWAYS_LIBRARIES
+    ):
+        modules = set(map(_module_of, user_code.values_named(current)))
+        modules.update(module for module, _, _ in user_code.imports_of(current))
         for api in APIS:
             if any(map(api.owns, modules)):
                 return api

@@ -14,14 +14,7 @@ from workbench.emulator.machine import objects
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import OPERAND, has
 from workbench.emulator.machine.memory import Tensor
-from workbench.emulator.numerics import casts
-from workbench.emulator.numerics.arithmetic import (
-    float_stages,
-    fused_multiply_add,
-    read_like,
-    read_per_partition,
-    store_checked,
-)
+from workbench.emulator.numerics import arithmetic, casts
 from workbench.emulator.numerics.operators import (
     OPERATORS,
     ChainLink,
@@ -88,8 +81,10 @@ def activation(
     reduction = FusedReduction(call, chosen, dst, reducer, reduce_cmd, _SCALAR_COMMANDS, reduce_res)
     if not reduction.issue(data, bias, scale, ops=(function,)):
         return
-    scales = 1.0 if scale is None else read_per_partition(call, scale, dst)
-    _run(call, dst, data, function, scales, read_per_partition(call, bias, dst), reduction)
+    scales = 1.0 if scale is None else arithmetic.read_per_partition(call, scale, dst)
+    _run(
+        call, dst, data, function, scales, arithmetic.read_per_partition(call, bias, dst), reduction
+    )
 
 
 _activation = inspect.unwrap(activation)  # its body, which takes another instruction's `Call`
@@ -159,14 +154,14 @@ def _run(
     reduction: FusedReduction,
     slope: Any = 0.0,
 ) -> None:
-    values = read_like(call, data, dst)
+    values = arithmetic.read_like(call, data, dst)
     to_float = data.dtype.is_integer and not dst.dtype.is_integer
     if to_float and function == "copy" and reduction.idle and not _as_steps(function, scale, bias):
         call.write(dst, casts.convert(call, values, data.dtype, dst.dtype, bit_exact=False))
         return
     plain = function == "copy" and reduction.idle and np.ndim(scale) == np.ndim(bias) == 0
     if plain and values.dtype == np.uint8 and dst.dtype in (dtypes.float16, dtypes.bfloat16):
-        each = fused_multiply_add(np.arange(256, dtype=np.uint8), scale, bias)
+        each = arithmetic.fused_multiply_add(np.arange(256, dtype=np.uint8), scale, bias)
         call.write(dst, casts.look_up(casts.from_float32(call, each, dst.dtype), values))
         return
     keeps_integers = dst.dtype.is_integer and function in ("copy", "abs", "relu", "square")
@@ -174,10 +169,10 @@ def _run(
     if keeps_integers and reduction.idle and not steps and data.dtype.is_integer:
         call.write(dst, casts.convert(call, values, data.dtype, dst.dtype, bit_exact=False))
         return
-    result = activate(call, function, fused_multiply_add(values, scale, bias), slope)
+    result = activate(call, function, arithmetic.fused_multiply_add(values, scale, bias), slope)
     held = reduction.run(result)
     if keeps_integers:
-        store_checked(call, dst, values, steps, [result])
+        arithmetic.store_checked(call, dst, values, steps, [result])
     else:
         casts.store(call, dst, result)
     reduction.read_out(held)
@@ -228,14 +223,14 @@ def activate2(
         return
     scale, bias = 1.0, 0.0
     for operator, immediate, reverse in stated:
-        operand = casts.to_float32(read_per_partition(call, immediate, dst))
+        operand = casts.to_float32(arithmetic.read_per_partition(call, immediate, dst))
         if operator.name == "multiply":
             scale = operand
         elif operator.name == "subtract":
             scale, bias = (-scale, operand) if reverse else (scale, -operand)
         elif operator.name == "add":
             bias = operand
-    slope = casts.to_float32(read_per_partition(call, relu_param, dst))
+    slope = casts.to_float32(arithmetic.read_per_partition(call, relu_param, dst))
     _run(call, dst, data, function, scale, bias, reduction, slope)
 
 
@@ -279,8 +274,8 @@ def exponential(
     )
     if not reduction.issue(src, max_value, reduce_init, ops=("exp",)):
         return
-    shift = ChainLink(OPERATORS["subtract"], read_per_partition(call, max_value, dst))
-    result = np.exp(float_stages(read_like(call, src, dst), [shift])[-1])
+    shift = ChainLink(OPERATORS["subtract"], arithmetic.read_per_partition(call, max_value, dst))
+    result = np.exp(arithmetic.float_stages(arithmetic.read_like(call, src, dst), [shift])[-1])
     held = reduction.run(result)
     casts.store(call, dst, result)
     reduction.read_out(held)

@@ -19,6 +19,7 @@ from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.numerics.arithmetic import read_like, read_rows, record_zeroing
 from workbench.emulator.numerics.operators import COMPARISONS, find_operator
+from workbench.emulator.rules import placement
 from workbench.emulator.rules.operands import (
     ANY_DTYPE,
     INT32,
@@ -32,15 +33,6 @@ from workbench.emulator.rules.operands import (
     takes,
     tiles_among,
 )
-from workbench.emulator.rules.placement import (
-    GPSIMD_GROUP,
-    check_scalar_scatter,
-    check_start,
-    expect_whole_groups,
-    gathers,
-    partition_runs,
-    unwind_groups,
-)
 
 _ANY = Tile(dtypes=ANY_DTYPE)
 
@@ -51,7 +43,7 @@ def tensor_copy(
 ) -> None:
     """Copy a tile: bit for bit between equal dtypes, otherwise through float32."""
     allowed: tuple[str, ...] = ("vector", "scalar")
-    if "psum" not in (dst._space, src._space) and not gathers(dst, src):
+    if "psum" not in (dst._space, src._space) and not placement.gathers(dst, src):
         allowed += ("gpsimd",)
     chosen = choose_engine(call, engine, allowed)
     bit_exact = chosen != "scalar" or capabilities.BIT_EXACT_SCALAR_COPY.on(call.core.target)
@@ -61,7 +53,7 @@ def tensor_copy(
             f"the Scalar engine of {call.core.target.name} has no tensor_copy",
         )
     elif chosen == "scalar":
-        check_scalar_scatter(call, dst)
+        placement.check_scalar_scatter(call, dst)
     if call.issue(chosen, (src,), (dst,)):
         values = read_like(call, src, dst)
         call.write(dst, casts.convert(call, values, src.dtype, dst.dtype, bit_exact))
@@ -258,7 +250,7 @@ def local_gather(
     num_valid_indices: int | None = None,
 ) -> None:
     """Gather runs of elements. Each 16 partitions share one list, read down `index`'s columns."""
-    expect_whole_groups(call, "src_buffer", src_buffer)
+    placement.expect_whole_groups(call, "src_buffer", src_buffer)
     expect_shape(call, src_buffer.shape[0], index._region.free_size, index=index)
     expect_shape(call, src_buffer.shape[0], dst._region.free_size, dst=dst)
     count, run = _gather_counts(call, dst, index, num_valid_indices, num_elem_per_idx)
@@ -266,16 +258,16 @@ def local_gather(
         "gpsimd", (src_buffer, index), (dst,), num_valid_indices=count, num_elem_per_idx=run
     ):
         return
-    starts = unwind_groups(read_rows(call, index))[:, :count].astype(np.int64)
+    starts = placement.unwind_groups(read_rows(call, index))[:, :count].astype(np.int64)
     places = (starts[:, :, None] + np.arange(run)).reshape(len(starts), -1)
-    _gather(call, dst, src_buffer, places.repeat(GPSIMD_GROUP, axis=0))
+    _gather(call, dst, src_buffer, places.repeat(placement.GPSIMD_GROUP, axis=0))
 
 
 def _gather_counts(
     call: Call, dst: Tensor, index: Tensor, stated: int | None, run: int
 ) -> tuple[int, int]:
     """How many indices each group uses, and how many elements each index brings."""
-    held, wanted = GPSIMD_GROUP * index._region.free_size, dst._region.free_size
+    held, wanted = placement.GPSIMD_GROUP * index._region.free_size, dst._region.free_size
     count = held if stated is None else stated
     if stated is None and has(since := capabilities.COUNTED_LOCAL_GATHER):
         deprecated(since, "local_gather without num_valid_indices", "that parameter")
@@ -323,7 +315,7 @@ def nc_stream_shuffle(call: Call, dst: Tensor, src: Tensor, shuffle_mask: Sequen
     """In each 32 partitions, partition i comes from `shuffle_mask[i]`, or stays if that is 255."""
     expect_shape(call, dst.shape[0], src._region.free_size, dst=dst)
     fewer, more = sorted((dst, src), key=lambda tile: tile.shape[0])
-    check_start(call, "dst" if fewer is dst else "src", fewer, more.shape[0])
+    placement.check_start(call, "dst" if fewer is dst else "src", fewer, more.shape[0])
     mask = _check_mask(call, shuffle_mask)
     sources = {
         target: target - target % QUADRANT + mask[target % QUADRANT]
@@ -338,8 +330,8 @@ def nc_stream_shuffle(call: Call, dst: Tensor, src: Tensor, shuffle_mask: Sequen
             "such partitions as they are",
         )
         sources = {target: source for target, source in sources.items() if target not in missing}
-    reads = partition_runs(src, list(sources.values())) or (src,)
-    writes = partition_runs(dst, list(sources)) or (dst,)
+    reads = placement.partition_runs(src, list(sources.values())) or (src,)
+    writes = placement.partition_runs(dst, list(sources)) or (dst,)
     if call.issue("vector", reads, writes, shuffle_mask=mask) and sources:
         values = read_rows(call, dst).copy()
         moved = read_rows(call, src)[list(sources.values())]

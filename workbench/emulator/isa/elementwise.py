@@ -15,17 +15,7 @@ from workbench.emulator.machine import objects
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import OPERAND, deprecated, has
 from workbench.emulator.machine.memory import Tensor
-from workbench.emulator.numerics import casts
-from workbench.emulator.numerics.arithmetic import (
-    bit_math,
-    float_math,
-    float_stages,
-    fused_multiply_add,
-    integer_math,
-    read_like,
-    read_per_partition,
-    store_checked,
-)
+from workbench.emulator.numerics import arithmetic, casts
 from workbench.emulator.numerics.operators import (
     OPERATORS,
     ChainLink,
@@ -92,13 +82,13 @@ def tensor_tensor(
                 call.broke("gpsimd-equality", problem)
     if not call.issue(chosen, (data1, data2), (dst,), ops=(operator.name,)):
         return
-    left, right = read_like(call, data1, dst), read_like(call, data2, dst)
+    left, right = arithmetic.read_like(call, data1, dst), arithmetic.read_like(call, data2, dst)
     if operator.bitvec:
-        bit_math(call, dst, left, [ChainLink(operator, right)])
+        arithmetic.bit_math(call, dst, left, [ChainLink(operator, right)])
     elif words and chosen == "gpsimd" and operator.integral:
-        integer_math(call, dst, left, operator, right)
+        arithmetic.integer_math(call, dst, left, operator, right)
     else:
-        float_math(call, dst, left, [ChainLink(operator, right)])
+        arithmetic.float_math(call, dst, left, [ChainLink(operator, right)])
 
 
 @takes(
@@ -148,15 +138,15 @@ def scalar_tensor_tensor(
         computes = call.issue("vector", reads, (dst,), ops=ops, reduce_cmd=None)
     if not computes:
         return
-    values = read_like(call, data, dst)
+    values = arithmetic.read_like(call, data, dst)
     steps = [
-        ChainLink(first, read_per_partition(call, operand0, dst), reverse0),
-        ChainLink(second, read_like(call, operand1, dst), reverse1),
+        ChainLink(first, arithmetic.read_per_partition(call, operand0, dst), reverse0),
+        ChainLink(second, arithmetic.read_like(call, operand1, dst), reverse1),
     ]
     if reduction:
         _compute_and_reduce(call, dst, values, steps, reduction)
     else:
-        (bit_math if bitvec else float_math)(call, dst, values, steps)
+        (arithmetic.bit_math if bitvec else arithmetic.float_math)(call, dst, values, steps)
 
 
 def _compute_and_reduce(
@@ -167,9 +157,9 @@ def _compute_and_reduce(
     reduction: FusedReduction,
     negate: bool = False,
 ) -> None:
-    stages = float_stages(values, steps)
+    stages = arithmetic.float_stages(values, steps)
     held = reduction.run(stages[-1], negate)
-    store_checked(call, dst, values, steps, stages)
+    arithmetic.store_checked(call, dst, values, steps, stages)
     reduction.read_out(held)
 
 
@@ -177,7 +167,9 @@ def _compute_and_reduce(
 def reciprocal(call: Call, dst: Tensor, data: Tensor) -> None:
     """`dst = 1 / data` on the Vector engine, for any input."""
     if call.issue("vector", (data,), (dst,)):
-        casts.store(call, dst, np.reciprocal(casts.to_float32(read_like(call, data, dst))))
+        casts.store(
+            call, dst, np.reciprocal(casts.to_float32(arithmetic.read_like(call, data, dst)))
+        )
 
 
 _SCALAR_ENGINE_PAIRS = (("multiply", "add"), ("multiply",), ("add",))
@@ -207,16 +199,21 @@ def tensor_scalar(
     chosen = _tensor_scalar_engine(call, engine, dst, data, ops)
     if not call.issue(chosen, tiles_among(data, operand0, operand1), (dst,), ops=ops):
         return
-    values = read_like(call, data, dst)
-    steps = [ChainLink(op, read_per_partition(call, x, dst), reverse) for op, x, reverse in stated]
+    values = arithmetic.read_like(call, data, dst)
+    steps = [
+        ChainLink(op, arithmetic.read_per_partition(call, x, dst), reverse)
+        for op, x, reverse in stated
+    ]
     if steps[0].operator.bitvec:
-        bit_math(call, dst, values, steps)
+        arithmetic.bit_math(call, dst, values, steps)
     elif chosen == "scalar" and ops in _SCALAR_ENGINE_PAIRS:
         operands = {step.operator.name: step.operand for step in steps}
-        result = fused_multiply_add(values, operands.get("multiply", 1), operands.get("add", 0))
-        store_checked(call, dst, values, steps, [result])
+        result = arithmetic.fused_multiply_add(
+            values, operands.get("multiply", 1), operands.get("add", 0)
+        )
+        arithmetic.store_checked(call, dst, values, steps, [result])
     else:
-        float_math(call, dst, values, steps)
+        arithmetic.float_math(call, dst, values, steps)
 
 
 def _bitvec_engine(call: Call, engine: Any, *tolerated: str) -> str:
@@ -328,6 +325,6 @@ def tensor_scalar_reduce(
     )
     if not reduction.issue(data, operand0, reduce_init, ops=(operator.name,)):
         return
-    values = read_like(call, data, dst)
-    steps = [ChainLink(operator, read_per_partition(call, operand0, dst), reverse0)]
+    values = arithmetic.read_like(call, data, dst)
+    steps = [ChainLink(operator, arithmetic.read_per_partition(call, operand0, dst), reverse0)]
     _compute_and_reduce(call, dst, values, steps, reduction, reduce_res_negate)

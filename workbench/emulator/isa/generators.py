@@ -15,102 +15,93 @@ from workbench.emulator.machine import objects
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import OPERAND
 from workbench.emulator.machine.memory import Tensor
-from workbench.emulator.numerics import casts
-from workbench.emulator.numerics.arithmetic import (
-    as_rows,
-    bits,
-    read_like,
-    read_per_partition,
-    read_rows,
-    store_bits,
-)
-from workbench.emulator.rules.operands import (
-    SBUF,
-    Column,
-    Tile,
-    choose_engine,
-    expect_available,
-    expect_dtype,
-    expect_in,
-    expect_shape,
-    takes,
-    tiles_among,
-)
+from workbench.emulator.numerics import arithmetic, casts
+from workbench.emulator.rules import operands
 from workbench.emulator.rules.placement import first_partition
 
 _STATE_WORDS = {"gpsimd": 6, "vector": 24}
 _STATE_ON = {"gpsimd": capabilities.GPSIMD_GENERATOR, "vector": capabilities.VECTOR_GENERATOR_STATE}
-_BOUND = Column((dtypes.float32,), optional=False)
+_BOUND = operands.Column((dtypes.float32,), optional=False)
 _RAND2_DTYPES = [d for d in (*dtypes.FLOATS, *dtypes.INTEGERS) if d is not dtypes.float8_e4m3fn]
 
 
-@takes(dst=Tile(dtypes=dtypes.INTEGERS))
+@operands.takes(dst=operands.Tile(dtypes=dtypes.INTEGERS))
 def rng(call: Call, dst: Tensor, engine: objects.engine = objects.engine.vector) -> None:
     """Uniform random bits. Only their distribution is the device's."""
-    chosen = choose_engine(call, engine, ("vector", "gpsimd"))
+    chosen = operands.choose_engine(call, engine, ("vector", "gpsimd"))
     if chosen == "gpsimd":
-        expect_available(call, capabilities.GPSIMD_GENERATOR, "GpSimd's generator")
-        expect_in(call, SBUF, dst=dst)
+        operands.expect_available(call, capabilities.GPSIMD_GENERATOR, "GpSimd's generator")
+        operands.expect_in(call, operands.SBUF, dst=dst)
     if call.issue(chosen, (), (dst,)):
-        store_bits(call, dst, _draw(call, chosen, dst))
+        arithmetic.store_bits(call, dst, _draw(call, chosen, dst))
 
 
-@takes(needs=capabilities.RAND2, dst=Tile(dtypes=_RAND2_DTYPES), min=_BOUND, max=_BOUND)
+@operands.takes(
+    needs=capabilities.RAND2, dst=operands.Tile(dtypes=_RAND2_DTYPES), min=_BOUND, max=_BOUND
+)
 def rand2(call: Call, dst: Tensor, min: float | Tensor, max: float | Tensor) -> None:
     """Uniform values from `min` to `max`. Only their distribution is the device's."""
     if not isinstance(min, Tensor) and not isinstance(max, Tensor) and not min < max:
         call.broke(OPERAND, f"min is {min} and max is {max}, but min must be less")
-    if call.issue("vector", tiles_among(min, max), (dst,)):
-        low, high = (np.float64(read_per_partition(call, bound)) for bound in (min, max))
+    if call.issue("vector", operands.tiles_among(min, max), (dst,)):
+        low, high = (np.float64(arithmetic.read_per_partition(call, bound)) for bound in (min, max))
         casts.store(call, dst, (low + (high - low) * _uniform(call, dst)).astype(np.float32))
 
 
-@takes(dst=Tile(), data=Tile(like="dst", dtype_of="dst"), prob=Column(optional=False))
+@operands.takes(
+    dst=operands.Tile(),
+    data=operands.Tile(like="dst", dtype_of="dst"),
+    prob=operands.Column(optional=False),
+)
 def dropout(call: Call, dst: Tensor, data: Tensor, prob: float | Tensor) -> None:
     """Zero each element with probability `prob`, and leave the others unscaled."""
-    expect_dtype(call, (dtypes.float32,) if data.dtype.is_integer else dtypes.FLOATS, prob=prob)
+    operands.expect_dtype(
+        call, (dtypes.float32,) if data.dtype.is_integer else dtypes.FLOATS, prob=prob
+    )
     if not isinstance(prob, Tensor) and not 0 <= prob <= 1:
         call.broke(OPERAND, f"prob is {prob}, but must be from 0 to 1")
-    if call.issue("vector", tiles_among(data, prob), (dst,)):
-        kept = _uniform(call, dst) >= casts.to_float32(read_per_partition(call, prob))
-        values = as_rows(read_like(call, data, dst))
+    if call.issue("vector", operands.tiles_among(data, prob), (dst,)):
+        kept = _uniform(call, dst) >= casts.to_float32(arithmetic.read_per_partition(call, prob))
+        values = arithmetic.as_rows(arithmetic.read_like(call, data, dst))
         values = np.where(kept, values, np.zeros((), values.dtype))
         call.write(dst, casts.convert(call, values, data.dtype, dst.dtype))
 
 
-@takes(src_seeds=Tile(dtypes=(*dtypes.WORDS, dtypes.float32)))
+@operands.takes(src_seeds=operands.Tile(dtypes=(*dtypes.WORDS, dtypes.float32)))
 def set_rng_seed(call: Call, src_seeds: Tensor) -> None:
     """Seed the Vector engine's generator from one 32-bit value."""
-    expect_shape(call, 1, 1, src_seeds=src_seeds)
+    operands.expect_shape(call, 1, 1, src_seeds=src_seeds)
     if call.issue("vector", (src_seeds,), ()):
-        seed = int(bits(read_rows(call, src_seeds), 4)[0, 0])
+        seed = int(arithmetic.bits(arithmetic.read_rows(call, src_seeds), 4)[0, 0])
         _state(call, "vector")[:] = _seeded("vector", seed)
 
 
-@takes(src_seeds=Tile(SBUF, (dtypes.uint32,)))
+@operands.takes(src_seeds=operands.Tile(operands.SBUF, (dtypes.uint32,)))
 def rand_set_state(
     call: Call, src_seeds: Tensor, engine: objects.engine = objects.engine.gpsimd
 ) -> None:
     """Load each partition's generator state: 6 words on GpSimd, 24 on Vector."""
     chosen = _state_engine(call, engine, "src_seeds", src_seeds)
     if call.issue(chosen, (src_seeds,), ()):
-        _state(call, chosen)[_lanes(src_seeds)] = bits(read_rows(call, src_seeds), 4)
+        _state(call, chosen)[_lanes(src_seeds)] = arithmetic.bits(
+            arithmetic.read_rows(call, src_seeds), 4
+        )
 
 
-@takes(dst=Tile(dtypes=(dtypes.uint32,)))
+@operands.takes(dst=operands.Tile(dtypes=(dtypes.uint32,)))
 def rand_get_state(call: Call, dst: Tensor, engine: objects.engine = objects.engine.gpsimd) -> None:
     """Store each partition's generator state, from which `rand_set_state` resumes."""
     chosen = _state_engine(call, engine, "dst", dst)
     if chosen == "gpsimd":
-        expect_in(call, SBUF, dst=dst)
+        operands.expect_in(call, operands.SBUF, dst=dst)
     if call.issue(chosen, (), (dst,)):
-        store_bits(call, dst, _state(call, chosen)[_lanes(dst)])
+        arithmetic.store_bits(call, dst, _state(call, chosen)[_lanes(dst)])
 
 
 def _state_engine(call: Call, engine: objects.engine, label: str, tile: Tensor) -> str:
-    chosen = choose_engine(call, engine, ("gpsimd", "vector"))
-    expect_available(call, _STATE_ON[chosen], f"the state of the {chosen} generator")
-    expect_shape(call, tile.shape[0], _STATE_WORDS[chosen], **{label: tile})
+    chosen = operands.choose_engine(call, engine, ("gpsimd", "vector"))
+    operands.expect_available(call, _STATE_ON[chosen], f"the state of the {chosen} generator")
+    operands.expect_shape(call, tile.shape[0], _STATE_WORDS[chosen], **{label: tile})
     return chosen
 
 

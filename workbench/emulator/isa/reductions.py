@@ -17,26 +17,7 @@ from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import OPERAND
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.machine.objects import reduce_cmd
-from workbench.emulator.numerics import casts
-from workbench.emulator.numerics.arithmetic import (
-    as_rows,
-    bits,
-    read_like,
-    read_per_partition,
-    read_rows,
-    store_bits,
-    store_computed,
-)
-from workbench.emulator.numerics.operators import (
-    REDUCTIONS,
-    ChainLink,
-    Operator,
-    apply_step,
-    expect_operand_for,
-    find_arithmetic,
-    find_operator,
-    reduce_along,
-)
+from workbench.emulator.numerics import arithmetic, casts, operators
 from workbench.emulator.rules.operands import (
     FLOAT32_COLUMN,
     LIKE_DST,
@@ -75,7 +56,7 @@ def tensor_reduce(
         expect_available(call, capabilities.GPSIMD_REDUCE, "engine=")
     in_psum = "psum" in (dst._space, data._space)
     chosen = choose_engine(call, engine, ("vector",) if in_psum else ("vector", "gpsimd"))
-    operator = _find_reduction(call, op, REDUCTIONS, dst, data)
+    operator = _find_reduction(call, op, operators.REDUCTIONS, dst, data)
     if negate and operator.bitvec:
         call.broke(OPERAND, f"negate is for arithmetic, not for nl.{operator.name}")
     axes = _find_axes(call, axis, data)
@@ -94,13 +75,13 @@ def tensor_partition_reduce(call: Call, dst: Tensor, op: Any, data: Tensor) -> N
         call.broke("partition-reduce-of-integers", f"data is {data.dtype}")
     expect_shape(call, 1, data._region.free_size, dst=dst)
     if call.issue("gpsimd", (data,), (dst,), ops=(operator.name,)):
-        _reduce(call, dst, operator, read_rows(call, data), 0)
+        _reduce(call, dst, operator, arithmetic.read_rows(call, data), 0)
 
 
 def _find_reduction(
     call: Call, op: Any, among: tuple[str, ...], dst: Tensor, data: Tensor
-) -> Operator:
-    operator = find_operator(call, op, among=among)
+) -> operators.Operator:
+    operator = operators.find_operator(call, op, among=among)
     if operator.bitvec:
         expect_bitvec(call, dst, data=data)
     return operator
@@ -129,16 +110,22 @@ def _find_axes(call: Call, axis: Any, data: Tensor) -> tuple[int, ...]:
 def _reduce(
     call: Call,
     dst: Tensor,
-    operator: Operator,
+    operator: operators.Operator,
     values: np.ndarray,
     axis: int,
     negate: bool = False,
 ) -> None:
     if operator.bitvec:
-        store_bits(call, dst, reduce_along(operator, bits(values, values.itemsize), axis))
+        arithmetic.store_bits(
+            call,
+            dst,
+            operators.reduce_along(operator, arithmetic.bits(values, values.itemsize), axis),
+        )
         return
     sign = -1 if negate else 1
-    store_computed(call, dst, lambda x: sign * reduce_along(operator, x, axis), values)
+    arithmetic.store_computed(
+        call, dst, lambda x: sign * operators.reduce_along(operator, x, axis), values
+    )
 
 
 @takes(dst=Tile(), data=Tile())
@@ -153,7 +140,7 @@ def bn_stats(call: Call, dst: Tensor, data: Tensor) -> None:
         )
     if not call.issue("vector", (data,), (dst,)):
         return
-    rows = casts.to_float32(read_rows(call, data))
+    rows = casts.to_float32(arithmetic.read_rows(call, data))
     columns = []
     for half in (rows[:, 0::2], rows[:, 1::2]):
         mean = half.sum(axis=1) / max(half.shape[1], 1)
@@ -174,7 +161,7 @@ def bn_aggr(call: Call, dst: Tensor, data: Tensor) -> None:
         )
     if not call.issue("vector", (data,), (dst,)):
         return
-    rows = casts.to_float32(read_rows(call, data))
+    rows = casts.to_float32(arithmetic.read_rows(call, data))
     counts, means, squares = rows[:, 0::3], rows[:, 1::3], rows[:, 2::3]
     total = counts.sum(axis=1)
     mean = (counts * means).sum(axis=1) / total
@@ -200,7 +187,7 @@ class FusedReduction:
         call: Call,
         engine: str,
         dst: Tensor,
-        operator: Operator,
+        operator: operators.Operator,
         command: reduce_cmd,
         commands: Collection[str],
         result: Tensor | None = None,
@@ -260,7 +247,7 @@ class FusedReduction:
         self.registers.values = casts.to_float32(self.registers.values)
         held = self.registers.values[: self.partitions]
         if self.command is reduce_cmd.load_reduce:
-            held[:, None] = casts.to_float32(read_per_partition(self.call, self.initial))
+            held[:, None] = casts.to_float32(arithmetic.read_per_partition(self.call, self.initial))
         elif self.command in (reduce_cmd.reset, reduce_cmd.reset_reduce):
             held[:] = self.operator.identity
         return held
@@ -271,7 +258,7 @@ class FusedReduction:
             return None
         held = self.start()
         if self.command not in (reduce_cmd.idle, reduce_cmd.reset) and values.size:
-            rows, before = as_rows(values), held.copy()
+            rows, before = arithmetic.as_rows(values), held.copy()
             held[:] = self._reduce(before, rows)
             if self.result is not None and self.result.dtype.is_integer:
                 self._check_exactness(before, rows, held)
@@ -283,7 +270,7 @@ class FusedReduction:
             casts.store(self.call, self.result, held)
 
     def _reduce(self, held: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return self.operator.apply(held, reduce_along(self.operator, rows, 1))
+        return self.operator.apply(held, operators.reduce_along(self.operator, rows, 1))
 
     def _check_exactness(self, before: np.ndarray, rows: np.ndarray, after: np.ndarray) -> None:
         exact = self._reduce(before.astype(np.float64), rows.astype(np.float64))
@@ -311,8 +298,8 @@ def tensor_tensor_scan(
 ) -> None:
     """`dst[i] = (data0[i] <op0> dst[i - 1]) <op1> data1[i]`, carried in float32 from `initial`."""
     expect_one_in_sbuf(call, data0=data0, data1=data1)
-    first = ChainLink(find_arithmetic(call, op0, "op0"), None, reverse0)
-    second = ChainLink(find_arithmetic(call, op1, "op1"), None, reverse1)
+    first = operators.ChainLink(operators.find_arithmetic(call, op0, "op0"), None, reverse0)
+    second = operators.ChainLink(operators.find_arithmetic(call, op1, "op1"), None, reverse1)
     for step in (first, second):
         if step.operator.unary and step.operator.name != "bypass":
             call.broke(OPERAND, f"nl.{step.operator.name} is not a binary operator")
@@ -324,11 +311,13 @@ def tensor_tensor_scan(
         result = np.empty(left.T.shape, left.dtype)
         state = np.reshape(start, -1)
         for at, (a, b) in enumerate(zip(left.T.copy(), right.T.copy(), strict=True)):
-            state = result[at] = apply_step(second, apply_step(first, a, state), b)
+            state = result[at] = operators.apply_step(
+                second, operators.apply_step(first, a, state), b
+            )
         return result.T
 
-    rows = (as_rows(read_like(call, tile, dst)) for tile in (data0, data1))
-    store_computed(call, dst, scan, *rows, read_per_partition(call, initial))
+    rows = (arithmetic.as_rows(arithmetic.read_like(call, tile, dst)) for tile in (data0, data1))
+    arithmetic.store_computed(call, dst, scan, *rows, arithmetic.read_per_partition(call, initial))
 
 
 @takes(
@@ -350,27 +339,27 @@ def tensor_scalar_cumulative(
     """`dst[i] = register = (src[i] <op0> imm0) <op1> register`. `load_reduce` starts at `imm1`."""
     if imm1 is None and reduce_cmd is objects.reduce_cmd.load_reduce:
         call.broke(OPERAND, "reduce_cmd.load_reduce needs imm1, the value to load")
-    first = find_arithmetic(call, op0, "op0")
-    second = find_arithmetic(call, op1, "op1", _CUMULATIVE)
-    expect_operand_for(call, first, "imm0", imm0)
+    first = operators.find_arithmetic(call, op0, "op0")
+    second = operators.find_arithmetic(call, op1, "op1", _CUMULATIVE)
+    operators.expect_operand_for(call, first, "imm0", imm0)
     commands = ("reset_reduce", "reduce", "load_reduce")
     reduction = FusedReduction(call, "vector", dst, second, reduce_cmd, commands, initial=imm1)
     if not reduction.issue(src, imm0, imm1, ops=(first.name, second.name)):
         return
     held = reduction.start()
-    result = store_computed(
+    result = arithmetic.store_computed(
         call,
         dst,
         lambda values, operand, start: _accumulate(second, first.apply(values, operand), start),
-        as_rows(read_like(call, src, dst)),
-        read_per_partition(call, imm0),
+        arithmetic.as_rows(arithmetic.read_like(call, src, dst)),
+        arithmetic.read_per_partition(call, imm0),
         held,
     )
     if result.size:
         held[:] = result[:, -1]
 
 
-def _accumulate(operator: Operator, terms: np.ndarray, start: np.ndarray) -> np.ndarray:
+def _accumulate(operator: operators.Operator, terms: np.ndarray, start: np.ndarray) -> np.ndarray:
     running = np.column_stack([start, terms])
     if type(operator.apply) is np.ufunc and operator.name != "subtract":
         return operator.apply.accumulate(running, axis=1)[:, 1:]

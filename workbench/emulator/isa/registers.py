@@ -12,40 +12,24 @@ import numpy as np
 
 from workbench.core.platform import capabilities
 from workbench.core.values import dtypes
-from workbench.emulator.machine import objects
+from workbench.emulator.machine import cores, objects
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.control_flow import OpenBody, Register, WhileLoop
-from workbench.emulator.machine.cores import (
-    OPERAND,
-    current_core,
-    deprecated,
-    has,
-    report,
-    require,
-    stop,
-    user_stack,
-)
 from workbench.emulator.machine.memory import Tensor
-from workbench.emulator.rules.operands import (
-    DMA_REACH,
-    Tile,
-    choose_engine,
-    expect_available,
-    takes,
-)
+from workbench.emulator.rules import operands
 
 __all__ = ["NkiScalar", "VirtualRegister", "register_alloc", "scalar_alu", "scalar_load"]
 
 
 def require_parser(what: str, instead: str) -> None:
-    if not capabilities.uses_parser(current_core().settings.nki_version):
-        report("parser-only-loop", f"{what} does not compile from NKI 0.7", f"Use {instead}")
+    if not capabilities.uses_parser(cores.current_core().settings.nki_version):
+        cores.report("parser-only-loop", f"{what} does not compile from NKI 0.7", f"Use {instead}")
 
 
 _NO_VALUE_YET = "a register has no value until the device runs, so Python cannot compute with it"
 _WHILE_STATEMENT = re.compile(r"\s*while\b")
-_ELEMENT = Tile(DMA_REACH, placed=False)
-_SCALAR_ELEMENT = Tile(DMA_REACH, (*dtypes.WORDS, dtypes.int64), placed=False)
+_ELEMENT = operands.Tile(operands.DMA_REACH, placed=False)
+_SCALAR_ELEMENT = operands.Tile(operands.DMA_REACH, (*dtypes.WORDS, dtypes.int64), placed=False)
 SEQUENCERS = ("gpsimd", "vector", "scalar", "tensor", "sync")
 
 
@@ -87,7 +71,7 @@ class VirtualRegister(Register):
     def __bool__(self) -> bool:
         """`while register:` shows itself only as two tests of a register at one line."""
         require_parser("a register as a Python condition", "nl.while_loop or nl.if_else")
-        body, stack = current_core().open_body, user_stack()
+        body, stack = cores.current_core().open_body, cores.user_stack()
         if not _WHILE_STATEMENT.match(linecache.getline(*stack[0])):
             return bool(self.known(bool))
         if body is None or body.loop.stack != stack:
@@ -99,8 +83,8 @@ class VirtualRegister(Register):
 
     def __index__(self) -> int:
         if (value := self.read()) is None:
-            stop("register-in-python", _NO_VALUE_YET)
-        report("register-in-python", _NO_VALUE_YET)
+            cores.stop("register-in-python", _NO_VALUE_YET)
+        cores.report("register-in-python", _NO_VALUE_YET)
         return value
 
     __add__, __radd__ = _arithmetic("add"), _arithmetic("add", True)
@@ -131,20 +115,22 @@ class NkiScalar(VirtualRegister):
 
     def expect_number(self, of_32_bits: str = "") -> None:
         if self._is_comparison:
-            require(capabilities.SCALAR_ALU, "using the result of a comparison")
+            cores.require(capabilities.SCALAR_ALU, "using the result of a comparison")
         if of_32_bits and self.dtype is dtypes.int64:
-            report("misused-scalar", f"{of_32_bits} cannot be int64", "Load an int32")
+            cores.report("misused-scalar", f"{of_32_bits} cannot be int64", "Load an int32")
 
 
 def scalar_alu(
     data1: NkiScalar | int, data2: NkiScalar | int, op: Any, name: str | None = None
 ) -> NkiScalar | int:
-    require(capabilities.SCALAR_ALU, "nisa.scalar_alu", "+, - and * on scalars")
+    cores.require(capabilities.SCALAR_ALU, "nisa.scalar_alu", "+, - and * on scalars")
     if (chosen := getattr(op, "__name__", repr(op))) not in _ALU:
-        stop(OPERAND, f"scalar_alu: op must be one of nl's {', '.join(_ALU)}, not {chosen}")
+        cores.stop(
+            cores.OPERAND, f"scalar_alu: op must be one of nl's {', '.join(_ALU)}, not {chosen}"
+        )
     for operand in (data1, data2):
         if not isinstance(operand, Register | int | np.integer):
-            stop(OPERAND, f"scalar_alu: it takes scalars and integers, not {operand!r}")
+            cores.stop(cores.OPERAND, f"scalar_alu: it takes scalars and integers, not {operand!r}")
     if isinstance(data1, Register) or isinstance(data2, Register):
         return _apply(chosen, data1, data2, name)
     return _compute(chosen, int(data1), int(data2))
@@ -152,7 +138,7 @@ def scalar_alu(
 
 def _compute(op: str, a: int, b: int) -> int:
     if b == 0 and (op in _DIVISIONS or op in _UNLISTED):
-        stop(OPERAND, "a device scalar is divided by 0")
+        cores.stop(cores.OPERAND, "a device scalar is divided by 0")
     return (_ALU.get(op) or _UNLISTED[op])(a, b)
 
 
@@ -163,14 +149,18 @@ def _apply(op: str, data1: Any, data2: Any, name: str | None = None) -> NkiScala
         if isinstance(operand, NkiScalar):
             operand.expect_number("" if op in _OF_ANY_WIDTH else f"an operand of {op}")
             if operand.dtype is not dtype:
-                report("misused-scalar", f"one scalar is {dtype} and the other {operand.dtype}")
+                cores.report(
+                    "misused-scalar", f"one scalar is {dtype} and the other {operand.dtype}"
+                )
         elif isinstance(operand, Register):
-            report("register-in-python", _NO_VALUE_YET)
+            cores.report("register-in-python", _NO_VALUE_YET)
         elif not dtype.low <= operand <= dtype.high:
-            report("misused-scalar", f"{operand} does not fit the other operand's {dtype}")
+            cores.report("misused-scalar", f"{operand} does not fit the other operand's {dtype}")
     if op in _UNLISTED and scalars:
         problem = f"AWS lists no {op} among the operators of scalars; the emulator's is Python's"
-        report("undocumented-result", problem, "Use nisa.scalar_alu with nl.divide or nl.fmod")
+        cores.report(
+            "undocumented-result", problem, "Use nisa.scalar_alu with nl.divide or nl.fmod"
+        )
     engine = next((scalar.engine for scalar in scalars if scalar.engine), None)
     result = NkiScalar(None, dtypes.int32 if op in _COMPARISONS else dtype, engine)
     result._is_comparison = op in _COMPARISONS
@@ -178,7 +168,7 @@ def _apply(op: str, data1: Any, data2: Any, name: str | None = None) -> NkiScala
     return result
 
 
-@takes(op="scalar_alu")
+@operands.takes(op="scalar_alu")
 def _scalar_alu(
     call: Call, dst: NkiScalar, data1: Any, data2: Any, op: str, name: str | None = None
 ) -> None:
@@ -190,7 +180,7 @@ def _scalar_alu(
 
 
 def _superseded(name: str, instead: str) -> None:
-    deprecated(capabilities.SCALAR_ALU, f"nisa.{name}", instead)
+    cores.deprecated(capabilities.SCALAR_ALU, f"nisa.{name}", instead)
 
 
 def register_alloc(x: int | None = None) -> VirtualRegister:
@@ -199,7 +189,7 @@ def register_alloc(x: int | None = None) -> VirtualRegister:
     return VirtualRegister(None if x is None else _constant("register_alloc", x))
 
 
-@takes(named=False)
+@operands.takes(named=False)
 def register_move(call: Call, dst: VirtualRegister, src: int | VirtualRegister) -> None:
     """Put a constant, or another register's value, in a register."""
     _superseded(call.op, "arithmetic on scalars")
@@ -209,7 +199,7 @@ def register_move(call: Call, dst: VirtualRegister, src: int | VirtualRegister) 
     _assign(call, dst, value)
 
 
-@takes(named=False, src=_ELEMENT)
+@operands.takes(named=False, src=_ELEMENT)
 def register_load(call: Call, dst: VirtualRegister, src: Tensor) -> None:
     """Put a tensor's one element in a register."""
     _superseded(call.op, "nisa.scalar_load")
@@ -217,7 +207,7 @@ def register_load(call: Call, dst: VirtualRegister, src: Tensor) -> None:
     _load(call, dst, src)
 
 
-@takes(named=False, dst=_ELEMENT)
+@operands.takes(named=False, dst=_ELEMENT)
 def register_store(call: Call, dst: Tensor, src: VirtualRegister) -> None:
     """Write a register's value to a tensor of one element."""
     _superseded(call.op, "nisa.scalar_store")
@@ -231,7 +221,7 @@ def scalar_load(src: Tensor, engine: objects.engine | None = None) -> NkiScalar:
     return scalar
 
 
-@takes(needs=capabilities.DEVICE_SCALARS, op="scalar_load", src=_SCALAR_ELEMENT)
+@operands.takes(needs=capabilities.DEVICE_SCALARS, op="scalar_load", src=_SCALAR_ELEMENT)
 def _scalar_load(call: Call, dst: NkiScalar, src: Tensor, engine: objects.engine | None) -> None:
     """A tensor's one element, as a scalar. With `engine`, only that engine's sequencer holds it."""
     _check_scalar_access(call, src, engine)
@@ -241,14 +231,14 @@ def _scalar_load(call: Call, dst: NkiScalar, src: Tensor, engine: objects.engine
 scalar_alu.__doc__, scalar_load.__doc__ = _scalar_alu.__doc__, _scalar_load.__doc__
 
 
-@takes(needs=capabilities.DEVICE_SCALARS, named=False, dst=_SCALAR_ELEMENT)
+@operands.takes(needs=capabilities.DEVICE_SCALARS, named=False, dst=_SCALAR_ELEMENT)
 def scalar_store(
     call: Call, dst: Tensor, value: NkiScalar, engine: objects.engine | None = None
 ) -> None:
     """Write a scalar to a tensor of one element, of the scalar's dtype."""
     if not isinstance(value, NkiScalar):
         problem = f"value must come from nisa.scalar_load, not be {value!r}"
-        call.stop(OPERAND, f"{problem}. Write a constant with nisa.memset")
+        call.stop(cores.OPERAND, f"{problem}. Write a constant with nisa.memset")
     _check_scalar_access(call, dst, engine)
     if not call.core.pinned_stack:  # once, and not for each iteration
         value.expect_number()
@@ -263,25 +253,27 @@ def scalar_store(
 
 def _check_scalar_access(call: Call, tensor: Tensor, engine: Any) -> None:
     if engine is not None or tensor.dtype is dtypes.uint32:
-        expect_available(call, capabilities.SCALAR_ALU, "engine=" if engine else "a uint32 scalar")
+        operands.expect_available(
+            call, capabilities.SCALAR_ALU, "engine=" if engine else "a uint32 scalar"
+        )
     if engine is not None:
-        choose_engine(call, engine, SEQUENCERS)
+        operands.choose_engine(call, engine, SEQUENCERS)
 
 
 def device_value(value: int) -> VirtualRegister:
     """For what the device knows by itself. NKI 0.7 announced that these would become scalars."""
-    return NkiScalar(value) if has(capabilities.SCALAR_ALU) else VirtualRegister(value)
+    return NkiScalar(value) if cores.has(capabilities.SCALAR_ALU) else VirtualRegister(value)
 
 
 def _constant(op: str, value: Any) -> int:
     if not isinstance(value, int | np.integer) or not -(2**31) <= value < 2**32:
-        stop(OPERAND, f"{op}: a register takes a 32-bit integer, not {value!r}")
+        cores.stop(cores.OPERAND, f"{op}: a register takes a 32-bit integer, not {value!r}")
     return int(value)
 
 
 def _expect_writable(call: Call, register: Any) -> None:
     if not isinstance(register, VirtualRegister):
-        call.stop(OPERAND, f"dst must come from nisa.register_alloc, not be {register!r}")
+        call.stop(cores.OPERAND, f"dst must come from nisa.register_alloc, not be {register!r}")
     if register.frozen:
         call.broke("read-only-register", "dst is read-only, as a loop's index is")
 
@@ -289,7 +281,7 @@ def _expect_writable(call: Call, register: Any) -> None:
 def _expect_one_element(call: Call, **tensors: Tensor) -> None:
     for label, tensor in tensors.items():
         if tensor.size != 1:
-            call.stop(OPERAND, f"{label} must have one element, not shape {tensor.shape}")
+            call.stop(cores.OPERAND, f"{label} must have one element, not shape {tensor.shape}")
         if not tensor.dtype.is_integer:
             call.broke(
                 "undocumented-result",
@@ -321,7 +313,7 @@ def _store(call: Call, dst: Tensor, src: Any) -> None:
             "register-store-to-sbuf", "dst is in SBUF, but this chip stores registers only to HBM"
         )
     if not isinstance(src, VirtualRegister):
-        call.stop(OPERAND, f"src must be a register, not {src!r}")
+        call.stop(cores.OPERAND, f"src must be a register, not {src!r}")
     value = call.use(src)
     if call.issue("sync", (), (dst,), value=value):
         low_bits = np.array(value, np.int64).astype(f"i{dst.dtype.itemsize}")

@@ -25,6 +25,7 @@ from workbench.emulator.numerics.arithmetic import (
 )
 from workbench.emulator.numerics.casts import EXACT_LIMIT, to_float32
 from workbench.emulator.numerics.operators import find_arithmetic
+from workbench.emulator.rules import placement
 from workbench.emulator.rules.operands import (
     INT32,
     SBUF,
@@ -36,12 +37,6 @@ from workbench.emulator.rules.operands import (
     expect_shape,
     takes,
     tiles_among,
-)
-from workbench.emulator.rules.placement import (
-    GPSIMD_GROUP,
-    expect_whole_groups,
-    partition_runs,
-    unwind_groups,
 )
 
 _FLOAT32_MIN = float(np.finfo(np.float32).min)
@@ -243,12 +238,12 @@ def topk(
     Values and results both run down a group's 16 partitions and then on to the next column.
     From NKI 0.7, `sorted` gives them in descending order.
     """
-    expect_whole_groups(call, "src", src)
+    placement.expect_whole_groups(call, "src", src)
     k = val_dst._region.free_size
     expect_shape(call, src.shape[0], k, val_dst=val_dst, idx_dst=idx_dst)
     if src._region.free_size % 2:
         call.broke("topk-odd-columns", f"src has {src._region.free_size} elements in a partition")
-    held = GPSIMD_GROUP * src._region.free_size
+    held = placement.GPSIMD_GROUP * src._region.free_size
     if not 1 <= k <= n <= held:
         call.stop(
             OPERAND,
@@ -265,24 +260,24 @@ def topk(
         expect_available(call, capabilities.SORTED_TOPK, "sorted=True")
         if k > _LARGEST_SORTED_K:
             call.broke("topk-sizes", f"K is {k}, but it sorts at most {_LARGEST_SORTED_K:,}")
-    used = src[:, : -(-n // GPSIMD_GROUP)] if src.ndim == 2 else src
+    used = src[:, : -(-n // placement.GPSIMD_GROUP)] if src.ndim == 2 else src
     writes = (*_first_of_each_snake(val_dst, k), *_first_of_each_snake(idx_dst, k))
     if not call.issue("gpsimd", (used,), writes, n=int(n), k=k):
         return
-    snakes = casts.to_float32(unwind_groups(read_rows(call, used)))[:, :n]
+    snakes = casts.to_float32(placement.unwind_groups(read_rows(call, used)))[:, :n]
     places = np.argsort(-snakes, kind="stable")[:, :k][:, :: 1 if sorted else -1]
     for dst, found in ((val_dst, np.take_along_axis(snakes, places, 1)), (idx_dst, places)):
-        lists = unwind_groups(read_rows(call, dst)).copy()
+        lists = placement.unwind_groups(read_rows(call, dst)).copy()
         lists[:, :k] = found
-        call.write(dst, lists.reshape(len(lists), k, GPSIMD_GROUP).transpose(0, 2, 1))
+        call.write(dst, lists.reshape(len(lists), k, placement.GPSIMD_GROUP).transpose(0, 2, 1))
 
 
 def _first_of_each_snake(tile: Tensor, k: int) -> list[Tensor]:
     """Views of the K places that each 16 partitions fill. The rest of the tile is not written."""
     if tile.ndim > 2 or tile.is_indirect():
         return [tile]
-    columns, left = divmod(k, GPSIMD_GROUP)
-    starts = range(0, tile.shape[0], GPSIMD_GROUP) if left else ()
+    columns, left = divmod(k, placement.GPSIMD_GROUP)
+    starts = range(0, tile.shape[0], placement.GPSIMD_GROUP) if left else ()
     ends = [tile[start : start + left, columns : columns + 1] for start in starts]
     return [tile[:, :columns], *ends] if columns else ends
 
@@ -299,8 +294,8 @@ def nonzero_with_count(
     expect_shape(call, src.shape[0], src._region.free_size + 1, dst=dst)
     if src.shape[0] > 1 and (src.is_indirect() or dst.is_indirect()):
         call.stop("not-emulated", "a run-time offset is not emulated here. Copy the tile first")
-    leaders = list(range(0, src.shape[0], GPSIMD_GROUP))
-    reads, writes = partition_runs(src, leaders), partition_runs(dst, leaders)
+    leaders = list(range(0, src.shape[0], placement.GPSIMD_GROUP))
+    reads, writes = placement.partition_runs(src, leaders), placement.partition_runs(dst, leaders)
     if not call.issue("gpsimd", reads, writes):
         return
     for source, target in zip(reads, writes, strict=True):

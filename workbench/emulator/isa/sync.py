@@ -15,27 +15,18 @@ from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import OPERAND, Core, deprecated, has
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
-from workbench.emulator.rules.operands import (
-    ANY_DTYPE,
-    Tile,
-    choose_engine,
-    expect_alike,
-    expect_available,
-    expect_in,
-    expect_member,
-    takes,
-)
+from workbench.emulator.rules import operands
 from workbench.emulator.rules.placement import GPSIMD_GROUP
 
 _GPSIMD_DMA_ELEMENTS = 256  # in each partition
 
 
 def _ends(*spaces: str) -> dict[str, Any]:
-    src = Tile(spaces, ANY_DTYPE, like="dst", dtype_of="dst", placed=False)
-    return {"dst": Tile(spaces, ANY_DTYPE, placed=False), "src": src}
+    src = operands.Tile(spaces, operands.ANY_DTYPE, like="dst", dtype_of="dst", placed=False)
+    return {"dst": operands.Tile(spaces, operands.ANY_DTYPE, placed=False), "src": src}
 
 
-@takes(data=Tile(("shared_hbm", "sbuf"), ANY_DTYPE, placed=False))
+@operands.takes(data=operands.Tile(("shared_hbm", "sbuf"), operands.ANY_DTYPE, placed=False))
 def core_barrier(
     call: Call, data: Tensor, cores: tuple[int, ...], engine: objects.engine = objects.engine.gpsimd
 ) -> None:
@@ -51,13 +42,13 @@ def core_barrier(
         members = [call.core] if is_alone else _both_cores(call)
         if not isinstance(cores, tuple | list) or sorted(cores) != [0, 1]:
             call.broke(OPERAND, f"cores must be (0, 1), not {cores!r}")
-    chosen = choose_engine(call, engine, SEQUENCERS)
+    chosen = operands.choose_engine(call, engine, SEQUENCERS)
     meeting = call.core.meeting(("core_barrier", call.core.rank))
     call.issue(chosen, (), (), sync=meeting.id, buffer=data._region.buffer.id)
     call.core.meet(meeting, members, None, "core_barrier")
 
 
-@takes(**_ends("sbuf"))
+@operands.takes(**_ends("sbuf"))
 def sendrecv(
     call: Call,
     src: Tensor,
@@ -71,7 +62,7 @@ def sendrecv(
 ) -> None:
     """Send `src` to the other core, and receive its `src` in `dst`."""
     _moved(call, priority)
-    dma_engine = expect_member(call, objects.dma_engine, "dma_engine", dma_engine)
+    dma_engine = operands.expect_member(call, objects.dma_engine, "dma_engine", dma_engine)
     if dma_engine.name == "gpsimd_dma" and src._region.free_size > _GPSIMD_DMA_ELEMENTS:
         call.broke(
             "gpsimd-dma-width",
@@ -89,7 +80,7 @@ def sendrecv(
         call.write(dst, received)
 
 
-@takes(needs=capabilities.SENDRECV_COMPUTE, **_ends("sbuf", "private_hbm"))
+@operands.takes(needs=capabilities.SENDRECV_COMPUTE, **_ends("sbuf", "private_hbm"))
 def sendrecv_compute(
     call: Call,
     src: Tensor,
@@ -102,9 +93,9 @@ def sendrecv_compute(
 ) -> None:
     """`dst = reduce_op(src, the other core's src)`, in float32."""
     _moved(call, priority)
-    expect_in(call, (dst._space,), src=src)
+    operands.expect_in(call, (dst._space,), src=src)
     if dst._space != "sbuf":
-        expect_available(call, capabilities.LNC_MODULE, "an exchange in private HBM")
+        operands.expect_available(call, capabilities.LNC_MODULE, "an exchange in private HBM")
     op = getattr(reduce_op, "__name__", repr(reduce_op))
     if op not in REDUCTIONS:
         call.stop(OPERAND, f"reduce_op must be nl.add, maximum or minimum, not {op}")
@@ -146,7 +137,7 @@ def _exchange(
             "unanswered-wait",
             f"core {core.index} waits for core {peers[1]}, which sends to core {receiver} instead",
         )
-    expect_alike(call, dst, **{"the other core's src": tile})
+    operands.expect_alike(call, dst, **{"the other core's src": tile})
     # The launch may have gone on without values while this core waited.
     return (
         casts.convert(call, values, tile.dtype, dst.dtype) if computes and core.computes else None

@@ -10,19 +10,7 @@ from typing import Any
 from workbench.core.findings import Finding, Stack
 from workbench.core.rules import RULES
 from workbench.core.trace import Buffer, DeviceLoop
-from workbench.emulator.machine.cores import (
-    Allocation,
-    Bindings,
-    Block,
-    Core,
-    Machine,
-    Step,
-    current_core,
-    flattened,
-    inside_kernel,
-    stop,
-    user_stack,
-)
+from workbench.emulator.machine import cores
 from workbench.emulator.machine.objects import NKIObject
 
 NEEDS_DATA = (
@@ -40,8 +28,8 @@ class Register(NKIObject):
         self.frozen = frozen
         self.written = state is not None
         self.after: tuple[int, ...] = ()  # positions of the instructions that gave it its value
-        if inside_kernel():
-            current_core().record(_Start(self, state))
+        if cores.inside_kernel():
+            cores.current_core().record(_Start(self, state))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({'unknown' if self.value is None else self.value})"
@@ -50,10 +38,10 @@ class Register(NKIObject):
         self.value, self.written, self.after = value, True, after
 
     def read(self) -> int | None:
-        if current_core().only_records:
+        if cores.current_core().only_records:
             return None
         if not self.written:
-            stop(
+            cores.stop(
                 "unwritten-register",
                 "this register holds nothing yet. Give register_alloc a value, or fill it with "
                 "register_load or register_move first",
@@ -67,28 +55,28 @@ class Register(NKIObject):
         """The value, for Python's own control flow. The steps that follow hold only for it."""
         value = self.read()
         if value is None:
-            stop("not-emulated", NEEDS_DATA)
-        current_core().record(_Guard(self, seen_as(value), user_stack()))
+            cores.stop("not-emulated", NEEDS_DATA)
+        cores.current_core().record(_Guard(self, seen_as(value), cores.user_stack()))
         return seen_as(value)
 
 
 @dataclass(eq=False)
-class _Start(Step):
+class _Start(cores.Step):
     register: Register
     value: int | None
 
-    def perform(self, bindings: Bindings) -> None:
+    def perform(self, bindings: cores.Bindings) -> None:
         register = bindings.register(self.register)
         register.value, register.written, register.after = self.value, self.value is not None, ()
 
 
 @dataclass(eq=False)
-class _Guard(Step):
+class _Guard(cores.Step):
     register: Register
     value: int
     stack: Stack
 
-    def perform(self, bindings: Bindings) -> None:
+    def perform(self, bindings: cores.Bindings) -> None:
         value = bindings.register(self.register).value
         if value is not None and type(self.value)(value) != self.value:
             problem = "this line holds for its register's first value only, and that has changed"
@@ -99,7 +87,7 @@ class _Unknown(Exception):
     """A register that decides a loop holds data that this pass does not have."""
 
 
-def _value(operand: Register | int, bindings: Bindings) -> int:
+def _value(operand: Register | int, bindings: cores.Bindings) -> int:
     if not isinstance(operand, Register):
         return operand
     if (value := bindings.register(operand).read()) is None:
@@ -108,18 +96,18 @@ def _value(operand: Register | int, bindings: Bindings) -> int:
 
 
 @dataclass(eq=False)
-class Loop(Block):
+class Loop(cores.Block):
     kind: str
-    stack: Stack = field(default_factory=user_stack, kw_only=True)
-    body: list[Step] = field(default_factory=list, kw_only=True)
+    stack: Stack = field(default_factory=cores.user_stack, kw_only=True)
+    body: list[cores.Step] = field(default_factory=list, kw_only=True)
     is_marked: bool = field(default=True, kw_only=True)  # a branch or an unrolled loop is not
     has_run: bool = field(default=False, kw_only=True)
 
-    def turns(self, bindings: Bindings) -> Iterator[object]:
+    def turns(self, bindings: cores.Bindings) -> Iterator[object]:
         """Yields before each iteration, with its registers set."""
         raise NotImplementedError
 
-    def iterations(self, bindings: Bindings) -> Generator[bool, None, None]:
+    def iterations(self, bindings: cores.Bindings) -> Generator[bool, None, None]:
         """`turns`, marked in the trace."""
         core, trace = bindings.core, bindings.core.machine.trace
         place, start = len(trace.loops), len(trace)
@@ -137,16 +125,16 @@ class Loop(Block):
         finally:
             loop.end, core.loops = len(trace), loop.outer
 
-    def perform(self, bindings: Bindings) -> None:
+    def perform(self, bindings: cores.Bindings) -> None:
         bindings.core.pinned_stack = self.stack
         try:
             for _ in self.iterations(bindings):
                 bindings.perform(self.body, self.kept)
         except _Unknown:
             raise RULES["not-emulated"].fatal(NEEDS_DATA, self.stack) from None
-        for step in flattened(self.body) if self.kept else ():
+        for step in cores.flattened(self.body) if self.kept else ():
             # A body that did not run still leaves the tensors that the kernel uses after it.
-            buffer = step.buffer if isinstance(step, Allocation) else None
+            buffer = step.buffer if isinstance(step, cores.Allocation) else None
             if buffer in self.kept and buffer not in bindings.storages:
                 step.perform(bindings)
 
@@ -161,7 +149,7 @@ class CountedLoop(Loop):
     def deciders(self) -> Iterable[Any]:
         return [bound for bound in (self.lower, self.upper) if isinstance(bound, Register)]
 
-    def turns(self, bindings: Bindings) -> Iterator[None]:
+    def turns(self, bindings: cores.Bindings) -> Iterator[None]:
         machine = bindings.core.machine
         indices = range(_value(self.lower, bindings), _value(self.upper, bindings), self.step)
         after = tuple(at for bound in self.deciders() for at in bindings.register(bound).after)
@@ -180,7 +168,7 @@ class WhileLoop(Loop):
     def deciders(self) -> Iterable[Any]:
         return [given for given in (self.first, self.later) if isinstance(given, Register)]
 
-    def turns(self, bindings: Bindings) -> Iterator[None]:
+    def turns(self, bindings: cores.Bindings) -> Iterator[None]:
         condition = self.first
         while value := _value(condition, bindings):
             bindings.core.machine.step_while()
@@ -200,12 +188,12 @@ class Branch(Loop):
     def deciders(self) -> Iterable[Any]:
         return (self.condition,)
 
-    def turns(self, bindings: Bindings) -> Iterator[None]:
+    def turns(self, bindings: cores.Bindings) -> Iterator[None]:
         if bool(_value(self.condition, bindings)) == self.wanted:
             yield
 
 
-def unrun_bodies(machine: Machine) -> list[Finding]:
+def unrun_bodies(machine: cores.Machine) -> list[Finding]:
     """Those that ran on no core, unless they lie within another such."""
     ran = {(loop.kind, loop.stack) for loop, _ in machine.bodies if loop.has_run}
     unrun = {
@@ -224,14 +212,14 @@ class OpenBody:
     """A loop whose body Python is running. That is its first iteration, if it has any."""
 
     def __init__(self, loop: Loop) -> None:
-        core: Core = current_core()
+        core: cores.Core = cores.current_core()
         core.record(loop)
         core.machine.bodies.append((loop, core.open_body and core.open_body.loop))
         self.loop, self._core = loop, core
         self._outer = core.open_body, core.steps, core.only_records, core.calling
         self._first_buffer = len(core.machine.trace.buffers)
         self._made: weakref.WeakValueDictionary[Buffer, Any] = weakref.WeakValueDictionary()
-        self._bindings = Bindings(core, is_live=True)
+        self._bindings = cores.Bindings(core, is_live=True)
         self._iterations = loop.iterations(self._bindings)
         self._runs = not core.only_records and self._goes_on()
         core.open_body, core.steps, core.only_records = self, loop.body, not self._runs

@@ -16,17 +16,8 @@ from workbench.core.platform.environment import MAX_BYTES_VARIABLE
 from workbench.core.platform.targets import PARTITIONS
 from workbench.core.trace import ON_CHIP, Buffer, Region, new_region, row_major_strides, whole
 from workbench.core.values.dtypes import DType, as_dtype, int64
+from workbench.emulator.machine import cores
 from workbench.emulator.machine.control_flow import Register
-from workbench.emulator.machine.cores import (
-    OPERAND,
-    Allocation,
-    Bindings,
-    Core,
-    Machine,
-    has,
-    stop,
-    user_stack,
-)
 from workbench.emulator.machine.layout import Layout
 
 # What AWS's simulator leaves in fresh integer tiles. Float tiles hold NaN.
@@ -41,7 +32,7 @@ class Storage:
         "written",
     )  # fmt: skip
 
-    def __init__(self, machine: Machine, buffer: Buffer) -> None:
+    def __init__(self, machine: cores.Machine, buffer: Buffer) -> None:
         self.buffer = buffer
         self.bytes: Any = None  # stays None in a run that skips the arithmetic
         self.shadow: Any = None  # exact values, in a run that diagnoses
@@ -62,7 +53,7 @@ class Storage:
         else:
             self.bytes = memory.take(size)
         if self.bytes is None:
-            stop(
+            cores.stop(
                 "emulator-limit",
                 f"a {self.buffer.dtype} tensor of shape {self.buffer.shape} takes {size:,} bytes, "
                 f"which brings the kernel past the limit of {memory.limit:,}. "
@@ -84,7 +75,7 @@ class Storage:
         """A view that repeats elements can be far larger than its buffer, and as slow to use."""
         settings = self.machine.settings
         if settings.computes and region.nbytes > settings.max_bytes:
-            stop(
+            cores.stop(
                 "emulator-limit",
                 f"a view of shape {region.shape} spans {region.nbytes:,} bytes, past the limit of "
                 f"{settings.max_bytes:,}. If that size is meant, raise {MAX_BYTES_VARIABLE}",
@@ -106,7 +97,7 @@ class Storage:
 
 
 @dataclass(slots=True, eq=False)
-class _Allocation(Allocation):
+class _Allocation(cores.Allocation):
     buffer: Buffer
     contents: np.ndarray | None
     is_shared: bool
@@ -116,7 +107,7 @@ class _Allocation(Allocation):
 
     changes = uses
 
-    def perform(self, bindings: Bindings) -> None:
+    def perform(self, bindings: cores.Bindings) -> None:
         old, core = self.buffer, bindings.core
         core.pinned_stack, dtype = old.stack, as_dtype(old.dtype)
         if self.is_shared:
@@ -127,7 +118,7 @@ class _Allocation(Allocation):
         bindings.storages[old] = storage
 
 
-def _recorded(core: Core, storage: Storage, contents: Any, is_shared: bool) -> Storage:
+def _recorded(core: cores.Core, storage: Storage, contents: Any, is_shared: bool) -> Storage:
     if core.steps is not None:
         kept = None if contents is None else contents.copy()
         core.steps.append(_Allocation(storage.buffer, kept, is_shared))
@@ -137,7 +128,7 @@ def _recorded(core: Core, storage: Storage, contents: Any, is_shared: bool) -> S
 
 
 def allocate(
-    core: Core,
+    core: cores.Core,
     shape: tuple[int, ...],
     dtype: DType,
     space: str,
@@ -149,12 +140,12 @@ def allocate(
 ) -> Storage:
     machine = core.machine
     machine.step()
-    if dtype is int64 and not has(DEVICE_SCALARS):
+    if dtype is int64 and not cores.has(DEVICE_SCALARS):
         raise TypeError(f"{name or 'a tensor'} is int64, which needs NKI 0.7 or later: use int32")
     partitions = shape[0] if space in ON_CHIP else 1
     row_bytes = math.prod(shape[space in ON_CHIP :]) * dtype.itemsize
     buffers = machine.trace.buffers
-    stack = machine.kernel_place if role == "input" else user_stack()
+    stack = machine.kernel_place if role == "input" else cores.user_stack()
     buffer = Buffer(
         len(buffers), name, space, shape, dtype, partitions, row_bytes, role, address,
         core.index, core.rank, stack, core.loops,
@@ -174,7 +165,11 @@ def _fresh_bits(dtype: DType) -> np.ndarray:
 
 
 def allocate_shared(
-    core: Core, shape: tuple[int, ...], dtype: DType, name: str, contents: np.ndarray | None = None
+    core: cores.Core,
+    shape: tuple[int, ...],
+    dtype: DType,
+    name: str,
+    contents: np.ndarray | None = None,
 ) -> Storage:
     """Shared HBM: the same allocation on each core of a rank gives the same memory."""
     role = "local" if contents is None else "constant"
@@ -189,7 +184,7 @@ def allocate_shared(
     return storage
 
 
-def _place_at_address(core: Core, storage: Storage) -> bool:
+def _place_at_address(core: cores.Core, storage: Storage) -> bool:
     """A tile that does not fit at its address gets memory of its own; a check reports it."""
     buffer = storage.buffer
     if buffer.address is None or (width := buffer.shared_pitch(core.target)) is None:
@@ -308,7 +303,7 @@ class Tensor:
         return view
 
     def _refuse(self, message: str) -> NoReturn:
-        stop(OPERAND, f"{self._describe()}: {message}")
+        cores.stop(cores.OPERAND, f"{self._describe()}: {message}")
 
 
 def tensor_over(storage: Storage, dtype: DType) -> Any:
@@ -329,8 +324,8 @@ def index_in_use(tensor: Tensor) -> Tensor | Register:
         return index
     rows, partitions = tensor.shape[0], index.shape[0]
     if rows > index.size:
-        stop(
-            OPERAND,
+        cores.stop(
+            cores.OPERAND,
             f"the pattern has {rows} rows, but vector_offset, of shape {index.shape}, has only "
             f"{index.size} indices",
         )
@@ -368,7 +363,7 @@ class Resolved:
             place = f" in partition {at[0] % indirection.index.shape[0]}"
         valid = f"outside 0 to {last}" if last >= 0 else "and the pattern fits the tensor at none"
         skip = ", or pass oob_mode=nisa.oob_mode.skip to drop its transfer"
-        stop(
+        cores.stop(
             "access-out-of-bounds",
             f"the index{place} is {self.indices[at]}, {valid}. "
             f"Fix the index{skip if engine == 'dma' else ''}",
@@ -426,8 +421,8 @@ def _read_indices(tensor: Tensor, engine: str) -> np.ndarray:
     step = np.arange(count)
     rows = np.arange(partitions)[:, None] // group * group + step % group
     if rows.max() >= partitions or count > group * values.shape[1]:
-        stop(
-            OPERAND,
+        cores.stop(
+            cores.OPERAND,
             f"an index of shape {index.shape} does not hold {count} offsets for each group of "
             f"{group} partitions. Pass a smaller num_elem, or a larger index",
         )

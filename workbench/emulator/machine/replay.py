@@ -31,19 +31,9 @@ from workbench.core.values import dtypes
 from workbench.core.values.arrays import PerRank, Spec, as_array, as_torch, is_array, is_torch
 from workbench.core.values.dtypes import DType, as_dtype, bool_
 from workbench.core.values.nested import map_parts, overlapping
+from workbench.emulator.machine import cores
 from workbench.emulator.machine.call import Call, Issue, as_json, bound, named_by
 from workbench.emulator.machine.control_flow import NEEDS_DATA
-from workbench.emulator.machine.cores import (
-    OPERAND,
-    Allocation,
-    Bindings,
-    Block,
-    Core,
-    FrontEnd,
-    Machine,
-    Step,
-    flattened,
-)
 from workbench.emulator.machine.memory import Tensor, allocate, index_in_use, tensor_over
 
 
@@ -55,7 +45,7 @@ def _is_foreign_dtype(value: Any) -> bool:
 class HostValues:
     """One rank's arguments and results."""
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: cores.Core) -> None:
         self._core = core
         # By the argument's id: the argument, which keeps that id in use, its array and its tensor.
         self._inputs: dict[int, tuple[Any, Any, Tensor]] = {}
@@ -150,7 +140,7 @@ class HostValues:
         machine, buffer = self._core.machine, tensor._region.buffer
         if tensor.is_indirect():
             message = "the kernel returns an indirect view. Copy it to a tensor and return that"
-            raise RULES[OPERAND].fatal(message, buffer.stack)
+            raise RULES[cores.OPERAND].fatal(message, buffer.stack)
         machine.trace.notes += machine.front_end.check_output(buffer)
 
     def written(self) -> list[tuple[Any, Tensor]]:
@@ -173,7 +163,7 @@ class Finished(BaseException):
 
 
 class WatchedCall(Call):
-    def __init__(self, watcher: Watcher, op: str, core: Core, attrs: dict[str, Any]) -> None:
+    def __init__(self, watcher: Watcher, op: str, core: cores.Core, attrs: dict[str, Any]) -> None:
         super().__init__(op, core, attrs)
         self.watcher = watcher
         self.writes: tuple[Tensor, ...] | None = None  # until it has been issued
@@ -224,7 +214,7 @@ class Watcher:
     issued: Trace  # by this replay
     results: list[tuple[Region, Tensor]]  # the outputs and the arguments, by their regions in it
 
-    def new_call(self, op: str, core: Core, attrs: dict[str, Any]) -> Call:
+    def new_call(self, op: str, core: cores.Core, attrs: dict[str, Any]) -> Call:
         return WatchedCall(self, op, core, attrs)
 
     def wants(self, position: int) -> bool:
@@ -252,7 +242,7 @@ class Watcher:
 class Unwatched(Watcher):
     """For a replay whose results alone are wanted."""
 
-    def new_call(self, op: str, core: Core, attrs: dict[str, Any]) -> Call:
+    def new_call(self, op: str, core: cores.Core, attrs: dict[str, Any]) -> Call:
         return Call(op, core, attrs)
 
 
@@ -282,28 +272,34 @@ class Program:
     """A trace's `program`. The keys are a core's rank and index."""
 
     settings: Settings
-    front_end: FrontEnd
+    front_end: cores.FrontEnd
     names: list[str]  # of the arguments that were given by position
     counts_cores: bool = False  # whether the kernel asked how many there are
-    steps: dict[tuple[int, int], list[Step]] = field(default_factory=lambda: defaultdict(list))
+    steps: dict[tuple[int, int], list[cores.Step]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
     inputs: dict[int, list[Buffer]] = field(default_factory=dict)  # by rank
     results: dict[int, list[Any]] = field(default_factory=dict)  # by rank: the returned tensors
     borrows: bool = False  # its arguments, which it then cannot write to, and does not copy
 
     def issues(self) -> list[Issue]:
-        return [s for own in self.steps.values() for s in flattened(own) if isinstance(s, Issue)]
+        return [
+            s for own in self.steps.values() for s in cores.flattened(own) if isinstance(s, Issue)
+        ]
 
     def changed(self, changes: Mapping[Any, Issue | None]) -> Program:
         """With others in the place of some steps. None leaves one out."""
         named = ({*new.uses()} - {*old.uses()} for old, new in changes.items() if new)
         tiles = {b for b in set().union(*named) if b.space in ON_CHIP}
 
-        def rebuilt(steps: list[Step]) -> list[Step]:
-            new = [changes.get(s, s) if not isinstance(s, Block) else copy.copy(s) for s in steps]
-            for block in (step for step in new if isinstance(step, Block)):
+        def rebuilt(steps: list[cores.Step]) -> list[cores.Step]:
+            new = [
+                changes.get(s, s) if not isinstance(s, cores.Block) else copy.copy(s) for s in steps
+            ]
+            for block in (step for step in new if isinstance(step, cores.Block)):
                 block.body = rebuilt(block.body)
             # A changed step may use a tile sooner.
-            early = [s for s in new if isinstance(s, Allocation) and s.buffer in tiles]
+            early = [s for s in new if isinstance(s, cores.Allocation) and s.buffer in tiles]
             return list(dict.fromkeys(filter(None, (*early, *new))))
 
         return replace(self, steps={core: rebuilt(own) for core, own in self.steps.items()})
@@ -319,9 +315,9 @@ class Program:
         for (rank, index), steps in self.steps.items():
             returned = set(named_by(self.results.get(rank, [])))
             live, named = set[Any](), set(returned)
-            needs[rank, index] = kept = list[Step]()
+            needs[rank, index] = kept = list[cores.Step]()
             for step in reversed(steps):
-                if isinstance(step, Allocation) and step.buffer not in named:
+                if isinstance(step, cores.Allocation) and step.buffer not in named:
                     continue
                 if isinstance(step, Issue):
                     counts = any(
@@ -333,22 +329,22 @@ class Program:
                     if _replaces_dst(step):
                         live.discard(operands.pop("dst").buffer)
                     live.update(set(named_by(operands.values())) - returned)
-                elif not isinstance(step, Allocation):
+                elif not isinstance(step, cores.Allocation):
                     live.update(step.uses())
                 named.update(step.uses())
-                is_output = isinstance(step, Allocation) and step.buffer in returned
+                is_output = isinstance(step, cores.Allocation) and step.buffer in returned
                 kept.append(_Zeroed(step) if is_output else step)  # type: ignore[arg-type]
             kept.reverse()
         return replace(self, steps=needs)
 
 
-class _Zeroed(Step):
+class _Zeroed(cores.Step):
     """An allocation that takes no time, as only the pages that are written come to exist."""
 
-    def __init__(self, step: Allocation) -> None:
+    def __init__(self, step: cores.Allocation) -> None:
         self._step = step
 
-    def perform(self, bindings: Bindings) -> None:
+    def perform(self, bindings: cores.Bindings) -> None:
         buffer, bindings.core.computes = self._step.buffer, False
         self._step.perform(bindings)
         bindings.core.computes = True
@@ -370,14 +366,14 @@ class Pass:
             )
         trace.ranks, self.has_ranks = max(counts, default=1), bool(counts)
         self._program = program
-        self.machine = Machine(program.settings, trace, program.front_end, watcher)
+        self.machine = cores.Machine(program.settings, trace, program.front_end, watcher)
         self.hosts = [HostValues(self.machine.core(rank, 0)) for rank in range(trace.ranks)]
 
-    def run(self, work: Callable[[Core, list[Any], dict[str, Any]], Any]) -> list[Any]:
+    def run(self, work: Callable[[cores.Core, list[Any], dict[str, Any]], Any]) -> list[Any]:
         """`work` gets a core and the arguments on the device. Returns each rank's first result."""
         (args, kwargs), machine = self._inputs, self.machine
 
-        def on_core(core: Core) -> Any:
+        def on_core(core: cores.Core) -> Any:
             host = self.hosts[core.rank]
             core.computes &= not self._program.borrows  # `perform` lends it the arguments
             own_args = list(map(host.to_device, args, self._program.names))
@@ -406,8 +402,8 @@ class Pass:
             (set(), None) if program.settings.computes else _deciding(program, undecided)
         )
 
-        def work(core: Core, *_: Any) -> list[Tensor]:
-            bindings, given = Bindings(core), self.hosts[core.rank].inputs
+        def work(core: cores.Core, *_: Any) -> list[Tensor]:
+            bindings, given = cores.Bindings(core), self.hosts[core.rank].inputs
             bindings.computed = steps
             for buffer, (tensor, values) in zip(program.inputs[core.rank], given, strict=True):
                 bindings.storages[buffer] = storage = tensor._storage
@@ -443,16 +439,18 @@ def replay(trace: Trace, inputs: Inputs, watcher: Watcher, program: Program | No
         core.new_call = None
 
 
-def _deciding(program: Program, loop: Stack) -> tuple[set[Any], set[Step]]:
+def _deciding(program: Program, loop: Stack) -> tuple[set[Any], set[cores.Step]]:
     """The buffers and registers on which control flow depends, and the steps that write them."""
-    steps = [step for own in program.steps.values() for step in flattened(own)]
-    writers: dict[Any, list[Step]] = defaultdict(list)
+    steps = [step for own in program.steps.values() for step in cores.flattened(own)]
+    writers: dict[Any, list[cores.Step]] = defaultdict(list)
     for step in steps:
         for thing in step.changes():
             writers[thing].append(step)
-    pending = [thing for step in steps if isinstance(step, Block) for thing in step.deciders()]
+    pending = [
+        thing for step in steps if isinstance(step, cores.Block) for thing in step.deciders()
+    ]
     needed: set[Any] = set()
-    computed: set[Step] = set()
+    computed: set[cores.Step] = set()
     while pending:
         if (thing := pending.pop()) not in needed:
             needed.add(thing)
@@ -470,7 +468,7 @@ def _replaces_dst(step: Issue) -> bool:
     return not keeps and type(dst) is Region and dst.covers_buffer
 
 
-def _has_hidden_inputs(step: Step) -> bool:
+def _has_hidden_inputs(step: cores.Step) -> bool:
     """Whether it also takes values from another core, or from what an engine remembers."""
     if not isinstance(step, Issue):
         return False

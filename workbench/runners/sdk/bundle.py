@@ -19,17 +19,7 @@ from typing import Any
 import numpy as np
 
 from workbench.analysis.source import FunctionNode, Sources
-from workbench.core.process.user_code import (
-    attributes_used,
-    closure_of,
-    codes_in,
-    fields_of,
-    globals_used,
-    home_of,
-    methods_of,
-    package_of,
-    recipe_of,
-)
+from workbench.core.process import user_code
 from workbench.core.values.arrays import as_array
 from workbench.runners.rebind import Origins, jit_parts, kernel_options, without_cache
 from workbench.runners.sdk.worker import Encoder
@@ -110,7 +100,7 @@ class Excerpts:
             return False
         if file not in self._compiled:
             module = compile(self._sources.tree(file), file, "exec", dont_inherit=True)
-            self._compiled[file] = set(codes_in(module))
+            self._compiled[file] = set(user_code.codes_in(module))
         return function.__code__ not in self._compiled[file]
 
 
@@ -193,13 +183,13 @@ class Bundle(Encoder):
             return ["call", jit, self.encode(parts[:1]), self.encode(kernel_options(value))]
         if isinstance(value, Enum):
             return ["call", *map(self.encode, (getattr, (type(value), value.name), {}))]
-        if recipe := recipe_of(value):
+        if recipe := user_code.recipe_of(value):
             return ["call", *map(self.encode, recipe)]
-        if self._origins.is_library(home_of(value)):
+        if self._origins.is_library(user_code.home_of(value)):
             return self._from_library(value)
         if isinstance(value, FunctionType | type | ModuleType):
             return ["definition", self._define(value)]
-        return ["instance", self.encode(type(value)), self.encode(fields_of(value))]
+        return ["instance", self.encode(type(value)), self.encode(user_code.fields_of(value))]
 
     def _foreign_array(self, value: Any) -> Any:
         """As an array over the same memory, so that what the kernel writes reaches `value`."""
@@ -208,7 +198,7 @@ class Bundle(Encoder):
         return self._array(self._views[id(value)][1])
 
     def _from_library(self, value: Any) -> Any:
-        if package_of(home_of(value)) == "workbench":
+        if user_code.package_of(user_code.home_of(value)) == "workbench":
             raise TypeError(
                 "this is part of the workbench or of its emulator, as a Spec or with_schedule's "
                 "result is, and the SDK's process has neither"
@@ -216,9 +206,9 @@ class Bundle(Encoder):
         if isinstance(value, ModuleType):
             return ["import", value.__name__, ""]
         name = getattr(value, "__name__", None) or getattr(value, "_name", None) or ""
-        module = getattr(value, "__module__", None) or home_of(value)
+        module = getattr(value, "__module__", None) or user_code.home_of(value)
         # The package first, as its private modules differ between versions.
-        for place in (package_of(module), module):
+        for place in (user_code.package_of(module), module):
             loaded = sys.modules.get(place)
             if self._origins.is_library(place) and getattr(loaded, name, 0) is value:
                 return ["import", place, name]
@@ -238,10 +228,10 @@ class Bundle(Encoder):
             self._modules.append((value, definition["late"]))
             return number
 
-        functions = [value] if isinstance(value, FunctionType) else methods_of(value)
+        functions = [value] if isinstance(value, FunctionType) else user_code.methods_of(value)
         used: dict[str, Any] = {}
         for function in functions:
-            used |= globals_used(function) | closure_of(function)
+            used |= user_code.globals_used(function) | user_code.closure_of(function)
         used.pop("__class__", None)
         home = getattr(sys.modules.get(value.__module__), "__dict__", {})
         scope = (functions[0].__globals__ if functions else home) | used
@@ -250,7 +240,7 @@ class Bundle(Encoder):
         else:
             excerpt = self._excerpts.of_class(value, scope)
         self._write(module, excerpt, value.__name__)
-        self._attributes.update(*map(attributes_used, functions))
+        self._attributes.update(*map(user_code.attributes_used, functions))
 
         definition["name"] = excerpt.name
         for part, values in (("early", excerpt.early), ("late", used)):

@@ -24,17 +24,9 @@ from workbench.core.process.frames import warn_the_caller
 from workbench.core.process.user_code import kernel_name, package_of, place_of
 from workbench.core.rules import RULES
 from workbench.core.trace import Instruction, Trace
+from workbench.core.values import nested
 from workbench.core.values.arrays import as_array, as_torch, is_torch
 from workbench.core.values.comparing import first_difference
-from workbench.core.values.nested import (
-    Written,
-    arrays_in,
-    copy_arrays,
-    leaves,
-    map_leaves,
-    refuse_gradients,
-    write_back,
-)
 from workbench.runners.emulate import Settings, emulate, log_launch
 from workbench.runners.rebind import for_emulator
 from workbench.runners.run import Run
@@ -83,7 +75,7 @@ def differences(
 
 
 def _arrays(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    found = (pair for name, value in values.items() for pair in arrays_in(value, name))
+    found = (pair for name, value in values.items() for pair in nested.arrays_in(value, name))
     return {name: as_array(tensor) for name, tensor in found}
 
 
@@ -191,9 +183,11 @@ def run_on_sdk(
     for difference in differences(run, expected or {}, {"output": output, **arguments}):
         run.findings.append(difference)
         log_launch(None, [difference])
-    if any(is_torch(array) for _, array in arrays_in(arguments)):
-        output = map_leaves(lambda x, _: as_torch(x) if isinstance(x, np.ndarray) else x, output)
-    refuse_gradients(run.kernel, arguments, [output, written])
+    if any(is_torch(array) for _, array in nested.arrays_in(arguments)):
+        output = nested.map_leaves(
+            lambda x, _: as_torch(x) if isinstance(x, np.ndarray) else x, output
+        )
+    nested.refuse_gradients(run.kernel, arguments, [output, written])
     run.output = output
     print(result["printed"], end="")
     return run
@@ -231,7 +225,7 @@ def _precheck(
         _refuse(lnc.findings)
 
     simulated = settings.runner == "simulator"
-    function, copies = for_emulator((function, copy_arrays(arguments)))
+    function, copies = for_emulator((function, nested.copy_arrays(arguments)))
     try:
         # The simulator will print for itself.
         with contextlib.redirect_stdout(io.StringIO()) if simulated else contextlib.nullcontext():
@@ -271,7 +265,7 @@ def _refuse(findings: Sequence[Finding]) -> None:
 
 def _with_dtypes_of(emulated: Any, output: Any) -> Any:
     """The runtime may hand back untyped bytes. The emulator's output tells what they are."""
-    twins = dict(leaves(emulated))
+    twins = dict(nested.leaves(emulated))
 
     def typed(array: Any, name: str) -> Any:
         twin = as_array(twins.get(name))
@@ -279,17 +273,17 @@ def _with_dtypes_of(emulated: Any, output: Any) -> Any:
         untyped = known and array.dtype.type is np.void and array.itemsize == twin.itemsize
         return array.view(twin.dtype) if untyped else array
 
-    return map_leaves(typed, output)
+    return nested.map_leaves(typed, output)
 
 
 def _write_back(job: SdkJob, changed: Mapping[str, np.ndarray], arguments: Arguments) -> list[Any]:
-    given = {_view_of(tensor): (name, tensor) for name, tensor in arrays_in(arguments)}
+    given = {_view_of(tensor): (name, tensor) for name, tensor in nested.arrays_in(arguments)}
     written = []
     for file, values in changed.items():
         sent = job.bundle.arrays[file]
         name, tensor = given.get(_view_of(sent), ("a global", sent))
-        written.append(Written(name, tensor, values))
-    write_back(written)
+        written.append(nested.Written(name, tensor, values))
+    nested.write_back(written)
     return [argument.given for argument in written]
 
 

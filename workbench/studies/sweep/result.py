@@ -14,13 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 
 from workbench.core.arguments import one_of
-from workbench.core.process.files import (
-    UnreadableFile,
-    check_header,
-    naming_damage,
-    replacing,
-    users_path,
-)
+from workbench.core.process import files
 from workbench.core.release import __version__
 from workbench.core.rules import RULES
 from workbench.core.showable import Card, Showable, Table, Unprinted, badge
@@ -209,7 +203,7 @@ def _read(path: Path) -> _Contents:
     with path.open("rb") as file:
         line = file.readline(_LONGEST_LINE)
         header = _parse(line)
-        check_header(header, FORMAT, _VERSION, path)
+        files.check_header(header, FORMAT, _VERSION, path)
         studies, rows, end, last = [header.get("study")], {}, len(line), line
         for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 2):
             match _parse(line):
@@ -222,7 +216,9 @@ def _read(path: Path) -> _Contents:
                 case None if not line.endswith(b"\n") and not file.peek(1):
                     break  # the process ended in the middle of a write
                 case _ if line.strip():
-                    raise UnreadableFile(f"{path} is damaged at line {number}: remove that line")
+                    raise files.UnreadableFile(
+                        f"{path} is damaged at line {number}: remove that line"
+                    )
             end, last = end + len(line), line
     return _Contents(header, studies, rows, end, last.endswith(b"\n"))
 
@@ -242,9 +238,9 @@ def _row(record: object) -> _Row | None:
 
 
 def load_sweep(path: str | os.PathLike[str]) -> Sweep:
-    header, _, rows, *_ = _read(users_path(path))
+    header, _, rows, *_ = _read(files.users_path(path))
     points, results = ([row[side] for row in rows.values()] for side in (0, 1))
-    with naming_damage(path, "a sweep's file"):
+    with files.naming_damage(path, "a sweep's file"):
         return Sweep(header["kernel"], points, results, header.get("problem", ["target"]))
 
 
@@ -254,10 +250,10 @@ class Journal:
     def __init__(
         self, path: str | os.PathLike[str], kernel: str, study: str, problem: list[str]
     ) -> None:
-        self._path = users_path(path)
+        self._path = files.users_path(path)
         if not (self._path.is_file() and self._path.stat().st_size):
             about = {"kernel": kernel, "study": study, "problem": problem, **_releases()}
-            with replacing(path) as file:
+            with files.replacing(path) as file:
                 file.write(_line(format=FORMAT, version=_VERSION, **about))
         self._contents = _read(self._path)
         if study not in self._contents.studies:

@@ -11,14 +11,6 @@ import numpy as np
 
 from workbench.analysis.timing import tasks
 from workbench.analysis.timing.schedule import BUSY, Schedule
-from workbench.analysis.timing.tasks import (
-    DISPLAY_NAMES,
-    ENGINES,
-    GPSIMD,
-    LANES,
-    PSUM_PORT,
-    SBUF_PORT,
-)
 from workbench.analysis.timing.views.breakdown import place_of
 from workbench.core import text
 from workbench.core.arguments import one_of
@@ -61,7 +53,7 @@ def link(schedule: Schedule, node: int) -> Link:
     return Link(
         position,
         schedule.trace[position],
-        LANES[schedule.lanes[node]],
+        tasks.LANES[schedule.lanes[node]],
         start_ns,
         end_ns,
         start_ns - (float(schedule.ends[cause]) if cause >= 0 else 0.0),
@@ -73,7 +65,10 @@ def link(schedule: Schedule, node: int) -> Link:
 def _reason(schedule: Schedule, node: int, cause: int) -> str:
     if cause < 0:
         return "waits for the launch"
-    why, other = int(schedule.reasons[node]), DISPLAY_NAMES[LANES[schedule.lanes[cause]]]
+    why, other = (
+        int(schedule.reasons[node]),
+        tasks.DISPLAY_NAMES[tasks.LANES[schedule.lanes[cause]]],
+    )
     if node in schedule.spills:
         return "spills or reloads a tile that does not fit"
     if why == BUSY or (why == tasks.ORDER and schedule.lanes[node] == schedule.lanes[cause]):
@@ -90,11 +85,11 @@ def _held(schedule: Schedule, node: int, cause: int, other: str) -> str:
     if schedule.lanes[node] == schedule.lanes[cause]:
         return f"{other} is busy"
     shared = int(schedule.resources[node] & schedule.resources[cause])
-    if shared & SBUF_PORT:
+    if shared & tasks.SBUF_PORT:
         return f"{other} holds the SBUF port"
-    if shared & PSUM_PORT:
+    if shared & tasks.PSUM_PORT:
         return f"{other} holds the PSUM port"
-    return "GpSimd both computes and issues DMAs" if shared & GPSIMD else f"{other} is busy"
+    return "GpSimd both computes and issues DMAs" if shared & tasks.GPSIMD else f"{other} is busy"
 
 
 SHOWN_ROWS = 12
@@ -123,7 +118,7 @@ class CriticalPath(Sequence[Link], Showable):
             sums[2] += task.end_ns - task.start_ns
         shown = sorted(groups, key=lambda key: -round(sum(groups[key][1:]), 3))[:SHOWN_ROWS]
         rows = [
-            [key[0], key[1], DISPLAY_NAMES[key[2]], *self._sums(*sums), key[3]]
+            [key[0], key[1], tasks.DISPLAY_NAMES[key[2]], *self._sums(*sums), key[3]]
             for key, sums in groups.items()
             if key in shown
         ]
@@ -167,13 +162,13 @@ class Idleness(Showable):
         return iter(self.rows)
 
     def __getitem__(self, engine: str) -> list[Idle]:
-        one_of("engine", engine, ENGINES)
+        one_of("engine", engine, tasks.ENGINES)
         return [row for row in self.rows if row.engine == engine]
 
     def _card(self) -> Card:
         rows = []
-        for engine in ENGINES:
-            name, own = DISPLAY_NAMES[engine], self[engine]
+        for engine in tasks.ENGINES:
+            name, own = tasks.DISPLAY_NAMES[engine], self[engine]
             for row in own[:SHOWN_IDLE_ROWS]:
                 place = short_place(row.file, row.line) if row.file else ""
                 rows.append([name, text.duration(row.idle_ns), row.reason, place, row.source[:60]])
@@ -187,7 +182,7 @@ class Idleness(Showable):
 
 
 def idleness(schedule: Schedule) -> Idleness:
-    return Idleness(tuple(row for engine in ENGINES for row in _rows(schedule, engine)))
+    return Idleness(tuple(row for engine in tasks.ENGINES for row in _rows(schedule, engine)))
 
 
 def _rows(schedule: Schedule, engine: str) -> Iterator[Idle]:

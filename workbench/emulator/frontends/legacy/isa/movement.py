@@ -12,14 +12,7 @@ from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import flushed_program
 from workbench.emulator.frontends.legacy.isa.arithmetic import ANY_ENGINE, reach_of
 from workbench.emulator.frontends.legacy.isa.constants import fp32
-from workbench.emulator.frontends.legacy.tensors.indices import (
-    INTEGERS,
-    Box,
-    Index,
-    Mask,
-    boxes_of,
-    sliced,
-)
+from workbench.emulator.frontends.legacy.tensors import indices, results
 from workbench.emulator.frontends.legacy.tensors.operands import (
     alike,
     column_of,
@@ -31,14 +24,6 @@ from workbench.emulator.frontends.legacy.tensors.operands import (
     summed_axes,
     tile_of,
     write_column,
-)
-from workbench.emulator.frontends.legacy.tensors.results import (
-    Operation,
-    compute,
-    hold,
-    in_turn,
-    paired,
-    parts_of,
 )
 from workbench.emulator.frontends.legacy.tensors.view import View, machine_dtype
 from workbench.emulator.frontends.nki.lowering import in_dtype, in_sbuf, is_number, new_tile, nisa
@@ -63,18 +48,20 @@ def copying(
     skips: bool = False,
 ) -> View:
     """Hold a copy of `src`, which may take several instructions to walk."""
-    operation = Operation(
+    operation = results.Operation(
         lambda dst, box: instruction(dst, src._read(box)),
         src.shape,
         src._dtype,
-        sliced(boxes_of(mask, src.shape), src.shape, src._axes_of_many_instructions()),
+        indices.sliced(
+            indices.boxes_of(mask, src.shape), src.shape, src._axes_of_many_instructions()
+        ),
         reaches=reaches,
         skips=skips,
     )
     if skips:
         operation.repeats_from = (src, src._gather.index) if src._gather else (src,)
     converts = dtype is not None and machine_dtype(dtype) is not src._dtype
-    return hold(operation, dtype if converts else None)
+    return results.hold(operation, dtype if converts else None)
 
 
 def tensor_copy(
@@ -92,9 +79,9 @@ def tensor_copy_dynamic_dst(
     *, dst: Any, src: Any, mask: Any = None, dtype: Any = None, engine: objects.engine = ANY_ENGINE
 ) -> None:
     """Copy a tile to a view whose offset is the value of a tile."""
-    dst, src = paired(tile_of(dst, "dst"), tile_of(src, "src"), mask)
+    dst, src = results.paired(tile_of(dst, "dst"), tile_of(src, "src"), mask)
     flushed_program()
-    for box in in_turn(dst, parts_of(dst, src, boxes_of(mask, dst.shape))):
+    for box in results.in_turn(dst, results.parts_of(dst, src, indices.boxes_of(mask, dst.shape))):
         tile = src._read(box)
         nisa.tensor_copy(dst._write(box), tile, engine)
 
@@ -109,10 +96,10 @@ def dma_copy(
     dge_mode: objects.dge_mode = objects.dge_mode.unknown,
 ) -> None:
     """Copy between HBM and SBUF. With `dst_rmw_op=np.add`, add to `dst` instead."""
-    dst, src = paired(tile_of(dst, "dst"), tile_of(src, "src"), mask)
+    dst, src = results.paired(tile_of(dst, "dst"), tile_of(src, "src"), mask)
     program = flushed_program()
     keeps_some = oob_mode is objects.oob_mode.skip
-    for box in in_turn(dst, parts_of(dst, src, boxes_of(mask, dst.shape))):
+    for box in results.in_turn(dst, results.parts_of(dst, src, indices.boxes_of(mask, dst.shape))):
         tile = src._read(box)
         if dst_rmw_op is None:
             target = dst._update(box) if keeps_some else dst._write(box)
@@ -140,7 +127,7 @@ def dma_transpose(
     if src._gather is not None:
         report("legacy-indirect-operand", "src is indexed by a tile")
 
-    def emit(dst: Tile, box: Box) -> None:
+    def emit(dst: Tile, box: indices.Box) -> None:
         tile = src._read(box)
         direct = dst.dtype is tile.dtype and dst.ndim == tile.ndim
         moved = dst if direct else new_tile(tuple(tile.shape[axis] for axis in order), tile.dtype)
@@ -148,7 +135,7 @@ def dma_transpose(
         if not direct:
             nisa.tensor_copy(dst, moved)
 
-    return compute(
+    return results.compute(
         emit, tuple(src.shape[axis] for axis in order), src._dtype, dtype, mask, src.shape,
         place=lambda box: tuple(box[axis] for axis in order), reaches=("sbuf",),
     )  # fmt: skip
@@ -160,7 +147,7 @@ def nc_stream_shuffle(
     """In each 32 partitions, partition i comes from `shuffle_mask[i]`. A mask is over `dst`."""
     src, dst = tile_of(src, "src"), tile_of(dst, "dst")
     flushed_program()
-    for box in boxes_of(mask, dst.shape):
+    for box in indices.boxes_of(mask, dst.shape):
         if box and (box[0].start or src.shape[1:] != dst.shape[1:]):
             rules.not_emulated(
                 "a masked shuffle must start at partition 0, and keep the free shape"
@@ -180,17 +167,17 @@ def memset(
     """A tile full of `value`. Its first dimension is the partitions, whatever `par_dim` marks."""
     shape = (*map(int, np.atleast_1d(shape)), 1)[: max(np.size(shape), 2)]
 
-    def emit(dst: Tile, box: Box) -> None:
+    def emit(dst: Tile, box: indices.Box) -> None:
         nisa.memset(dst, int(value) if dst.dtype.is_integer else float(value), engine)
 
-    return compute(emit, shape, machine_dtype(dtype), dtype, mask, reaches=reach_of(engine))
+    return results.compute(emit, shape, machine_dtype(dtype), dtype, mask, reaches=reach_of(engine))
 
 
 def iota(expr: Any, dtype: Any, *, mask: Any = None) -> View:
     """A tile of the values of an index tensor, or of one integer."""
-    if isinstance(expr, INTEGERS):
-        expr = Index((1, 1), (0, 0), int(expr))
-    if not isinstance(expr, Index):
+    if isinstance(expr, indices.INTEGERS):
+        expr = indices.Index((1, 1), (0, 0), int(expr))
+    if not isinstance(expr, indices.Index):
         rules.invalid(f"iota takes an expression of nl.arange, not {type(expr).__name__}")
     return iota_of(expr, dtype, mask)
 
@@ -200,8 +187,8 @@ def affine_select(
 ) -> View:
     """`on_true_tile` where `pred`, one comparison of index tensors, holds."""
     if isinstance(pred, bool | np.bool_):
-        pred = Index((), (), int(pred)) > 0
-    if not isinstance(pred, Mask) or len(pred.tests) > 1:
+        pred = indices.Index((), (), int(pred)) > 0
+    if not isinstance(pred, indices.Mask) or len(pred.tests) > 1:
         stop("legacy-not-affine", "pred must be a single comparison of index tensors")
     data, (index, test) = tile_of(on_true_tile, "on_true_tile"), pred.tests[0]
     if data.size < index.size:
@@ -210,13 +197,13 @@ def affine_select(
     if any(step and ours != theirs for ours, theirs, step in axes):
         rules.invalid(f"pred has shape {index.shape}, and on_true_tile {data.shape}")
 
-    def emit(dst: Tile, box: Box) -> None:
+    def emit(dst: Tile, box: indices.Box) -> None:
         nisa.affine_select(
             dst, on_true_tile=in_sbuf(data._read(box)), on_false_value=on_false_value, cmp_op=test,
             **pattern_of(index, box, data.shape),
         )  # fmt: skip
 
-    return compute(emit, data.shape, data._dtype, dtype, mask, reaches=("sbuf",))
+    return results.compute(emit, data.shape, data._dtype, dtype, mask, reaches=("sbuf",))
 
 
 def range_select(
@@ -239,7 +226,7 @@ def range_select(
     bounds = column_of(bound0, "bound0", data), column_of(bound1, "bound1", data)
     greatest = column_of(reduce_res, "reduce_res", data)
 
-    def emit(dst: Tile, box: Box) -> None:
+    def emit(dst: Tile, box: indices.Box) -> None:
         nisa.range_select(
             dst, data._read(box), comp_op0, comp_op1,
             *(read_column(bound, box, as_float32=False) for bound in bounds),
@@ -248,7 +235,7 @@ def range_select(
         )  # fmt: skip
 
     along = summed_axes(data.shape, mask, greatest, reduce_cmd)
-    return compute(emit, data.shape, data._dtype, dtype, mask, along=along)
+    return results.compute(emit, data.shape, data._dtype, dtype, mask, along=along)
 
 
 def select_reduce(
@@ -271,7 +258,7 @@ def select_reduce(
     other, greatest = column_of(on_false, "on_false", dst), column_of(reduce_res, "reduce_res", dst)
     flushed_program()
     along = summed_axes(dst.shape, mask, greatest, reduce_cmd)
-    for box in in_turn(dst, boxes_of(mask, dst.shape, along)):
+    for box in results.in_turn(dst, indices.boxes_of(mask, dst.shape, along)):
         operands = *read_pair(chosen, data, box), read_column(other, box, as_float32=False)
         nisa.select_reduce(
             dst._write(box), *operands, write_column(greatest, box), reduce_cmd,
@@ -292,7 +279,7 @@ def tensor_copy_predicated(
     sources = () if is_number(src) else (tile_of(src, "src"),)
     dst, chosen, *whole = alike(tile_of(dst, "dst"), tile_of(predicate, "predicate"), *sources)
     flushed_program()
-    for box in in_turn(dst, boxes_of(mask, dst.shape)):
+    for box in results.in_turn(dst, indices.boxes_of(mask, dst.shape)):
         flags, value = read_pair(chosen, whole[0], box) if whole else (chosen._read(box), src)
         if whole:
             value = in_dtype(value, dst._dtype)

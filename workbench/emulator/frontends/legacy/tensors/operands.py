@@ -12,15 +12,7 @@ import numpy as np
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.frontends.legacy.tensors.indices import (
-    Box,
-    Index,
-    Mask,
-    Shape,
-    boxes_of,
-    free_axes_of,
-    spelt_out,
-)
+from workbench.emulator.frontends.legacy.tensors import indices
 from workbench.emulator.frontends.legacy.tensors.results import compute
 from workbench.emulator.frontends.legacy.tensors.subscripts import ShiftedTile
 from workbench.emulator.frontends.legacy.tensors.view import (
@@ -50,9 +42,9 @@ def tile_of(value: Any, label: str) -> View:
         return value._as_tile()
     if isinstance(value, ShiftedTile):
         return tile_of(value.tile + tile_of(value.shift, label), label)  # type: ignore[operator]
-    if isinstance(value, Index):
+    if isinstance(value, indices.Index):
         return iota_of(value, dtypes.int32, None)
-    if isinstance(value, Mask):
+    if isinstance(value, indices.Mask):
         passed = (test(iota_of(index, dtypes.int32, None), 0) for index, test in value.tests)
         return tile_of(functools.reduce(np.logical_and, passed), label)
     if isinstance(value, Tile):
@@ -71,17 +63,17 @@ def dtype_of(*operands: Any) -> DType:
     return functools.reduce(promote, own)
 
 
-def pattern_of(index: Index, box: Box, shape: Shape) -> dict[str, Any]:
+def pattern_of(index: indices.Index, box: indices.Box, shape: indices.Shape) -> dict[str, Any]:
     """The keywords with which `iota` and `affine_select` compute an index."""
-    part = index.within(spelt_out(box, shape))
+    part = index.within(indices.spelt_out(box, shape))
     pairs = [[step, n] for step, n in zip(part.steps[1:], part.shape[1:], strict=True) if n > 1]
     return {"pattern": pairs or [[0, 1]], "offset": part.start, "channel_multiplier": part.steps[0]}
 
 
-def iota_of(index: Index, dtype: Any, mask: Any) -> View:
+def iota_of(index: indices.Index, dtype: Any, mask: Any) -> View:
     shape = (*index.shape, 1, 1)[: max(index.ndim, 2)]
 
-    def emit(dst: Tile, box: Box) -> None:
+    def emit(dst: Tile, box: indices.Box) -> None:
         nisa.iota(dst, **pattern_of(index, box, shape))
 
     asked = None if machine_dtype(dtype) is dtypes.int32 else dtype  # int32 rounds nothing
@@ -130,24 +122,24 @@ def column_of(value: Any, label: str, data: View, across_partitions: bool = Fals
     return operand._mapped((partitions, 1), [(0, 0, 1)] * (operand.shape[0] > 1))
 
 
-def rows_of(box: Box, width: int = 1) -> Box:
+def rows_of(box: indices.Box, width: int = 1) -> indices.Box:
     """The same partitions of a tile of another width."""
     return None if box is None else (box[0], range(width))
 
 
-def whole_rows(tile: View, box: Box) -> Box:
+def whole_rows(tile: View, box: indices.Box) -> indices.Box:
     """The same partitions of another tile, with all of its free dimensions."""
     return box and (box[0], *map(range, tile.shape[1:]))
 
 
 def expect_rows_from_their_start(mask: Any, data: View) -> None:
     """An instruction counts places from the first element that it is given."""
-    for box in boxes_of(mask, data.shape, free_axes_of(data.shape)):
+    for box in indices.boxes_of(mask, data.shape, indices.free_axes_of(data.shape)):
         if box and (box[1].start or tuple(map(len, box[2:])) != data.shape[2:]):
             rules.not_emulated("this mask leaves out the start of a row whose places are counted")
 
 
-def read_column(operand: Any, box: Box, as_float32: bool = True) -> Any:
+def read_column(operand: Any, box: indices.Box, as_float32: bool = True) -> Any:
     """The engines take a column of arithmetic as float32."""
     if not isinstance(operand, View):
         return operand
@@ -155,13 +147,13 @@ def read_column(operand: Any, box: Box, as_float32: bool = True) -> Any:
     return in_dtype(tile, dtypes.float32) if as_float32 else tile
 
 
-def summed_axes(shape: Shape, mask: Any, total: View | None, command: Any) -> Sequence[int]:
+def summed_axes(shape: indices.Shape, mask: Any, total: View | None, command: Any) -> Sequence[int]:
     """The axes that an instruction reduces as it goes, in registers that outlast one part of it."""
     if total is None and command is reduce_cmd.idle:
         return ()
-    if command is not reduce_cmd.reset_reduce and len(boxes_of(mask, shape)) > 1:
+    if command is not reduce_cmd.reset_reduce and len(indices.boxes_of(mask, shape)) > 1:
         rules.not_emulated("this mask leaves several rectangles of a running reduction")
-    return free_axes_of(shape)
+    return indices.free_axes_of(shape)
 
 
 def as_bits(tile: Tile, dtype: DType) -> Tile:
@@ -172,11 +164,11 @@ def as_bits(tile: Tile, dtype: DType) -> Tile:
     return tile._restride(tile.shape, tile.strides, dtype=dtype)
 
 
-def write_column(operand: View | None, box: Box) -> Tile | None:
+def write_column(operand: View | None, box: indices.Box) -> Tile | None:
     return None if operand is None else operand._write(rows_of(box))
 
 
-def read_pair(first: View, second: View, box: Box) -> tuple[Tile, Tile]:
+def read_pair(first: View, second: View, box: indices.Box) -> tuple[Tile, Tile]:
     """PSUM has one read port, so of two tiles there, one is copied out."""
     left, right = first._read(box), second._read(box)
     return left, in_sbuf(right) if left._space == "psum" else right

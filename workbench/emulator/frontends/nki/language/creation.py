@@ -13,22 +13,7 @@ from workbench.core.platform.targets import PARTITIONS, QUADRANT, TARGETS
 from workbench.core.trace import ON_CHIP
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import as_dtype
-from workbench.emulator.frontends.nki.lowering import (
-    activated,
-    broadcast,
-    converted,
-    expect_tensor,
-    expect_tile,
-    fill,
-    generate,
-    in_dtype,
-    integers,
-    like,
-    new_tile,
-    nisa,
-    op,
-    with_scalar,
-)
+from workbench.emulator.frontends.nki import lowering
 from workbench.emulator.frontends.nki.namespaces import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
 from workbench.emulator.machine.cores import (
@@ -63,7 +48,7 @@ def ndarray(
 ) -> NkiTensor:
     """A tensor that holds nothing yet. `address` is its first partition and its byte in each."""
     core, dtype, space = current_core(), as_dtype(dtype), _space(buffer)
-    shape = integers("ndarray", "shape", (shape,) if isinstance(shape, int) else shape)
+    shape = lowering.integers("ndarray", "shape", (shape,) if isinstance(shape, int) else shape)
     if shape and min(shape) < 1:
         stop(OPERAND, f"nl.ndarray: every size must be at least 1, not {shape}")
     if prefetch:
@@ -73,7 +58,7 @@ def ndarray(
     if address is not None:
         address = _checked_address(address, space)
     if space in ON_CHIP:
-        return new_tile(shape, dtype, space, name or "", address)
+        return lowering.new_tile(shape, dtype, space, name or "", address)
     if space == "shared_hbm":
         return tensor_over(allocate_shared(core, shape or (1,), dtype, name or ""), dtype)
     return tensor_over(allocate(core, shape or (1,), dtype, space, name or ""), dtype)
@@ -89,7 +74,7 @@ def _space(buffer: Any) -> str:
 
 
 def _checked_address(address: Any, space: str) -> tuple[int, int] | None:
-    place = integers("ndarray", "address", address)
+    place = lowering.integers("ndarray", "address", address)
     if len(place) != 2 or min(place) < 0:
         stop(OPERAND, f"address must be (partition, byte), both from 0, not {address}")
     if space not in ON_CHIP:
@@ -115,7 +100,7 @@ def full(
     tensor = ndarray(shape, dtype, buffer, name)
     if tensor._space not in ON_CHIP:
         report("filled-in-hbm", f"a tensor in {tensor._space} cannot be made with an initial value")
-    fill(tensor, fill_value)
+    lowering.fill(tensor, fill_value)
     return tensor
 
 
@@ -140,7 +125,7 @@ def zeros_like(
     x: NkiTensor, dtype: Any = None, buffer: MemoryRegion | None = None, name: str = ""
 ) -> NkiTensor:
     """Zeros with the shape of `x`, and its dtype and buffer unless others are given."""
-    expect_tensor("zeros_like", x=x)
+    lowering.expect_tensor("zeros_like", x=x)
     return zeros(x.shape, x.dtype if dtype is None else dtype, buffer or x.buffer, name)
 
 
@@ -161,8 +146,8 @@ def shared_identity_matrix(
     if not isinstance(n, int | np.integer) or not 1 <= n <= PARTITIONS:
         stop(OPERAND, f"nl.shared_identity_matrix: n must be 1 to {PARTITIONS}, not {n!r}")
     tile = ndarray((n, n), dtype) if dst is None else dst
-    expect_tensor("shared_identity_matrix", dst=tile)
-    nisa.dma_copy(tile, shared_constant(np.eye(n, dtype=tile.dtype.storage)))
+    lowering.expect_tensor("shared_identity_matrix", dst=tile)
+    lowering.nisa.dma_copy(tile, shared_constant(np.eye(n, dtype=tile.dtype.storage)))
     return tile
 
 
@@ -173,7 +158,7 @@ def random_seed(seed: NkiTensor) -> None:
         cure = f"Pass nl.full((1, 1), {seed!r}, nl.int32)"
         report("constant-seed", "nl.random_seed takes a (1, 1) tile", cure)
         seed = full((1, 1), seed, dtypes.int32)
-    nisa.set_rng_seed(seed)
+    lowering.nisa.set_rng_seed(seed)
 
 
 @public
@@ -184,7 +169,7 @@ def rand(
     tensor = ndarray(shape, dtype, buffer, name)
     if tensor.dtype.storage.kind in "iu":
         stop(OPERAND, f"nl.rand gives floats, not {tensor.dtype}. For bits use nisa.rng")
-    generate(tensor, _uniform)
+    lowering.generate(tensor, _uniform)
     return tensor
 
 
@@ -192,10 +177,10 @@ def _uniform(tile: NkiTensor) -> None:
     # No more bits than the dtype holds, so that nothing rounds up to 1.
     stored = np.float16 if tile.dtype is dtypes.tfloat32 else tile.dtype.storage
     bits = ml_dtypes.finfo(stored).nmant + 1
-    words = like(tile, dtypes.uint32)
-    nisa.rng(words)
-    steps = with_scalar(words, op.right_shift, 32 - bits, dtype=dtypes.uint32)
-    nisa.tensor_scalar(tile, steps, op.multiply, 2.0**-bits)
+    words = lowering.like(tile, dtypes.uint32)
+    lowering.nisa.rng(words)
+    steps = lowering.with_scalar(words, lowering.op.right_shift, 32 - bits, dtype=dtypes.uint32)
+    lowering.nisa.tensor_scalar(tile, steps, lowering.op.multiply, 2.0**-bits)
 
 
 _FLOAT32_BYTES = 4
@@ -265,7 +250,7 @@ tile_size = _TileSize()
 
 
 def _expect_hbm(function: str, label: str, tensor: Any) -> None:
-    expect_tensor(function, **{label: tensor})
+    lowering.expect_tensor(function, **{label: tensor})
     if tensor._space in ON_CHIP:
         problem = f"nl.{function}: {label} is in {tensor._space} but must be in HBM"
         report("operand-memory", problem, "On chip, use nisa.tensor_copy")
@@ -281,8 +266,8 @@ def _expect_matrix(function: str, **operands: NkiTensor) -> None:
 def load(src: NkiTensor, dtype: Any = None) -> NkiTensor:
     """Copy from HBM to a new tile in SBUF."""
     _expect_hbm("load", "src", src)
-    tile = like(src, dtype)
-    nisa.dma_copy(tile, src)
+    tile = lowering.like(src, dtype)
+    lowering.nisa.dma_copy(tile, src)
     return tile
 
 
@@ -290,11 +275,11 @@ def load(src: NkiTensor, dtype: Any = None) -> NkiTensor:
 def store(dst: NkiTensor, value: NkiTensor) -> None:
     """Copy a tile in SBUF to HBM."""
     _expect_hbm("store", "dst", dst)
-    expect_tensor("store", value=value)
+    lowering.expect_tensor("store", value=value)
     if value._space == "psum":
         problem = "nl.store: value is in psum, which DMA cannot read"
         report("operand-memory", problem, "Copy it to SBUF with nisa.tensor_copy first")
-    nisa.dma_copy(dst, value)
+    lowering.nisa.dma_copy(dst, value)
 
 
 @public
@@ -306,57 +291,57 @@ def load_transpose2d(src: NkiTensor, dtype: Any = None) -> NkiTensor:
         report(OPERAND, f"{problem}. Reshape it to {src.shape[:2]}")
         src = src._restride(src.shape[:2], src.strides[:2])
     _expect_matrix("load_transpose2d", src=src)
-    tile = new_tile(src.shape[::-1], src.dtype)
-    nisa.dma_transpose(tile, src)
-    return in_dtype(tile, dtype)
+    tile = lowering.new_tile(src.shape[::-1], src.dtype)
+    lowering.nisa.dma_transpose(tile, src)
+    return lowering.in_dtype(tile, dtype)
 
 
 @public
 def copy(x: NkiTensor, dtype: Any = None) -> NkiTensor:
     """A copy in SBUF: bit-exact from NKI 0.6, and through float32 on the Scalar engine before."""
-    expect_tile("copy", x=x)
+    lowering.expect_tile("copy", x=x)
     if has(capabilities.VECTOR_COPY):
-        return converted(x, dtype)
+        return lowering.converted(x, dtype)
     if x._space == "psum":
         report("copy-from-psum", "nl.copy leaves PSUM only from NKI 0.6")
-    return activated(x, op.copy, dtype)
+    return lowering.activated(x, lowering.op.copy, dtype)
 
 
 @public
 def transpose(x: NkiTensor, dtype: Any = None) -> NkiTensor:
     """A matrix's transpose, made by the Tensor engine in PSUM."""
-    expect_tile("transpose", x=x)
+    lowering.expect_tile("transpose", x=x)
     _expect_matrix("transpose", x=x)
-    result = new_tile(x.shape[::-1], x.dtype, "psum")
-    nisa.nc_transpose(result, x)
-    return in_dtype(result, dtype)
+    result = lowering.new_tile(x.shape[::-1], x.dtype, "psum")
+    lowering.nisa.nc_transpose(result, x)
+    return lowering.in_dtype(result, dtype)
 
 
 @public
 def matmul(x: NkiTensor, y: NkiTensor, transpose_x: bool = False) -> NkiTensor:
     """`x @ y`, or `x.T @ y` with `transpose_x`, as float32 in PSUM."""
-    expect_tile("matmul", x=x, y=y)
+    lowering.expect_tile("matmul", x=x, y=y)
     _expect_matrix("matmul", x=x, y=y)
     if not transpose_x:
         report(
             "matmul-without-transpose-x",
             "nl.matmul fails without transpose_x=True, by AWS's release notes",
         )
-        x = converted(transpose(x), None)
+        x = lowering.converted(transpose(x), None)
     if x.dtype in dtypes.NARROW_FLOATS:
         report(
             "narrow-matmul-result",
             f"nl.matmul makes its result {x.dtype}, where PSUM takes float32",
         )
-    result = new_tile((x.shape[1], y.shape[1]), dtypes.float32, "psum")
-    nisa.nc_matmul(result, x, y)
+    result = lowering.new_tile((x.shape[1], y.shape[1]), dtypes.float32, "psum")
+    lowering.nisa.nc_matmul(result, x, y)
     return result
 
 
 @public
 def expand_dims(x: NkiTensor, axis: int) -> NkiTensor:
     """A view with a new dimension of size 1 at `axis`."""
-    expect_tensor("expand_dims", x=x)
+    lowering.expect_tensor("expand_dims", x=x)
     try:
         return x._expand(x._free_dim(axis, 1))
     except LayoutError as error:
@@ -367,13 +352,17 @@ def expand_dims(x: NkiTensor, axis: int) -> NkiTensor:
 @public
 def broadcast_to(x: NkiTensor, shape: tuple[int, ...], dtype: Any = None) -> NkiTensor:
     """A tile of `shape`, with `x` repeated along its dimensions of size 1."""
-    expect_tile("broadcast_to", x=x)
-    shape = integers("broadcast_to", "shape", shape)
+    lowering.expect_tile("broadcast_to", x=x)
+    shape = lowering.integers("broadcast_to", "shape", shape)
     if len(shape) != x.ndim or any(a not in (1, b) for a, b in zip(x.shape, shape, strict=True)):
         problem = f"nl.broadcast_to: {x.shape} cannot become {shape}"
         stop(OPERAND, f"{problem}. The ranks must match, and only sizes of 1 can grow")
-    result = broadcast(x, shape) if shape != x.shape else x
-    return in_dtype(result, dtype) if shape[1:] == x.shape[1:] else converted(result, dtype)
+    result = lowering.broadcast(x, shape) if shape != x.shape else x
+    return (
+        lowering.in_dtype(result, dtype)
+        if shape[1:] == x.shape[1:]
+        else lowering.converted(result, dtype)
+    )
 
 
 @public
@@ -381,9 +370,9 @@ def gather_flattened(
     data: NkiTensor, indices: NkiTensor, axis: int = 0, dtype: Any = None
 ) -> NkiTensor:
     """In each partition, the elements of `data` at `indices` into its flattened free dimensions."""
-    expect_tile("gather_flattened", data=data, indices=indices)
+    lowering.expect_tile("gather_flattened", data=data, indices=indices)
     if axis != 0:
         stop("not-emulated", f"nl.gather_flattened: the docs define only axis 0, not {axis}")
-    result = like(indices, data.dtype)
-    nisa.nc_n_gather(result, data, indices)
-    return in_dtype(result, dtype)
+    result = lowering.like(indices, data.dtype)
+    lowering.nisa.nc_n_gather(result, data, indices)
+    return lowering.in_dtype(result, dtype)
