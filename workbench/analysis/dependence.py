@@ -3,8 +3,6 @@
 It needs no values. Where it cannot be exact it names too many elements, never too few.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence

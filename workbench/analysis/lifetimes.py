@@ -1,7 +1,5 @@
 """When each on-chip tile is live, and how much of SBUF or PSUM the live tiles take."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Works out the LNC degree of kernels, scripts and the compiler, and how to make them agree."""
 
-from __future__ import annotations
-
 import ast
 import re
 import shlex

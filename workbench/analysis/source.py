@@ -1,7 +1,5 @@
 """Reads source as syntax trees, without running it: a kernel's, a script's or a notebook's."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import importlib.util

@@ -1,7 +1,5 @@
 """The `workbench` command. Each file here is a subcommand, with `configure` and `run`."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import pkgutil

@@ -5,8 +5,6 @@ Each CANDIDATE defines kernel. The exit status is 0 if all are right. The limits
 this is no sandbox for hostile code.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

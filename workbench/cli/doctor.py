@@ -3,8 +3,6 @@
 It makes no network request. The exit status is 1 if a setting would stop `wb.run`, else 0.
 """
 
-from __future__ import annotations
-
 import argparse
 import platform
 import sys

@@ -3,8 +3,6 @@
 The package is FOLDER/KERNEL. One that is already there is never replaced.
 """
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

@@ -3,8 +3,6 @@
 A notebook that is already there is never replaced.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

@@ -4,8 +4,6 @@ Reads NEURON_LOGICAL_NC_CONFIG and NEURON_CC_FLAGS. Scripts and notebooks are sc
 and each counts as one graph. Exits with 1 on a mismatch, and with 2 if a file cannot be read.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 from dataclasses import replace

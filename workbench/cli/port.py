@@ -4,8 +4,6 @@ Scripts and notebooks are read, never run or changed. Exits with 1 if there is a
 with 2 if a file or a cell cannot be read.
 """
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

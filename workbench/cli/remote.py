@@ -4,8 +4,6 @@ Usage: workbench remote --name TAG [--warm] -- COMMAND [ARGUMENT...]. A stopped 
 started, and stopped again afterwards. The exit status is the command's, or 124 at the timeout.
 """
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 import shlex

@@ -3,8 +3,6 @@
 A notebook that fails keeps its output up to the failure, and makes the exit status 1.
 """
 
-from __future__ import annotations
-
 import argparse
 import signal
 from pathlib import Path

@@ -4,8 +4,6 @@ Then `import nki` and `import neuronxcc.nki` give the emulator without `import w
 them. Run it again after upgrading the workbench. It refuses where AWS's package is installed.
 """
 
-from __future__ import annotations
-
 import argparse
 import collections.abc
 import dis

@@ -4,8 +4,6 @@ The timings are of other people's kernels. The modelled times are stored ones, u
 names checkouts to run. Exits with 1 if the median error passes 20%.
 """
 
-from __future__ import annotations
-
 import argparse
 
 

@@ -1,7 +1,5 @@
 """Checks of plain arguments, so that every public call words its refusals alike."""
 
-from __future__ import annotations
-
 import difflib
 import math
 from collections.abc import Collection

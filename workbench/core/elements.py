@@ -1,7 +1,5 @@
 """Keeps a value for each element of a memory, and reads or sets those that a region touches."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Faults, each at a line of the user's code."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections import Counter

@@ -4,8 +4,6 @@ A rule stands whole in rules.toml, since it changes with AWS's releases and not 
 code that applies it knows it by the name that users see.
 """
 
-from __future__ import annotations
-
 import difflib
 import re
 import tomllib

@@ -4,8 +4,6 @@ A part of a card is a string, one of the classes below, None for nothing, a tupl
 by side, or a list of parts one below another. A string is always text, and never markup.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import singledispatch

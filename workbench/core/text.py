@@ -1,7 +1,5 @@
 """Times, sizes and tables as text."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 TIME_UNITS = (("s", 1e9), ("ms", 1e6), ("us", 1e3), ("ns", 1.0))

@@ -1,7 +1,5 @@
 """Finds the notebooks that come with the workbench."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -4,8 +4,6 @@ Colours are inherited or translucent, so that they suit a light or a dark page. 
 as JupyterLab drops style sheets from the outputs of a notebook that has not been trusted yet.
 """
 
-from __future__ import annotations
-
 import linecache
 import re
 import textwrap

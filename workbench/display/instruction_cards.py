@@ -1,7 +1,5 @@
 """One instruction's card: its source line, with its values or with what it waited for."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath

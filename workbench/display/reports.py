@@ -1,7 +1,5 @@
 """Runs notebooks through papermill into a folder of HTML pages, with an index."""
 
-from __future__ import annotations
-
 import ast
 import base64
 import itertools

@@ -1,7 +1,5 @@
 """All-reduce across chips: a discrete-event simulation that moves and sums the arrays."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

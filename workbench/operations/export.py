@@ -4,8 +4,6 @@ The device code goes as it is into `device/`. Every other module that is reached
 with its imports made relative. So those modules may import only NumPy and others like themselves.
 """
 
-from __future__ import annotations
-
 import importlib.metadata
 import re
 from pathlib import Path

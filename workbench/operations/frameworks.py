@@ -1,7 +1,5 @@
 """What the exported packages ask of an array, whether NumPy's, PyTorch's or JAX's, and of `nki`."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import os

@@ -1,7 +1,5 @@
 """What built-in operations share: reading the caller's arrays, and running kernel or reference."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """`compile`: AWS's compiler's verdict on a kernel, without a device."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import re

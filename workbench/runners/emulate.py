@@ -1,7 +1,5 @@
 """The emulator as a runner: execute, then check."""
 
-from __future__ import annotations
-
 import functools
 import json
 import os

@@ -1,7 +1,5 @@
 """Makes `import nki` and `import neuronxcc.nki` work: AWS's if it imports, else the emulator."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import importlib.util

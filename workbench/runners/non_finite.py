@@ -4,8 +4,6 @@ A run keeps no values, so the trace of one with such outputs is replayed to see 
 A run whose outputs are finite costs one look at them.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple

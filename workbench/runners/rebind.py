@@ -3,8 +3,6 @@
 Nothing is patched: AWS's modules and the user's own functions stay as they are.
 """
 
-from __future__ import annotations
-
 import builtins
 import functools
 import importlib

@@ -3,8 +3,6 @@
 A field added to one of those classes changes the format, and needs an entry in `_ADDED_LATER`.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import os

@@ -5,8 +5,6 @@ to it, so it takes a random place among them, and every test is fair to counts a
 A test gives a score, in standard errors, at each place where it looks.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Runs one call on several runners, and finds where their results differ."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field

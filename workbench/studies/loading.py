@@ -1,7 +1,5 @@
 """Opens any file of results."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -3,8 +3,6 @@
 Only a window of instructions is kept. The values outside it come from another replay.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import traceback

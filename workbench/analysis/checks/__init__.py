@@ -1,7 +1,5 @@
 """A trace in, findings out. A new check is a file, and a row of `CHECKS`."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import io

@@ -1,7 +1,5 @@
 """Sums in PSUM: a matmul must start each, and nothing may disturb one that is open."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Reads and outputs of bad data: what nothing wrote, or what another tile has overwritten."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections import defaultdict

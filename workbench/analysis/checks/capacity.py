@@ -1,7 +1,5 @@
 """Tiles that do not fit in their memory: alone, in one instruction, or while live together."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence

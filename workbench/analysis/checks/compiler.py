@@ -1,7 +1,5 @@
 """What the compiler refuses that shows in no single instruction, only in the whole trace."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import Iterable, Iterator

@@ -6,8 +6,6 @@ It traces a loop's body once, with a symbol for the counter. So a loop, or a bra
 is a block of the compiled program, and what is created in the block ends with it.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """What to change, ranked by what it would save. A change is made to the trace, and scheduled."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace

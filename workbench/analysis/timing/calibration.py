@@ -1,7 +1,5 @@
 """A chip's figures as the user's own device gave them, from a saved report of `wb.probe`."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any

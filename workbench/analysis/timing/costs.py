@@ -1,7 +1,5 @@
 """What each instruction costs on its engine, as the tasks of a schedule."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator

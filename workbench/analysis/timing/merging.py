@@ -1,7 +1,5 @@
 """Rewrites a loop to make fewer, larger calls, as far as the tensors' own shapes allow."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import pairwise

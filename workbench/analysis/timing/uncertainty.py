@@ -1,7 +1,5 @@
 """The range around a modelled latency: the model's error on other projects, and what widens it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace

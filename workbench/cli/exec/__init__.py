@@ -5,8 +5,6 @@ processes that it starts get the emulator too. Where torch_xla or torch_neuronx 
 the few names that drivers use are supplied, with the CPU as the device.
 """
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 import os

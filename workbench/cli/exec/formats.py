@@ -1,7 +1,5 @@
 """A command's findings for other programs: as JSON, or as SARIF for code scanning."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json

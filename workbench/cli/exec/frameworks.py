@@ -1,7 +1,5 @@
 """The few names of AWS's PyTorch packages that kernels' drivers use, on the CPU."""
 
-from __future__ import annotations
-
 import functools
 import re
 import sys

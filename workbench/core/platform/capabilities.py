@@ -5,8 +5,6 @@ Nothing else compares generations or versions. An NKI newer than the emulator go
 number, such as "0.9", and is within each scope that has no end.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 Where a function takes `env`, that stands in for `os.environ`.
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import functools

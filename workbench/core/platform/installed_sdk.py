@@ -1,7 +1,5 @@
 """Finds AWS's SDK and its tools, and what each of them can do here, without a network request."""
 
-from __future__ import annotations
-
 import functools
 import glob
 import json

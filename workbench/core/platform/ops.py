@@ -3,8 +3,6 @@
 Checks, timing and pictures ask `instruction.traits`, and do not spell out instructions' names.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 

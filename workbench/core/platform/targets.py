@@ -1,7 +1,5 @@
 """Every hardware figure, once, with how it is known and where it comes from."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field, fields
 from typing import Any

@@ -1,7 +1,5 @@
 """Files that are written whole or not at all, and scratch that is cleared even after a kill."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

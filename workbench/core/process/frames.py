@@ -1,7 +1,5 @@
 """Tells the user's frames from the workbench's own, for findings, warnings and tracebacks."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import os

@@ -1,7 +1,5 @@
 """Messages for a terminal or a notebook, and a progress bar that leaves nothing in a saved file."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Process-wide settings that last for one call, even if Ctrl-C ends it."""
 
-from __future__ import annotations
-
 import functools
 import gc
 from collections.abc import Callable

@@ -3,8 +3,6 @@
 Whatever checks, ships, copies or fingerprints a kernel learns here what belongs to it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import dis

@@ -1,7 +1,5 @@
 """Arrays from any library, and the stand-ins for them among a call's arguments."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Compares two outputs: which elements differ, and by how much."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A call's arguments and results at any depth, and what a launch does to the caller's arrays."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import sys

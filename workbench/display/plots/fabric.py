@@ -1,7 +1,5 @@
 """Pictures of the fabric."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from matplotlib.patches import Circle, FancyArrowPatch

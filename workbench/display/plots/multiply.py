@@ -1,7 +1,5 @@
 """Long multiplication in limbs, drawn bit by bit from a run of the real kernel."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The one look of every picture."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Callable
 from typing import Any

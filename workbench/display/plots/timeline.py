@@ -1,7 +1,5 @@
 """Pictures of where a kernel's time goes. Each takes a run, or a timeline from `wb.estimate`."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath

@@ -1,7 +1,5 @@
 """Controls that redraw pictures, tables and text."""
 
-from __future__ import annotations
-
 import base64
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """The `%%kernel` magic: define a kernel in a cell, and see whether it is right."""
 
-from __future__ import annotations
-
 import ast
 import importlib
 from collections.abc import Sequence

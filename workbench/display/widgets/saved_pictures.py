@@ -5,8 +5,6 @@ Updating that output would rebuild the view under the pointer, so later stills g
 beside it. This module is also a Jupyter server extension, which keeps the last still on saving.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Timelines that zoom, pan and say what a bar is, in JupyterLab. Elsewhere they are pictures."""
 
-from __future__ import annotations
-
 import base64
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """Registers and control flow on the device. Python runs a body once, and the machine repeats it."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Runs a kernel's Python on the emulated cores, once."""
 
-from __future__ import annotations
-
 import inspect
 import linecache
 import signal

@@ -1,7 +1,5 @@
 """The plain objects that a kernel may use, and the enumerations of the NKI API."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable

@@ -3,8 +3,6 @@
 It is kept from shapes alone, so a run that skips the arithmetic gets the same trace.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

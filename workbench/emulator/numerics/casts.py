@@ -1,7 +1,5 @@
 """Conversions as the engines make them: through float32, to nearest-even, saturating."""
 
-from __future__ import annotations
-
 import functools
 from contextvars import ContextVar
 from typing import Any

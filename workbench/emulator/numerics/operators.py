@@ -1,7 +1,5 @@
 """The operators and activation functions that instructions take, by their names in `nl`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """An instruction's table of operands and limits, and the rules that many instructions share."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import re

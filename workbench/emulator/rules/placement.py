@@ -1,7 +1,5 @@
 """Where a compute engine can reach a tile: its partitions, its pattern and its indirection."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

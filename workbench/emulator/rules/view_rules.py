@@ -1,7 +1,5 @@
 """The bounds and rules that a view must keep, and the findings for one that does not."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any, NoReturn
 

@@ -1,7 +1,5 @@
 """`gemm`: a matrix product with a list of operations fused onto it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """The kernel's arguments: its checked epilogue, and the tiles that fit SBUF."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Launches the matmul on arrays of NumPy, PyTorch or JAX, wherever they are."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The generators' parts on arrays of the user's own: multiply, block functions, Box-Muller."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial

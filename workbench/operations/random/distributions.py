@@ -1,7 +1,5 @@
 """Each distribution's checks, the parameters that its kernel takes, and its NumPy reference."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

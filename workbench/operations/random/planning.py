@@ -1,7 +1,5 @@
 """The method and the tiling of a launch."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

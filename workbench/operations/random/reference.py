@@ -1,7 +1,5 @@
 """The generators and the stream in NumPy."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from workbench.operations.random.states import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS

@@ -1,7 +1,5 @@
 """Low-discrepancy sequences. The host makes a table for each dimension, and the chip the points."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Draws a tensor in the library of its state: NumPy, PyTorch or JAX, wherever the state is."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Packs a place in the random stream into the array that kernels take."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from workbench.core.arguments import integer

@@ -1,7 +1,5 @@
 """Draws from the random stream. Value i depends only on the generator, seed, stream and i."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable

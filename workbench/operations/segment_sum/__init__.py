@@ -1,7 +1,5 @@
 """Reduces values into bins, with any number of duplicate indices."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

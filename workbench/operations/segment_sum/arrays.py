@@ -3,8 +3,6 @@
 All of it is done by the arrays' own library, and reads no values on the host.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What the built-in adds on the host: any kind of array, exact integer sums, and the reference."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

@@ -4,8 +4,6 @@ The latency model needs a trace, which takes as long as a small run. Choosing am
 tilings needs an answer in microseconds, and only has to put them in the right order.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Tiles a problem for each strategy, and turns a method into the cheapest plan that fits."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product

@@ -1,7 +1,5 @@
 """Launches a reduction on arrays of NumPy, PyTorch or JAX, wherever they are."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace

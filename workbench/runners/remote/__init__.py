@@ -1,7 +1,5 @@
 """The stages of `workbench remote`: send the code, run, bring back all that it printed."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import io

@@ -1,7 +1,5 @@
 """An EC2 instance: running for no longer than it is needed, and reached through SSM alone."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import hashlib

@@ -3,8 +3,6 @@
 The rest of its module or notebook stays behind, so that may import what the SDK's Python lacks.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import linecache

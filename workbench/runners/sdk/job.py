@@ -1,7 +1,5 @@
 """One launch in the SDK's own Python: its folder, its binary, and AWS's profiler."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Runs the SDK's programs so that none outlives us, and turns their failures into findings."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools

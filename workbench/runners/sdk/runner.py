@@ -1,7 +1,5 @@
 """The `simulator` and `hardware` runners: check, ship, run, compare."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

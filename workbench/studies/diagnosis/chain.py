@@ -3,8 +3,6 @@
 Each figure comes from a run in which that line alone rounds.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping

@@ -1,7 +1,5 @@
 """Small changes to a kernel's recorded steps, each of which undoes one usual kind of mistake."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Tells a NaN, rounding and a mistake of logic apart, by replaying the kernel's trace."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, starmap

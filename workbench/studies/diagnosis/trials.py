@@ -4,8 +4,6 @@ A change is tried on one wrong tile, with only the steps that lead to it. One th
 is then tried on the whole output.
 """
 
-from __future__ import annotations
-
 import ast
 import bisect
 import re

@@ -1,7 +1,5 @@
 """The probes, one small launch for each thing that we assume, and how their answers are judged."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Run a kernel over a grid of shapes, parameters and targets."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import io

@@ -3,8 +3,6 @@
 A pickle's is not: it holds the names of notebook cells, and depends on which objects are shared.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copyreg
 import hashlib

@@ -1,7 +1,5 @@
 """Engine time by line, stage, function or caller, and the times that no order can beat."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The schedule along a time axis: for drawing, as a text chart, and for Perfetto."""
 
-from __future__ import annotations
-
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Mapping

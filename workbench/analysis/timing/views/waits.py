@@ -1,7 +1,5 @@
 """What each task waited for: the chain that sets the total, and why each engine is idle."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
