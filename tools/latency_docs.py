@@ -84,11 +84,16 @@ def by_project(report: Report) -> str:
 
 def headline(report: Report) -> str:
     """For the README."""
-    parts = {api: part.figures() for api, part in report.by(attrgetter("api")).items()}
+    current = report.by(attrgetter("api"))["today's API"]
+    aside = Report(tuple(row for row in current.kernels if row.role == "set aside"))
+    parts = {"Cases that changed nothing, mostly elementwise": aside}
+    for api, part in report.by(attrgetter("api")).items():
+        parts[f"All of {'the ' if 'legacy' in api else ''}{api}, in view during design"] = part
     return " ".join(
-        f"{api.capitalize().replace('api', 'API')}: median error {cells['median error']}, "
+        f"{name}: median error {cells['median error']}, "
         f"{cells['within 20%']} within 20%, the worst {cells['worst factor']} times off."
-        for api, cells in parts.items()
+        for name, part in parts.items()
+        for cells in [part.figures()]
     )
 
 
