@@ -1,6 +1,7 @@
 """`workbench.kernels.rng` inside kernels as users write them."""
 
 import itertools
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -317,7 +318,9 @@ def test_masks_of_8_bits_and_tiles_of_few_rows_are_modelled_cheap():
         x, state = wb.Spec(shape, "float32"), wb.random.state(0)
         return wb.estimate(tiled, x, state, kind, height, 8192, target="trn2", lnc=2).total_ns
 
-    assert modelled_ns((512, 8192), "dropout", 128) >= 2.5 * modelled_ns(
-        (512, 8192), "dropout8", 128
-    )
-    assert modelled_ns((8, 128_256), "gumbel", 8) <= 0.5e6
+    masks = [modelled_ns((512, 8192), f"dropout{bits}", 128) / 1000 for bits in (24, 16, 8)]
+    noise = modelled_ns((8, 128_256), "gumbel", 8) / 1000
+    assert masks[0] >= 2.5 * masks[2] and noise <= 500
+    manual = (Path(__file__).parents[3] / "docs/random.md").read_text()
+    assert "takes {:.0f}, {:.0f} or {:.0f} us".format(*masks) in manual
+    assert f"takes {noise:.0f} us" in manual

@@ -32,9 +32,15 @@ def test_philox_is_within_its_goals_and_ahead_of_threefry():
     assert modelled_ns(target="trn1") <= 1.3e6
 
 
-@pytest.mark.parametrize("rounds", [10, 7])
-def test_the_manual_gives_the_defaults_times(rounds):
+ROWS = [
+    {"rounds": 7},
+    *({"generator": g, "method": m} for g, methods in GENERATOR_METHODS.items() for m in methods),
+]
+
+
+@pytest.mark.parametrize("options", ROWS, ids=lambda row: "-".join(map(str, row.values())))
+def test_the_manual_gives_each_methods_times(options):
     chips = [("trn1", 1), ("trn2", 2), ("trn3", 2)]
-    times = [modelled_ns(rounds=rounds, target=target, lnc=lnc) / 1e6 for target, lnc in chips]
+    times = [modelled_ns(target=target, lnc=lnc, **options) / 1e6 for target, lnc in chips]
     manual = (Path(__file__).parents[3] / "docs/random.md").read_text()
     assert " | ".join(f"{ms:.2f}" for ms in times) in manual
