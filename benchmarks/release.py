@@ -1,5 +1,6 @@
 """A run's CPU time against that of an earlier commit: `python benchmarks/release.py [COMMIT]`."""
 
+import gc
 import io
 import json
 import os
@@ -48,9 +49,11 @@ def seconds() -> dict[str, float]:
         "a device loop of 10,000 iterations": partial(run, device_loop, ones((10_128, 64))),
     }
     best = dict.fromkeys(cases, float("inf"))
+    gc.freeze()
     for name, work in [*cases.items()] * 3:
         start = time.process_time()
         work()
+        gc.collect()  # or the next case would pay for freeing this one's trace
         best[name] = min(best[name], time.process_time() - start)
     return best
 

@@ -148,7 +148,7 @@ class Region(NamedTuple):
         With an array of `shifts`, there is a first byte for each.
         """
         buffer, _, itemsize, _, steps, offset, _, _ = self
-        start, strides = (offset + shifts) * itemsize, tuple(step * itemsize for step in steps)
+        start, strides = (offset + shifts) * itemsize, _times(steps, itemsize)
         if buffer.space in ON_CHIP and (address or pitch != buffer.row_bytes):
             top, left = address or (0, 0)
             partition, byte = divmod(start, buffer.row_bytes or 1)
@@ -173,6 +173,11 @@ class Region(NamedTuple):
     def spans_meet(self, other: Region) -> bool:
         (start, end), (low, high) = self.span(), other.span()
         return start < high and low < end
+
+
+@functools.lru_cache(maxsize=1024)
+def _times(strides: tuple[int, ...], factor: int) -> tuple[int, ...]:
+    return tuple(stride * factor for stride in strides)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,7 +1,9 @@
 """A kernel's Python runs once, and without values. All else is a replay of what it recorded."""
 
+import gc
 import pickle
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -193,3 +195,17 @@ def test_dead_tiles_that_python_still_holds_take_no_memory(monkeypatch):
 def test_a_run_can_be_pickled():
     run = wb.run(stored, ONES)
     assert len(pickle.loads(pickle.dumps(run)).trace) == len(run.trace) == 1
+
+
+def test_a_run_that_is_dropped_frees_its_trace_at_once():
+    def double(x):
+        out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+        nl.store(out, nl.multiply(nl.load(x), 2.0))
+        return out
+
+    gc.disable()
+    try:
+        trace = weakref.ref(wb.run(double, np.ones((4, 4), np.float32)).trace)
+        assert trace() is None
+    finally:
+        gc.enable()

@@ -386,11 +386,11 @@ class Pass:
         try:
             return machine.run(on_core)[:: machine.settings.lnc]
         finally:
-            # These refer back to the machine; clearing them frees the tensors at once.
+            # These refer back to the machine; clearing them frees its memory at once.
             machine.shared.clear()
             machine.meetings.clear()
-            for core in machine.cores:
-                core.state.clear()
+            while machine.cores:
+                machine.cores.pop().state.clear()
 
     def perform(self, undecided: Stack = ()) -> list[list[Tensor]]:
         """The program's steps, to each rank's returned tensors.
@@ -435,8 +435,6 @@ def replay(trace: Trace, inputs: Inputs, watcher: Watcher, program: Program | No
         results = *zip(trace.outputs, outputs, strict=False), *zip(regions, arguments, strict=True)
         watcher.results = list(results)
     again.machine.watcher = None  # or a cycle would keep the results' memory
-    for core in again.machine.cores:
-        core.new_call = None
 
 
 def _deciding(program: Program, loop: Stack) -> tuple[set[Any], set[cores.Step]]:

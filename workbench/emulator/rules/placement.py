@@ -99,7 +99,7 @@ def check_start(call: Call, label: str, tile: Tensor, count: int) -> None:
 def expect_one_base(call: Call, rule: str, **inputs: Any) -> None:
     """The engine has one partition base for all that it reads from SBUF."""
     starts = {
-        label: first_partition(tile)
+        label: first_partition(tile) if tile._region.offset or tile._region.buffer.address else 0
         for label, tile in inputs.items()
         if isinstance(tile, Tensor) and tile._space == "sbuf"
     }
