@@ -107,3 +107,10 @@ def test_an_unreadable_file_does_not_stop_the_others(tmp_path, capsys):
     )
     status, printed = port(capsys, tmp_path / "missing.py", script)
     assert status == 2 and "missing.py" in printed.err and "3 legacy uses" in printed.out
+
+
+def test_a_notebook_without_a_version_is_refused_and_not_called_clean(tmp_path, capsys):
+    cell = {"cell_type": "code", "source": "import neuronxcc.nki.language as nl"}
+    (file := tmp_path / "bare.ipynb").write_text(json.dumps({"cells": [cell]}))
+    assert main(["port", str(file)]) == 2
+    assert "its nbformat is missing" in capsys.readouterr().err

@@ -179,7 +179,10 @@ def _code_cells(path: Path, text: str) -> list[tuple[int, str]]:
 
     try:
         # Not `nbformat.reads`, which logs every departure from the schema.
-        cells = enumerate(nbformat.convert(nbformat.reader.reads(text), 4).cells, 1)
+        notebook = nbformat.reader.reads(text)
+        if "nbformat" not in notebook:  # it would pass for version 1, and lose its cells' text
+            raise ValueError("its nbformat is missing")
+        cells = enumerate(nbformat.convert(notebook, 4).cells, 1)
         return [(number, cell.source) for number, cell in cells if cell.cell_type == "code"]
     except nbformat.reader.NotJSONError as error:
         problem = f"its JSON is broken ({error.__cause__})"
