@@ -142,15 +142,12 @@ def test_the_timeline_fits_900_pixels_and_zooms_pans_and_names_a_bar_there(page)
     x, y = box["x"] + box["width"] * 0.45, box["y"] + box["height"] * 0.73  # on DMA, the last lane
 
     def start_of_bar_at(across):
-        for near in (across + 1, across):  # the browser may drop a move that follows another event
-            page.mouse.move(near, y)
-            wait_for_the_kernel(page)
+        page.mouse.move(across, y)
+        wait_for_the_kernel(page)
         return float(re.search(r"from ([\d.]+) us", widget.inner_text())[1])
 
     left, right = start_of_bar_at(x), start_of_bar_at(x + 90)
     expect(widget).to_contain_text(re.compile(r"source.*:\d+ .*nl\..*why not sooner"))
-    page.mouse.click(x + 90, y)  # the first click has the widget replace its listeners
-    wait_for_the_kernel(page)
     page.mouse.dblclick(x + 90, y)
     wait_for_the_kernel(page)
     assert left < start_of_bar_at(x) < right

@@ -102,3 +102,12 @@ def test_the_wheel_zooms_only_from_a_click_until_the_pointer_leaves():
     assert np.ptp(widget.picture.axes[0].get_xlim()) == pytest.approx(whole / 1.5)
     point(widget, "DMA", 0, "mouseleave")
     assert "wheel" not in widget.pointer.watched_events
+
+
+def test_a_move_after_a_lost_release_does_not_pan():
+    widget = live(wb.plot.timeline(streamed(4096, 256)))
+    widget.buttons["Zoom in"].click()
+    start, end = widget.picture.axes[0].get_xlim()
+    point(widget, "DMA", 1000 * end - 200, "mousedown")
+    point(widget, "DMA", 1000 * start + 200, buttons=0)
+    assert widget.picture.axes[0].get_xlim() == (start, end)

@@ -164,6 +164,9 @@ class LiveTimeline(Saveable):
         place = self.picture.transFigure.transform((across, 1 - down))
         panel = next((p for p in self._panels if p.axes.contains_point(place)), None)
         time, height = (panel or self._panels[0]).axes.transData.inverted().transform(place)
+        # The browser drops a release that another event follows closely.
+        if event["type"] in ("mousemove", "dblclick") and not event.get("buttons"):
+            self._grip = None
         match event["type"]:
             case "mousedown":
                 self._grip = time if panel else None
