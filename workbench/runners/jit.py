@@ -11,6 +11,7 @@ from typing import Any
 
 from workbench.core.arguments import integer
 from workbench.core.findings import Finding, grouped
+from workbench.core.platform.capabilities import STANDALONE_LAUNCHERS
 from workbench.core.process.frames import brief_interrupts
 from workbench.core.process.user_code import kernel_name
 from workbench.core.values.arrays import PerRank, is_array
@@ -18,7 +19,7 @@ from workbench.core.values.nested import map_leaves
 from workbench.emulator.frontends.nki.compiler import check_nested, configurations
 from workbench.emulator.frontends.nki.front_end import Edges, with_edges
 from workbench.emulator.frontends.table import version_of
-from workbench.emulator.machine.cores import inside_kernel
+from workbench.emulator.machine.cores import inside_kernel, require
 from workbench.runners.emulate import emulate, emulator_settings
 
 LAUNCHERS = [
@@ -45,6 +46,10 @@ class FindingWarning(UserWarning):
 
 class MultiRankExecutionError(Exception):
     """AWS's class for ranks that fail on devices. The emulator raises a rank's own error."""
+
+    def __init__(self, rank_failures: dict[int, Exception]) -> None:
+        super().__init__(rank_failures)
+        self.rank_failures = rank_failures
 
 
 class Kernel:
@@ -118,7 +123,19 @@ def simulate(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 def execute(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """AWS's runs the kernel on a device. This one runs it on the emulator."""
-    return simulate(kernel)(*args, **kwargs)
+    return _launcher("nki.execute", kernel)(*args, **kwargs)
+
+
+def _launcher(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `simulate`, for a launcher that earlier versions lack."""
+    plain: Any = simulate(kernel)
+
+    @functools.wraps(plain.func)
+    def launched(*args: Any, **kwargs: Any) -> Any:
+        require(STANDALONE_LAUNCHERS, name, "a call of the kernel, or nki.simulate")
+        return plain.func(*args, **kwargs)
+
+    return Kernel(launched, plain.lnc, **plain.options)
 
 
 def multi_rank_simulate(
@@ -138,7 +155,7 @@ def multi_rank_simulate(
         if _specialization(call) != _specialization(calls[0]):
             problem = "in their parameters, in arrays' shapes and dtypes, and in all other values"
             raise ValueError(f"ranks 0 and {rank} must agree {problem}")
-    launch = simulate(kernel)
+    launch = _launcher("a launcher for several ranks", kernel)
     args = map(PerRank, zip(*(call.args for call in calls), strict=True))
     kwargs = {name: PerRank([call.kwargs[name] for call in calls]) for name in calls[0].kwargs}
     return list(launch(*args, **kwargs)) if calls[0].arguments else [launch() for _ in ranks]

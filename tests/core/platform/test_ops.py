@@ -16,6 +16,7 @@ ISSUE_NOTHING = {"get_nc_sub_version", "get_nc_version", "register_alloc"}
 def test_every_instruction_of_the_emulator_has_a_descriptor():
     functions = {n for n, value in vars(nisa).items() if inspect.isfunction(value) and n[0] != "_"}
     collectives = {name for name, op in OPS.items() if op.kind == "collective"}
+    collectives |= {"all_gather_v_prepare", "all_to_all_v_prepare"}
     assert functions - ISSUE_NOTHING == set(OPS) - collectives
     assert collectives <= set(vars(ncc))
 

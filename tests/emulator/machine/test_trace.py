@@ -28,7 +28,11 @@ def text_of(stack):
     return [linecache.getline(file, line).strip() for file, line in stack]
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op not in ("scalar_load", "scalar_alu")])
+# These have other parameters than the instructions that they issue.
+WRAPPERS = ("scalar_load", "scalar_alu", "all_gather_v_trigger", "all_to_all_v_trigger")
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op not in WRAPPERS])
 def test_every_parameter_of_every_instruction_reaches_the_trace(op):
     """The instruction's own rules would refuse numbers for tiles, so `issue` is called for it."""
     function = getattr(nisa, op, None) or getattr(ncc, op)

@@ -135,6 +135,8 @@ SMALL_HWDGE_TRANSPOSE = Scope(nki="0.6+")
 SKIPPING_TRANSPOSE = Scope(nki="0.5+")  # oob_mode.skip with a scalar_offset
 SENDRECV_COMPUTE = Scope(nki="0.7+")
 NAMED_COLLECTIVES = Scope(nki="0.5+")
+VARIABLE_GATHER = Scope(nki="0.6+")
+SPLIT_COLLECTIVES = Scope(nki="0.7+")  # into a prepare and a trigger
 BARRIER_AT_LNC_1 = Scope("trn2+", "0.7+")
 LNC_MODULE = Scope(nki="0.8+")  # nki.lnc, in place of the same instructions of nki.isa
 DMA_HINTS = Scope(nki="0.8+")  # dma_engines= and prefetch=
@@ -154,11 +156,12 @@ UNROLLED_LOOPS = Scope(nki="0.8+")
 SHARDS_AND_STREAMS = Scope(nki="0.8+")
 TILE_GRIDS = Scope(nki="0.7+")
 RUN_TIME_SUBSCRIPTS = Scope(nki="0.7+")
-RUN_TIME_PATTERNS = Scope(nki="0.8+")
+RUN_TIME_PATTERNS = Scope(nki="0.8+")  # and partition_axes
 PARTITION_MEAN = Scope(nki="0.7+")
 PROFILER_REGIONS = Scope(nki="0.7+")
 CONFIGURATIONS = Scope(nki="0.7+")  # those of nki.compiler
 OWN_ALLOCATION = Scope(nki="0.8+")  # and the other options that came with it
+STANDALONE_LAUNCHERS = Scope(nki="0.8+")  # nki.execute, and those for several ranks
 LNC_VARIABLE_SETS_KERNEL = Scope(nki="0.7+")
 
 PARSER = Scope(nki="0.3-0.6")  # reads the kernel; after it, Python runs the kernel

@@ -147,6 +147,13 @@ def check_transpose(call: Call, dst: Tensor, src: Tensor, mode: str) -> None:
         _check_hardware_transpose(call, src)
     elif mode == "swdge" and src._indirection is None:
         call.broke("unsuitable-dge-mode", "swdge is only for an indirect src", "Leave dge_mode out")
+    if src._blocks:
+        needs = {
+            "dge_mode=nisa.dge_mode.hwdge": mode == "hwdge",
+            "blocks of 2, 4, 8 or 16 partitions": src.shape[0] in (2, 4, 8, 16),
+            "integer strides and counts in dst": not call.has_registers,
+        }
+        _require(call, "with partition_axes, a transpose", src, needs)
     if src._region.indirect == "scalar":
         call.broke("dma-transpose-at-run-time-offset", "src lies at a run-time offset")
     if src._space == "sbuf":
@@ -282,9 +289,13 @@ def dma_transpose(
         expect_available(call, capabilities.SKIPPING_TRANSPOSE, "oob_mode.skip of a scalar_offset")
     mode = descriptor_mode(call, dge_mode, dst, src)
     check_transpose(call, dst, src, mode)
-    if not call.issue("dma", (src,), (dst,), skip, dge_mode=mode):
+    blocks = src._blocks or ((..., src),)
+    if not call.issue("dma", tuple(block for _, block in blocks), (dst,), skip, dge_mode=mode):
         return
-    values = casts.convert(call, call.read(src), src.dtype, dst.dtype)
+    parts = [casts.convert(call, call.read(block), src.dtype, dst.dtype) for _, block in blocks]
+    values = np.empty(src.shape, parts[0].dtype)
+    for (place, _), part in zip(blocks, parts, strict=True):
+        values[place] = part
     if skip:
         # Each order is its own inverse.
         before = call.read(dst).reshape([src.shape[axis] for axis in order]).transpose(order)
@@ -313,9 +324,12 @@ def dma_compute(
     if skip:
         expect_available(call, capabilities.DMA_COMPUTE_SKIPS, "oob_mode")
     indirect = any(tensor._indirection is not None for tensor in (dst, *srcs))
-    if indirect:
+    by_register = call.has_registers or any(t._region.indirect == "scalar" for t in (dst, *srcs))
+    if by_register and has(capabilities.RUN_TIME_PATTERNS):
+        _check_run_time_sum(call, srcs, scales)
+    elif indirect:
         _check_read_modify_write(call, dst, srcs, unique_indices)
-    mode = "swdge" if indirect else "none"
+    mode = "swdge" if indirect or by_register else "none"
     if not call.issue("dma", tuple(srcs), (dst,), skip, dge_mode=mode, ops=("add",)):
         return
     if skip:
@@ -428,6 +442,13 @@ def _check_sum(call: Call, srcs: list[Tensor], reduce_op: Any, scales: Any) -> N
             f"every scale must be 1.0, not {list(scales)}",
             "Scale with tensor_scalar first",
         )
+
+
+def _check_run_time_sum(call: Call, srcs: list[Tensor], scales: Any) -> None:
+    if len(srcs) > 1:
+        call.broke("run-time-dma-sum", f"it has {len(srcs)} sources and a run-time pattern")
+    if any(scale != 1 for scale in scales or ()):
+        call.broke("run-time-dma-scale", f"it has a run-time pattern and scales {list(scales)}")
 
 
 def _check_read_modify_write(

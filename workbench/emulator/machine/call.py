@@ -29,7 +29,7 @@ from workbench.emulator.machine.cores import (
     stop,
     user_stack,
 )
-from workbench.emulator.machine.memory import Indirection, Resolved, Tensor, index_in_use
+from workbench.emulator.machine.memory import Indirection, LateView, Resolved, Tensor, index_in_use
 from workbench.emulator.machine.objects import NKIObject
 
 _PLAIN = frozenset((type(None), int, bool, str))
@@ -68,6 +68,8 @@ class _IndirectView(NamedTuple):
 
 def kept(value: Any, core: Core) -> Any:
     """The value as it is now, without any tensor's memory, which must be free to go."""
+    if type(value) is LateView:
+        return replace(value, base=kept(value.base, core), parts=kept(value.parts, core))
     if isinstance(value, Tensor):
         if core.open_body is not None:
             core.open_body.hold(value._storage)
@@ -88,6 +90,8 @@ def bound(value: Any, bindings: Bindings) -> Any:
         indirection = replace(recorded, index=bound(recorded.index, bindings))
     elif kind in (tuple, list):
         return kind([bound(part, bindings) for part in value])
+    elif kind is LateView:
+        return replace(value, base=bound(value.base, bindings), parts=bound(value.parts, bindings))
     elif kind is not Region:
         return bindings.register(value) if isinstance(value, Register) else value
     storage = bindings.storages[value.buffer]
@@ -102,10 +106,31 @@ def named_by(values: Iterable[Any]) -> Iterator[Any]:
             yield value.buffer
         elif type(value) is _IndirectView:
             yield from named_by((value.region, value.indirection.index))
+        elif type(value) is LateView:
+            yield from named_by((value.base, value.parts))
         elif type(value) in (tuple, list):
             yield from named_by(value)
         elif isinstance(value, Register):
             yield value
+
+
+def _late_views(operands: dict[str, Any]) -> list[LateView]:
+    values = (value if type(value) in (tuple, list) else (value,) for value in operands.values())
+    return [part for value in values for part in value if type(part) is LateView]
+
+
+def _with_views_made(check: Any, body: Any, call: Call, /, **given: Any) -> None:
+    """The operands may differ each time, so their checks are repeated too."""
+
+    def made(label: str, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(made(label, part) for part in value)
+        is_late = type(value) is LateView
+        return value.make(call, label, value.base, *value.parts) if is_late else value
+
+    given = {label: made(label, value) for label, value in given.items()}
+    check(call, given)
+    body(call, **given)
 
 
 def as_json(value: Any) -> Any:
@@ -155,7 +180,11 @@ class Issue(Step):
 
     def changes(self) -> Iterable[Any]:
         dst = self.operands.get("dst")
-        return named_by((dst,) if isinstance(dst, Register) else self.written)
+        return named_by(self.written or (dst.base if type(dst) is LateView else dst,))
+
+    def deciders(self) -> Iterable[Any]:
+        named = named_by(view.parts for view in _late_views(self.operands))
+        return (thing for thing in named if isinstance(thing, Register))
 
     def perform(self, bindings: Bindings) -> None:
         core = bindings.core
@@ -250,6 +279,19 @@ class Call:
         value = register.read()
         self._attrs["registers"] = (*self._attrs.get("registers", ()), value)
         return value
+
+    def know(self, register: Register) -> int:
+        """Read a register without whose value the instruction has no shape."""
+        if (value := self.use(register)) is None:
+            if not self.core.only_records:
+                self.core.machine.leave_to_replay(self.stack)
+            raise OnlyRecorded
+        return value
+
+    @property
+    def has_registers(self) -> bool:
+        """Before `issue`: whether an operand's strides or counts came from any."""
+        return "registers" in self._attrs
 
     def issue(
         self,
@@ -376,10 +418,14 @@ def instruction(
         try:
             if has_extra:
                 public.bind(*args, **kwargs)  # which raises, and says what is wrong
-            check(call, given)
+            work: Callable[..., None] = body
+            if core.has_late_views and _late_views(given):
+                work = functools.partial(_with_views_made, check, body)
+            else:
+                check(call, given)
             step = Issue(
                 op,
-                body,
+                work,
                 defaults,
                 operands,
                 call.stack,

@@ -12,8 +12,8 @@ from workbench.emulator.machine import cores
 from workbench.emulator.machine.objects import NKIObject
 
 NEEDS_DATA = (
-    "this control flow depends on a tensor's data, which an estimate does not have here. "
-    "Pass real arrays for what decides it, or run the kernel and read run.timeline"
+    "this control flow or pattern depends on a tensor's data, which an estimate does not have "
+    "here. Pass real arrays for what decides it, or run the kernel and read run.timeline"
 )
 _LEFT_OUT = "only its operands were checked: not its values, unwritten reads, capacity or races"
 

@@ -121,6 +121,10 @@ class Step:
         """Those of them that it writes."""
         return ()
 
+    def deciders(self) -> Iterable[Any]:
+        """The registers that say how often it runs, or on how many elements."""
+        return ()
+
 
 class Allocation(Step):
     __slots__ = ()
@@ -132,10 +136,6 @@ class Block(Step):
 
     body: list[Step]
     kept: Container[Buffer] = ()
-
-    def deciders(self) -> Iterable[Any]:
-        """The registers that say how often the body runs."""
-        raise NotImplementedError
 
     def uses(self) -> Iterator[Any]:
         return (thing for step in self.body for thing in step.uses())
@@ -263,12 +263,13 @@ class Core:
         self.steps: list[Step] | None = None  # where Python's calls are recorded
         self.open_body: Any = None  # the innermost device loop that Python is in
         self.only_records = False  # as in the body of a loop that has no iterations
+        self.has_late_views = False  # until then, no instruction needs to look for one
         self.calling = ""  # the function of the API that the kernel's line calls
         self.stage = ""
         self.pinned_stack: Stack | None = None  # the place of a call that is issued later
         self.loops: Iterations = ()
-        # For each open profiler region: the stage around it, and the fault if it stays open.
-        self.regions: list[tuple[str, Finding]] = []
+        self.regions: list[str] = []  # for each open profiler region, the stage around it
+        self.owed: dict[Hashable, Finding] = {}  # the faults, should the kernel end here
         self.in_order: tuple[int, ...] | None = None  # under no_reorder, the last instruction
         self.state: dict[str, Any] = {}  # what outlives an instruction, such as accumulators
         self.visits: Counter[Hashable] = Counter()
@@ -396,7 +397,7 @@ class Machine:
             _running.set(core)
             with np.errstate(all="ignore"):
                 results[core] = program(core)
-            self.trace.notes += [unclosed for _, unclosed in core.regions]
+            self.trace.notes += core.owed.values()
 
         pending = {core: greenlet(run_core) for core in self.cores}
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from workbench.core.trace import row_major_strides
@@ -166,15 +166,23 @@ def reinterpret(layout: Layout, old_size: int, new_size: int) -> Layout:
     )
 
 
-def from_pattern(pattern: Any, offset: int, as_int: Callable[[Any], int]) -> Layout:
+def pattern_rows(pattern: Any, also: type) -> list[list[Any]]:
+    """Its `[stride, count]` pairs, each an int or of the class `also`."""
     try:
-        strides, shape = zip(*((as_int(a), as_int(b)) for a, b in pattern), strict=True)
-    except (TypeError, ValueError):
+        rows = [[x if isinstance(x, also) else operator.index(x) for x in row] for row in pattern]
+    except TypeError:
+        rows = []
+    if not rows or any(len(row) != 2 for row in rows):
         raise LayoutError(
             f"pattern must be a list of [stride, count] pairs of integers, not {pattern!r}"
-        ) from None
+        )
+    return rows
+
+
+def from_pattern(rows: list[list[int]], offset: int) -> Layout:
+    strides, shape = zip(*rows, strict=True)
     if min(shape) < 1:
-        raise LayoutError(f"every count in pattern {pattern} must be at least 1")
+        raise LayoutError(f"every count in pattern {rows} must be at least 1")
     return Layout(shape, strides, offset)
 
 

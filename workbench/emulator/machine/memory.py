@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self, cast
 
@@ -213,6 +213,9 @@ class Tensor:
     starts with an underscore.
     """
 
+    # Where further axes run across partitions: each plain part, and its place in the whole.
+    _blocks: tuple[tuple[Any, Tensor], ...] = ()
+
     def __init__(
         self,
         storage: Storage,
@@ -304,6 +307,32 @@ class Tensor:
 
     def _refuse(self, message: str) -> NoReturn:
         cores.stop(cores.OPERAND, f"{self._describe()}: {message}")
+
+
+@dataclass(eq=False)
+class LateView(Tensor):
+    """A view that no `Region` describes, such as one whose counts are registers.
+
+    Each time that an instruction runs, it gets `make(call, label, base, *parts)` in its place.
+    """
+
+    make: Callable[..., Tensor]
+    base: Any
+    parts: tuple[Any, ...]
+    shape: tuple[Any, ...]
+    dtype: DType
+    _space: str
+    _indirection: Any = True  # so that nothing takes it for a plain view
+    _fault = None
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.__getitem__(name)
+
+    def __getitem__(self, key: Any) -> NoReturn:
+        view = "a view with partition_axes, or with a run-time stride or count,"
+        cores.stop("not-emulated", f"{view} can only be passed whole to an instruction of nki.isa")
 
 
 def tensor_over(storage: Storage, dtype: DType) -> Any:

@@ -444,9 +444,7 @@ def _deciding(program: Program, loop: Stack) -> tuple[set[Any], set[cores.Step]]
     for step in steps:
         for thing in step.changes():
             writers[thing].append(step)
-    pending = [
-        thing for step in steps if isinstance(step, cores.Block) for thing in step.deciders()
-    ]
+    pending = [thing for step in steps for thing in step.deciders()]
     needed: set[Any] = set()
     computed: set[cores.Step] = set()
     while pending:

@@ -59,6 +59,20 @@ def test_execute_takes_a_kernel_or_a_plain_function():
     assert (nki.execute(nki.jit(doubled), x=X) == 2 * X).all()
 
 
+def test_the_standalone_launchers_need_0_8(monkeypatch):
+    monkeypatch.setenv("WORKBENCH_NKI_VERSION", "0.7")
+    with pytest.warns(wb.FindingWarning, match=r"nki.execute needs NKI 0\.8") as caught:
+        assert (nki.execute(doubled, X) == 2 * X).all()
+    assert caught[0].filename == __file__
+    with pytest.warns(wb.FindingWarning, match=r"several ranks needs NKI 0\.8"):
+        nki.multi_rank_simulate(doubled, world_size=1, per_rank_inputs=[((X,), {})])
+
+
+def test_the_error_of_several_ranks_holds_each_failure():
+    failures = {1: ValueError()}
+    assert nki.MultiRankExecutionError(failures).rank_failures == failures
+
+
 def summed(x, group):
     mine = nl.ndarray(x.shape, x.dtype, nl.private_hbm)
     total = nl.ndarray(x.shape, x.dtype, nl.shared_hbm)
@@ -204,10 +218,6 @@ def test_what_the_new_arguments_refuse():
         assert rules(run) == ["unsuitable-operand"]
     in_psum = into(lambda dst, x: reduce_on_gpsimd(dst, nl.transpose(x)), (12, 1))
     assert rules(on_tiles(in_psum, X)) == ["unsuitable-engine"]
-    assert fatal(on_hbm, lambda x: x.ap([[1, 1]], partition_axes=1), X).code == "not-emulated"
-    assert (
-        fatal(wb.run, lambda: ncc.all_to_all_v_prepare([], [], None, None)).code == "not-emulated"
-    )
 
 
 def test_scalar_tensor_tensor_sums_its_result():

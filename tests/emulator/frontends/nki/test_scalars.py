@@ -256,15 +256,6 @@ def test_a_tile_from_a_side_that_was_not_taken_holds_nothing():
         assert set(rules(launch(kernel, number(0), ROWS))) == {"unwritten-read", "body-not-run"}
 
 
-def test_a_pattern_takes_a_stride_and_a_count_at_run_time():
-    def kernel(x, n):
-        count = nisa.scalar_load(nl.load(n))
-        return output(x.ap([[8, 4], [count - 1, count]]))
-
-    assert (clean(wb.run(kernel, ROWS, number(3))) == ROWS[:, 0:6:2]).all()
-    assert "register-in-python" in rules(wb.run(kernel, ROWS, number(3), nki_version="0.7"))
-
-
 def test_a_rank_knows_its_place_in_its_group():
     group = ncc.ReplicaGroup.from_partition_op(4, ncc.rg_partition_op.mod, 2)
 

@@ -203,10 +203,9 @@ def test_a_kernels_input_must_be_staged():
             "rank 3 calls all_to_all",
         ),
         ([add] * 3 + [lambda s, d: nisa.dma_copy(dst=d, src=s)], "deadlock"),
-        (lambda s, d: ncc.all_to_all_v([s], [d], EVERYONE, s), "not-emulated.*or all_to_all"),
     ],
 )
-def test_ranks_that_disagree_and_variable_sizes_stop_the_kernel(collectives, message):
+def test_ranks_that_disagree_stop_the_kernel(collectives, message):
     with pytest.raises(wb.KernelError, match=message):
         launch(wb.PerRank(collectives) if isinstance(collectives, list) else collectives)
 

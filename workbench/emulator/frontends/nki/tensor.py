@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import functools
-import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar, cast
@@ -15,11 +14,12 @@ from workbench.core.platform import capabilities
 from workbench.core.platform.capabilities import Scope
 from workbench.core.trace import ON_CHIP
 from workbench.core.values.dtypes import NUMBERS, as_dtype
+from workbench.emulator.frontends.nki.late_views import late_view
 from workbench.emulator.frontends.nki.lowering import assign, reshape_across_partitions
 from workbench.emulator.frontends.nki.namespaces import submodule
 from workbench.emulator.isa.registers import VirtualRegister
 from workbench.emulator.machine import layout
-from workbench.emulator.machine.cores import OPERAND, has, inside_kernel, report, require, stop
+from workbench.emulator.machine.cores import OPERAND, inside_kernel, report, require, stop
 from workbench.emulator.machine.layout import LayoutError, dimension, whole_number, whole_numbers
 from workbench.emulator.machine.memory import Indirection, Tensor
 from workbench.emulator.machine.objects import INPUT_HBM, DynamicSlice, MemoryRegion, NKIObject
@@ -123,13 +123,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _MEMORY_REGIONS = {region.value: region for region in MemoryRegion}
 _ALL = slice(None)
-
-
-def _in_ap(value: Any) -> int:
-    """A run-time stride or count is emulated while it keeps its first value."""
-    if isinstance(value, VirtualRegister) and has(capabilities.RUN_TIME_PATTERNS):
-        return value.known()
-    return operator.index(value)
 
 
 def _view_method(needs: Scope | None = None) -> Callable[[F], F]:
@@ -397,13 +390,19 @@ class NkiTensor(Tensor, PythonOperators):
         dtype: Any = None,
         partition_axes: Any = None,
     ) -> NkiTensor:
-        """Any `[stride, count]` pattern over the buffer, `offset` elements into this view."""
-        if partition_axes is not None:
-            stop("not-emulated", ".ap(): partition_axes is not emulated")
+        """Any `[stride, count]` pattern over the buffer, `offset` elements into this view.
+
+        From NKI 0.8 a stride or a count may be a scalar, and `partition_axes` may number several
+        rows that step across partitions.
+        """
         new = self.dtype if dtype is None else as_dtype(dtype)
+        rows = layout.pattern_rows(pattern, VirtualRegister)
+        indices = scalar_offset, vector_offset, indirect_dim
+        if (late := late_view(self, rows, offset or 0, indices, new, partition_axes)) is not None:
+            return cast(NkiTensor, late)
         sizes = (self.dtype.itemsize, new.itemsize)
         start = layout.rescale(self.offset, *sizes, "the view's offset")
-        result = layout.from_pattern(pattern, start + whole_number("offset", offset or 0), _in_ap)
+        result = layout.from_pattern(rows, start + whole_number("offset", offset or 0))
         indirection = None
         if scalar_offset is not None and vector_offset is not None:
             raise LayoutError("pass scalar_offset or vector_offset, not both")

@@ -20,11 +20,11 @@ from workbench.core.values.dtypes import DType
 from workbench.emulator.isa.dma import check_priority
 from workbench.emulator.isa.registers import NkiScalar, VirtualRegister, device_value
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import OPERAND, Core, current_core, require, stop
+from workbench.emulator.machine.cores import OPERAND, Core, Meeting, current_core, require, stop
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.machine.objects import NKIObject
 from workbench.emulator.numerics import casts
-from workbench.emulator.rules.operands import expect_available, expect_in
+from workbench.emulator.rules.operands import HBM, expect_available, expect_in
 
 __all__ = [
     "ReplicaGroup", "collective_permute_implicit_current_processing_rank_id", "rank_id",
@@ -60,6 +60,9 @@ def tensor_lists(call: Call, spaces: tuple[str, ...], **lists: Any) -> list[Tens
         call.broke(
             "collective-in-sbuf", f"{labels} are in SBUF, which collectives reach from trn2 on"
         )
+    for label, tensors in lists.items():
+        if {tensor._space for tensor in tensors} >= set(HBM):
+            call.broke("collective-list-in-mixed-hbm", f"{label} mixes shared_hbm and private_hbm")
     for tensor in everything:
         if tensor._region.buffer.role == "input":
             problem = f"a collective cannot use the kernel's input {tensor.name} directly"
@@ -115,34 +118,15 @@ def exchange(
     """Meet the group's other ranks, record the instruction, and write what `combine` returns.
 
     With `share`, one rank combines for the whole group, and each takes its share of that.
-
-    At LNC 2 each core exchanges with the same core of the other ranks. On shared HBM both cores
-    of each rank meet as well, because either may have written part of the source.
     """
-    core = call.core
-    check_priority(call, priority)
-    if call.name:
-        expect_available(call, capabilities.NAMED_COLLECTIVES, "name= of a collective")
+    core, known = call.core, call.core.machine.shared
     if srcs[0]._space == "sbuf":
         _check_tile_size(call, srcs[0], len(group))
-    shared = any(tensor._space == "shared_hbm" for tensor in srcs + dsts)
-    lanes = tuple(range(core.settings.lnc)) if shared else (core.index,)
-    key, known = ("collective", group, lanes), core.machine.shared
-    if key not in known:
-        known[key] = [core.machine.core(rank, i) for rank in _running(call, group) for i in lanes]
-    members = known[key]
-
-    def meet(payload: Any = None) -> tuple[int, list[Any]]:
-        meeting = core.meeting(key)
-        brought = core.meet(meeting, members, payload, call.op)
-        return meeting.id, brought[lanes.index(core.index) :: len(lanes)]
-
-    sync, requests = meet(_describe(call.op, srcs, attrs))
-    _expect_agreement(call, group, requests)
+    sync, meet = assemble(call, group, srcs, dsts, priority, attrs)
     reads, writes = srcs if sends else (), dsts if receives else ()
     computes = call.issue("collective", reads, writes, sync=sync, group=group, **attrs)
     # All read before any writes, and all write before any goes on: a src may be a dst too.
-    _, sent = meet([call.read(src).copy() for src in reads] if computes else None)
+    sent = meet([call.read(src).copy() for src in reads] if computes else None)
     if computes:
         if share is not None:
             place = ("combined", sync, core.index)
@@ -153,8 +137,41 @@ def exchange(
             results = list(combine(sent)) if receives else []
         for dst, values in zip(writes, results, strict=True):
             call.write(dst, values)
-        meet()
+        meet(None)
         known.pop(("combined", sync, core.index), None)
+
+
+def assemble(
+    call: Call,
+    group: tuple[int, ...],
+    srcs: Tensors,
+    dsts: Tensors,
+    priority: int | None,
+    attrs: dict[str, Any],
+) -> tuple[int, Callable[[Any], list[Any]]]:
+    """Wait for the group, which must agree on the call. Gives that meeting's id, and a function
+    to meet again, which takes what this rank brings and gives what each rank did.
+
+    At LNC 2 each core exchanges with the same core of the other ranks. On shared HBM both cores
+    of each rank meet as well, because either may have written part of the source.
+    """
+    core = call.core
+    check_priority(call, priority)
+    if call.name:
+        expect_available(call, capabilities.NAMED_COLLECTIVES, "name= of a collective")
+    shared = any(tensor._space == "shared_hbm" for tensor in srcs + dsts)
+    lanes = tuple(range(core.settings.lnc)) if shared else (core.index,)
+    key, known = ("collective", group, lanes), core.machine.shared
+    if key not in known:
+        known[key] = [core.machine.core(rank, i) for rank in _running(call, group) for i in lanes]
+
+    def meet(payload: Any, meeting: Meeting | None = None) -> list[Any]:
+        brought = core.meet(meeting or core.meeting(key), known[key], payload, call.op)
+        return brought[lanes.index(core.index) :: len(lanes)]
+
+    first = core.meeting(key)
+    _expect_agreement(call, group, meet(_describe(call.op, srcs, attrs), first))
+    return first.id, meet
 
 
 def _running(call: Call, group: tuple[int, ...]) -> tuple[int, ...]:

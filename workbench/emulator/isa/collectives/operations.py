@@ -1,9 +1,9 @@
-"""The collectives. Those whose sizes are known only at run time are not emulated."""
+"""The collectives whose sizes are fixed."""
 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from workbench.emulator.isa.collectives.exchange import (
     tensor_lists,
 )
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import OPERAND, stop
+from workbench.emulator.machine.cores import OPERAND
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.rules.operands import HBM, SBUF, takes
 
@@ -276,14 +276,3 @@ def _by_channel(call: Call, channel_ids: Any, **lists: Any) -> list[Tensors]:
         for src in sources:
             expect_shape(call, src, dst, src.shape)
     return operands
-
-
-def _variable_size(*args: Any, **kwargs: Any) -> NoReturn:
-    cure = "Pad to one size and use all_gather or all_to_all, or run on a device"
-    stop("not-emulated", "the emulator has no variable-size collectives", cure)
-
-
-__all__ = [
-    f"{op}_v{part}" for op in ("all_gather", "all_to_all") for part in ("", "_prepare", "_trigger")
-]
-globals().update({name: partial(_variable_size) for name in __all__})

@@ -234,9 +234,9 @@ def profiler_region_open(label: str, color: str = "") -> None:
         )
     core = current_core()
     unclosed = f"the profiler region {label!r} is never closed. Call nl.profiler_region_close()"
-    core.regions.append(
-        (core.stage, RULES["malformed-profiler-region"].finding(unclosed, user_stack()))
-    )
+    rule = RULES["malformed-profiler-region"]
+    core.owed["region", len(core.regions)] = rule.finding(unclosed, user_stack())
+    core.regions.append(core.stage)
     core.stage = str(label)
 
 
@@ -244,7 +244,8 @@ def profiler_region_close() -> None:
     """End the region that was opened last."""
     core = current_core()
     if core.regions:
-        core.stage = core.regions.pop()[0]
+        core.stage = core.regions.pop()
+        del core.owed["region", len(core.regions)]
     else:
         report("malformed-profiler-region", "nl.profiler_region_close: no region is open")
 
