@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from workbench.core.platform.environment import TARGET_VARIABLE
 from workbench.core.platform.targets import Target
 
@@ -41,6 +43,13 @@ def beside(array: Any, other: Any) -> Any:
     """The NumPy array `other` in the library of `array`, and on its device."""
     place = {"device": array.device} if hasattr(array, "to") else {}
     return library_of(array).asarray(other, **place)
+
+
+def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        return None
 
 
 def padded(array: Any, axis: int, length: int, value: float) -> Any:

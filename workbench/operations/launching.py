@@ -30,13 +30,17 @@ def run_operation(
     plan: Callable[[], KernelCall],
     reference: Callable[[], Any],
     conservative: str = "",
+    is_empty: bool = False,
 ) -> Run:
     """`conservative` is an argument to suggest if the device fails, such as `method="x"`."""
     if settings.nki_version == LEGACY:
         raise ValueError(f"{name} is written for `nki`, so nki_version cannot be 'legacy'")
     with brief_interrupts():
-        if settings.runner == "reference":
-            return _bare(name, reference(), "reference", settings)
+        if is_empty or settings.runner == "reference":
+            run = _bare(name, reference() if settings.computes else None, settings.runner, settings)
+            if settings.runner == "emulator":
+                run.trace = Trace(name, run.target, run.lnc, run.nki_version)
+            return run
         kernel, args, finish = plan()
         guarded = settings.automatic and RUNNERS[settings.runner].uses_sdk
         try:
@@ -53,14 +57,6 @@ def run_operation(
         run.trace.kernel = name
     if settings.computes:
         run.output = finish(run.output)
-    return run
-
-
-def nothing_to_launch(name: str, output: Any, settings: Settings) -> Run:
-    """The run of an operation on empty input."""
-    run = _bare(name, output, settings.runner, settings)
-    if settings.runner == "emulator":
-        run.trace = Trace(name, run.target, run.lnc, run.nki_version)
     return run
 
 

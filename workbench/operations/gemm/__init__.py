@@ -30,14 +30,11 @@ from workbench.operations.launching import (
     Operand,
     convert,
     dtype_of,
-    nothing_to_launch,
     run_operation,
 )
 from workbench.runners.dispatch import operation
 from workbench.runners.emulate import Settings
 from workbench.runners.run import Run
-
-__all__ = ["gemm"]
 
 
 def gemm_in_float64(a: np.ndarray, b: np.ndarray, epilogue: Sequence[Entry]) -> np.ndarray:
@@ -99,8 +96,6 @@ def gemm(
     m, n, k = sizes_of(a, b)
     entries = parse(epilogue, m, n, k, _read_operand)
     launching.expect_data(settings, a, b, *(x for op in WITH_TENSOR for x in operands(entries, op)))
-    if m * n == 0:
-        return nothing_to_launch("gemm", np.empty((m, n), result_dtype), settings)
 
     def by_numpy() -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -108,7 +103,7 @@ def gemm(
 
     plan = partial(_plan, a, b, entries, result_dtype, method, settings)
     advice = "" if method == "simple" else 'method="simple"'
-    return run_operation("gemm", settings, plan, by_numpy, advice)
+    return run_operation("gemm", settings, plan, by_numpy, advice, is_empty=m * n == 0)
 
 
 def _plan(

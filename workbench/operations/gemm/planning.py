@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core.arguments import one_of, suggest
+from workbench.core.arguments import one_of
 from workbench.core.platform.capabilities import TRANSPOSE_MODE
 from workbench.core.platform.targets import Target
 from workbench.kernels.gemm.tiled import AHEAD, CHUNK, COLUMNS, TILE
@@ -43,8 +43,14 @@ def parse(epilogue: Any, m: int, n: int, k: int, read: TensorReader) -> list[Ent
     entries: list[Entry] = []
     for position, given in enumerate(epilogue):
         try:
-            entries.append(_parse_entry(given, m, n, k, read))
-            _expect_order(entries)
+            entry = _parse_entry(given, m, n, k, read)
+            if entries and SCOPES.index(entry["scope"]) < SCOPES.index(entries[-1]["scope"]):
+                raise ValueError(
+                    f"scope {entry['scope']!r} runs before {entries[-1]['scope']!r}, so this entry "
+                    f"cannot follow epilogue[{position - 1}] ({entries[-1]['op']}). "
+                    "Reorder them, or change a scope"
+                )
+            entries.append(entry)
         except (TypeError, ValueError) as error:
             op = given.get("op") if isinstance(given, Mapping) else None
             name = f"epilogue[{position}]" + (f" ({op})" if isinstance(op, str) else "")
@@ -59,7 +65,8 @@ def _parse_entry(given: Any, m: int, n: int, k: int, read: TensorReader) -> Entr
     if "op" not in given:
         raise ValueError(f"the field 'op' is missing; the entry has {list(given)}")
     op = one_of("op", given["op"], FIELDS)
-    _expect_fields(given, FIELDS[op])
+    for field in given:
+        one_of("each field", field, ("op", *FIELDS[op], "scope"))
     default_scope = "k_tile" if op == "dequant" else "output_tile"
     scope = one_of("scope", given.get("scope", default_scope), SCOPES)
     entry: dict[str, Any] = {"op": op, "scope": scope}
@@ -70,6 +77,8 @@ def _parse_entry(given: Any, m: int, n: int, k: int, read: TensorReader) -> Entr
         "scale": ((k_tiles,), f"one value for each {TILE} of K = {k}"),
     }
     for field in FIELDS[op]:
+        if field not in given:
+            raise ValueError(f"the field {field!r} is missing")
         if field in shapes:
             shape, meaning = shapes[field]
             entry[field] = read(field, given[field])
@@ -85,30 +94,6 @@ def _parse_entry(given: Any, m: int, n: int, k: int, read: TensorReader) -> Entr
             "give each its own scale. Use scope 'k_tile', or the op 'scale' for one factor"
         )
     return entry
-
-
-def _expect_fields(given: Mapping[Any, Any], fields: tuple[str, ...]) -> None:
-    known = ("op", *fields, "scope")
-    for field in given:
-        if field not in known:
-            listed = ", ".join(map(repr, known))
-            raise ValueError(
-                f"unknown field {field!r}; it takes {listed}{suggest(str(field), known)}"
-            )
-    for field in fields:
-        if field not in given:
-            raise ValueError(f"the field {field!r} is missing")
-
-
-def _expect_order(entries: list[Entry]) -> None:
-    if len(entries) < 2:
-        return
-    before, last = entries[-2]["scope"], entries[-1]["scope"]
-    if SCOPES.index(last) < SCOPES.index(before):
-        raise ValueError(
-            f"scope {last!r} runs before {before!r}, so this entry cannot follow "
-            f"epilogue[{len(entries) - 2}] ({entries[-2]['op']}). Reorder them, or change a scope"
-        )
 
 
 def _number(field: str, value: Any) -> float:

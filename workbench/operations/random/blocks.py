@@ -12,13 +12,8 @@ from workbench.core.arguments import integer, one_of
 from workbench.core.platform.targets import PARTITIONS
 from workbench.core.values.arrays import Spec
 from workbench.kernels.rng import distributions, multiply, philox, threefry
-from workbench.operations.launching import (
-    KernelCall,
-    expect_data,
-    nothing_to_launch,
-    read_operand,
-    run_operation,
-)
+from workbench.operations.frameworks import broadcast
+from workbench.operations.launching import KernelCall, expect_data, read_operand, run_operation
 from workbench.operations.random import reference
 from workbench.operations.random.planning import conservative_advice, generator_method, plan_tiles
 from workbench.operations.random.stream import refuse_too_many_tiles
@@ -141,7 +136,10 @@ def _map_records(
     conservative: str = "",
 ) -> Run:
     """Run a kernel on records that lie along each array's last axis. The other axes broadcast."""
-    leading = _leading_shape(records)
+    entries = {name: array.shape[:-1] for name, array in records.items()}
+    if (leading := broadcast(*entries.values())) is None:
+        counts = " and ".join(f"{name} has {shape} entries" for name, shape in entries.items())
+        raise ValueError(f"{counts}, which do not broadcast together")
     count = math.prod(leading)
 
     def rows(array: np.ndarray) -> np.ndarray:
@@ -154,34 +152,22 @@ def _map_records(
         return from_rows(on_host(*map(rows, records.values())))
 
     def plan() -> KernelCall:
-        tiling = plan_tiles(count, _TILE_WIDTH, settings.lnc)
+        tiles, width = plan_tiles(count, _TILE_WIDTH, settings.lnc)
+        capacity = tiles * PARTITIONS * width
 
         def shapes(tiles: int) -> tuple[Any, ...]:
-            sizes = (tiling.width * array.shape[-1] for array in records.values())
+            sizes = (width * array.shape[-1] for array in records.values())
             return *(Spec((tiles, PARTITIONS, size), np.uint32) for size in sizes), *options
 
         def tiled(array: np.ndarray) -> np.ndarray:
-            padded = np.pad(rows(array), ((0, tiling.capacity - count), (0, 0)))
-            return padded.reshape(tiling.tiles, PARTITIONS, -1)
+            padded = np.pad(rows(array), ((0, capacity - count), (0, 0)))
+            return padded.reshape(tiles, PARTITIONS, -1)
 
         what = f"{kernel.__name__} of {count:,} entries"
-        refuse_too_many_tiles(what, kernel, shapes, tiling.tiles, settings)
-        arguments = shapes(tiling.tiles)
+        refuse_too_many_tiles(what, kernel, shapes, tiles, settings)
+        arguments = shapes(tiles)
         if settings.computes:
             arguments = (*map(tiled, records.values()), *options)
-        return KernelCall(
-            kernel, arguments, lambda out: from_rows(out.reshape(tiling.capacity, -1))
-        )
+        return KernelCall(kernel, arguments, lambda out: from_rows(out.reshape(capacity, -1)))
 
-    if count == 0:
-        return nothing_to_launch(kernel.__name__, by_reference(), settings)
-    return run_operation(kernel.__name__, settings, plan, by_reference, conservative)
-
-
-def _leading_shape(records: dict[str, np.ndarray]) -> tuple[int, ...]:
-    shapes = {name: array.shape[:-1] for name, array in records.items()}
-    try:
-        return np.broadcast_shapes(*shapes.values())
-    except ValueError:
-        counts = " and ".join(f"{name} has {shape} entries" for name, shape in shapes.items())
-        raise ValueError(f"{counts}, which do not broadcast together") from None
+    return run_operation(kernel.__name__, settings, plan, by_reference, conservative, count == 0)

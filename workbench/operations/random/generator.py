@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import copy
 import math
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from workbench.core.platform.targets import PARTITIONS
 from workbench.core.process.files import check_header
 from workbench.core.values.arrays import Spec, as_array, as_torch, is_tensor, is_torch
 from workbench.kernels.rng.draws import variates
-from workbench.operations.launching import KernelCall, nothing_to_launch, read_dtype, run_operation
+from workbench.operations.frameworks import broadcast
+from workbench.operations.launching import KernelCall, read_dtype, run_operation
 from workbench.operations.random import distributions, planning, reference, states
 from workbench.operations.random.distributions import Distribution
 from workbench.operations.random.stream import MAX_VALUES, refuse_too_many_tiles
@@ -24,18 +25,8 @@ from workbench.runners.emulate import Settings
 from workbench.runners.run import Run
 
 Size = int | tuple[int, ...] | None
-F = TypeVar("F", bound=Callable[..., Any])
 
 _FORMAT, _VERSION = "nki-workbench generator", 1
-
-
-def _locked(method: F) -> F:
-    @functools.wraps(method)
-    def locked(self: Generator, /, *args: Any, **kwargs: Any) -> Any:
-        with self._lock:
-            return method(self, *args, **kwargs)
-
-    return cast(F, locked)
 
 
 class Generator:
@@ -74,40 +65,33 @@ class Generator:
         vars(self).update(fields, _lock=threading.RLock())
 
     @property
-    @_locked
     def state(self) -> dict[str, Any]:
         """Where it stands, as a dict that JSON can hold. Assign one to go back there."""
-        place = {"seed": self._seed, "stream": self._stream, "offset": self._offset}
-        return {"format": _FORMAT, "version": _VERSION, **place, "spawned": self._spawned}
+        with self._lock:
+            place = {"seed": self._seed, "stream": self._stream, "offset": self._offset}
+            return {"format": _FORMAT, "version": _VERSION, **place, "spawned": self._spawned}
 
     @state.setter
-    @_locked
     def state(self, saved: Mapping[str, Any]) -> None:
         check_header(saved, _FORMAT, _VERSION, "the state")
         seed, stream = (integer(name, saved.get(name), 0, 2**64 - 1) for name in ("seed", "stream"))
         offset = integer("offset", saved.get("offset"), 0, states.STREAM_LENGTH)
         if offset % 4:
             raise ValueError(f"a generator's offset is a multiple of 4, not {offset}")
-        self._spawned = integer("spawned", saved.get("spawned"))
-        self._seed, self._stream, self._offset = seed, stream, offset
+        with self._lock:
+            self._spawned = integer("spawned", saved.get("spawned"))
+            self._seed, self._stream, self._offset = seed, stream, offset
 
-    @_locked
     def spawn(self, n_children: int) -> list[Generator]:
         """New generators, independent of this one, of each other, and of those spawned before."""
-        parent = [
-            word >> shift & 0xFFFFFFFF for word in (self._seed, self._stream) for shift in (0, 32)
-        ]
-        runner, target, lnc, nki_version = self._launch
-        children = []
-        for number in range(self._spawned, self._spawned + integer("n_children", n_children)):
-            hashed = np.random.SeedSequence(parent, spawn_key=(number,))
-            seed, stream = hashed.generate_state(2, np.uint64).tolist()
-            children.append(
-                Generator(
-                    seed, stream, runner, target, lnc, nki_version=nki_version, method=self._method
-                )
-            )
-        self._spawned += len(children)
+        children = [copy.copy(self) for _ in range(integer("n_children", n_children))]
+        with self._lock:
+            parent = np.array([self._seed, self._stream], "<u8").view("<u4").tolist()
+            for child in children:
+                hashed = np.random.SeedSequence(parent, spawn_key=(self._spawned,))
+                child._seed, child._stream = hashed.generate_state(2, np.uint64).tolist()
+                child._offset = child._spawned = 0
+                self._spawned += 1
         return children
 
     def random(self, size: Size = None, dtype: Any = np.float32, out: Any = None) -> Any:
@@ -219,12 +203,12 @@ class Generator:
             )
         return pick(np.argsort(waits, kind="stable")[:wanted].reshape(shape))
 
-    @_locked
     def latin_hypercube(self, n: int, d: int) -> np.ndarray:
         """`n` float32 points in [0, 1)^d. On each axis, each of `n` equal parts holds one."""
         n, d = integer("n", n, 0, 2**24), integer("d", d)
-        parts = np.argsort(self._keys((n, d)), axis=0, kind="stable")
-        return self.uniform(parts / n, (parts + 1) / n)
+        with self._lock:
+            parts = np.argsort(self._keys((n, d)), axis=0, kind="stable")
+            return self.uniform(parts / n, (parts + 1) / n)
 
     def _keys(self, size: Size) -> np.ndarray:
         return self._draw(distributions.keys(), size)
@@ -246,18 +230,13 @@ class Generator:
             out[...] = values
         return out
 
-    @_locked
     def _draw(self, distribution: Distribution, size: Size) -> Any:
         shape = _shape(size, distribution.parameters)
-        count, settings = math.prod(shape), choose_settings(*self._launch)
-        words = count * distribution.words
-        integer(
-            f"the number of values of shape {shape}", count, 0, MAX_VALUES // distribution.words
-        )
-        if self._offset + words > states.STREAM_LENGTH:
-            raise ValueError("this draw would pass the end of the stream, after 2^66 words")
+        most = MAX_VALUES // distribution.words
+        count = integer(f"the number of values of shape {shape}", math.prod(shape), 0, most)
+        words, settings = count * distribution.words, choose_settings(*self._launch)
         method = planning.generator_method("philox", self._method, settings.target)
-        place = self._seed, self._stream, self._offset
+        advice = planning.conservative_advice("philox", method)
 
         def by_numpy() -> np.ndarray:
             flat = reference.draw(distribution.kind, "philox", words, *place)
@@ -268,14 +247,13 @@ class Generator:
         def plan() -> KernelCall:
             return _plan(distribution, shape, states.state(*place), method, settings)
 
-        if count == 0:
-            empty = np.empty(shape, distribution.dtype)
-            run = nothing_to_launch(distribution.name, empty, settings)
-        else:
-            advice = planning.conservative_advice("philox", method)
-            run = run_operation(distribution.name, settings, plan, by_numpy, advice)
-        self.last_run = run
-        self._offset += words + -words % 4
+        with self._lock:
+            place = self._seed, self._stream, self._offset
+            if self._offset + words > states.STREAM_LENGTH:
+                raise ValueError("this draw would pass the end of the stream, after 2^66 words")
+            run = run_operation(distribution.name, settings, plan, by_numpy, advice, count == 0)
+            self.last_run = run
+            self._offset += words + -words % 4
         return run.output[()] if size is None else run.output
 
 
@@ -292,9 +270,7 @@ def _shape(size: Any, parameters: Any) -> tuple[int, ...]:
     if size is None:
         return least
     shape = tuple(integer("size", each) for each in (size if np.ndim(size) == 1 else [size]))
-    if len(least) > len(shape) or any(
-        a not in (1, b) for a, b in zip(least[::-1], shape[::-1], strict=False)
-    ):
+    if broadcast(least, shape) != shape:
         raise ValueError(f"parameters of shape {least} do not broadcast to size {shape}")
     return shape
 

@@ -1,7 +1,6 @@
 """The method and the tiling of a launch."""
 
 import math
-from typing import NamedTuple
 
 from workbench.core.arguments import one_of
 from workbench.core.platform.capabilities import Scope
@@ -29,17 +28,8 @@ def conservative_advice(generator: str, method: str) -> str:
     return "" if method == safest else f'method="{safest}"'
 
 
-class Tiling(NamedTuple):
-    tiles: int
-    width: int
-
-    @property
-    def capacity(self) -> int:
-        return self.tiles * PARTITIONS * self.width
-
-
-def plan_tiles(count: int, widest: int, cores: int) -> Tiling:
-    """Equal tiles for `count` items, as many for each core. A narrow last tile would waste time."""
+def plan_tiles(count: int, widest: int, cores: int) -> tuple[int, int]:
+    """The number and width of equal tiles for all cores. A narrow last tile would waste time."""
     columns = math.ceil(count / (PARTITIONS * cores))
     tiles = math.ceil(columns / widest)
-    return Tiling(tiles * cores, math.ceil(columns / max(tiles, 1)))
+    return tiles * cores, math.ceil(columns / max(tiles, 1))

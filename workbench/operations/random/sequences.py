@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.core.arguments import integer
 from workbench.kernels.rng import draws
-from workbench.operations.launching import KernelCall, nothing_to_launch, run_operation
+from workbench.operations.launching import KernelCall, run_operation
 from workbench.operations.random import planning, reference, states
 from workbench.operations.random.stream import MAX_VALUES, refuse_too_many_tiles
 from workbench.runners.dispatch import operation
@@ -103,8 +103,6 @@ def _run(
     settings: Settings,
 ) -> Run:
     d = len(rows[0])
-    if n == 0:
-        return nothing_to_launch(name, np.empty((0, d), np.float32), settings)
 
     def plan() -> KernelCall:
         tiles, each = planning.plan_tiles(n, max(_WIDTH // d, 1), settings.lnc)
@@ -118,4 +116,4 @@ def _run(
     def by_reference() -> np.ndarray:
         return by_numpy(np.arange(offset, offset + n, dtype=np.uint32)[:, None])
 
-    return run_operation(name, settings, plan, by_reference)
+    return run_operation(name, settings, plan, by_reference, is_empty=n == 0)

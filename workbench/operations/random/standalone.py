@@ -17,16 +17,14 @@ def rand(
     shape: Shape, state: Any, *, target: str, lnc: int = 1, dtype: str = "float32", rounds: int = 10
 ) -> Any:
     """The stream's uniforms in [0, 1), from `state` on."""
-    return _tensor(
-        "uniform", shape, state, target, lnc, one_of("dtype", dtype, FLOAT_BYTES), rounds
-    )
+    return _tensor("uniform", shape, state, target, lnc, dtype, rounds)
 
 
 def randn(
     shape: Shape, state: Any, *, target: str, lnc: int = 1, dtype: str = "float32", rounds: int = 10
 ) -> Any:
     """The stream's standard normals, from `state` on."""
-    return _tensor("normal", shape, state, target, lnc, one_of("dtype", dtype, FLOAT_BYTES), rounds)
+    return _tensor("normal", shape, state, target, lnc, dtype, rounds)
 
 
 def randbits(shape: Shape, state: Any, *, target: str, lnc: int = 1, rounds: int = 10) -> Any:
@@ -37,6 +35,7 @@ def randbits(shape: Shape, state: Any, *, target: str, lnc: int = 1, rounds: int
 def _tensor(
     kind: str, shape: Shape, state: Any, target: str, lnc: int, dtype: str, rounds: int
 ) -> Any:
+    one_of("dtype", dtype, ["int32"] if kind == "bits" else FLOAT_BYTES)
     given = shape if isinstance(shape, Sequence) else [shape]
     sizes = tuple(integer("each size", size, 1) for size in given)
     count = integer("the number of values", math.prod(sizes), 1, 2**30)

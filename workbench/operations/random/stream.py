@@ -15,12 +15,7 @@ from workbench.emulator.machine.execution import execute, new_trace
 from workbench.kernels.rng import draws
 from workbench.kernels.rng.philox import STREAM_ROUNDS
 from workbench.kernels.rng.tiles import LEAST_ROUNDS
-from workbench.operations.launching import (
-    KernelCall,
-    expect_within_limit,
-    nothing_to_launch,
-    run_operation,
-)
+from workbench.operations.launching import KernelCall, expect_within_limit, run_operation
 from workbench.operations.random import planning, reference, states
 from workbench.runners.dispatch import operation, unwrap
 from workbench.runners.emulate import Settings
@@ -72,8 +67,6 @@ def _distribution(name: str, dtype: type, summary: str) -> Callable[..., Run]:
         widest = planning.TILE_WIDTH
         if tile_width is not None:
             widest = integer("tile_width", tile_width, 1, _MAX_TILE_WIDTH)
-        if n == 0:
-            return nothing_to_launch(name, np.empty(0, dtype), settings)
 
         def plan() -> KernelCall:
             first, skip = divmod(offset, 4)
@@ -81,7 +74,7 @@ def _distribution(name: str, dtype: type, summary: str) -> Callable[..., Run]:
             # It is not worth another tile, which a power of two would need.
             roomy = planning.plan_tiles((n + 6) // 4, widest, settings.lnc)
             tight = planning.plan_tiles((skip + n + 3) // 4, widest, settings.lnc)
-            tiles, width = tight if tight.tiles < roomy.tiles else roomy
+            tiles, width = tight if tight[0] < roomy[0] else roomy
             state = _STATES[generator](*place[:2], first)
 
             def arguments(tiles: int) -> tuple[Any, ...]:
@@ -95,7 +88,7 @@ def _distribution(name: str, dtype: type, summary: str) -> Callable[..., Run]:
             return reference.draw(name, generator, n, *place, rounds)
 
         advice = planning.conservative_advice(generator, chosen)
-        return run_operation(name, settings, plan, by_numpy, advice)
+        return run_operation(name, settings, plan, by_numpy, advice, is_empty=n == 0)
 
     draw.__name__ = draw.__qualname__ = name
     draw.__doc__ = f"{summary}{draw.__doc__}"

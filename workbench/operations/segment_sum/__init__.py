@@ -17,7 +17,6 @@ from workbench.operations.launching import (
     KernelCall,
     expect_data,
     expect_within_limit,
-    nothing_to_launch,
     read_operand,
     run_operation,
 )
@@ -85,8 +84,6 @@ def _approach(plan: Plan) -> str:
 def _launch(job: Job, method: Method, settings: Settings) -> Run:
     """Its output is (groups, rows, bins)."""
     request, name = job.request, f"segment_{job.request.op}"
-    if request.is_empty:
-        return nothing_to_launch(name, job.reference() if settings.computes else None, settings)
 
     def call() -> KernelCall:
         plan = choose(method, describe_problem(request, settings.target, settings.lnc, job.largest))
@@ -96,7 +93,7 @@ def _launch(job: Job, method: Method, settings: Settings) -> Run:
 
     plain = method == OneHot("matmul", points_inner=False) or request.kernel_op != "sum"
     advice = "" if plain else 'method=OneHot("matmul", points_inner=False)'
-    return run_operation(name, settings, call, job.reference, advice)
+    return run_operation(name, settings, call, job.reference, advice, request.is_empty)
 
 
 def _output(result: np.ndarray, job: Job, given: Arguments, settings: Settings) -> Any:

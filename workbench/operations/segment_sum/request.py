@@ -16,7 +16,7 @@ import numpy as np
 from workbench.core.arguments import integer, one_of
 from workbench.core.platform.targets import Target
 from workbench.kernels.segment_sum.shared import FLOAT32_MAX, IDENTITIES
-from workbench.operations.frameworks import cast, dtype_name, is_on_host, library_of
+from workbench.operations.frameworks import broadcast, cast, dtype_name, is_on_host, library_of
 from workbench.operations.segment_sum.configs import MAX_SIZE, Method, Problem
 
 
@@ -172,7 +172,7 @@ def read_request(op: str, given: Arguments) -> Request:
     op = one_of("op", op, ("sum", "mean", "max", "min"))
     request = Request(op, None, indices, take, None, *bins, ignored, bool(is_sorted), axes)
     result = axes.shape(request.length)
-    if initial is not None and _broadcast(tuple(initial.shape), result) != result:
+    if initial is not None and broadcast(tuple(initial.shape), result) != result:
         raise ValueError(
             f"initial must broadcast to the result's shape {result}, not {tuple(initial.shape)}"
         )
@@ -199,19 +199,12 @@ def _read_axes(shape: tuple[int, ...], indexed: tuple[int, ...], axis: int) -> A
         )
     if not last:
         return Axes(shape[:first] + shape[first + spanned :], first)
-    if (kept := _broadcast(shape[:-1], indexed[:-1])) is None:
+    if (kept := broadcast(shape[:-1], indexed[:-1])) is None:
         raise ValueError(
             f"indices of shape {indexed} do not broadcast with values of shape {shape}"
         )
     sizes = enumerate(indexed[:-1], len(kept) + 1 - spanned)
     return Axes(kept, len(kept), tuple(each for each, size in sizes if size != 1))
-
-
-def _broadcast(one: tuple[int, ...], other: tuple[int, ...]) -> tuple[int, ...] | None:
-    try:
-        return np.broadcast_shapes(one, other)
-    except ValueError:
-        return None
 
 
 def _read_subset(subset: Any) -> tuple[int, int]:
