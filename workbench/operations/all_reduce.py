@@ -104,7 +104,7 @@ def all_reduce(
         topology,
         algorithm,
         buffer,
-        payloads[0].nbytes,
+        fabric.bytes_of(payloads[0]),
         network.messages,
         sum(wire.queued_ns for wire in network.wires.values()),
         network.stalled_ns,
@@ -171,7 +171,7 @@ def _describe(array: Any) -> str:
 
 def _flatten(array: Any) -> Any:
     if isinstance(array, Spec):
-        return fabric.Blank(math.prod(array.shape), as_dtype(array.dtype).itemsize)
+        return fabric.blank(math.prod(array.shape), as_dtype(array.dtype).itemsize)
     return array.reshape(-1)
 
 

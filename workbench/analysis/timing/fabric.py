@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from workbench.analysis.timing.topology import (
     CREDIT_BYTES,
     DEFAULT_SLOTS,
@@ -83,7 +85,7 @@ class Channel:
         self._credits.count -= 1
         self._network.messages += 1
         self._payloads.append(payload)
-        self._cross(self._there, 0, payload.nbytes, self._write_slot)
+        self._cross(self._there, 0, bytes_of(payload), self._write_slot)
 
     def receive(self) -> Process:
         """Wait for the next payload, read it from its slot, and send the slot's credit back."""
@@ -92,7 +94,7 @@ class Channel:
             yield self._filled.waiter
         self._filled.count -= 1
         payload = self._payloads.popleft()
-        yield self._env.timeout(self._network.tier.access_ns(payload.nbytes))
+        yield self._env.timeout(self._network.tier.access_ns(bytes_of(payload)))
         self._cross(self._back, 0, CREDIT_BYTES, self._return_credit)
         return payload
 
@@ -158,31 +160,16 @@ class Network:
         return [result for result, _ in ends], [time for _, time in ends]
 
 
-Payloads = Mapping[int, Any]  # by rank: flat arrays, or Blanks. No algorithm alters them
+Payloads = Mapping[int, np.ndarray]  # by rank: flat arrays, or blanks. No algorithm alters them
 
 
-@dataclass(frozen=True, slots=True)
-class Blank:
-    """Stands in for a flat array where only the time is wanted."""
+def blank(size: int, itemsize: int = 1) -> np.ndarray:
+    """Stands in for a flat array where only the time is wanted. Its rows hold nothing."""
+    return np.empty((size, 0), f"u{itemsize}")
 
-    size: int
-    itemsize: int = 1
 
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.itemsize
-
-    def copy(self) -> Blank:
-        return self
-
-    def __add__(self, other: Blank) -> Blank:
-        return self
-
-    def __getitem__(self, part: slice) -> Blank:
-        return Blank(part.stop - part.start, self.itemsize)
-
-    def __setitem__(self, part: slice, values: Blank) -> None:
-        """There are no values to keep."""
+def bytes_of(payload: np.ndarray) -> int:
+    return len(payload) * payload.itemsize
 
 
 def ring_order(topology: Topology, ranks: Iterable[int]) -> list[int]:
@@ -194,7 +181,7 @@ def ring(network: Network, payloads: Payloads) -> list[Process]:
     """Reduce-scatter, then all-gather: 2(n - 1) steps that each move an nth of the payload."""
     order = ring_order(network.topology, payloads)
     count = len(order)
-    size = payloads[order[0]].size
+    size = len(payloads[order[0]])
     chunks = [slice(i * size // count, (i + 1) * size // count) for i in range(count)]
 
     def program(rank: int) -> Process:
@@ -339,8 +326,8 @@ def _simulate(
     # A hop's documented latency is from HBM to HBM, so a slot adds only its transfer.
     tier = Tier(target.dma_gb_per_s * lnc)
     from_each = traffic in ("gather", "exchange")
-    blank = Blank(math.ceil(result_bytes / len(group)) if from_each else result_bytes)
-    payloads = dict.fromkeys(group, blank)
+    each = math.ceil(result_bytes / len(group)) if from_each else result_bytes
+    payloads = dict.fromkeys(group, blank(each))
 
     def total_ns(algorithm: Callable[..., list[Process]]) -> float:
         network = Network(topology, tier, DEFAULT_SLOTS)
@@ -371,10 +358,4 @@ def _fabric(target: Target, lnc: int, ranks: int) -> Topology:
     names = (name for name, instance in INSTANCES.items() if instance.target == target.name)
     fabric = preset(next(names, _STAND_IN), max(target.cores_per_chip // lnc, 1))
     rows = max(fabric.height, math.ceil(ranks / (fabric.width * fabric.ranks_per_chip)))
-    return Torus(
-        fabric.width,
-        rows,
-        ranks_per_chip=fabric.ranks_per_chip,
-        link=fabric.link,
-        on_chip=fabric.on_chip,
-    )
+    return Torus(**dict[str, Any](vars(fabric), height=rows))

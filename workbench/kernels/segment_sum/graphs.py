@@ -15,16 +15,7 @@ import nki.language as nl
 
 from .onehot import mask_type
 from .rows import WIDEST, from_other_core, leave_psum, merge
-from .shared import (
-    PARTITIONS,
-    Grid,
-    compared,
-    float_type,
-    gather,
-    load_numbers,
-    set_infinities_apart,
-    tile,
-)
+from .shared import PARTITIONS, Grid, compared, gather, load_numbers, set_infinities_apart, tile
 
 STEPS_PER_LOAD = 32
 
@@ -40,7 +31,7 @@ def presorted_kernel(
         has the same window; and the block's first point.
     take: None, or int32 (128, steps, columns): the points' rows, in place of the block's.
     """
-    sums = nl.ndarray(shape, dtype=float_type(dtype), buffer=nl.shared_hbm)
+    sums = nl.ndarray(shape, dtype=dtype, buffer=nl.shared_hbm)
     banks, count = shape[1] // PARTITIONS, steps.shape[1] // nl.num_programs(0)
     # A partition holds consecutive bins, so that it writes them in one piece.
     labels = tile((PARTITIONS, shape[1]), nl.float32)

@@ -27,7 +27,6 @@ from .shared import (
     addressed,
     before_lnc_module,
     compared,
-    float_type,
     load_numbers,
     meet_other_core,
     operator,
@@ -177,7 +176,7 @@ class Result(NKIObject):
     """The totals in HBM. They start as those of empty bins, a share at a time."""
 
     def __init__(self, size: int, width: int, dtype: str, op: str, scans: bool) -> None:
-        self.sums = nl.ndarray((size, width), dtype=float_type(dtype), buffer=nl.shared_hbm)
+        self.sums = nl.ndarray((size, width), dtype=dtype, buffer=nl.shared_hbm)
         self.op = op
         self.scans = scans
         each = (size * width + nl.num_programs(0) - 1) // nl.num_programs(0)

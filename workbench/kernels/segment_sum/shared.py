@@ -273,18 +273,12 @@ def total(reduction: Reduction) -> Any:
     if reduction.cores > 1:
         meet_other_core(reduction.partials)
     shape = (reduction.halves, reduction.partials.shape[1])
-    sums = nl.ndarray(shape, dtype=float_type(reduction.dtype), buffer=nl.shared_hbm, name="sums")
+    sums = nl.ndarray(shape, dtype=reduction.dtype, buffer=nl.shared_hbm, name="sums")
     if reduction.shards == 1:
         add_slots(reduction, sums)
     else:
         add_ranks(reduction, sums)
     return (sums, reduction.partials) if reduction.cores > 1 else sums
-
-
-def float_type(name: str) -> Any:
-    if name == "float16":
-        return nl.float16
-    return nl.bfloat16 if name == "bfloat16" else nl.float32
 
 
 def spread(count: int, widest: int) -> list[tuple[int, int, int]]:
