@@ -5,7 +5,7 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -20,8 +20,6 @@ from workbench.core.platform.installed_sdk import default_nki_version
 from workbench.core.platform.targets import Target, find_target
 from workbench.core.rules import RULES
 from workbench.core.showable import Card, Showable, Table, Unprinted, badge, code, quiet
-
-__all__ = ["LncReport", "check_lnc"]
 
 
 class Launch(NamedTuple):
@@ -48,18 +46,31 @@ class Degree(NamedTuple):
     origin: str
 
 
-@dataclass(frozen=True, repr=False)
 class LncReport(Showable):
     """The verdict on one graph. `fix` lists the changes that together clear its findings."""
 
-    target: str
-    nki_version: str
-    kernels: tuple[tuple[Launch, Degree], ...]
-    compiler: Degree
-    runtime: Degree
-    findings: Findings
-    fix: tuple[str, ...]
-    notes: tuple[str, ...]
+    def __init__(
+        self,
+        target: str | Target,
+        launches: Sequence[Launch],
+        env: Mapping[str, Any] | None = None,
+        nki_version: str | None = None,
+        notes: Sequence[str] = (),
+    ) -> None:
+        settings = _Settings(find_target(target), env, nki_version)
+        self.target, self.nki_version = settings.target.name, settings.nki_version
+        self.compiler, self.runtime = settings.compiler, settings.runtime
+        self.kernels = tuple((launch, settings.kernel(launch)) for launch in launches)
+        faults = [*_unreadable(settings), *_unsupported(settings, launches)]
+        faults += _mismatches(settings, self.kernels)
+        self.fix = tuple(dict.fromkeys(_changes(settings, launches))) if faults else ()
+        self.notes = (*notes, *_notes(settings, bool(faults)))
+        self._cure = "To fix it: " + "; ".join(self.fix)
+        self.findings = Findings(
+            finding
+            for rule, problem, at in dict.fromkeys(faults)
+            for finding in RULES[rule].broken(settings, problem, [(at.file, at.line)], self._cure)
+        )
 
     @property
     def ok(self) -> bool:
@@ -85,7 +96,7 @@ class LncReport(Showable):
             ("", who, "?" if value is None else value, f"from {origin}")
             for who, (value, origin) in degrees
         ]
-        advice = f". {_advice(self.fix)}"  # which each finding repeats
+        advice = f". {self._cure}"  # which each finding repeats
         faults = [replace(f, message=f.message.removesuffix(advice)) for f in self.findings]
         verdict = "ok" if self.ok else ", ".join(dict.fromkeys(f.code for f in self.findings))
         return Card(
@@ -112,38 +123,7 @@ def check_lnc(
     `grid` is the number in the launch's brackets, or None without brackets. For several kernels
     of one graph, give a list of those or a dict by kernel name. `env` defaults to `os.environ`.
     """
-    return check_launches(target, _launches(grid), env, nki_version)
-
-
-def check_launches(
-    target: str | Target,
-    launches: Sequence[Launch],
-    env: Mapping[str, Any] | None = None,
-    nki_version: str | None = None,
-    notes: Sequence[str] = (),
-) -> LncReport:
-    settings = _Settings(find_target(target), env, nki_version)
-    kernels = tuple((launch, settings.kernel(launch)) for launch in launches)
-    faults = [*_unreadable(settings), *_unsupported(settings, launches)]
-    faults += _mismatches(settings, kernels)
-    fix = tuple(dict.fromkeys(_changes(settings, launches))) if faults else ()
-    findings = Findings(
-        finding
-        for rule, problem, launch in dict.fromkeys(faults)
-        for finding in RULES[rule].broken(
-            settings, problem, [(launch.file, launch.line)], _advice(fix)
-        )
-    )
-    return LncReport(
-        settings.target.name,
-        settings.nki_version,
-        kernels,
-        settings.compiler,
-        settings.runtime,
-        findings,
-        fix,
-        (*notes, *_notes(settings, bool(faults))),
-    )
+    return LncReport(target, _launches(grid), env, nki_version)
 
 
 class _Settings:
@@ -262,10 +242,6 @@ def _quoted(text: str) -> str:
     return f'"{text}"' if "'" in text and not set(text) & set('"$`\\!') else shlex.quote(text)
 
 
-def _advice(fix: Sequence[str]) -> str:
-    return "To fix it: " + "; ".join(fix)
-
-
 def _notes(settings: _Settings, faulty: bool) -> Iterator[str]:
     compiler, runtime = settings.compiler.value, settings.runtime.value
     if len({option.value for option in settings.options}) > 1:
@@ -304,28 +280,21 @@ _SHELL_LINE = re.compile(r"^[ \t]*!(?!=).*", re.MULTILINE)  # its quotes need no
 _ENV_MAGIC = re.compile(r"(\w+)\s*[=\s](.*)")
 
 
-@dataclass
 class Scan:
     """`env` is the environment as the file leaves it. `notes` say what could not be told."""
 
-    env: dict[str, str]
-    launches: list[Launch] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    sources: dict[str, str] = field(default_factory=dict)  # the text of each script or cell
-    is_whole: bool = True  # False if a cell could not be read
-
-
-def scan(path: Path, env: Mapping[str, str]) -> Scan:
-    pieces = read_pieces(path)
-    result = Scan(dict(env), notes=[f"{p.problem}; skipped" for p in pieces if p.tree is None])
-    result.is_whole = not result.notes
-    names = _Names([piece.tree for piece in pieces if piece.tree])
-    for place, tree, _, text in pieces:
-        result.sources[place] = _SHELL_LINE.sub("", text)
-        for node in _host_code(tree, names) if tree else ():
-            _note_launch(node, place, names, result)
-            _note_settings(node, place, names, result)
-    return result
+    def __init__(self, path: Path, env: Mapping[str, str]) -> None:
+        pieces = read_pieces(path)
+        self.env = dict(env)
+        self.launches: list[Launch] = []
+        self.notes = [f"{piece.problem}; skipped" for piece in pieces if piece.tree is None]
+        self.is_whole = not self.notes  # False if a cell could not be read
+        self.sources = {piece.place: _SHELL_LINE.sub("", piece.text) for piece in pieces}
+        names = _Names([piece.tree for piece in pieces if piece.tree])
+        for place, tree, _, _ in pieces:
+            for node in _host_code(tree, names) if tree else ():
+                _note_launch(node, place, names, self)
+                _note_settings(node, place, names, self)
 
 
 class _Names:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from workbench.analysis.checks import mark_accepted, misspelt_allowances
-from workbench.analysis.lnc import Launch, check_launches, scan
+from workbench.analysis.lnc import Launch, LncReport, Scan
 from workbench.cli.exec.formats import add_report_options, report_writer
 from workbench.core.findings import Finding
 from workbench.core.platform.capabilities import ALL_VERSIONS
@@ -91,12 +91,12 @@ def _check(
     """The report on a file or on the given launches alone, its findings, and if all was read."""
     target, version = settings.target, settings.nki_version
     if file is None:
-        report = check_launches(target, others or [Launch("kernel", None)], None, version)
+        report = LncReport(target, others or [Launch("kernel", None)], None, version)
         return repr(report), report.findings, True
-    found = scan(file, os.environ)
-    report = check_launches(target, found.launches + others, found.env, version, found.notes)
+    found = Scan(file, os.environ)
+    report = LncReport(target, found.launches + others, found.env, version, found.notes)
     misspelt = misspelt_allowances(found.sources, (at for f in report.findings for at in f.stack))
-    report = replace(report, findings=mark_accepted([*report.findings, *misspelt], found.sources))
+    report.findings = mark_accepted([*report.findings, *misspelt], found.sources)
     # Code scanning drops a finding without a place, as one about a setting is.
     findings = [f if f.file else replace(f, stack=((str(file), 0),)) for f in report.findings]
     if report.kernels or findings:

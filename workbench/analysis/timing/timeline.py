@@ -19,16 +19,9 @@ from workbench.analysis.timing.tasks import DISPLAY_NAMES, ENGINES
 from workbench.analysis.timing.trials import WhatIf
 from workbench.analysis.timing.uncertainty import Range, latency_range
 from workbench.analysis.timing.views import lanes
-from workbench.analysis.timing.views.breakdown import (
-    SHOWN_ROWS,
-    Breakdown,
-    Roofline,
-    breakdown,
-    floor_ns,
-    roofline,
-)
-from workbench.analysis.timing.views.lanes import Occupancy, occupancy, perfetto
-from workbench.analysis.timing.views.waits import CriticalPath, Idleness, critical_path, idleness
+from workbench.analysis.timing.views.breakdown import SHOWN_ROWS, Breakdown, Roofline, floor_ns
+from workbench.analysis.timing.views.lanes import Occupancy, perfetto
+from workbench.analysis.timing.views.waits import CriticalPath, Idleness, idle_rows
 from workbench.core import text
 from workbench.core.arguments import integer
 from workbench.core.findings import Finding, Findings
@@ -114,30 +107,30 @@ class Timeline(Showable):
 
     @cached_property
     def critical_path(self) -> CriticalPath:
-        return critical_path(self._schedule)
+        return CriticalPath(self._schedule)
 
     @cached_property
     def by_line(self) -> Breakdown:
-        return breakdown("line", self._schedule)
+        return Breakdown("line", self._schedule)
 
     @cached_property
     def by_stage(self) -> Breakdown:
-        return breakdown("stage", self._schedule)
+        return Breakdown("stage", self._schedule)
 
     @cached_property
     def by_function(self) -> Breakdown:
         """By the function that makes the NKI call, without the functions that it calls."""
-        return breakdown("function", self._schedule)
+        return Breakdown("function", self._schedule)
 
     @cached_property
     def by_caller(self) -> Breakdown:
         """By the line of the kernel itself, with all that it calls."""
-        return breakdown("caller", self._schedule)
+        return Breakdown("caller", self._schedule)
 
     @cached_property
     def idle(self) -> Idleness:
         """For each engine, why it is idle and for how long, by the line that it waits for."""
-        return idleness(self._schedule)
+        return Idleness(row for engine in ENGINES for row in idle_rows(self._schedule, engine))
 
     @cached_property
     def range_ns(self) -> Range:
@@ -170,11 +163,11 @@ class Timeline(Showable):
 
     @cached_property
     def occupancy(self) -> Occupancy:
-        return occupancy(self._schedule)
+        return Occupancy(self._schedule)
 
     @cached_property
     def roofline(self) -> Roofline:
-        return roofline(self._schedule)
+        return Roofline(self._schedule)
 
     def compare(self, other: object) -> Difference:
         """This timeline beside another, or beside a run's."""

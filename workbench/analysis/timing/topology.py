@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from types import MappingProxyType
 from typing import ClassVar, NamedTuple
 
@@ -71,39 +71,28 @@ class Hop(NamedTuple):
         return Hop(self.end, self.start, -self.step)
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, repr=False)
 class Topology:
     """Chips numbered row by row. Rank r is on chip `r // ranks_per_chip`."""
 
     wraps: ClassVar[bool]
 
     width: int
-    height: int
-    ranks_per_chip: int
-    link: Link
-    on_chip: Link
+    height: int = None  # type: ignore[assignment]  # then `width` counts the chips of a square
+    _: KW_ONLY
+    ranks_per_chip: int = 1
+    link: Link = BETWEEN_CHIPS
+    on_chip: Link = ON_CHIP
 
-    def __init__(
-        self,
-        width: int,
-        height: int | None = None,
-        *,
-        ranks_per_chip: int = 1,
-        link: Link = BETWEEN_CHIPS,
-        on_chip: Link = ON_CHIP,
-    ) -> None:
-        if height is None:
-            width = height = _side_of_square(type(self).__name__, width)
-        for name, given in (("link", link), ("on_chip", on_chip)):
-            if not isinstance(given, Link):
+    def __post_init__(self) -> None:
+        if self.height is None:
+            side = _side_of_square(type(self).__name__, self.width)
+            vars(self).update(width=side, height=side)
+        for name in ("link", "on_chip"):
+            if not isinstance(given := getattr(self, name), Link):
                 raise TypeError(f"{name} must be a Link(gb_per_s, latency_ns), not {given!r}")
-        vars(self).update(
-            width=integer("width", width, 1),
-            height=integer("height", height, 1),
-            ranks_per_chip=integer("ranks_per_chip", ranks_per_chip, 1),
-            link=link,
-            on_chip=on_chip,
-        )
+        for name in ("width", "height", "ranks_per_chip"):
+            vars(self)[name] = integer(name, getattr(self, name), 1)
 
     @property
     def chips(self) -> int:

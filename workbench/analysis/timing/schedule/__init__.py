@@ -7,7 +7,7 @@ stands for the compiler, which reorders instructions to keep the engines busy.
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from heapq import heappop, heappush
 
@@ -294,23 +294,21 @@ def _record(
             allocator.used(tile, position, node)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Schedule:
     """Arrays have an entry for each node: a task of an instruction, a spill, or a join."""
 
-    trace: Trace
-    target: Target
-    launch_ns: float
-    total_ns: float
-    graph: Graph
-    stays: list[Stay]
-    starts: np.ndarray
-    ends: np.ndarray
-    done: np.ndarray  # when the result can be read
-    cores: np.ndarray  # rank * lnc + core
-    positions: np.ndarray  # of the instruction in the trace
-    causes: np.ndarray  # the node that last held it up, or -1
-    reasons: np.ndarray
+    @old_objects_unscanned
+    def __init__(self, trace: Trace, target: Target, graph: Graph, stays: list[Stay]) -> None:
+        self.trace, self.target, self.graph, self.stays = trace, target, graph, stays
+        self.launch_ns = target.launch_ns + (target.second_core_launch_ns if trace.lnc > 1 else 0.0)
+        self.positions = np.fromiter(graph.positions, np.int64)  # of the instruction in the trace
+        cores = np.fromiter([i.rank * trace.lnc + i.core for i in trace], np.int64)
+        self.cores = cores[self.positions]
+        played = play(graph, self.cores.tolist(), trace.lnc, target, self.launch_ns)
+        self.starts, self.ends, self.causes, self.reasons = map(np.array, played)
+        # When each result can be read.
+        self.done = self.ends + np.fromiter([task.result_ns for task in graph.tasks], float)
+        self.total_ns = float(self.done.max(initial=0.0))
 
     @cached_property
     def lanes(self) -> np.ndarray:
@@ -361,7 +359,7 @@ class Schedule:
         tasks = list(self.graph.tasks)
         for node in np.flatnonzero(factors != 1).tolist():
             tasks[node] = tasks[node].scaled(float(factors[node]))
-        return _played(self.trace, self.target, replace(self.graph, tasks=tasks), self.stays)
+        return Schedule(self.trace, self.target, replace(self.graph, tasks=tasks), self.stays)
 
     @property
     def core_count(self) -> int:
@@ -409,19 +407,4 @@ def make_schedule(trace: Trace, target: Target | None = None) -> Schedule:
     target = target or calibrated(find_target(trace.target))
     if "--disable-dge" in trace.compiler_flags:
         target = replace(target, static_dmas=True)
-    return _played(trace, target, *build_graph(trace, target))
-
-
-@old_objects_unscanned
-def _played(trace: Trace, target: Target, graph: Graph, stays: list[Stay]) -> Schedule:
-    positions = np.fromiter(graph.positions, np.int64)
-    cores = np.fromiter([i.rank * trace.lnc + i.core for i in trace], np.int64)[positions]
-    launch_ns = target.launch_ns + (target.second_core_launch_ns if trace.lnc > 1 else 0.0)
-    starts, ends, causes, reasons = map(
-        np.array, play(graph, cores.tolist(), trace.lnc, target, launch_ns)
-    )
-    done = ends + np.fromiter([task.result_ns for task in graph.tasks], float)
-    times, total_ns = (starts, ends, done), float(done.max(initial=0.0))
-    return Schedule(
-        trace, target, launch_ns, total_ns, graph, stays, *times, cores, positions, causes, reasons
-    )
+    return Schedule(trace, target, *build_graph(trace, target))

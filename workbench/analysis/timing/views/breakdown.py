@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,26 +34,20 @@ class Cost(NamedTuple):
     source: str
 
 
-@dataclass(frozen=True, repr=False)
-class Breakdown(Showable):
+class Breakdown(Showable, list[Cost]):
     """Costs, the largest first. Index it by position or by label."""
 
-    kind: str  # line, stage, function or caller
-    rows: tuple[Cost, ...]
+    def __init__(self, kind: str, schedule: Schedule) -> None:
+        super().__init__(sorted(_costs(kind, schedule), key=lambda cost: -round(cost.busy_ns, 3)))
+        self.kind = kind  # line, stage, function or caller
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __iter__(self) -> Iterator[Cost]:
-        return iter(self.rows)
-
-    def __getitem__(self, key: int | slice | str) -> Any:
-        if isinstance(key, str):
-            rows = {row.label: row for row in self.rows}
-            if key not in rows:
-                raise KeyError(f"no {self.kind} here is labelled {key!r}{suggest(key, rows)}")
-            return rows[key]
-        return self.rows[key]
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            return super().__getitem__(key)
+        rows = {row.label: row for row in self}
+        if key not in rows:
+            raise KeyError(f"no {self.kind} here is labelled {key!r}{suggest(key, rows)}")
+        return rows[key]
 
     def _card(self) -> Card:
         header = [self.kind, "count", "busy (modelled)", "critical path", "engines", "source"]
@@ -67,7 +60,7 @@ class Breakdown(Showable):
                 ", ".join(DISPLAY_NAMES[lane] for lane in row.by_lane),
                 row.source[:60],
             ]
-            for row in self.rows[:SHOWN_ROWS]
+            for row in self[:SHOWN_ROWS]
         ]
         columns = 6 if self.kind in ("line", "caller") else 5
         table = Table(header[:columns], [row[:columns] for row in rows], right=(1, 2, 3), code=[5])
@@ -79,7 +72,7 @@ def place_of(instruction: Instruction) -> str:
     return short_place(instruction.file, instruction.line)
 
 
-def breakdown(kind: str, schedule: Schedule) -> Breakdown:
+def _costs(kind: str, schedule: Schedule) -> Iterator[Cost]:
     trace, sources = schedule.trace, Sources(schedule.trace.sources)
     stages: dict[str, Line] = {}
 
@@ -100,12 +93,10 @@ def breakdown(kind: str, schedule: Schedule) -> Breakdown:
     busy, tasks = np.zeros((len(rows), len(LANES))), schedule.is_task
     cells = groups[schedule.positions[tasks]], schedule.lanes[tasks]
     np.add.at(busy, cells, (schedule.ends - schedule.starts)[tasks])
-    costs = []
     for (label, file, line), group in rows.items():
         lanes = {lane: ns for lane, ns in zip(LANES, busy[group].tolist(), strict=True) if ns}
         totals = int(counts[group]), round(sum(lanes.values()), 6), lanes, float(critical[group])
-        costs.append(Cost(label, *totals, file, line, trace.source_line(file, line)))
-    return Breakdown(kind, tuple(sorted(costs, key=lambda cost: -round(cost.busy_ns, 3))))
+        yield Cost(label, *totals, file, line, trace.source_line(file, line))
 
 
 def floor_ns(schedule: Schedule) -> float:
@@ -147,10 +138,23 @@ class Work(NamedTuple):
     peak_rate: float
 
 
-@dataclass(frozen=True, repr=False)
 class Roofline(Showable):
-    works: tuple[Work, ...]
-    bytes_per_ns: float
+    def __init__(self, schedule: Schedule) -> None:
+        trace, target, cores = schedule.trace, schedule.target, schedule.core_count
+        matmuls = [i for i in trace if i.engine == "tensor"]
+        others = [i for i in trace if i.engine in ("vector", "scalar", "gpsimd") and i.writes]
+        flops, hbm_bytes = sum(map(matmul_flops, matmuls)), sum(schedule.hbm_traffic)
+        elements = sum(max(region.size for region in i.regions) for i in others)
+        self.bytes_per_ns = target.dma_gb_per_s * cores
+        self.works: list[Work] = []
+        for kind, amount, peak in (
+            ("matmul FLOPs", flops, flops and flops / sum(_least_ns(i, target) for i in matmuls)),
+            ("other elements", elements, _peak_elements_per_ns(others, target)),
+        ):
+            if amount:
+                per_byte = amount / hbm_bytes if hbm_bytes else math.inf
+                rate = amount / schedule.total_ns
+                self.works.append(Work(kind, amount, per_byte, rate, peak * cores))
 
     def limit(self, work: Work) -> float:
         return min(work.peak_rate, work.per_byte * self.bytes_per_ns)
@@ -169,23 +173,6 @@ class Roofline(Showable):
         ]
         header = ["work", "per HBM byte", "per ns (modelled)", "limit", "reached", "set by"]
         return Card("Roofline", Table(header, rows, right=(1, 2, 3, 4)), headline="")
-
-
-def roofline(schedule: Schedule) -> Roofline:
-    target, cores, hbm_bytes = schedule.target, schedule.core_count, sum(schedule.hbm_traffic)
-    matmuls = [i for i in schedule.trace if i.engine == "tensor"]
-    others = [i for i in schedule.trace if i.engine in ("vector", "scalar", "gpsimd") and i.writes]
-    flops = sum(map(matmul_flops, matmuls))
-    elements = sum(max(region.size for region in i.regions) for i in others)
-    works = []
-    for kind, amount, peak in (
-        ("matmul FLOPs", flops, flops and flops / sum(_least_ns(i, target) for i in matmuls)),
-        ("other elements", elements, _peak_elements_per_ns(others, target)),
-    ):
-        if amount:
-            per_byte = amount / hbm_bytes if hbm_bytes else math.inf
-            works.append(Work(kind, amount, per_byte, amount / schedule.total_ns, peak * cores))
-    return Roofline(tuple(works), target.dma_gb_per_s * cores)
 
 
 def _least_ns(matmul: Instruction, target: Target) -> float:

@@ -3,7 +3,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,12 +85,27 @@ class Usage(NamedTuple):
         return float(self.used_bytes.max(initial=0.0))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Occupancy(Showable):
     """A tile takes space from the start of its first instruction to the end of its last."""
 
-    memories: tuple[Usage, ...]
-    total_ns: float
+    def __init__(self, schedule: Schedule) -> None:
+        trace, target = schedule.trace, schedule.target
+        starts, ends = schedule.starts.tolist(), schedule.ends.tolist()
+        stays = defaultdict(list)
+        for buffer, nodes in schedule.stays:
+            stays[buffer.memory].append((buffer, nodes))
+        self.total_ns = schedule.total_ns
+        self.memories: list[Usage] = []
+        for rank, core, space in product(range(trace.ranks), range(trace.lnc), ON_CHIP):
+            own = stays[rank, core, space]
+            steps = lifetimes.occupancy(
+                [lifetimes.Lifetime(buffer, nodes[0], nodes[-1]) for buffer, nodes in own],
+                [min(starts[node] for node in nodes) for _, nodes in own],
+                [max(ends[node] for node in nodes) for _, nodes in own],
+                target,
+            )
+            capacity = lifetimes.capacity(space, target)
+            self.memories.append(Usage(space, rank, core, capacity, *steps))
 
     def peak_bytes(self, space: str) -> float:
         """The most that any core holds in one partition of "sbuf" or "psum"."""
@@ -107,27 +122,6 @@ class Occupancy(Showable):
             rows.append([f"{rank}core {usage.core} {usage.space.upper()}", *sizes])
         header = ["each partition of", "peak (modelled)", "mean", "capacity"]
         return Card("SBUF and PSUM in use", Table(header, rows, right=(1, 2, 3)), headline="")
-
-
-def occupancy(schedule: Schedule) -> Occupancy:
-    trace, target = schedule.trace, schedule.target
-    starts, ends = schedule.starts.tolist(), schedule.ends.tolist()
-    stays = defaultdict(list)
-    for buffer, nodes in schedule.stays:
-        stays[buffer.memory].append((buffer, nodes))
-    memories = []
-    for rank, core in np.ndindex(trace.ranks, trace.lnc):
-        for space in ON_CHIP:
-            own = stays[rank, core, space]
-            moments, used = lifetimes.occupancy(
-                [lifetimes.Lifetime(buffer, nodes[0], nodes[-1]) for buffer, nodes in own],
-                [min(starts[node] for node in nodes) for _, nodes in own],
-                [max(ends[node] for node in nodes) for _, nodes in own],
-                target,
-            )
-            capacity = lifetimes.capacity(space, target)
-            memories.append(Usage(space, rank, core, capacity, moments, used))
-    return Occupancy(tuple(memories), schedule.total_ns)
 
 
 VERSION = 2
@@ -214,7 +208,7 @@ def _arrows(schedule: Schedule, slices: Mapping[int, Event]) -> Iterator[Event]:
 
 
 def _counters(schedule: Schedule) -> Iterator[Event]:
-    for usage in occupancy(schedule).memories:
+    for usage in Occupancy(schedule).memories:
         core = usage.rank * schedule.trace.lnc + usage.core
         track = {"ph": "C", "name": usage.space.upper(), "pid": core + 1}
         for moment, used in zip(usage.moments_ns.tolist(), usage.used_bytes.tolist(), strict=True):

@@ -1,8 +1,7 @@
 """What each task waited for: the chain that sets the total, and why each engine is idle."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,10 +62,8 @@ def link(schedule: Schedule, node: int) -> Link:
 def _reason(schedule: Schedule, node: int, cause: int) -> str:
     if cause < 0:
         return "waits for the launch"
-    why, other = (
-        int(schedule.reasons[node]),
-        tasks.DISPLAY_NAMES[tasks.LANES[schedule.lanes[cause]]],
-    )
+    why = int(schedule.reasons[node])
+    other = tasks.DISPLAY_NAMES[tasks.LANES[schedule.lanes[cause]]]
     if node in schedule.spills:
         return "spills or reloads a tile that does not fit"
     if why == BUSY or (why == tasks.ORDER and schedule.lanes[node] == schedule.lanes[cause]):
@@ -93,23 +90,17 @@ def _held(schedule: Schedule, node: int, cause: int, other: str) -> str:
 SHOWN_ROWS = 12
 
 
-class CriticalPath(Sequence[Link], Showable):
+class CriticalPath(Showable, list[Link]):
     """Links in order of time, from the launch to the task whose result lands last."""
 
-    def __init__(self, links: list[Link], total_ns: float) -> None:
-        self._links = links
-        self.total_ns = total_ns
-
-    def __len__(self) -> int:
-        return len(self._links)
-
-    def __getitem__(self, position: Any) -> Any:
-        return self._links[position]
+    def __init__(self, schedule: Schedule) -> None:
+        super().__init__(link(schedule, node) for node in schedule.critical_nodes.tolist())
+        self.total_ns = schedule.total_ns
 
     def _card(self) -> Card:
         """Links with one line, lane and reason fold into a row. The costliest rows, in order."""
         groups: dict[tuple[str, str, str, str], list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
-        for task in self._links:
+        for task in self:
             sums = groups[place_of(task.instruction), task.instruction.op, task.lane, task.reason]
             sums[0] += 1
             sums[1] += task.wait_ns
@@ -131,11 +122,6 @@ class CriticalPath(Sequence[Link], Showable):
         return [f"{count:,.0f}", text.duration(wait_ns), text.duration(run_ns), share]
 
 
-def critical_path(schedule: Schedule) -> CriticalPath:
-    links = [link(schedule, node) for node in schedule.critical_nodes.tolist()]
-    return CriticalPath(links, schedule.total_ns)
-
-
 SHOWN_IDLE_ROWS = 4  # for each engine
 
 
@@ -150,18 +136,12 @@ class Idle(NamedTuple):
     source: str
 
 
-@dataclass(frozen=True, repr=False)
-class Idleness(Showable):
+class Idleness(Showable, list[Idle]):
     """An engine's rows and its `busy_ns` add up to the total. Index it by engine."""
 
-    rows: tuple[Idle, ...]
-
-    def __iter__(self) -> Iterator[Idle]:
-        return iter(self.rows)
-
-    def __getitem__(self, engine: str) -> list[Idle]:
+    def __getitem__(self, engine: Any) -> Any:
         one_of("engine", engine, tasks.ENGINES)
-        return [row for row in self.rows if row.engine == engine]
+        return [row for row in self if row.engine == engine]
 
     def _card(self) -> Card:
         rows = []
@@ -179,11 +159,7 @@ class Idleness(Showable):
         )
 
 
-def idleness(schedule: Schedule) -> Idleness:
-    return Idleness(tuple(row for engine in tasks.ENGINES for row in _rows(schedule, engine)))
-
-
-def _rows(schedule: Schedule, engine: str) -> Iterator[Idle]:
+def idle_rows(schedule: Schedule, engine: str) -> Iterator[Idle]:
     """On the core where it is busiest. Each gap counts against what the next task waited for."""
     own, trace = schedule.on_engine(engine), schedule.trace
     if not own.any():
