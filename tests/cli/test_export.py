@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 
 from workbench.cli import main
+from workbench.core.platform.capabilities import NKI_VERSIONS
+
+import nki.language as nl
 
 NAMES = ("rng", "segment_sum", "gemm")
 
@@ -107,6 +110,30 @@ def test_a_package_has_its_licence_and_imports_only_nki_and_numpy(project, name)
             elif isinstance(node, ast.ImportFrom) and node.level == 0:
                 imported.add(node.module.partition(".")[0])
     assert imported - sys.stdlib_module_names == {"nki", "numpy"}
+
+
+# The parser of NKI 0.3 to 0.6 needs `nl.NKIObject`, so only a later release could drop it.
+RELEASES = [*((version, True) for version in NKI_VERSIONS), ("0.7", False), ("0.8", False)]
+
+
+@pytest.mark.filterwarnings("error::DeprecationWarning")  # a finding would warn too
+@pytest.mark.parametrize("lnc", [1, 2])
+@pytest.mark.parametrize(("version", "has_base_class"), RELEASES)
+def test_the_packages_run_on_every_release(version, has_base_class, lnc, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_NKI_VERSION", version)
+    monkeypatch.syspath_prepend(tmp_path)
+    if not has_base_class:
+        monkeypatch.delattr(nl, "NKIObject")
+    folder, chip = tmp_path / tmp_path.name, {"target": "trn2", "lnc": lnc}
+    assert [main(["export", name, str(folder)]) for name in NAMES] == [0, 0, 0]
+    rng, sums, gemm = (importlib.import_module(f"{folder.name}.{name}") for name in NAMES)
+
+    assert rng.randbits(1, rng.state(0), **chip).tolist() == [0x6627E8D5]
+    x, bins = np.float32([[1, 2], [3, 4]]), np.int32([1, 1])
+    assert np.array_equal(gemm.gemm(x, x, **chip), x @ x)
+    for method in ("blocked", sums.Sorted(), sums.Presorted()):
+        found = sums.segment_sum(x, bins, 2, method, axis=0, indices_are_sorted=True, **chip)
+        assert found.tolist() == [[0, 0], [4, 6]]
 
 
 def test_an_edited_package_is_never_replaced(tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 
 import workbench as wb
 from workbench.core.platform.capabilities import NKI_VERSIONS
+from workbench.core.rules import RULES
+from workbench.emulator.frontends.legacy.porting import Porter
 from workbench.reduce import Blocked, segment_sum
 
 CHIPS = [("trn1", 1), ("trn2", 2)]
@@ -48,6 +51,27 @@ def test_no_form_without_precedent(name, chip):
 @pytest.mark.parametrize("name", CALLS)
 def test_the_names_are_those_of_the_newest_nki(name):
     assert CALLS[name](target="trn2", lnc=2).findings == []
+
+
+SUCCESSORS = {
+    r"nisa\.(sendrecv|core_barrier)|pipe_id": "nki.lnc",
+    r"register_(alloc|move|load|store)|VirtualRegister": "nisa.scalar_",
+    r"(affine|sequential|static)_range": " range",
+    r"dynamic_range|while register": "_loop",
+}
+
+
+@pytest.mark.parametrize(("deprecated", "current"), SUCCESSORS.items())
+def test_a_cure_that_names_what_is_deprecated_names_its_successor(deprecated, current):
+    for rule in RULES.values():
+        if any(rule.severity(chip, NKI_VERSIONS[-1]) for chip, _ in CHIPS):
+            assert current in rule.cure or not re.search(deprecated, rule.cure), rule.name
+
+
+@pytest.mark.parametrize("name", ["sendrecv", "core_barrier"])
+def test_a_port_is_led_to_the_lnc_module(name):
+    tree = ast.parse(f"import neuronxcc.nki.isa as nisa\nnisa.{name}(x)")
+    assert any(f"nki.lnc.{name}" in use.advice for use in Porter().uses_in(tree))
 
 
 def test_the_conservative_generator_reads_only_whole_words_and_leaves_tensor_alone():

@@ -273,7 +273,8 @@ def _constant(op: str, value: Any) -> int:
 
 def _expect_writable(call: Call, register: Any) -> None:
     if not isinstance(register, VirtualRegister):
-        call.stop(cores.OPERAND, f"dst must come from nisa.register_alloc, not be {register!r}")
+        problem = f"dst must come from nisa.register_alloc, not be {register!r}"
+        call.stop(cores.OPERAND, f"{problem}. From NKI 0.7, use nisa.scalar_load instead")
     if register.frozen:
         call.broke("read-only-register", "dst is read-only, as a loop's index is")
 

@@ -42,7 +42,7 @@ class Register(NKIObject):
             cores.stop(
                 "unwritten-register",
                 "this register holds nothing yet. Give register_alloc a value, or fill it with "
-                "register_load or register_move first",
+                "register_load or register_move first. From NKI 0.7, use nisa.scalar_load instead",
             )
         return self.value
 

@@ -20,6 +20,8 @@ _MOVED = {
     "tensor": "nl.NkiTensor",
     "compiler.no_reorder": "nl.no_reorder",
     "isa.dma_engine": "nisa.engine.dma",
+    "isa.sendrecv": "nki.lnc.sendrecv without pipe_id, or nisa.sendrecv before NKI 0.8",
+    "isa.core_barrier": "nki.lnc.core_barrier, or nisa.core_barrier before NKI 0.8",
     "kernels": "the kernel of that name in nki-library",
     "nccl": "nki.collectives",
 }
