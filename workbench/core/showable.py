@@ -4,12 +4,11 @@ A part of a card is a string, one of the classes below, None for nothing, a tupl
 by side, or a list of parts one below another. A string is always text, and never markup.
 """
 
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import singledispatch
 from typing import Any
-
-from workbench.core import text
 
 
 def as_text(part: object) -> str:
@@ -81,8 +80,11 @@ class Table:
     code: Collection[int] = ()
 
     def __str__(self) -> str:
-        header, *rows = ([*map(as_text, row)] for row in (self.header, *self.rows))
-        return text.table(header, rows, self.right).lstrip("\n")
+        rows = [[*map(as_text, row)] for row in (self.header, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        pads = [str.rjust if column in self.right else str.ljust for column in range(len(widths))]
+        lines = ("  ".join(map(operator.call, pads, row, widths)).rstrip() for row in rows)
+        return "\n".join(lines).lstrip("\n")
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,12 @@ class Card:
 @singledispatch
 def to_html(card: object) -> str:
     """`display` registers the function, so that no result imports it."""
+    raise NotImplementedError
+
+
+@singledispatch
+def draw(result: object, *options: Any) -> Any:
+    """A result's picture, which is also a part of a card. `display` registers this one too."""
     raise NotImplementedError
 
 

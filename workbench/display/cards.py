@@ -4,6 +4,7 @@ Colours are inherited or translucent, so that they suit a light or a dark page. 
 as JupyterLab drops style sheets from the outputs of a notebook that has not been trusted yet.
 """
 
+import base64
 import linecache
 import re
 import textwrap
@@ -14,7 +15,6 @@ from typing import Any
 from markupsafe import Markup
 
 from workbench.core import findings, showable
-from workbench.studies.sweep.result import Sweep, draw
 
 # Okabe and Ito's colours. A tone always comes with words, so it never carries the meaning alone.
 _TONES = {
@@ -35,7 +35,9 @@ def tint(tone: str = "", opacity: float = 0.25) -> str:
 
 
 @singledispatch
-def html(part: object) -> Markup:
+def html(part: Any) -> Markup:
+    if hasattr(part, "_repr_png_"):  # a picture, whose class would load matplotlib
+        return image(part._repr_png_(), part.description)
     return Markup() if part is None else Markup.escape(part)
 
 
@@ -64,9 +66,9 @@ def pre(*parts: object) -> Markup:
     return element("div", style, *parts)
 
 
-def image(png_in_base64: str, description: str) -> Markup:
+def image(png: bytes, description: str) -> Markup:
     template = Markup('<img src="data:image/png;base64,{}" alt="{}" style="max-width:100%">')
-    return template.format(png_in_base64, description)
+    return template.format(base64.b64encode(png).decode(), description)
 
 
 def _revealed(unprinted: showable.Unprinted) -> object:
@@ -227,8 +229,10 @@ showable.to_html.register(showable.Card, html)
 html.register(findings.FindingList, findings_html)
 
 
-@draw.register
-def _picture(result: Sweep, x: str | None, y: str | None) -> Any:
-    from workbench.display.plots.studies import draw_sweep  # late, as it loads matplotlib
+@showable.draw.register
+def _picture(result: showable.Showable, *options: Any) -> Any:
+    from workbench.display.plots import studies  # late, as it loads matplotlib
 
-    return draw_sweep(result, x, y)
+    is_sweep = isinstance(result, studies.Sweep)
+    drawing: Callable[..., Any] = studies.draw_sweep if is_sweep else studies.draw_assessment
+    return drawing(result, *options)

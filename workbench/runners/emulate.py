@@ -5,12 +5,13 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from workbench.analysis.checks import check
-from workbench.analysis.timing import schedule
 from workbench.analysis.timing.calibration import calibrated
 from workbench.core.arguments import integer
 from workbench.core.findings import Finding, Findings, KernelError, fold
@@ -53,27 +54,15 @@ class Log:
             file.seek(self._read_to)
             lines = [line for line in file if line.endswith(b"\n")]
         self._read_to += sum(map(len, lines))
-        entries = list(map(json.loads, lines))
+        entries = msgspec.convert(list(map(json.loads, lines)), list[Launched | str])
         self.supplied.update(entry for entry in entries if isinstance(entry, str))
-        return [
-            Launched(entry[0], entry[1], [_finding(*fields) for fields in entry[2]])
-            for entry in entries
-            if isinstance(entry, list)
-        ]
-
-
-def _finding(code: str, severity: str, message: str, stack: list[Any], *rest: Any) -> Finding:
-    return Finding(code, severity, message, tuple(map(tuple, stack)), *rest)
-
-
-def is_heard() -> bool:
-    return bool(listeners or variable(LOG_VARIABLE))
+        return [entry for entry in entries if isinstance(entry, Launched)]
 
 
 def log_launch(trace: Trace | None, findings: Sequence[Finding], finished: bool = True) -> None:
     """`trace` is None for further findings of a launch that is logged already."""
     if variable(LOG_VARIABLE):
-        _append([os.getpid(), finished, [astuple(finding) for finding in findings]])
+        _append([os.getpid(), finished, list(map(asdict, findings))])
     for listener in listeners if finished else ():
         listener(trace, findings)
 
@@ -135,8 +124,8 @@ def emulate(
         run.findings = find()
         log_launch(trace, run.findings)
     else:
-        run.timeline = schedule(trace, calibrated(settings.target), find)
-        if is_heard():
+        run._of_estimate = calibrated(settings.target), find
+        if (listeners or variable(LOG_VARIABLE)) and run.timeline is not None:
             log_launch(trace, run.timeline.findings)
     return run
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -74,6 +74,7 @@ class Run(Showable):
     trace: Trace | None = None
     findings: list[Finding] = field(default_factory=Findings)
     measured: _OnDemand = _OnDemand()  # only from a device, which the first read profiles
+    _of_estimate = cast(Any, None)  # its chip's figures, and the function that gives its findings
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"measured": self.measured}
@@ -81,7 +82,8 @@ class Run(Showable):
     @cached_property
     def timeline(self) -> Timeline | None:
         """The modelled schedule, or None without a trace."""
-        return None if self.trace is None else schedule(self.trace, find=self.findings.copy)
+        target, find = self._of_estimate or (None, self.findings.copy)
+        return None if self.trace is None else schedule(self.trace, target, find)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(

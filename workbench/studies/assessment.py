@@ -8,7 +8,6 @@ A test gives a score, in standard errors, at each place where it looks.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import singledispatch
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -16,7 +15,7 @@ import numpy as np
 from scipy import fft, special, stats
 
 from workbench.core.arguments import one_of
-from workbench.core.showable import Card, Showable, Table, Unprinted, badge
+from workbench.core.showable import Card, Showable, Table, Unprinted, badge, draw
 from workbench.operations.launching import is_float, is_whole, read_reals
 
 FALSE_ALARMS = 0.001  # the most that the tests together reject of sound samples
@@ -48,12 +47,6 @@ class Scores(NamedTuple):
     @property
     def where(self) -> str:
         return f"{self.unit} {self.places[self.worst]}"
-
-
-@singledispatch
-def picture_html(report: object) -> object:
-    """`workbench.random` registers it, so that no study imports `display`."""
-    raise NotImplementedError
 
 
 @dataclass(repr=False, eq=False)
@@ -93,7 +86,7 @@ class Assessment(Showable):
             f"{len(failures)} of {len(rows)} tests have a p-value under {self.threshold:.1g}. "
             f"At most 1 sound sample in {1 / FALSE_ALARMS:,.0f} has any.",
             *(f"Likely cause: {t.cause} ({t.test}, at {t.where})." for t in failures[:1]),
-            Unprinted(lambda: picture_html(self)),
+            Unprinted(lambda: draw(self)),
             Card("Every test", Table(header, rows, right=[1])),
             tone=tone,
         )

@@ -1,4 +1,5 @@
 import importlib
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -10,7 +11,10 @@ import pytest
 
 import workbench as wb
 from tests.small_kernels import double, ramp
-from tests.studies.sweep.test_sweep import CELL, define, sweep, twice
+from tests.studies.sweep.test_sweep import CELL, define, scatter, sweep, twice
+
+import nki.isa as nisa
+import nki.language as nl
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -108,6 +112,67 @@ def test_a_point_runs_again_when_a_data_file_has_changed(file, edited, monkeypat
     assert correct() == correct() == [True]
     np.save(edited, -ramp())
     assert correct() == wb.load(file).table["correct"].tolist() == [False]
+
+
+def reads_a_factor(x, source):
+    factor = int(os.environ["FACTOR"] if source != "file" else Path("factor").read_text())
+    out, tile = nl.ndarray(x.shape, x.dtype, nl.shared_hbm), nl.load(x)
+    if source == "constant":
+        tile = nl.multiply(tile, nl.load(nl.shared_constant(np.full(x.shape, factor, "f4"))))
+    elif source == "count":
+        total = nl.zeros(x.shape, x.dtype)
+        nl.fori_loop(0, factor, lambda _: nisa.tensor_tensor(total, total, tile, nl.add))
+        tile = total
+    else:
+        tile = nl.multiply(tile, float(factor))
+    nl.store(out, tile)
+    return out
+
+
+@pytest.mark.parametrize("source", ["file", "environment", "constant", "count"])
+def test_a_point_runs_again_when_what_the_kernel_itself_reads_has_changed(
+    file, source, monkeypatch, capsys
+):
+    monkeypatch.chdir(file.parent)
+
+    def correct(factor):
+        monkeypatch.setenv("FACTOR", factor)
+        Path("factor").write_text(factor)
+        options = {"file": file, "measure": say_width}
+        result = sweep(reads_a_factor, {"source": [source]}, ramp(), twice, **options)
+        return result.table["correct"][0]
+
+    assert [correct(factor) for factor in "2233"] == [True, True, False, False]
+    assert len(capsys.readouterr().out.split()) == 2
+
+
+def counted_by_data(x, rows):
+    count, tile = nl.load(rows[:1]), nl.load(x)
+    nl.fori_loop(0, nisa.scalar_load(count), lambda _: nisa.tensor_copy(tile, nl.add(tile, 1.0)))
+    return scatter(x, rows, clears=True)
+
+
+def legacy_copy(x, rows):
+    import neuronxcc.nki.language as old
+
+    out = old.ndarray(x.shape, x.dtype, buffer=old.shared_hbm)
+    old.store(out, old.load(x) * 2 + old.load(rows))
+    return out
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        (counted_by_data, {}),
+        (counted_by_data, {"lnc": 2}),
+        (legacy_copy, {"nki_version": "legacy"}),
+    ],
+)
+def test_steps_that_values_steer_still_resume(kernel, options, file, capsys):
+    inputs = ramp(), np.int32([[3], [1], [1], [0]])
+    for _ in range(2):
+        sweep(kernel, {"target": ["trn2"]}, inputs, file=file, measure=say_width, **options)
+    assert capsys.readouterr().out.split() == ["8"]
 
 
 def test_an_edit_to_the_names_of_keywords_is_noticed(file):

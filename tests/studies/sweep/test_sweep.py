@@ -114,8 +114,34 @@ def test_points_that_the_model_cannot_tell_from_the_best_are_marked():
         assert rows["modelled_low_us"].tolist() == [low / 1e3 for low, _ in ranges]
         assert rows.sort_values("modelled_us")["ties_best"].tolist() == [False, True, False]
     assert "too close for the model to tell: columns=4096" in repr(result)
-    assert "2 too close" in result._repr_html_()
+    assert result._repr_html_().count("too close") == 2
     assert len(result.plot("tile").axes[0].lines[-1].get_xdata()) == 2
+
+
+def test_a_point_beyond_the_range_of_the_best_is_no_tie_though_its_own_range_is_wide():
+    table = sweep(double, {"tile": range(64, 2049, 64)}, wb.Spec((128, 4096), "float32")).table
+    table = table[table["findings"] == ""]
+    limit = table["modelled_high_us"][table["modelled_us"].idxmin()]
+    beyond = table[(table["modelled_us"] > limit) & (table["modelled_low_us"] < limit)]
+    assert len(beyond) and not beyond["ties_best"].any()
+
+
+def scatter(x, rows, clears):
+    out = nl.ndarray(x.shape, x.dtype, nl.shared_hbm)
+    if clears:
+        nl.store(out, nl.zeros(x.shape, x.dtype))
+    nisa.dma_copy(out.ap([[8, 4], [1, 8]], vector_offset=nl.load(rows)), nl.load(x))
+    return out
+
+
+def test_a_point_that_was_not_checked_is_best_only_for_want_of_another_and_says_so():
+    specs = wb.Spec((4, 8), "float32"), wb.Spec((4, 1), "int32")
+    both = sweep(scatter, {"clears": [False, True]}, specs)
+    assert both.table["modelled_us"].idxmin() == 0 and both.best == {"clears": True}
+    assert "ruled out: clears=False: not-checked" in repr(both)
+    alone = sweep(scatter, {"clears": [False]}, specs)
+    assert alone.best == {"clears": False}
+    assert repr(alone).endswith("but it has findings: not-checked")
 
 
 def product(a, b, width):

@@ -10,7 +10,8 @@ from scipy.special import ndtr, ndtri
 
 from workbench.core.arguments import one_of
 from workbench.display.plots import style
-from workbench.studies.sweep.result import Sweep, can_be_best, time_column
+from workbench.display.plots.style import literal
+from workbench.studies.sweep.result import Sweep
 
 if TYPE_CHECKING:
     from workbench.studies.assessment import Assessment
@@ -20,12 +21,13 @@ _MOST_SCORES = 400  # the largest of a test, which may have one for each of a mi
 
 _TIME_LABELS = {"modelled_us": "modelled time (us)", "measured_us": "measured time (us)"}
 _DASHES = ("-", "--", ":")
+_MOST_NAMED = len(style.PALETTE) * len(_DASHES)  # lines that can be told apart
 _MOST_TICKS = 12
 
 
 def draw_sweep(result: Sweep, x: str | None, y: str | None) -> style.Picture:
     """Column `y` against the swept name `x`. Points that cannot be best are crosses."""
-    table, sound, time = result.table, can_be_best(result.table), time_column(result.table)
+    table, sound, time = result.table, result._sound, result._time
     longest = max(result.swept, key=lambda name: table[name].nunique(dropna=False))
     x = longest if x is None else one_of("x", x, result.swept)
     numbers = [name for name in table.select_dtypes("number") if name not in result.swept]
@@ -37,15 +39,14 @@ def draw_sweep(result: Sweep, x: str | None, y: str | None) -> style.Picture:
     lines = list(table.groupby(others, sort=False, dropna=False)) if others else [((), table)]
     for number, (setting, rows) in enumerate(lines):
         order = places[rows.index].sort_values().index
+        name = ", ".join(f"{n}={v}" for n, v in zip(others, setting, strict=True))
         axes.plot(
             places[order],
             heights[order].where(sound[order]),
             marker="o",
             markersize=4,
             linestyle=_DASHES[number // len(style.PALETTE) % len(_DASHES)],
-            label=" " + ", ".join(f"{n}={v}" for n, v in zip(others, setting, strict=True))
-            if 1 < len(lines) <= len(style.PALETTE) * len(_DASHES)
-            else None,
+            label=literal(f" {name}") if 1 < len(lines) <= _MOST_NAMED else None,
         )
     unsound = ~sound & heights.notna()
     if unsound.any():
@@ -66,13 +67,10 @@ def draw_sweep(result: Sweep, x: str | None, y: str | None) -> style.Picture:
         axes.set_ylim(0, max(axes.get_ylim()[1], 1.1 * heights.max()) if heights.max() > 0 else 1)
     failed = int((table["error"] != "").sum())
     title = f"{result.kernel} ({failed} failed, not drawn)" if failed else result.kernel
-    axes.set(title=title, xlabel=x, ylabel=_TIME_LABELS.get(y, y))
-    legend = axes.get_legend_handles_labels()[0] and picture.legend(
-        loc="outside right upper", frameon=False, fontsize=9, ncols=1 + len(lines) // 17
-    )
-    texts = [axes.title, axes.xaxis.label, axes.yaxis.label, *(legend.texts if legend else ())]
-    for text in texts:
-        text.set_parse_math(False)
+    axes.set(title=literal(title), xlabel=literal(x), ylabel=literal(_TIME_LABELS.get(y, y)))
+    if axes.get_legend_handles_labels()[0]:
+        columns = 1 + len(lines) // 17
+        picture.legend(loc="outside right upper", frameon=False, fontsize=9, ncols=columns)
     return picture
 
 

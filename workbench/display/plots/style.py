@@ -34,9 +34,9 @@ class Picture(Figure):
 
     @brief_interrupts()
     def _repr_png_(self) -> bytes:
-        image = io.BytesIO()
-        self.savefig(image, format="png", dpi=_DPI, metadata={"Software": None})
-        return image.getvalue()
+        png = io.BytesIO()
+        self.savefig(png, format="png", dpi=_DPI, metadata={"Software": None})
+        return png.getvalue()
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         return self.make_live and self.make_live()._repr_mimebundle_(**options)

@@ -1,6 +1,5 @@
 """Controls that redraw pictures, tables and text."""
 
-import base64
 from collections.abc import Callable
 from typing import Any
 
@@ -95,7 +94,7 @@ class Explorer(Saveable):
         texts = [Markup(own.value) for own in self.children if isinstance(own, ipywidgets.HTML)]
         pictures = (part for part in self._parts if isinstance(part, Picture))
         images = (
-            image(base64.b64encode(shown.value).decode(), picture.description)
+            image(bytes(shown.value), picture.description)
             for picture, shown in zip(pictures, self._images, strict=False)
         )
         plain = (part if isinstance(part, str) else repr(part) for part in self._parts)

@@ -6,56 +6,66 @@ import json
 import os
 import platform
 import warnings
-from collections.abc import Iterator, Sequence
-from functools import singledispatch
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgspec
+import numpy as np
 
 from workbench.core.arguments import one_of
 from workbench.core.process import files
 from workbench.core.release import __version__
 from workbench.core.rules import RULES
-from workbench.core.showable import Card, Showable, Table, Unprinted, badge
+from workbench.core.showable import Card, Showable, badge, code, draw, quiet
 from workbench.core.text import counted, duration, first_rows
-from workbench.studies.sweep.study import COLUMNS, DATA_DIGEST, NOTHING_KNOWN, Point, Result, label
+from workbench.studies.sweep.study import (
+    COLUMNS,
+    DIGESTS,
+    NOTHING_KNOWN,
+    Fingerprints,
+    Point,
+    Result,
+    Study,
+    label,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _MOST_ROWS = 20
-_TIES_IN_TEXT = 3
+_MOST_OTHERS = 5
 _NUMBERS = ("modelled_us", "modelled_low_us", "modelled_high_us", "measured_us", "max_error")
 _TYPES = {"correct": "boolean", "errors": int, **dict.fromkeys(_NUMBERS, float)}
 
-
-@singledispatch
-def draw(result: object, x: str | None, y: str | None) -> Any:
-    """`display` registers the picture, as it does the card."""
-    raise NotImplementedError
+Row = tuple[Point, Result]
 
 
 class Sweep(Showable):
     """`table` is a DataFrame with a row for each point, in the grid's order."""
 
-    def __init__(
-        self, kernel: str, points: list[Point], results: list[Result], problem: list[str]
-    ) -> None:
+    def __init__(self, kernel: str, done: Collection[Row], problem: list[str]) -> None:
         import pandas as pd  # late, to keep `import workbench` quick
 
         self.kernel = kernel
-        self.swept = list(dict.fromkeys(name for point in points for name in point))
-        self._points = points
+        self._points = [point for point, _ in done]
+        self.swept = list(dict.fromkeys(name for point in self._points for name in point))
         self._problem = [name for name in problem if name in self.swept]
-        rows = [
-            {**{name: label(value) for name, value in point.items()}, **result}
-            for point, result in zip(points, results, strict=True)
-        ]
-        measured = (name for result in results for name in result if name != DATA_DIGEST)
+        rows = [{n: label(v) for n, v in point.items()} | result for point, result in done]
+        measured = (name for _, result in done for name in result if name not in DIGESTS)
         columns = list(dict.fromkeys([*self.swept, *COLUMNS, *measured]))
-        self.table = pd.DataFrame(rows, columns=columns).astype(_TYPES)
-        self.table["ties_best"] = self._ties()
+        table = self.table = pd.DataFrame(rows, columns=columns).astype(_TYPES)
+        # Measured times decide if every point that ran has one. The two kinds are never mixed.
+        measured_us = table["measured_us"][table["error"] == ""]
+        is_measured = len(measured_us) > 0 and measured_us.notna().all()
+        self._time = "measured_us" if is_measured else "modelled_us"
+        # Without a reference, a point that was not checked stands only where no other is sound.
+        correct, found = table["correct"], table["findings"]
+        sound = correct.fillna(found == "").astype(bool) & (table["errors"] == 0)
+        unchecked = correct.isna() & (found == RULES["check-left-out"].code)
+        self._sound = sound | (unchecked & ~self._most_of_problem(sound))
+        limits = table["modelled_high_us"].where(table.index.isin(self.best_by().index))
+        close = table["modelled_us"] <= self._most_of_problem(limits)
+        table["ties_best"] = close & self._sound & limits.isna() & (not is_measured)
 
     @property
     def best(self) -> Point | None:
@@ -73,99 +83,54 @@ class Sweep(Showable):
         return draw(self, x, y)
 
     def _fastest(self, by: Sequence[str]) -> pd.DataFrame:
-        time = time_column(self.table)
-        ranked = self.table[can_be_best(self.table)].dropna(subset=time)
-        ranked = ranked.sort_values(time, kind="stable")
+        ranked = self.table[self._sound].dropna(subset=self._time)
+        ranked = ranked.sort_values(self._time, kind="stable")
         return (ranked.drop_duplicates(list(by)) if by else ranked.head(1)).sort_index()
 
-    def _ties(self) -> pd.Series:
-        """The points that could be best, and whose range of times meets that of their best."""
-        table, best = self.table, self.best_by()
-        limits = table["modelled_high_us"].where(table.index.isin(best.index))
-        groups = [table[name] for name in self._problem] or [0] * len(table)
-        close = table["modelled_low_us"] <= limits.groupby(groups, dropna=False).transform("max")
-        modelled = time_column(table) == "modelled_us"
-        return close & can_be_best(table) & limits.isna() & modelled
+    def _most_of_problem(self, column: pd.Series) -> pd.Series:
+        """For each point, the greatest value among those of its shape and target."""
+        groups = [self.table[name] for name in self._problem] or np.zeros(len(column))
+        return column.groupby(groups, dropna=False).transform("max")
 
     def _card(self) -> Card:
-        best, tied, reasons = _winners(self), _tied(self), _ruled_out(self)
-        parts: list[object] = []
-        if best:
-            shown = first_rows(best, _MOST_ROWS)
-            lines = (f"best: {point}: {time}" if time else point for point, time, _ in shown)
-            parts.append(Unprinted(_points(best, "best", "time", "bottleneck"), "\n".join(lines)))
-        else:
-            parts.append(badge("no point is both correct and timed", "warning", printed=""))
-        if tied:
-            title = f"{len(tied):,} too close to the best for the model to tell"
-            first = "; ".join(point for point, _ in first_rows(tied, _TIES_IN_TEXT))
-            folded = Card(title, _points(tied, "point", "time"))
-            parts.append(Unprinted(folded, f"too close for the model to tell: {first}"))
-        if reasons:
-            table = _points(reasons, "ruled out", "why")
-            listed = Card(f"{len(reasons):,} ruled out", table) if best else table
-            parts.append(Unprinted(listed, f"ruled out first: {': '.join(reasons[0])}"))
-        counts = _counts(self.table)
+        table, best = self.table, self.best_by()
+        solved = {self._spell(row, self._problem) for row in best.index}
+        problems = dict.fromkeys(self._spell(row, self._problem) for row in table.index)
+        lost = [(problem, "no point is right") for problem in problems if problem not in solved]
+        tied = table[table["ties_best"]].sort_values("modelled_us", kind="stable")
+        reasons = table.loc[~self._sound, ["error", "mismatch", "findings"]].itertuples()
+        ruled_out = [(self._spell(row), next(filter(None, why), "")) for row, *why in reasons]
+        is_clean = len(best) and not ruled_out and not any(best["findings"])
         return Card(
-            f"Sweep of {self.kernel}",
-            *parts,
-            note=counts,
-            tone="good" if best and not reasons else "warning",
-            headline=f"sweep of {self.kernel}, {counts}",
+            f"sweep of {self.kernel},",
+            _lines("best", self._timed(best) + lost, _MOST_ROWS) if len(best) else None,
+            None if len(best) else badge("no point is both correct and timed", "warning", ""),
+            _lines("too close for the model to tell", self._timed(tied), _MOST_OTHERS),
+            _lines("ruled out", ruled_out, _MOST_OTHERS),
+            note=_counts(table),
+            tone="good" if is_clean else "warning",
         )
 
+    def _spell(self, row: int, names: Sequence[str] | None = None) -> str:
+        point = self._points[row]
+        return ", ".join(f"{n}={label(point.get(n))}" for n in (point if names is None else names))
 
-def _points(rows: Sequence[Sequence[str]], *header: str) -> Table:
-    return Table(header, first_rows(rows, _MOST_ROWS), code=[0])
-
-
-def time_column(table: pd.DataFrame) -> str:
-    """Measured times if every point that ran has one. The two kinds are never mixed."""
-    ran = table[table["error"] == ""]
-    return "measured_us" if len(ran) and ran["measured_us"].notna().all() else "modelled_us"
-
-
-def can_be_best(table: pd.DataFrame) -> pd.Series:
-    """Right and with no error found or, where there was no reference, with no fault at all."""
-    is_clean = table["findings"].isin(["", RULES["check-left-out"].code])
-    return table["correct"].fillna(is_clean).astype(bool) & (table["errors"] == 0)
-
-
-def _spell(result: Sweep, row: int, names: Sequence[str] | None = None) -> str:
-    point = result._points[row]
-    return ", ".join(
-        f"{name}={label(point.get(name))}" for name in (point if names is None else names)
-    )
+    def _timed(self, rows: pd.DataFrame) -> list[tuple[str, str]]:
+        lines = []
+        for number, row in rows.iterrows():
+            said = f"{duration(row[self._time] * 1e3)} {self._time.removesuffix('_us')}"
+            low, high = row["modelled_low_us"] * 1e3, row["modelled_high_us"] * 1e3
+            if self._time == "modelled_us" and low < high:  # an older file has no range
+                said += f" ({duration(low)} to {duration(high)}), bottleneck {row['bottleneck']}"
+            if row["findings"]:
+                said += f", but it has findings: {row['findings']}"
+            lines.append((self._spell(number), said))
+        return lines
 
 
-def _time(table: pd.DataFrame, row: int, column: str) -> str:
-    us, low, high = (table[name][row] for name in (column, "modelled_low_us", "modelled_high_us"))
-    said = f"{duration(us * 1e3)} {column.removesuffix('_us')}"
-    has_range = column == "modelled_us" and low < high  # an older file has none
-    return f"{said} ({duration(low * 1e3)} to {duration(high * 1e3)})" if has_range else said
-
-
-def _winners(result: Sweep) -> list[tuple[str, str, str]]:
-    """Each best point, its time and its bottleneck, as text."""
-    table, time = result.table, time_column(result.table)
-    rows = result.best_by().index
-    won = [(_spell(result, row), _time(table, row, time), table["bottleneck"][row]) for row in rows]
-    problems = [_spell(result, row, result._problem) for row in table.index]
-    solved = {problems[row] for row in rows}
-    lost = [problem for problem in dict.fromkeys(problems) if problem not in solved]
-    return won and won + [(problem, "no point is right", "") for problem in lost]
-
-
-def _tied(result: Sweep) -> list[tuple[str, str]]:
-    rows = result.table[result.table["ties_best"]].sort_values("modelled_us", kind="stable").index
-    return [(_spell(result, row), _time(result.table, row, "modelled_us")) for row in rows]
-
-
-def _ruled_out(result: Sweep) -> list[tuple[str, str]]:
-    reasons = result.table.loc[~can_be_best(result.table), ["error", "mismatch", "findings"]]
-    return [
-        (_spell(result, row), next(filter(None, why), "")) for row, *why in reasons.itertuples()
-    ]
+def _lines(kind: str, points: Sequence[tuple[str, str]], most: int) -> list[object]:
+    shown = first_rows(points, most)
+    return [(quiet(kind, ": "), code(point), said and f": {said}") for point, said in shown]
 
 
 def _counts(table: pd.DataFrame) -> str:
@@ -185,16 +150,13 @@ FORMAT = "nki-workbench sweep"
 _VERSION = 3
 _LONGEST_LINE = 2**24
 _COLUMNS_OF_VERSION_1 = NOTHING_KNOWN.keys() - {"modelled_low_us", "modelled_high_us"}
-
-
-def _releases() -> dict[str, str]:
-    return {"workbench": __version__, "python": ".".join(platform.python_version_tuple()[:2])}
+_RELEASES = {"workbench": __version__, "python": ".".join(platform.python_version_tuple()[:2])}
 
 
 class _Contents(NamedTuple):
     header: dict[str, Any]
     studies: list[str]  # the header's digest, then those that the sweep itself changed it to
-    rows: dict[str, tuple[Point, Result]]  # by key
+    rows: dict[str, Row]  # by key
     end: int  # of the last whole record
     ends_its_line: bool
 
@@ -209,8 +171,10 @@ def _read(path: Path) -> _Contents:
             match _parse(line):
                 case {"study": study} if study != studies[0]:
                     pass  # from a sweep that began on this name at the same moment
-                case {"key": _} as record if row := _row(record):
-                    rows[row.key] = row.point, NOTHING_KNOWN | row.result
+                case {"key": str(key), "point": dict(point), "result": dict(result)} if _is_row(
+                    point, result
+                ):
+                    rows[key] = point, NOTHING_KNOWN | result
                 case {"also": str(study)}:
                     studies.append(study)
                 case None if not line.endswith(b"\n") and not file.peek(1):
@@ -223,47 +187,38 @@ def _read(path: Path) -> _Contents:
     return _Contents(header, studies, rows, end, last.endswith(b"\n"))
 
 
-class _Row(msgspec.Struct):
-    key: str
-    point: dict[str, bool | int | float | str | None]
-    result: dict[str, bool | int | float | str | None]
-
-
-def _row(record: object) -> _Row | None:
-    try:
-        row = msgspec.convert(record, _Row)
-    except msgspec.ValidationError:
-        return None
-    return row if row.result.keys() >= _COLUMNS_OF_VERSION_1 else None
+def _is_row(point: Point, result: Result) -> bool:
+    is_plain = not any(isinstance(v, list | dict) for v in (*point.values(), *result.values()))
+    return is_plain and result.keys() >= _COLUMNS_OF_VERSION_1
 
 
 def load_sweep(path: str | os.PathLike[str]) -> Sweep:
     header, _, rows, *_ = _read(files.users_path(path))
-    points, results = ([row[side] for row in rows.values()] for side in (0, 1))
     with files.naming_damage(path, "a sweep's file"):
-        return Sweep(header["kernel"], points, results, header.get("problem", ["target"]))
+        return Sweep(header["kernel"], rows.values(), header.get("problem", ["target"]))
 
 
 class Journal:
-    """Opens the file of the study with this fingerprint, or starts it."""
+    """Opens the study's file, or starts it. `stored` has results by their points' positions."""
 
-    def __init__(
-        self, path: str | os.PathLike[str], kernel: str, study: str, problem: list[str]
-    ) -> None:
-        self._path = files.users_path(path)
+    def __init__(self, path: str | os.PathLike[str], study: Study, points: list[Point]) -> None:
+        self._path, self._points, digests = files.users_path(path), points, Fingerprints()
+        self._digest = lambda: digests.of_study((__version__, vars(study)))
+        digest = self._digest()
         if not (self._path.is_file() and self._path.stat().st_size):
-            about = {"kernel": kernel, "study": study, "problem": problem, **_releases()}
+            problem = study.problem_names(points[0])
+            about = {"kernel": study.name, "study": digest, "problem": problem, **_RELEASES}
             with files.replacing(path) as file:
                 file.write(_line(format=FORMAT, version=_VERSION, **about))
         self._contents = _read(self._path)
-        if study not in self._contents.studies:
+        if digest not in self._contents.studies:
             raise ValueError(
-                f"{self._path} holds another sweep: {'; '.join(self._differences())}. wb.load "
+                f"{self._path} holds another sweep: {_why_another(self._contents.header)}. wb.load "
                 "still opens it. To start again, name another file or remove this one"
             )
-        self.finished = {
-            key: result for key, (_, result) in self._contents.rows.items() if not result["error"]
-        }
+        self._keys = list(map(digests.of_values, points))  # now, as a run may change their values
+        rows = (self._contents.rows.get(key or "") for key in self._keys)
+        self.stored = {n: row[1] for n, row in enumerate(rows) if row and not row[1]["error"]}
         # Held until `close`, so that a later file of the same name gets none of these points.
         self._file = self._path.open("ab", buffering=0)
         if self._path.stat().st_size > self._contents.end:
@@ -272,25 +227,15 @@ class Journal:
         if not self._contents.ends_its_line:
             self._file.write(b"\n")
 
-    def _differences(self) -> Iterator[str]:
-        header = self._contents.header
-        changed = {name: now for name, now in _releases().items() if header.get(name) != now}
-        if header["version"] < _VERSION:
-            yield "an earlier release of the workbench wrote it, and its times would differ"
-        elif changed:
-            yield from (f"it is from {n} {header.get(n)}, not {now}" for n, now in changed.items())
-        else:
-            yield "the kernel, inputs, reference, measure or settings have changed since"
+    def add(self, number: int, result: Result) -> None:
+        point = {name: label(value) for name, value in self._points[number].items()}
+        self._append(key=self._keys[number] or f"point {number}", point=point, result=result)
 
-    def add(self, key: str, point: Point, result: Result) -> None:
-        readable = {name: label(value) for name, value in point.items()}
-        self._append(key=key, point=readable, result=result)
-
-    def close(self, study: str) -> None:
-        """`study` is its fingerprint now, which a memo that `inputs` fills will have changed."""
+    def close(self) -> None:
         with self._file:
-            if study not in self._contents.studies:
-                self._append(also=study)
+            # A memo that `inputs` fills will have changed it.
+            if (digest := self._digest()) not in self._contents.studies:
+                self._append(also=digest)
             mine = os.fstat(self._file.fileno())
         if not (self._path.exists() and os.path.samestat(mine, self._path.stat())):
             message = f"{self._path} was removed or replaced, so this sweep's points are not in it"
@@ -300,6 +245,15 @@ class Journal:
         line = _line(study=self._contents.studies[0], **record)
         if self._file.write(line) < len(line):
             raise OSError(f"cannot add to {self._path}: its disk is full")
+
+
+def _why_another(header: dict[str, Any]) -> str:
+    if header["version"] < _VERSION:
+        return "an earlier release of the workbench wrote it, and its times would differ"
+    for name, now in _RELEASES.items():
+        if header.get(name) != now:
+            return f"it is from {name} {header.get(name)}, not {now}"
+    return "the kernel, inputs, reference, measure or settings have changed since"
 
 
 def _line(**record: Any) -> bytes:

@@ -24,7 +24,7 @@ from concurrent.futures import (
     wait,
 )
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -36,12 +36,9 @@ from workbench.core.process.files import ending_with_us, scratch_folder
 from workbench.core.process.frames import brief_interrupts
 from workbench.core.process.progress import progress_bar
 from workbench.core.process.user_code import NKI_PACKAGES, kernel_name, package_of
-from workbench.core.release import __version__
 from workbench.core.values.comparing import Tolerance
 from workbench.studies.sweep.result import Journal, Sweep
 from workbench.studies.sweep.study import (
-    DATA_DIGEST,
-    Fingerprints,
     Point,
     Result,
     Study,
@@ -52,16 +49,6 @@ from workbench.studies.sweep.study import (
 _MOST_IN_FLIGHT = 2048
 
 Task = tuple[Point, Result | None]  # with its stored result
-
-
-def as_executor(executor: Any) -> Executor | None:
-    if hasattr(executor, "get_executor"):  # a Dask client
-        return executor.get_executor(pure=False)
-    if executor is not None and not callable(getattr(executor, "submit", None)):
-        raise TypeError(
-            f"executor must be a concurrent.futures.Executor or a Dask client, not {executor!r}"
-        )
-    return executor
 
 
 def evaluate_all(
@@ -84,28 +71,18 @@ def evaluate_all(
             lost[number] = outcome
         else:
             yield number, outcome
-    # A worker that dies takes innocent points with it, so each gets one more try by itself.
-    broken = any(isinstance(error, BrokenProcessPool) for error in lost.values())
-    if broken:
+    pool: Executor | None = executor
+    if any(isinstance(error, BrokenProcessPool) for error in lost.values()):
         message = f"a worker died and broke the pool: running {len(lost)} points one at a time"
         warnings.warn(message, stacklevel=3)
-    yield from _retry(None if broken else executor, packed, {n: points[n] for n in sorted(lost)})
-
-
-def _retry(
-    executor: Executor | None, packed: bytes, points: Mapping[int, Task]
-) -> Iterator[tuple[int, Result]]:
-    """Without an executor, in a process that is replaced whenever it dies."""
-    waiting = list(points)[::-1]
-    while waiting:
-        with (
-            ProcessPoolExecutor(1) if executor is None else contextlib.nullcontext(executor) as pool
-        ):
-            outcome = None
-            while waiting and not isinstance(outcome, BrokenExecutor):
-                number = waiting.pop()
-                ((_, outcome),) = _run_on(pool, packed, {number: points[number]})
-                yield number, failure(outcome) if isinstance(outcome, BaseException) else outcome
+        pool = None
+    # A worker that dies takes innocent points with it, so each gets one more try by itself.
+    with contextlib.ExitStack() as own_pools:
+        for number in sorted(lost):
+            pool = pool or own_pools.enter_context(ProcessPoolExecutor(1))
+            ((_, outcome),) = _run_on(pool, packed, {number: points[number]})
+            yield number, failure(outcome) if isinstance(outcome, BaseException) else outcome
+            pool = None if isinstance(outcome, BrokenProcessPool) else pool
 
 
 def _run_on(
@@ -230,7 +207,7 @@ def sweep(
     rtol: Tolerance = None,
     atol: Tolerance = None,
     file: str | os.PathLike[str] | None = None,
-    executor: Executor | None = None,
+    executor: Any = None,
     timeout: float | None = None,
     progress: bool = True,
     **fixed: Any,
@@ -254,24 +231,39 @@ def sweep(
             points = [{"kernel": name, **point} for name in kernels for point in points]
         study = Study(kernels, inputs, reference, measure, rtol, atol, fixed, file is not None)
         study.check_names(list(grid))
-        pool = as_executor(executor)
+        if hasattr(executor, "get_executor"):  # a Dask client
+            executor = executor.get_executor(pure=False)
+        if executor is not None and not callable(getattr(executor, "submit", None)):
+            raise TypeError(
+                f"executor must be a concurrent.futures.Executor or a Dask client, not {executor!r}"
+            )
+        problem = study.problem_names(points[0])
         results: dict[int, Result] = {}  # by position in the grid
-        with _journal(study, points, file) as (stored, keep):
-            tasks = dict(enumerate(zip(points, stored, strict=True)))
-            bar = progress_bar(progress, total=len(points), unit="point")
+
+        def so_far() -> Sweep:
+            return Sweep(study.name, [(points[n], results[n]) for n in sorted(results)], problem)
+
+        with contextlib.ExitStack() as stack:
+            journal = None if file is None else Journal(file, study, points)
+            if journal:
+                stack.callback(journal.close)
+            stored = journal.stored if journal else {}
+            tasks = {number: (point, stored.get(number)) for number, point in enumerate(points)}
+            bar = stack.enter_context(progress_bar(progress, total=len(points), unit="point"))
+            evaluated = stack.enter_context(closing(evaluate_all(study, tasks, executor, seconds)))
             try:
-                with bar, closing(evaluate_all(study, tasks, pool, seconds)) as evaluated:
-                    for number, result in evaluated:
-                        results[number] = result
-                        keep(number, result)
-                        bar.update()
+                for number, result in evaluated:
+                    results[number] = result or stored[number]
+                    if journal and result:
+                        journal.add(number, result)
+                    bar.update()
             except KeyboardInterrupt as stop:
-                vars(stop)["sweep"] = _result(study, points, results)
+                vars(stop)["sweep"] = so_far()
                 later = "the same call goes on from there" if file else "file= would let it resume"
                 done = f"{len(results):,} of {len(points):,} points"
                 stop.add_note(f"{done} are in this exception's .sweep, and {later}")
                 raise
-        return _result(study, points, results)
+        return so_far()
 
 
 def _by_name(kernels: Any) -> dict[str, Any]:
@@ -280,34 +272,3 @@ def _by_name(kernels: Any) -> dict[str, Any]:
     if not named or len(named) < len(listed):
         raise ValueError("pass one kernel or more, and as a dict by name if their own are the same")
     return {str(name): kernel for name, kernel in named.items()}
-
-
-def _result(study: Study, points: list[Point], results: dict[int, Result]) -> Sweep:
-    done = sorted(results)
-    problem = study.problem_names(points[0])
-    return Sweep(study.name, [points[n] for n in done], [results[n] for n in done], problem)
-
-
-@contextmanager
-def _journal(
-    study: Study, points: list[Point], file: str | os.PathLike[str] | None
-) -> Iterator[tuple[list[Result | None], Callable[[int, Result], None]]]:
-    """Each point's stored result, and a function that stores a new one."""
-    if file is None:
-        yield [None] * len(points), lambda number, result: None
-        return
-    digests = Fingerprints()
-    problem = study.problem_names(points[0])
-    journal = Journal(file, study.name, digests.of_study((__version__, vars(study))), problem)
-    keys = list(map(digests.of_values, points))  # now, as running a point may change its values
-    stored = [journal.finished.get(key or "") for key in keys]
-
-    def keep(number: int, result: Result) -> None:
-        digest = (stored[number] or {}).get(DATA_DIGEST)
-        if digest is None or digest != result.get(DATA_DIGEST):
-            journal.add(keys[number] or f"point {number}", points[number], result)
-
-    try:
-        yield stored, keep
-    finally:
-        journal.close(digests.of_study((__version__, vars(study))))

@@ -35,9 +35,12 @@ from workbench.core.process.user_code import (
     package_of,
     plain,
 )
+from workbench.core.trace import Buffer, Region
 from workbench.core.values.arrays import Spec, as_array, is_tensor
 from workbench.core.values.comparing import Tolerance, check_tolerances
 from workbench.core.values.nested import arrays_in, leaves
+from workbench.emulator.machine.call import as_json
+from workbench.emulator.machine.control_flow import Register
 from workbench.runners.dispatch import (
     LAUNCH_OPTIONS,
     is_operation,
@@ -85,7 +88,7 @@ class Fingerprints:
         parts = [self._describe(value)]
         # Code is described once and in turn, so that no chain of helpers is too long.
         parts += [self._code(code) for code in self._pending]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+        return _hash(parts)
 
     def _describe(self, value: Any) -> Any:
         value = as_array(value)
@@ -178,6 +181,37 @@ def _imported(function: FunctionType) -> Iterator[ModuleType]:
             yield __import__(module, function.__globals__, {}, names, level)
 
 
+# These tell where a step stands, what became of it in one run, or what its other fields do.
+_UNTOLD = {"stack", "id", "loops", "position", "notes", "has_run", "kept", "written", "defaults"}
+
+
+def _trace_digest(run: Run) -> str | None:
+    """Of the steps that the kernel's Python recorded, whatever it read. No value changes them."""
+    numbers: dict[int, int] = {}
+
+    def said(value: Any) -> Any:
+        if type(value) in (str, int, bool, type(None)):
+            return value
+        if type(value) is Region:
+            return said(value.buffer), value[1:7]
+        if isinstance(value, tuple | list | dict):
+            return list(map(said, value.items() if isinstance(value, dict) else value))
+        if isinstance(value, Register) or id(value) in numbers:
+            return numbers.setdefault(id(value), len(numbers))
+        if isinstance(value, Buffer):
+            numbers[id(value)] = len(numbers)
+        if names := getattr(type(value), "__dataclass_fields__", None):
+            return [said(getattr(value, name, None)) for name in names if name not in _UNTOLD]
+        return _hash(value.tobytes()) if isinstance(value, np.ndarray) else as_json(value)
+
+    program = None if run.trace is None else run.trace.program
+    return program and _hash(said([program.steps, program.results]))
+
+
+def _hash(description: object) -> str:
+    return hashlib.sha256(repr(description).encode()).hexdigest()[:32]
+
+
 Point = dict[str, Any]
 Result = dict[str, Any]  # plain JSON values, as they cross processes and go into the file
 
@@ -198,7 +232,8 @@ NOTHING_KNOWN: Result = {
     "modelled_high_us": None,
 }
 COLUMNS = (*NOTHING_KNOWN, "ties_best")  # the last depends on the other points
-DATA_DIGEST = "data digest"  # in a stored result, and no column: of its arguments and reference
+# In a stored result, and no columns: of its arguments and reference, and of the kernel's steps.
+DIGESTS = _OF_DATA, _OF_TRACE = "data digest", "trace digest"
 
 
 def points_of(grid: Mapping[str, Iterable[Any]]) -> list[Point]:
@@ -241,7 +276,7 @@ class Study:
     rtol: Tolerance
     atol: Tolerance
     fixed: dict[str, Any]
-    is_stored: bool  # then each result holds the digest of its data
+    is_stored: bool  # then each result holds its digests
 
     def __post_init__(self) -> None:
         check_tolerances(rtol=self.rtol, atol=self.atol)
@@ -291,7 +326,7 @@ class Study:
     def evaluate(
         self, point: Point, stored: Result | None, last: dict[Any, Any], call: Callable[..., Result]
     ) -> Result:
-        """The point's result, or its failure. A `stored` one holds if its data are the same.
+        """The point's result or its failure. It is empty if the `stored` one still holds.
 
         `last` keeps the data for the next point, and `call(function, *args)` runs the kernel.
         """
@@ -301,12 +336,13 @@ class Study:
                 last.clear()
                 last[key] = self._data(values)
             args, named, expected, digest = last[key]
-            if stored and digest and stored.get(DATA_DIGEST) == digest:
-                return stored
             taken = (*LAUNCH_OPTIONS, *_names(unwrap(kernel), len(args)))
             kwargs = {name: value for name, value in values.items() if name in taken} | named
-            outcome = call(self._outcome, kernel, args, kwargs, expected, values)
-            return outcome | {DATA_DIGEST: digest}
+            same = stored if stored and digest and stored.get(_OF_DATA) == digest else None
+            if same and not same.get(_OF_TRACE):  # a built-in, or a run without the emulator
+                return {}
+            outcome = call(self._outcome, kernel, args, kwargs, expected, values, same)
+            return outcome and outcome | {_OF_DATA: digest}
         except (Exception, SystemExit) as error:
             return failure(error)
 
@@ -327,14 +363,17 @@ class Study:
         return args, named, expected, Fingerprints().of_values(data) if self.is_stored else None
 
     def _outcome(
-        self, kernel: Any, args: Any, kwargs: Point, expected: Expected | None, values: Point
+        self, kernel: Any, args: Any, kwargs: Point, expected: Any, values: Point, stored: Any
     ) -> Result:
         try:
-            if _has_specs(args, kwargs):
+            if (has_specs := _has_specs(args, kwargs)) or stored:
                 result, verdict = run_emulated(kernel, args, kwargs, computes=False), None
-            else:
+            if stored and stored[_OF_TRACE] == _trace_digest(result):
+                return {}
+            if not has_specs:
                 result, verdict = run_against(kernel, args, kwargs, expected, self.rtol, self.atol)
-            return _summary(result, verdict) | self._measured(result, values)
+            digest = _trace_digest(result) if self.is_stored and not is_operation(kernel) else None
+            return _summary(result, verdict) | self._measured(result, values) | {_OF_TRACE: digest}
         except (Exception, SystemExit) as error:  # perhaps in a process of its own
             return failure(error)
 
@@ -365,9 +404,8 @@ def is_operand(value: Any) -> bool:
 
 def label(value: Any) -> Any:
     """A grid value as a table shows it: itself if it is a plain one, else its name or text."""
-    if isinstance(value, bool | int | str | None) or (
-        isinstance(value, float) and math.isfinite(value)
-    ):
+    is_finite = isinstance(value, float) and math.isfinite(value)
+    if is_finite or isinstance(value, bool | int | str | None):
         return value
     if is_operand(value):
         return describe(value)
