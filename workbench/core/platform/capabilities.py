@@ -156,7 +156,8 @@ UNROLLED_LOOPS = Scope(nki="0.8+")
 SHARDS_AND_STREAMS = Scope(nki="0.8+")
 TILE_GRIDS = Scope(nki="0.7+")
 RUN_TIME_SUBSCRIPTS = Scope(nki="0.7+")
-RUN_TIME_PATTERNS = Scope(nki="0.8+")  # and partition_axes
+RUN_TIME_PATTERNS = Scope(nki="0.7+")  # strides and counts in registers
+SCALAR_PATTERNS = Scope(nki="0.8+")  # or in scalars; and partition_axes
 PARTITION_MEAN = Scope(nki="0.7+")
 PROFILER_REGIONS = Scope(nki="0.7+")
 CONFIGURATIONS = Scope(nki="0.7+")  # those of nki.compiler
@@ -164,6 +165,7 @@ OWN_ALLOCATION = Scope(nki="0.8+")  # and the other options that came with it
 STANDALONE_LAUNCHERS = Scope(nki="0.8+")  # nki.execute, and those for several ranks
 LNC_VARIABLE_SETS_KERNEL = Scope(nki="0.7+")
 
+DEPRECATED_PARSER_LOOPS = Scope(nki="0.6-0.7")
 PARSER = Scope(nki="0.3-0.6")  # reads the kernel; after it, Python runs the kernel
 PARSER_ON_REQUEST = Scope(nki="0.7")
 

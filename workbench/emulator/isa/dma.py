@@ -26,6 +26,7 @@ from workbench.emulator.rules.operands import (
     Tile,
     expect_available,
     expect_in,
+    expect_int32,
     expect_member,
     takes,
 )
@@ -239,6 +240,7 @@ def dma_copy(
     check_priority(call, priority)
     if dma_engines is not None:
         expect_available(call, capabilities.DMA_HINTS, "dma_engines=")
+        expect_int32(call, "dma_engines", dma_engines)
     skip = expect_member(call, objects.oob_mode, "oob_mode", oob_mode) is objects.oob_mode.skip
     mode = descriptor_mode(call, dge_mode, dst, src)
     attrs = {"dge_mode": mode}
@@ -325,7 +327,7 @@ def dma_compute(
         expect_available(call, capabilities.DMA_COMPUTE_SKIPS, "oob_mode")
     indirect = any(tensor._indirection is not None for tensor in (dst, *srcs))
     by_register = call.has_registers or any(t._region.indirect == "scalar" for t in (dst, *srcs))
-    if by_register and has(capabilities.RUN_TIME_PATTERNS):
+    if by_register and has(capabilities.SCALAR_PATTERNS):
         _check_run_time_sum(call, srcs, scales)
     elif indirect:
         _check_read_modify_write(call, dst, srcs, unique_indices)

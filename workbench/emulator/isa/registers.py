@@ -24,6 +24,8 @@ __all__ = ["NkiScalar", "VirtualRegister", "register_alloc", "scalar_alu", "scal
 def require_parser(what: str, instead: str) -> None:
     if not capabilities.uses_parser(cores.current_core().settings.nki_version):
         cores.report("parser-only-loop", f"{what} does not compile from NKI 0.7", f"Use {instead}")
+    else:
+        cores.deprecated(capabilities.DEPRECATED_PARSER_LOOPS, what, instead)
 
 
 _NO_VALUE_YET = "a register has no value until the device runs, so Python cannot compute with it"
@@ -252,6 +254,8 @@ def scalar_store(
 
 
 def _check_scalar_access(call: Call, tensor: Tensor, engine: Any) -> None:
+    if capabilities.uses_parser(call.core.settings.nki_version):
+        call.broke("misused-scalar", "NKI_COMPILER_FRONTEND=custom has no scalars", "Unset it")
     if engine is not None or tensor.dtype is dtypes.uint32:
         operands.expect_available(
             call, capabilities.SCALAR_ALU, "engine=" if engine else "a uint32 scalar"

@@ -321,7 +321,10 @@ class LateView(Tensor):
     parts: tuple[Any, ...]
     shape: tuple[Any, ...]
     dtype: DType
+    buffer: Any
     _space: str
+    strides: Any = ()
+    size: Any = None
     _indirection: Any = True  # so that nothing takes it for a plain view
     _fault = None
 

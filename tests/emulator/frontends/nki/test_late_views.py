@@ -86,7 +86,23 @@ def test_a_register_is_read_when_the_instruction_runs():
         nisa.dma_copy(*ends)
         return output(result)
 
-    assert (clean(wb.run(kernel, ROWS)) == first_columns(ROWS, 5)).all()
+    for version in ("0.7", "0.8"):
+        assert (clean(wb.run(kernel, ROWS, nki_version=version)) == first_columns(ROWS, 5)).all()
+    assert "later-nki" in rules(wb.run(kernel, ROWS, nki_version="0.6"))
+
+
+def test_such_a_view_has_a_shape_but_no_size_and_takes_no_index():
+    def kernel(x, n):
+        count, result = nisa.scalar_load(nl.load(n)), nl.zeros((1, 8), x.dtype)
+        row = x.ap([[8, 1], [1, count]], scalar_offset=count)
+        assert row.shape[1] is count and (row.size, row.strides) == (None, (8, 1))
+        assert nl.is_hbm(row.buffer)
+        nisa.dma_copy(result.ap([[8, 1], [1, count]]), row)
+        return output(result)
+
+    run = wb.run(kernel, ROWS, number(2))
+    assert rules(run) == ["indexed-run-time-pattern"]
+    assert (run.output == first_columns(ROWS[2], 2)).all()
 
 
 def test_a_function_of_the_language_takes_a_run_time_stride():
@@ -130,7 +146,7 @@ def test_counts_that_are_no_sizes():
     assert set(rules(wb.run(windowed(doubled), ROWS, number(2, np.int64)))) == {"misused-scalar"}
 
 
-def test_a_run_time_pattern_needs_0_8():
+def test_a_scalar_in_a_pattern_needs_0_8():
     assert set(rules(wb.run(windowed(doubled), ROWS, number(2), nki_version="0.7"))) == {
         "later-nki"
     }

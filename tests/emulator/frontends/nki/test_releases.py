@@ -170,6 +170,53 @@ def test_what_is_deprecated_warns_once_and_is_no_finding(what):
         wb.run(kernel, nki_version="0.7", **TWO_CORES)
 
 
+def counted_loop(x):
+    tile = nl.load(x)
+    for _ in nl.dynamic_range(2):
+        nisa.tensor_scalar(tile, tile, nl.add, 1.0)
+    return output(tile)
+
+
+def test_the_parser_and_its_loops_go_in_three_steps(monkeypatch):
+    def run(version):
+        return wb.run(counted_loop, X, target="trn2", nki_version=version)
+
+    with warnings.catch_warnings(action="error"):
+        assert (clean(run("0.5")) == X + 2).all()
+    assert rules(run("0.7")) == ["parser-only-loop"]
+    monkeypatch.setenv("NKI_COMPILER_FRONTEND", "custom")
+    for version in ("0.6", "0.7"):
+        with pytest.warns(DeprecationWarning, match=r"dynamic_range is deprecated from NKI 0\.6"):
+            clean(run(version))
+    assert rules(run("0.8")) == ["parser-only-loop"]
+
+
+def test_the_parser_has_no_scalars(monkeypatch):
+    def kernel(x):
+        tile = nl.load(x)
+        nisa.scalar_load(tile)
+        return output(tile)
+
+    monkeypatch.setenv("NKI_COMPILER_FRONTEND", "custom")
+    assert rules(wb.run(kernel, np.int32([[1]]), nki_version="0.7")) == ["misused-scalar"]
+    clean(wb.run(kernel, np.int32([[1]])))
+
+
+def test_a_known_issue_of_gathers_carries_forward():
+    def gathered(x, at):
+        return nl.load(x.reinterpret_cast(nl.int32).vector_select(0, nl.load(at)))
+
+    run = on_hbm(gathered, X, np.int32([[3], [1]]))
+    assert (run.output == X.view(np.int32)[[3, 1]]).all()
+    (finding,) = run.findings
+    assert finding.severity == "warning" and "reported for NKI 0.7" in finding.message
+
+
+def test_uint64_is_only_a_name():
+    with pytest.raises(TypeError, match="use uint32"):
+        wb.run(lambda: nl.ndarray((1, 1), nl.uint64))
+
+
 def test_local_gather_wants_its_count():
     def gather(dst, tile):
         nisa.local_gather(dst, tile, nl.zeros((16, 1), nl.uint16))
@@ -216,6 +263,8 @@ def test_what_the_new_arguments_refuse():
     for place in ({"buffer": nl.psum}, {"address": (0, 0)}):
         run = wb.run(lambda p=place: nl.ndarray((1, 1), nl.float32, prefetch=True, **p) is None)
         assert rules(run) == ["unsuitable-operand"]
+    engines = into(lambda dst, x: nisa.dma_copy(dst, x, dma_engines="all"))
+    assert "dma_engines must be an integer" in fatal(on_tiles, engines, X).message
     in_psum = into(lambda dst, x: reduce_on_gpsimd(dst, nl.transpose(x)), (12, 1))
     assert rules(on_tiles(in_psum, X)) == ["unsuitable-engine"]
 
@@ -356,6 +405,7 @@ def test_a_configuration_changes_no_value_and_needs_its_version():
         experimental_scheduling_heuristic=SchedulingHeuristic.CRITICAL_PATH,
     )  # fmt: skip
     assert len(vars(everything)) == 23 and everything.nki_alloc_fallback
+    assert CompileConfig().opt_level is OptLevel.O1
     early = CompileConfig(address_rotation=AddressRotation.DISABLE)
     for config, first, before in [(everything, "0.8", "0.7"), (early, "0.7", "0.6")]:
         kernel = nki.jit(compile_config=config)(doubled)[1]

@@ -68,6 +68,7 @@ def _config(name: str, defaults: dict[str, Any], **methods: Any) -> Any:
 # None leaves an option to the compiler.
 _OPTIONS = (*_FIRST_OPTIONS, *_LATER_SWITCHES, *_OF_ALLOCATION, *_OF_SCHEDULING, *_KINDS)
 _STATED = {"address_rotation": AddressRotation.AUTO, "nki_alloc_fallback": True}
+_STATED["opt_level"] = OptLevel.O1
 CompileConfig = _config("CompileConfig", dict.fromkeys(_OPTIONS) | _STATED, __post_init__=_check)
 SpecializationConfig = _config("SpecializationConfig", {"allow_nested_config_override": False})
 

@@ -7,6 +7,7 @@ from typing import Any
 from workbench.core.platform import capabilities
 from workbench.core.platform.targets import PARTITIONS
 from workbench.core.values.dtypes import DType
+from workbench.emulator.isa.registers import NkiScalar
 from workbench.emulator.machine import cores
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.control_flow import Register
@@ -17,24 +18,32 @@ Rows = list[list[Any]]  # of a pattern: [stride, count]
 
 
 def late_view(
-    base: Tensor, rows: Rows, offset: int, indices: tuple[Any, ...], dtype: DType, axes: Any
+    base: Any, rows: Rows, offset: int, indices: tuple[Any, ...], dtype: DType, axes: Any
 ) -> LateView | None:
     """None for a plain pattern. `indices` are the scalar offset, the vector one and their axis."""
     registers = [part for row in rows for part in row if isinstance(part, Register)]
     if not registers and axes is None:
         return None
-    what = "a run-time stride or count" if axes is None else "partition_axes="
-    cores.require(capabilities.RUN_TIME_PATTERNS, what)
+    if axes is not None or any(isinstance(register, NkiScalar) for register in registers):
+        what = "a scalar in a pattern" if axes is None else "partition_axes="
+        cores.require(capabilities.SCALAR_PATTERNS, what)
+    else:
+        cores.require(capabilities.RUN_TIME_PATTERNS, "a register in a pattern")
     for register in registers:
         register.expect_number("a stride or a count")
+    has_index = indices[0] is not None or indices[1] is not None
     make: Any = _at_run_time
     parts: tuple[Any, ...] = rows, offset, indices, dtype
     if block_axes := _block_axes(base, rows, dtype, axes):
-        if registers or indices[0] is not None or indices[1] is not None:
+        if registers or has_index:
             raise LayoutError("with partition_axes, no part of the pattern may come at run time")
         make, parts = _in_blocks, (rows, offset, dtype, block_axes)
+    elif registers and has_index:
+        cores.report("indexed-run-time-pattern", ".ap() has a run-time index too")
     cores.current_core().has_late_views = True
-    return LateView(make, base, parts, tuple(count for _, count in rows), dtype, base._space)
+    strides, shape = zip(*rows, strict=True)
+    size = None if any(isinstance(count, Register) for count in shape) else math.prod(shape)
+    return LateView(make, base, parts, shape, dtype, base.buffer, base._space, strides, size)
 
 
 def _block_axes(base: Tensor, rows: Rows, dtype: DType, axes: Any) -> list[int]:

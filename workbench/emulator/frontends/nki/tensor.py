@@ -364,6 +364,8 @@ class NkiTensor(Tensor, PythonOperators):
     def vector_select(self, dim: int, vector_offset: NkiTensor) -> NkiTensor:
         """The rows of an HBM tensor that `vector_offset` names, one for each partition."""
         view_rules.check_index(self, "vector", vector_offset, dim)
+        if self.dtype != (stored := self._region.buffer.dtype):
+            report("gather-from-recast-view", f"this view of a {stored} tensor is {self.dtype}")
         rows = self._layout.splice(0, 1, (vector_offset.size,), (0,))
         indirection = Indirection("vector", vector_offset, self.strides[0], self.shape[0] - 1)
         return self._restride(*rows, None, indirection)

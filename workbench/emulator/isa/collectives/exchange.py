@@ -221,9 +221,12 @@ MAX_CHANNELS = 4
 
 
 class rg_partition_op(Enum):
-    div = "floordiv"
+    div = "div"
     mod = "mod"
-    bitwise_and = "and_"
+    bitwise_and = "and"
+
+
+_PARTITIONS = {"div": operator.floordiv, "mod": operator.mod, "and": operator.and_}
 
 
 @dataclass(init=False, unsafe_hash=True)
@@ -251,7 +254,7 @@ class ReplicaGroup(NKIObject):
         """The ranks with an equal `op(rank, operand)` share a list."""
         lists: dict[int, list[int]] = {}
         for rank in range(world_size):
-            key = getattr(operator, rg_partition_op(op).value)(rank, operand)
+            key = _PARTITIONS[rg_partition_op(op).value](rank, operand)
             lists.setdefault(key, []).append(rank)
         return ReplicaGroup(lists.values())
 

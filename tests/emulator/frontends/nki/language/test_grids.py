@@ -68,3 +68,40 @@ def test_misused_grids():
         fatal(wb.run, lambda x: nl.tiles(x, tile_shape=(4, 6))[::-1], X).code == "invalid-operand"
     )
     assert "last row" in fatal(wb.run, lambda x: nl.tiles(x, tile_shape=(4, 6)).data, X).message
+
+
+def test_whole_tiles_are_dimensions_of_their_own():
+    def kernel(x):
+        grid = nl.tiles(x, tile_shape=(5, 7))
+        shapes = [view.data.shape for view in (grid, grid[0], grid[:, 1], grid[1, 1])]
+        assert shapes == [(5, 2, 2, 7), (5, 2, 7), (5, 2, 7), (5, 7)]
+        assert nl.tiles(x, tile_shape=(5, 4))[0].data.shape == (5, 14)
+        assert nl.tiles(x, tile_shape=(5, 2))[:, 1::3].index_step_elements == (5, 6)
+
+    wb.run(kernel, X)
+
+
+def test_a_row_of_tiles_is_transposed_in_one_transfer():
+    def kernel(x):
+        result = nl.ndarray(x.shape[::-1], x.dtype, nl.shared_hbm)
+        for i in range(2):
+            row = nl.tiles(x, tile_shape=(16, 32))[i]
+            turned = nl.empty_like(row, buffer=nl.sbuf, transpose_axes=(1, 0))
+            nisa.dma_transpose(turned.data, row.data)
+            nisa.dma_copy(nl.tiles(result, tile_shape=(32, 16))[:, i].data, turned.data)
+        return result
+
+    x = counting(32, 96)
+    assert_array_equal(clean(wb.run(kernel, x, target="trn2")), x.T)
+
+
+def test_a_grid_over_too_many_partitions_computes_and_has_that_one_fault():
+    def body(x):
+        staged = nl.ndarray(x.shape, x.dtype)
+        ends = [nl.tiles(tensor, tile_shape=(128, 2)).data for tensor in (staged, x)]
+        nisa.dma_copy(*ends)
+        return staged
+
+    run = on_hbm(body, x := counting(256, 4))
+    assert_array_equal(run.output, x)
+    assert [finding.rule for finding in run.findings] == ["partition-count"]

@@ -31,8 +31,8 @@ from workbench.emulator.machine.cores import (
 from workbench.emulator.machine.objects import DynamicSlice
 
 __all__ = [
-    "affine_range", "contiguous_indices", "ds", "interleaved_indices", "no_reorder",
-    "profiler_region_close", "program_ndim",
+    "affine_range", "contiguous_indices", "ds", "dynamic_range", "interleaved_indices",
+    "no_reorder", "profiler_region_close", "program_ndim",
 ]  # fmt: skip
 
 
@@ -129,7 +129,6 @@ def _device_indices(
     body.close()
 
 
-@public
 def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[VirtualRegister]:
     """A loop on the device, whose bounds may be registers. Each index is a read-only register."""
     require_parser("nl.dynamic_range", "nl.fori_loop")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from workbench.core.platform import capabilities
+from workbench.core.platform.targets import PARTITIONS
 from workbench.core.trace import ON_CHIP, row_major_strides
 from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.nki.language.creation import is_on_chip, ndarray
@@ -69,6 +70,8 @@ class Axis(NamedTuple):
 
     def dims(self, stride: int, unit: int = 1) -> list[tuple[int, int]]:
         """Its counts and strides, if `stride` leads from `unit` of its elements to the next."""
+        if self.step == 1 and unit < self.tile < self.size and not self.size % self.tile:
+            return [(self.size // self.tile, self.tile * stride), (self.tile, stride)]
         if self.step == 1:
             return [(self.size // unit, stride)]
         within = self.cell // unit
@@ -134,7 +137,7 @@ class NkiGrid(NKIObject):
 
     @property
     def index_step_elements(self) -> tuple[int, ...]:
-        return tuple(axis.cell for axis in self._axes if axis.open)
+        return tuple(axis.cell * axis.step for axis in self._axes if axis.open)
 
     @property
     def dtype(self) -> DType:
@@ -156,7 +159,7 @@ class NkiGrid(NKIObject):
 
     @property
     def data(self) -> NkiTensor:
-        """Several rows of tiles come as (rows of one tile, ..., rows of tiles, ...), as on chip."""
+        """Whole tiles come as (P, rows of tiles, columns of tiles, F), less any count of 1."""
         tensor, rows = self._tensor, self._axes[self._leading]
         if not self.is_data_representable:
             problem = f"{self.element_shape} elements of {self} make no single access pattern"
@@ -173,7 +176,9 @@ class NkiGrid(NKIObject):
             else:
                 offset += axis.start * stride
                 dims += axis.dims(stride) * bool(axis.tile or axis.open)
-        if tensor._space in ON_CHIP and not self._folded and rows.size > rows.tile:
+        # A tile with too many partitions has that finding, and AWS's examples make such tiles.
+        fits = tensor._space in ON_CHIP and tensor.shape[0] <= PARTITIONS
+        if fits and not self._folded and rows.size > rows.tile:
             stop("not-emulated", "several rows of tiles across partitions as one operand")
         shape, steps = zip((min(rows.size, rows.tile), row_stride), *dims, strict=True)
         return tensor._restride(shape, steps, offset)

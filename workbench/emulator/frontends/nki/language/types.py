@@ -19,9 +19,11 @@ globals().update(_DTYPES)
 
 __all__ = [
     "DType", "DynamicSlice", "MemoryRegion", "NKIObject", "NkiTensor", "Op",
-    "hbm", "private_hbm", "psum", "sbuf", "shared_hbm",
+    "hbm", "private_hbm", "psum", "sbuf", "shared_hbm", "uint64",
 ]  # fmt: skip
 __all__ += list(_DTYPES)
+
+uint64 = "uint64"  # AWS names it, and no instruction takes it
 
 sbuf = MemoryRegion.sbuf
 psum = MemoryRegion.psum
