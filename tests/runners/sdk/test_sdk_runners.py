@@ -312,6 +312,13 @@ def test_what_nothing_wrote_is_not_compared(dtype):
         ("NCC_EOOM002", "hbm-capacity", "several launches"),
         ("NCC_EVRF007", "sdk-error", "larger tiles"),
         ("NCC_IBIR605", "sdk-error", "constant as its bias.*has no bias"),
+        ("NCC_EVRF067", "sdk-error", "nki_cache"),
+        ("NCC_ENKI006", "sdk-error", "nki_cache"),
+        ("NCC_EMNK001", "sdk-error", "clear the NKI cache"),
+        ("NCC_EVRF059", "sdk-error", "clear the NKI cache"),
+        ("NCC_EVRF065", "sdk-error", "one SDK release"),
+        ("NCC_ENKI003", "sdk-error", "more cores than the graph"),
+        ("NCC_EBIR009", "run-time-dma-sum", "tensor_tensor"),
         ("NCC_IXYZ001", "sdk-error", "Look the code up"),
     ],
 )

@@ -197,6 +197,8 @@ _CURES = SET_UP_FAULTS | {
     "NCC_EBVF030 NCC_EVRF007 NCC_EXTP004": "Too many instructions: use larger tiles or fori_loop",
     "NCC_EVRF059 NCC_EMNK001": "A kernel's cached file has gone: clear the NKI cache",
     "NCC_EVRF065": "This nki is too old for this neuronx-cc: install both from one SDK release",
+    "NCC_EVRF067 NCC_ENKI006": "A kernel's path lacks the / after {nki_cache}: trace it again",
+    "NCC_ENKI003": "The kernel was traced for more cores than the graph has: give both one LNC",
     "NCC_IBIR182": "Something is read before it is written: stage collectives in named buffers",
     "NCC_IDRV077": "The compiler's folder is not empty: see whether the kernel launches another",
     "NCC_INKI016": "A kernel of the NKI Library refuses arguments that fail this condition",

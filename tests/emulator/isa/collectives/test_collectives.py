@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -214,3 +217,13 @@ def test_ranks_that_disagree_stop_the_kernel(collectives, message):
 def test_a_bad_replica_group_is_refused(lists):
     with pytest.raises((TypeError, ValueError), match="rank"):
         ncc.ReplicaGroup(lists)
+
+
+def test_ranks_from_torch_are_refused_and_not_taken_for_rank_0(monkeypatch):
+    world = SimpleNamespace(is_available=lambda: True, is_initialized=lambda: True)
+    world.get_world_size = lambda: 4
+    monkeypatch.setitem(sys.modules, "torch.distributed", world)
+    with pytest.raises(wb.KernelError, match=r"not-emulated.*torch\.distributed"):
+        wb.run(lambda: ncc.rank_id() is None)
+    got = outputs(lambda s, d: ncc.all_reduce([s], [d], EVERYONE, nl.add))
+    np.testing.assert_array_equal(got[3], DATA.sum(0))

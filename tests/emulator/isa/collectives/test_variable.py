@@ -226,3 +226,11 @@ def test_a_list_of_tensors_keeps_to_one_kind_of_hbm():
     clean(wb.run(kernel, ranks, (nl.private_hbm,) * 2, target="trn2"))
     mixed = wb.run(kernel, ranks, (nl.private_hbm, nl.shared_hbm), target="trn2")
     assert rules(mixed) == {"collective-list-in-mixed-hbm"}
+
+
+def test_a_run_with_chunks_is_saved_whole(tmp_path):
+    run = launch(exchanging(split("all_to_all"), [CHIP]), *problem(4, 4))
+    wb.save(run, tmp_path / "run")
+    loaded = wb.load(tmp_path / "run")
+    assert list(map(repr, loaded.trace)) == list(map(repr, run.trace))
+    assert loaded.timeline.total_ns == run.timeline.total_ns

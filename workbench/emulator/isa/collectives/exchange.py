@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -259,6 +260,16 @@ class ReplicaGroup(NKIObject):
         return ReplicaGroup(lists.values())
 
 
+def own_rank(core: Core) -> int:
+    """AWS's simulator takes it from torch's process group, where 0 would be wrong in silence."""
+    world: Any = sys.modules.get("torch.distributed")
+    is_joined = world is not None and world.is_available() and world.is_initialized()
+    if is_joined and core.computes and core.machine.ranks == 1 < world.get_world_size():
+        problem = "the emulator does not take its ranks from torch.distributed"
+        stop("not-emulated", problem, "Run all ranks in one process, with nki.multi_rank_simulate")
+    return core.rank
+
+
 def own_group(core: Core, op: str, replica_group: Any) -> tuple[int, ...]:
     """The list that holds this core's rank."""
     if not isinstance(replica_group, ReplicaGroup):
@@ -267,14 +278,14 @@ def own_group(core: Core, op: str, replica_group: Any) -> tuple[int, ...]:
             f"{op}: replica_group must be a ReplicaGroup([[0, 1, ...]]), not {replica_group!r}",
         )
     for ranks in replica_group.value:
-        if core.rank in ranks:
+        if own_rank(core) in ranks:
             return ranks
     stop(OPERAND, f"{op}: rank {core.rank} is in no list of {replica_group}. Add it")
 
 
 def rank_id(name: str | None = None) -> VirtualRegister:
     """This rank's number, in a register: use it as a `scalar_offset`."""
-    return device_value(current_core().rank)
+    return device_value(own_rank(current_core()))
 
 
 def self_index_in_replica_group(replica_group: ReplicaGroup, name: str | None = None) -> NkiScalar:
