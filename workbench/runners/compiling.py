@@ -85,7 +85,8 @@ def compile(
     with contextlib.closing(job):
         faults = []
         try:
-            job.run(*arguments)
+            job.pack(*arguments)
+            job.run()
         except KernelError as error:
             if any(finding.code in SET_UP_FAULTS for finding in error.findings):
                 raise

@@ -17,7 +17,8 @@ from workbench.core.process.temporary_settings import old_objects_unscanned
 from workbench.core.values.arrays import PerRank
 from workbench.emulator.frontends.table import version_of
 from workbench.runners.emulate import Settings, emulate, emulator_settings
-from workbench.runners.rebind import for_emulator, jit_parts, kernel_options
+from workbench.runners.jit import Kernel
+from workbench.runners.rebind import for_emulator, jit_parts, kernel_options, without_partial
 from workbench.runners.run import Run
 from workbench.runners.sdk import runner as sdk_runner
 
@@ -166,9 +167,8 @@ def launch(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], settings
                 "Use runner='emulator' for several ranks"
             )
         settings = replace(settings, runner="emulator")
-    own = getattr(kernel.func if isinstance(kernel, functools.partial) else kernel, "options", {})
-    options = kernel_options(kernel) if RUNNERS[settings.runner].uses_sdk else own
-    settings = replace(settings, kernel_options=options)
+    if RUNNERS[settings.runner].uses_sdk or isinstance(without_partial(kernel), Kernel):
+        settings = replace(settings, kernel_options=kernel_options(kernel))
     with brief_interrupts():
         return RUNNERS[settings.runner].launch(function, args, kwargs, settings)
 
@@ -182,7 +182,7 @@ def settings_for(
 ) -> Settings:
     """As `choose_settings`, but what the kernel itself says comes before the environment."""
     function, degree = _parts(kernel)
-    inner = kernel.func if isinstance(kernel, functools.partial) else kernel
+    inner = inner if isinstance(inner := without_partial(kernel), Kernel) else None
     if not is_operation(kernel):
         nki_version = version_of(function, nki_version, getattr(inner, "decorated_by", ""))
     target = getattr(inner, "named_target", None) if target is None else target

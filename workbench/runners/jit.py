@@ -31,7 +31,7 @@ LAUNCHERS = [
     "simulate",
 ]
 
-# Options that `nki.jit` once took, and what replaces each. It ignores the rest, such as `mode`.
+# Options that `nki.jit` once took, and what replaces each. The rest are left to the SDK.
 _REFUSED_OPTIONS = {
     "platform_target": "set NEURON_PLATFORM_TARGET_OVERRIDE, or pass target to wb.run",
     "lnc": "launch with kernel[2](...), or set NEURON_LOGICAL_NC_CONFIG",
@@ -55,11 +55,11 @@ class MultiRankExecutionError(Exception):
 class Kernel:
     """A function decorated with `nki.jit`. `kernel[2]` launches it on two cores."""
 
-    def __init__(self, func: Callable[..., Any], lnc: int | None = None, **options: Any) -> None:
+    def __init__(self, func: Callable[..., Any], lnc: int | None = None, /, **options: Any) -> None:
         functools.update_wrapper(self, func)
         self.func = func
         self.lnc = lnc
-        self.options = options  # the configurations that were given to `nki.jit`
+        self.options = options  # those that were given to `nki.jit`
 
     def __repr__(self) -> str:
         brackets = "" if self.lnc is None else f"[{self.lnc}]"
@@ -107,7 +107,7 @@ def jit(
     for option, advice in _REFUSED_OPTIONS.items():
         if option in kwargs:
             raise TypeError(f"nki.jit takes no {option} from NKI 0.3 on: {advice}")
-    options = configurations(compile_config, specialization_config)
+    options = configurations(compile_config, specialization_config) | kwargs
     if fn is None:
         return functools.partial(jit, **options)
     kernel: Any = simulate(fn)

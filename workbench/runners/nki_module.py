@@ -5,15 +5,16 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from workbench.core.platform.environment import EXEC_VARIABLE
 from workbench.core.process.user_code import package_of
 from workbench.emulator.frontends.legacy.modules import PACKAGE
 from workbench.emulator.frontends.table import APIS
+from workbench.emulator.machine.sdk_values import SdkValue
 from workbench.runners import jit, legacy_launchers
 
 _NO_NKILIB = (
@@ -25,38 +26,31 @@ _NO_NKILIB = (
 class LastFinder:
     """It comes last in `sys.meta_path`, so it is asked only for what no installed package has."""
 
-    def __init__(self, modules: Mapping[str, ModuleType]) -> None:
-        self._modules = modules
-
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         # Only an import is told: `importlib.util.find_spec` must give None for what is missing.
         if name == "nkilib" and sys._getframe(2).f_code.co_name != "find_spec":
             raise ModuleNotFoundError(_NO_NKILIB, name=name)
         parent, _, child = name.rpartition(".")
-        is_missing = name in ("neuronxcc", PACKAGE) or self._is_ours(parent)
-        if is_missing and name in self._modules:
-            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
-        if self._is_ours(parent):
+        above, module = sys.modules.get(parent), emulated_modules().get(name)
+        is_ours = isinstance(above, SdkValue) or above is emulated_modules().get(parent, False)
+        if is_ours and module is None:
             try:
-                getattr(sys.modules[parent], child)
+                module = found if isinstance(found := getattr(above, child), SdkValue) else None
             except AttributeError as error:
                 # With a name, Python would swap this for its own "cannot import name".
                 raise ModuleNotFoundError(str(error)) from None
+        if module is not None and (is_ours or name in ("neuronxcc", PACKAGE)):
+            return ModuleSpec(name, self, loader_state=module, is_package=True)  # type: ignore[arg-type]
         return None
 
-    def _is_ours(self, name: str) -> bool:
-        return name in self._modules and sys.modules.get(name) is self._modules[name]
-
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return self._modules[spec.name]
+        return spec.loader_state
 
     def exec_module(self, module: ModuleType) -> None:
         """The module is complete already."""
 
 
 _LAUNCHERS = {"neuronxcc.nki": legacy_launchers}  # any other API gets those of `nki`
-
-EXEC_VARIABLE = "WORKBENCH_EXEC"  # set for the processes under `workbench exec`
 
 
 @functools.cache
@@ -119,4 +113,4 @@ def provide_nki() -> None:
     if _neuronxcc_is_placeholder():
         _install("neuronxcc")
     if not any(isinstance(finder, LastFinder) for finder in sys.meta_path):
-        sys.meta_path.append(LastFinder(emulated_modules()))
+        sys.meta_path.append(LastFinder())

@@ -6,6 +6,7 @@ Nothing is patched: AWS's modules and the user's own functions stay as they are.
 import builtins
 import functools
 import importlib
+import inspect
 import re
 import sys
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from workbench.core.process.user_code import (
     recipe_of,
 )
 from workbench.emulator.frontends.legacy.grid import parse_grid, split_grid, with_grid
+from workbench.emulator.machine.sdk_values import SdkValue
 from workbench.runners.jit import Kernel
 from workbench.runners.nki_module import emulated_modules
 
@@ -55,27 +57,32 @@ _LAUNCHERS_OWN = re.compile(r"platform_target|warmup|iters|save_\w+|\w+_dir(ecto
 
 def kernel_options(kernel: Any) -> dict[str, Any]:
     """What the user set on a kernel, for the SDK's `jit`. Raises if some of it would be lost."""
-    if isinstance(kernel, functools.partial):
-        return kernel_options(kernel.func)
+    kernel = without_partial(kernel)
     if (parts := jit_parts(kernel)) is None:
         return {}
     if isinstance(kernel, Kernel):
-        options = getattr(kernel, "options", {})
-        return {k: v for k, v in options.items() if not _LAUNCHERS_OWN.fullmatch(k)}
+        return {k: v for k, v in kernel.options.items() if not _LAUNCHERS_OWN.fullmatch(k)}
     # AWS documents none of its kernel's attributes, so they are held against a plain kernel's.
     package = "nki" if package_of(home_of(kernel)) == "nki" else "neuronxcc.nki"
-    plain = fields_of(importlib.import_module(package).jit(parts[0]))
+    jit = importlib.import_module(package).jit
+    plain = fields_of(jit(parts[0]))
+    takes = {*_OPTIONS, *list(inspect.signature(jit).parameters)[1:]} - {"kwargs"}
     changed = {
         name.lstrip("_"): value
         for name, value in fields_of(kernel).items()
-        if re.search("config|schedul|edges|_opt|flags", name) and value != plain.get(name)
+        if name.lstrip("_") in takes or re.search("config|schedul|edges|opt|flags|kwargs", name)
+        if value != plain.get(name) and not _LAUNCHERS_OWN.fullmatch(name)
     }
-    if lost := sorted(changed.keys() - _OPTIONS):
+    if lost := sorted(changed.keys() - takes):
         raise ValueError(
             f"the kernel's {lost[0]} cannot be sent to the SDK's process, which would run it "
             "without. Call the kernel itself, or launch it without that option"
         )
     return changed
+
+
+def without_partial(kernel: Any) -> Any:
+    return without_partial(kernel.func) if isinstance(kernel, functools.partial) else kernel
 
 
 def without_cache(value: Any) -> Any:
@@ -90,12 +97,11 @@ class Origins:
         self.is_library = functools.cache(is_library)
         self._nki: dict[int, NkiName] = {}
         for name, ours in emulated_modules().items():
-            public = [key for key in vars(ours) if not key.startswith("_")]
             for module in (ours, sys.modules.get(name)):
-                for key in public:
-                    value = getattr(module, key, None)
+                for key, value in getattr(module, "__dict__", {}).items():
                     # Not an alias, such as a plain string or a NumPy type, that has other uses.
-                    if package_of(home_of(value)) in (*NKI_PACKAGES, "workbench"):
+                    is_nkis = package_of(home_of(value)) in (*NKI_PACKAGES, "workbench")
+                    if is_nkis and not (key.startswith("_") or isinstance(value, SdkValue)):
                         self._nki.setdefault(id(value), (name, key))
 
     def nki_name(self, value: Any) -> NkiName | None:
@@ -214,7 +220,9 @@ class _Rebinder:
 
 
 def _emulated(name: NkiName, original: Any) -> Any:
-    module, path = name
-    if module not in emulated_modules():
+    """The emulator's object of that name, or what stands for the SDK's if it has none."""
+    package, *path = ".".join(filter(None, name)).split(".")
+    try:
+        return functools.reduce(getattr, path, emulated_modules()[package])
+    except AttributeError:
         return original
-    return functools.reduce(getattr, filter(None, path.split(".")), emulated_modules()[module])

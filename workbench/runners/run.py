@@ -12,7 +12,7 @@ import numpy as np
 from workbench.analysis.profiles import Profile
 from workbench.analysis.timing import Timeline, schedule
 from workbench.core.findings import Finding, FindingList, Findings, count_findings, tone_of
-from workbench.core.platform.capabilities import LEGACY
+from workbench.core.platform.capabilities import LEGACY, NKI_VERSIONS, is_newer
 from workbench.core.showable import Card, Facts, Showable, Unprinted, badge, code, quiet
 from workbench.core.text import duration
 from workbench.core.trace import Trace
@@ -103,8 +103,9 @@ class Run(Showable):
             Unprinted("checks"): Unprinted(checks) if self.findings else checks,
         }
         version = Unprinted(f", NKI {self.nki_version}", ", legacy" * (self.nki_version == LEGACY))
-        if trace is not None and trace.nki_version != self.nki_version:
-            version = Unprinted(*[f", NKI {self.nki_version}, checked as {trace.nki_version}"] * 2)
+        if is_newer(self.nki_version):
+            newer = f", NKI {self.nki_version}, newer than the emulator's {NKI_VERSIONS[-1]}"
+            version = Unprinted(newer, newer)
         return Card(
             self.kernel,
             Facts(summary),

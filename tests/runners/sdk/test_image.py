@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.standins.kernels import X, apply, scale
+from tests.standins.kernels import X, scale
 from workbench.cli import main
 from workbench.core.platform import installed_sdk
-
-import nki.language as nl
 
 
 def test_without_nrtpy_auto_emulates_and_says_why_once(machine, recwarn):
@@ -49,27 +47,18 @@ def test_an_emulator_run_takes_the_images_version_without_importing_it(machine, 
     assert wb.run(scale, X, runner="emulator").nki_version == "0.6"
 
 
-def uses_a_later_name(x):
-    return apply(x, nl.add, float(callable(nl.name_of_a_later_release)))
-
-
-def test_a_name_that_the_emulator_lacks_is_a_warning_on_the_sdk(machine):
-    machine.make_image(nrtpy=True)
-    run = wb.run(uses_a_later_name, X)
-    np.testing.assert_array_equal(run.output, X + 1)
-    (finding,) = run.findings
-    assert (finding.code, finding.severity) == ("not-checked", "warning")
-    assert "name_of_a_later_release" in finding.message
-
-
 def test_a_newer_sdk_is_named_and_runs_what_the_emulator_cannot(machine, capsys, tmp_path):
     machine.make_image(nrtpy=True, release="later")
     with pytest.warns(RuntimeWarning, match=r"NKI 0\.9 is newer than this workbench"):
         run = wb.run(scale, X)
     assert (run.runner, run.nki_version) == ("hardware", "0.9")
-    assert "NKI 0.9, checked as 0.8" in repr(run)
     wb.save(run, tmp_path / "run")
-    assert wb.load(tmp_path / "run").nki_version == "0.9"
+    emulated = wb.run(scale, X, runner="emulator")
+    named = wb.run(scale, X, runner="hardware", nki_version="0.9")
+    for each in (run, wb.load(tmp_path / "run"), emulated, named):
+        assert each.nki_version == each.trace.nki_version == "0.9"
+        assert "NKI 0.9, newer than the emulator's 0.8" in repr(each)
+        assert "NKI 0.9, newer than" in each._repr_html_()
     assert "schema 40.0.0, newer" in run.measured.profile.notes[0]
 
     run = wb.run(scale, np.ones((200, 2), np.float32))  # a later chip may have more partitions

@@ -48,6 +48,26 @@ except ValueError as error:
 else:
     raise SystemExit("the schedule was dropped")
 
+try:
+    wb.run(nki.jit(scale.func, later_flag=True), X, runner="simulator")
+except ValueError as error:
+    assert "cannot be sent" in str(error)
+else:
+    raise SystemExit("the option was dropped")
+
+from nki.language import later_scaled
+from nki import later_module
+
+for later in (lambda x: later_scaled(x, 3), lambda x: later_module.tripled(x)):
+    run = wb.run(later, X, runner="simulator")
+    assert np.array_equal(run.output, X * 3) and run.findings[-1].code == "not-checked", run
+    try:
+        wb.run(later, X, runner="emulator")
+    except wb.KernelError as error:
+        assert error.findings[0].code == "not-emulated", error
+    else:
+        raise SystemExit("the emulator ran AWS's function")
+
 zeros = np.zeros((1, 4), np.uint32)
 built_in = wb.random.philox4x32(zeros, zeros[:, :2], runner="emulator")
 assert built_in.output[0, 0] == 0x6627E8D5 and built_in.trace
@@ -74,7 +94,7 @@ def test_aws_nki_is_left_alone_and_its_kernels_still_run_on_the_emulator(tmp_pat
     script.write_text(f"import sys\n{FIRST_CELL}{SECOND_CELL}{WITH_AWS_NKI}")
     run_python(script, path=HERE / "sdk")
     launches = map(json.loads, (tmp_path / "launches").read_text().splitlines())
-    assert [launch["config"] for launch in launches] == ["None", "('any', 'object')"]
+    assert [launch["config"] for launch in launches][:2] == ["None", "('any', 'object')"]
 
 
 def test_with_the_placeholder_the_emulator_works_and_doctor_explains(tmp_path):

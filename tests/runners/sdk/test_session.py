@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.runners.sdk.test_shipping import Notebook
 from tests.standins.kernels import X, apply, increment_in_place, scale
 from tests.standins.machine import HERE, survivors_among
 from workbench.runners.sdk import process
@@ -92,6 +93,95 @@ def test_no_edit_meets_a_stale_binary(image, monkeypatch, tmp_path):
     assert compiles(image) == 5
 
 
+CELL = """
+import dataclasses, os, types
+import nki, nki.language as nl
+from tests.standins.kernels import apply
+
+GAIN, TABLE, SPACE = 1.0, {"gain": [1.0]}, types.SimpleNamespace(gain=1.0)
+module = types.ModuleType("settings")
+module.gain = 1.0
+
+class Settings:
+    gain = 1.0
+
+    def more(self):
+        return 1.0
+
+@dataclasses.dataclass
+class Config:
+    gain: float = 1.0
+
+def helper(gain=1.0, *, more=1.0):
+    return gain * more * helper.gain
+
+def enclosing(gain):
+    return lambda: gain
+
+helper.gain, closure, config = 1.0, enclosing(1.0), Config()
+
+@nki.jit
+def kernel(x, config):
+    gain = GAIN * TABLE["gain"][0] * SPACE.gain * module.gain * Settings.gain * Settings().more()
+    gain *= config.gain * helper() * closure() * float(os.environ.get("MY_GAIN", 1))
+    return apply(x, nl.multiply, gain)
+"""
+DOUBLINGS = [
+    "GAIN = 2.0",
+    "TABLE['gain'][0] = 2.0",
+    "SPACE.gain = 2.0",
+    "module.gain = 2.0",
+    "Settings.gain = 2.0",
+    "Settings.more = lambda self: 2.0",
+    "class Settings:\n    gain = 8.0\n    def more(self): return 1.0",
+    "config.gain = 2.0",
+    "helper.gain = 2.0",
+    "helper.__defaults__ = (2.0,)",
+    "helper.__kwdefaults__['more'] = 2.0",
+    "def helper(): return 16.0",
+    "closure.__closure__[0].cell_contents = 2.0",
+    "os.environ['MY_GAIN'] = '2'",
+]
+
+
+def test_each_edit_in_a_notebook_compiles_once(image, monkeypatch):
+    monkeypatch.setenv("MY_GAIN", "1")
+    notebook = Notebook(monkeypatch)
+    for count, cell in enumerate([CELL, *DOUBLINGS]):
+        notebook.run(cell)
+        for x in (X, X + 1):
+            output = on_device(notebook.names["kernel"], x, notebook.names["config"])
+            np.testing.assert_array_equal(output, x * 2**count, cell)
+        assert compiles(image) == count + 1, cell
+
+
+def test_the_sdk_sees_what_the_kernel_changes_as_it_was_before(image):
+    gains = [2.0, 3.0]
+
+    def kernel(x):
+        return apply(x, nl.multiply, gains.pop())
+
+    assert on_device(kernel, X)[0, 1] == 3
+
+
+def test_a_loops_count_from_a_file_meets_no_stale_binary(image):
+    image.use_whole_api()
+    file = str(image.folder / "count")
+
+    def kernel(x):
+        tile, out = nl.load(x), nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+        with open(file) as text:
+            nl.fori_loop(
+                0, int(text.read()), lambda _: nisa.tensor_tensor(tile, tile, tile, nl.add)
+            )
+        nisa.dma_copy(out, tile)
+        return out
+
+    for count, total in [(2, 1), (3, 2), (2, 2)]:
+        (image.folder / "count").write_text(str(count))
+        assert on_device(kernel, X)[0, 1] == 2**count and compiles(image) == total
+
+
 def test_a_module_that_the_worker_imported_is_read_again_after_an_edit(image, monkeypatch):
     def kernel(x):
         import tuned_gain
@@ -158,8 +248,9 @@ def test_a_compile_config_reaches_the_compiler_and_a_schedule_is_refused(image):
     on_device(scale, X)
     on_device(functools.partial(configured[1], factor=2.0), X)
     assert wb.compile(configured, X).ok
-    wanted = "CompileConfig(allocation=<Allocation.LINEAR: 2>, scheduling=True)"
-    assert [launch["config"] for launch in image.records("launches")] == ["None", wanted, wanted]
+    wanted = "CompileConfig(allocation=<Allocation.LINEAR: 2>, scheduling=True"
+    configs = [launch["config"][: len(wanted)] for launch in image.records("launches")]
+    assert configs == ["None", wanted, wanted]
     with pytest.raises(TypeError, match="with_schedule"):
         on_device(scale.with_schedule([]), X)
 
@@ -172,9 +263,24 @@ def doubled_if(x, flag):
     return out
 
 
+def row_of(x, index):
+    out = nl.ndarray((1, 4), x.dtype, buffer=nl.shared_hbm)
+    nisa.dma_copy(out, x[nl.ds(nisa.scalar_load(nl.load(index)), 1)])
+    return out
+
+
+def test_a_kept_binary_takes_new_indices_and_seeds(image):
+    image.use_whole_api()
+    for n in (0, 2):
+        np.testing.assert_array_equal(on_device(row_of, X, np.int32([[n]])), X[n : n + 1])
+        assert wb.random.uniform(300, seed=n).runner == "hardware"
+        assert wb.reduce.segment_sum(X[n], [n, 1, 1, 0], 3).runner == "hardware"
+    assert compiles(image) == 3
+
+
 def test_a_kept_binary_branches_on_new_values(image):
     image.use_whole_api()
     for flag in (1, 0, 5, 0):
         run = wb.run(doubled_if, X, np.int32([[flag]]), runner="hardware")
         np.testing.assert_array_equal(run.output, X * 2 if flag else X)
-    assert compiles(image) == 2  # once for each path that the emulator has traced
+    assert compiles(image) == 1

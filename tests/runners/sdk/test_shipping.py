@@ -177,13 +177,16 @@ def test_a_function_without_source_is_refused(tmp_path):
         rebuilt(eval("lambda: 0"), tmp_path)
 
 
-def test_a_file_edited_since_its_import_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "text", ["def kernel():\n    return 1\n", "class kernel:\n    def get(self): return 1\n"]
+)
+def test_a_file_edited_since_its_import_is_refused(tmp_path, monkeypatch, text):
     file = tmp_path / "edited_kernels.py"
-    file.write_text("def kernel():\n    return 1\n")
+    file.write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
     module = importlib.import_module("edited_kernels")
-    monkeypatch.delitem(sys.modules, "edited_kernels")
-    assert rebuilt(module.kernel, tmp_path)() == 1
-    file.write_text("def kernel():\n    return 22\n")
-    with pytest.raises(ValueError, match="has changed since kernel was imported"):
+    del sys.modules["edited_kernels"]
+    assert rebuilt(module.kernel, tmp_path)()
+    file.write_text(text.replace("1", "22"))
+    with pytest.raises(ValueError, match=r"has changed since \w+ was imported"):
         rebuilt(module.kernel, tmp_path)

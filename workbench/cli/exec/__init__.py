@@ -17,13 +17,13 @@ from workbench.cli.exec.formats import add_report_options, report_writer
 from workbench.cli.exec.frameworks import PACKAGES
 from workbench.core.findings import Finding, count_findings, fold, grouped, urgency
 from workbench.core.platform.capabilities import ALL_VERSIONS
-from workbench.core.platform.environment import TARGET_VARIABLE, variable
+from workbench.core.platform.environment import EXEC_VARIABLE, TARGET_VARIABLE, variable
 from workbench.core.platform.targets import find_target
 from workbench.core.process.files import ending_with_us, scratch_folder
 from workbench.core.process.user_code import package_of
 from workbench.core.text import counted
 from workbench.runners.emulate import Log
-from workbench.runners.nki_module import EXEC_VARIABLE, emulated_modules
+from workbench.runners.nki_module import emulated_modules
 
 _MOST_SHOWN = 100
 _SUPPLY = "from workbench.cli.exec.frameworks import supply\nsupply(__name__)\n"

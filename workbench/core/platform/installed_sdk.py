@@ -10,13 +10,13 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import starmap
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from workbench.core.platform.capabilities import LEGACY, NKI_VERSIONS, checked_version
+from workbench.core.platform.capabilities import LEGACY, NKI_VERSIONS, checked_version, is_newer
 from workbench.core.platform.environment import Environment, find_devices, timeout_seconds, variable
 
 SDK_PYTHON_VARIABLE = "WORKBENCH_SDK_PYTHON"
@@ -37,9 +37,9 @@ _ABSENT = "AWS's `nki` is not installed"
 _OTHER_NRTPY = "this is an unrelated package of that name, from PyPI"
 _REPORT_MARK = "nki-report:"
 _TRY_IMPORTS = f"""
-import importlib, importlib.metadata, json, sys
+import contextlib, importlib, importlib.metadata, json, pkgutil, sys
 sys.path[:] = [entry for entry in sys.path + sys.argv[1:] if entry]
-report = {{}}
+report = {{"names": []}}
 for name, package in [("nki", "nki"), ("nrtpy", "nrtpy"), ("neuronxcc", "neuronx-cc")]:
     try:
         import numpy
@@ -52,6 +52,13 @@ for name, package in [("nki", "nki"), ("nrtpy", "nrtpy"), ("neuronxcc", "neuronx
         report[name] = ["unknown", ""]
     except BaseException as error:
         report[name] = ["", type(error).__name__ + ": " + str(error).strip().split("\\n")[0]]
+for name in ("", ".language", ".isa", ".compiler", ".collectives", ".lnc", ".dtype", ".typing"):
+    with contextlib.suppress(Exception):
+        module, label = importlib.import_module("nki" + name), name[1:] or "nki"
+        parts = [part.name for part in pkgutil.iter_modules(getattr(module, "__path__", []))]
+        for owner, value in [(label, module), *vars(module).items()]:
+            members = dir(value) + parts * (value is module)
+            report["names"] += [owner + "." + each for each in members if each[0] != "_"]
 print("\\n{_REPORT_MARK}" + json.dumps(report))
 """
 
@@ -66,29 +73,28 @@ class Sdk:
     problem: str = ""  # empty if `nki` is usable
     compiler_version: str = ""
     nrtpy_error: str = ""  # empty if it imports
+    # What its modules and their values hold, as in "language.add" and "engine.vector".
+    names: frozenset[str] = field(default=frozenset(), repr=False)
 
     @property
     def is_placeholder(self) -> bool:
         return self.problem == _PLACEHOLDER
 
     @property
-    def release(self) -> str:
-        return ".".join(self.version.split(".")[:2])
-
-    @property
     def nki_version(self) -> str:
-        """The nearest version that the emulator knows."""
-        return self.release if self.release in NKI_VERSIONS else NKI_VERSIONS[-1]
+        """Its own, even if it is newer than the emulator. If that is unusable, the newest known."""
+        own = ".".join(map(str, _release(self.version)[:2]))
+        return own if own in NKI_VERSIONS or is_newer(own) else NKI_VERSIONS[-1]
 
     @property
     def is_newer(self) -> bool:
-        return _release(self.release) > _release(NKI_VERSIONS[-1])
+        return is_newer(self.nki_version)
 
     @property
     def newer_notice(self) -> str:
         return (
-            f"the SDK's NKI {self.release} is newer than this workbench, whose emulator checks "
-            f"kernels as NKI {self.nki_version}. On the SDK, its errors are only warnings"
+            f"the SDK's NKI {self.nki_version} is newer than this workbench, whose emulator knows "
+            f"NKI {NKI_VERSIONS[-1]}. On the SDK, its errors are only warnings"
         )
 
     @property
@@ -239,7 +245,8 @@ def try_imports(python: str, import_path: str) -> Sdk:
         return Sdk(python, problem=f"`import nki` ended Python with status {done.returncode}")
     report = json.loads(text.splitlines()[0])
     version, compiler, nrtpy_error = report["nki"][0], report["neuronxcc"][0], report["nrtpy"][1]
-    return Sdk(python, import_path, version, _problem(*report["nki"]), compiler, nrtpy_error)
+    problem, names = _problem(*report["nki"]), frozenset(report["names"])
+    return Sdk(python, import_path, version, problem, compiler, nrtpy_error, names)
 
 
 def _problem(version: str, error: str) -> str:

@@ -5,7 +5,7 @@ from enum import EnumType
 from workbench.emulator.machine import call, objects
 from workbench.emulator.machine.cores import current_target
 
-_ENUMS = {name: kind for name, kind in vars(objects).items() if type(kind) is EnumType}
+_ENUMS = {name: kind for name, kind in vars(objects).items() if isinstance(kind, EnumType)}
 _ENGINES = ("tensor", "vector", "scalar", "gpsimd", "unknown")
 _NAMES = {
     **{name: kind for name, kind in _ENUMS.items() if name.islower()},

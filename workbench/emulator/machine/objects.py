@@ -4,8 +4,9 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any
+
+from workbench.emulator.machine.sdk_values import NkiEnum
 
 
 class NKIObject:
@@ -63,7 +64,7 @@ class DynamicSlice(NKIObject):
     size: int
 
 
-class MemoryRegion(Enum):
+class MemoryRegion(NkiEnum):
     sbuf = "sbuf"
     psum = "psum"
     private_hbm = "private_hbm"
@@ -74,7 +75,7 @@ class MemoryRegion(Enum):
             return all(isinstance(x, MemoryRegion) and "hbm" in x._value_ for x in (self, other))
         return self is other
 
-    __hash__ = Enum.__hash__
+    __hash__ = NkiEnum.__hash__
 
 
 # Where an argument lives at LNC 1. AWS's guides say hbm in one place and shared_hbm in another, and
@@ -83,7 +84,7 @@ INPUT_HBM = object.__new__(MemoryRegion)
 INPUT_HBM.__dict__.update(MemoryRegion.shared_hbm.__dict__)
 
 
-class engine(Enum):
+class engine(NkiEnum):
     unknown = 0
     tensor = 1
     scalar = 2
@@ -93,7 +94,7 @@ class engine(Enum):
     sync = 6
 
 
-class reduce_cmd(Enum):
+class reduce_cmd(NkiEnum):
     idle = 0
     reset = 1
     reduce = 2
@@ -101,29 +102,29 @@ class reduce_cmd(Enum):
     load_reduce = 4
 
 
-class dge_mode(Enum):
+class dge_mode(NkiEnum):
     unknown = 0
     swdge = 1
     hwdge = 2
     none = 3
 
 
-class oob_mode(Enum):
+class oob_mode(NkiEnum):
     error = 0
     skip = 1
 
 
-class matmul_perf_mode(Enum):
+class matmul_perf_mode(NkiEnum):
     none = "none"
     double_row = "double_row"
 
 
-class nc_version(int, Enum):
+class nc_version(int, NkiEnum):
     gen2 = 2
     gen3 = 3
     gen4 = 4
 
 
-class dma_engine(Enum):
+class dma_engine(NkiEnum):
     dma = 1
     gpsimd_dma = 2

@@ -19,6 +19,8 @@ import numpy as np
 from workbench.analysis.source import FunctionNode, Sources
 from workbench.core.process import user_code
 from workbench.core.values.arrays import as_array
+from workbench.emulator.machine.sdk_values import SdkValue
+from workbench.runners.jit import jit
 from workbench.runners.rebind import Origins, jit_parts, kernel_options, without_cache
 from workbench.runners.sdk.worker import Encoder
 
@@ -67,6 +69,9 @@ class Excerpts:
                 "statement in a file or a notebook cell"
             )
         file, node = found
+        for method in user_code.methods_of(kind):
+            if method.__code__.co_filename == file:
+                self._function_node(method)  # which refuses a file that has changed
         methods = [part for part in node.body if isinstance(part, ast.FunctionDef)]
         at_once: list[ast.AST] = [*node.bases, *node.keywords, *node.decorator_list]
         at_once += [part for part in node.body if part not in methods]
@@ -151,43 +156,58 @@ class Bundle(Encoder):
         super().__init__(folder, "input")
         self.definitions: list[dict[str, Any]] = []
         self.files: dict[str, str] = {}  # the user's file, by the name of its excerpt's module
+        self.unemulated: set[str] = set()  # names that only the SDK has
         self._suffix = suffix
         self._origins = Origins()
         self._excerpts = Excerpts()
         self._views: dict[int, tuple[Any, np.ndarray]] = {}
         self._numbers: dict[Any, int] = {}
-        self._modules: list[tuple[ModuleType, dict[str, Any]]] = []
         self._attributes: set[str] = set()  # every attribute name in the code so far
 
     def finish(self) -> list[dict[str, Any]]:
-        """Fill in what is used of the user's modules, and return all definitions."""
+        """Add each attribute in use as it stands now, and return all definitions."""
         while missing := [
-            (module, names, name)
-            for module, names in self._modules
-            for name in sorted(self._attributes.intersection(vars(module)).difference(names))
+            (owner, members, name)
+            for owner, number in self._numbers.items()
+            for members in [self.definitions[number]["members"]]
+            for name in sorted(self._attributes.intersection(vars(owner)).difference(members))
+            if not _is_in_source(owner, vars(owner)[name])
         ]:
-            for module, names, name in missing:
-                names[name] = self._named(name, getattr(module, name), module.__name__)
+            for owner, members, name in missing:
+                members[name] = self._named(name, vars(owner)[name], owner.__name__)
         return self.definitions
+
+    @property
+    def nki_modules(self) -> list[str]:
+        """Those that the code may reach as attributes, which they are only once imported."""
+        ours = (name for name in sorted(sys.modules) if name.startswith("nki."))
+        return [name for name in ours if self._attributes.issuperset(name.split(".")[1:])]
 
     def encode_other(self, value: Any) -> Any:
         value = without_cache(value)
+        if isinstance(value, SdkValue):
+            self.unemulated.add(value.sdk_name)
+            return self._call(*value.sdk_call)
         if hasattr(type(value), "__array__"):
             return self._foreign_array(value)
         if name := self._origins.nki_name(value):
             return ["import", *name]
         if parts := jit_parts(value):
-            jit = ["import", "nki", "jit"]
-            return ["call", jit, self.encode(parts[:1]), self.encode(kernel_options(value))]
+            return self._call(jit, parts[:1], kernel_options(value))
         if isinstance(value, Enum):
-            return ["call", *map(self.encode, (getattr, (type(value), value.name), {}))]
+            return self._call(getattr, (type(value), value.name), {})
         if recipe := user_code.recipe_of(value):
-            return ["call", *map(self.encode, recipe)]
+            return self._call(*recipe)
         if self._origins.is_library(user_code.home_of(value)):
             return self._from_library(value)
         if isinstance(value, FunctionType | type | ModuleType):
             return ["definition", self._define(value)]
         return ["instance", self.encode(type(value)), self.encode(user_code.fields_of(value))]
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if function is getattr:
+            return ["member", *map(self.encode, args)]
+        return ["call", *map(self.encode, (function, args, kwargs))]
 
     def _foreign_array(self, value: Any) -> Any:
         """As an array over the same memory, so that what the kernel writes reaches `value`."""
@@ -220,10 +240,10 @@ class Bundle(Encoder):
             return self._numbers[value]
         number = self._numbers[value] = len(self.definitions)
         module = f"shipped_{number}{self._suffix}"
-        definition: dict[str, Any] = {"module": module, "name": "", "early": {}, "late": {}}
+        definition: dict[str, Any] = {"module": module, "name": ""}
+        definition |= {part: {} for part in ("early", "late", "members")}
         self.definitions.append(definition)
         if isinstance(value, ModuleType):
-            self._modules.append((value, definition["late"]))
             return number
 
         functions = [value] if isinstance(value, FunctionType) else user_code.methods_of(value)
@@ -259,6 +279,15 @@ class Bundle(Encoder):
     def _named(self, name: str, value: Any, user: str) -> Any:
         with naming(f"{user} uses {name}"):
             return self.encode(value)
+
+
+def _is_in_source(owner: Any, member: Any) -> bool:
+    """Whether a class statement makes it again. Its data may have been assigned since."""
+    if not isinstance(owner, type):
+        return False
+    if name := getattr(user_code.plain(member), "__qualname__", ""):
+        return name.startswith(f"{owner.__qualname__}.")
+    return issubclass(owner, Enum) or hasattr(type(member), "__get__")
 
 
 @contextlib.contextmanager

@@ -96,7 +96,7 @@ class SdkJob:
         self._suffix = f"_{secrets.token_hex(4)}"
         self.bundle = Bundle(self.folder, self._suffix)
         self.files = self.bundle.files  # the user's, by the names that the NEFF has for them
-        self._environment = worker_environment(sdk, settings)
+        self.environment = worker_environment(sdk, settings)
 
     @property
     def compiler_logs(self) -> list[Path]:
@@ -104,15 +104,15 @@ class SdkJob:
 
     def supervise(self) -> tuple[Supervisor, Failure]:
         title = f"{kernel_name(self.function)} on {self.settings.runner}"
-        supervisor = Supervisor(title, self.folder, self._environment)
+        supervisor = Supervisor(title, self.folder, self.environment)
         return supervisor, Failure(supervisor, self.files, place_of(self.function))
 
-    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], traced: str = "") -> Any:
-        """The worker's result. Raises KernelError without one.
+    def run(self, traced: str = "") -> Any:
+        """The worker's result, after `pack`. Raises KernelError without one.
 
         With `traced`, which stands for what the kernel's Python did, its NEFF serves again.
         """
-        job, kept = self._describe(args, kwargs), session()
+        job, kept = self._job, session()
         key = self._key(job, traced) if traced else ""
         with kept.turn:
             kept.forget_if_edited()
@@ -142,7 +142,7 @@ class SdkJob:
             raise KernelError(failure.of_crash(result["status"]))
         raise KernelError(failure.of_error(result["error"], self.sdk))
 
-    def _describe(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def pack(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         encode, mode = self.bundle.encode, self.settings.runner
         function, grid = split_grid(self.function)
         job: dict[str, Any] = {"function": encode(function), "grid": grid}
@@ -151,9 +151,10 @@ class SdkJob:
         # Without its runtime, the SDK stops after compiling even beside a device.
         hidden = ["nrtpy"] if mode == "compiler" and self.sdk.needs_nrtpy else []
         executes = mode == "hardware" or (mode == "compiler" and find_devices().chips)
-        return job | {
+        self._job = job | {
             "options": encode(dict(self.settings.kernel_options)),
             "definitions": self.bundle.finish(),
+            "modules": self.bundle.nki_modules,
             "import_path": [self.sdk.import_path] if self.sdk.import_path else [],
             "mode": mode,
             "legacy": self.settings.nki_version == LEGACY,
@@ -165,7 +166,7 @@ class SdkJob:
     def _key(self, job: Mapping[str, Any], traced: str) -> str:
         """A digest of all that the compiler may see: everything but tensor arguments' values."""
         sources = [(self.folder / f"{name}.py").read_text("utf-8") for name in self.files]
-        text = json.dumps([job, sources, self.files, traced, self.sdk.python, self._environment])
+        text = json.dumps([job, sources, self.files, traced, self.sdk.python, self.environment])
         digest = hashlib.sha256(text.replace(self._suffix, "").encode())
         given = [*job["args"][1:], *(value for _, value in job["kwargs"][1:])]
         tensors = [node[1] for node in given if isinstance(node, list) and node[0] == "array"]

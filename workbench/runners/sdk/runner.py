@@ -4,8 +4,11 @@ import contextlib
 import functools
 import hashlib
 import io
+import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
+from itertools import chain
 from typing import Any
 
 import ml_dtypes
@@ -13,22 +16,26 @@ import numpy as np
 
 from workbench.analysis.lnc import check_lnc
 from workbench.core.findings import ERROR, WARNING, Finding, KernelError
-from workbench.core.platform.capabilities import LEGACY
+from workbench.core.platform.capabilities import LEGACY, is_newer
 from workbench.core.platform.environment import find_devices, switch, timeout_seconds, variable
 from workbench.core.platform.installed_sdk import Sdk, find_sdk, require_sdk
 from workbench.core.platform.ops import OPS
 from workbench.core.platform.targets import find_target
-from workbench.core.process.frames import warn_the_caller
-from workbench.core.process.user_code import kernel_name, package_of, place_of
+from workbench.core.process.frames import users_frames, warn_the_caller
+from workbench.core.process.user_code import home_of, kernel_name, package_of, place_of
 from workbench.core.rules import RULES
-from workbench.core.trace import Instruction, Trace
+from workbench.core.trace import Buffer, Instruction, Trace
 from workbench.core.values import nested
 from workbench.core.values.arrays import as_array, as_torch, is_torch
 from workbench.core.values.comparing import first_difference
+from workbench.emulator.frontends.nki.compiler import CONFIGS
+from workbench.emulator.machine.control_flow import Register
+from workbench.emulator.machine.cores import Step
+from workbench.emulator.machine.sdk_values import SdkValue
 from workbench.runners.emulate import Settings, emulate, log_launch
 from workbench.runners.rebind import for_emulator
 from workbench.runners.run import Run
-from workbench.runners.sdk.job import MEASURE_VARIABLE, SdkJob, measure, worker_environment
+from workbench.runners.sdk.job import MEASURE_VARIABLE, SdkJob, measure
 from workbench.runners.sdk.process import explained_by
 from workbench.runners.sdk.worker import Decoder
 
@@ -102,6 +109,7 @@ def _is_exact(instruction: Instruction) -> bool:
 PRECHECK_VARIABLE = "WORKBENCH_PRECHECK"
 
 _EMULATORS_OWN = ("emulator-limit", "not-emulated")
+_STOPPED = "The emulator stopped here, so the kernel is not fully checked, nor its output compared"
 
 Arguments = dict[str, Any]  # "args" and "kwargs"
 
@@ -160,15 +168,15 @@ def run_on_sdk(
     sdk = require_sdk(f"the {settings.runner} runner", settings.nki_version)
     check_variables()
     arguments = {"args": tuple(args), "kwargs": dict(kwargs)}
-    run, expected = _precheck(function, arguments, settings, sdk)
-    if settings.nki_version != LEGACY and sdk.is_newer:
-        run.nki_version = sdk.release
+    if is_newer(settings.nki_version):
         warn_once(sdk.newer_notice)
     job = SdkJob(function, sdk, settings)
     with contextlib.ExitStack() as folder:
         folder.callback(job.close)
+        job.pack(args, kwargs)  # first, as the kernel's Python may change what it reads
+        run, expected = _precheck(job, arguments)
         try:
-            result = job.run(args, kwargs, _traced(run, sdk))
+            result = job.run(_traced(run, sdk))
         except KernelError as error:
             raise KernelError(explained_by(error.findings, run.findings)) from None
         decoder = Decoder(job.folder)
@@ -191,6 +199,10 @@ def run_on_sdk(
     return run
 
 
+# Fields of steps and buffers that follow from the others, or from the values of one run.
+_OF_RUN = {"defaults", "has_run", "id", "kept", "loops", "notes", "position", "written"}
+
+
 def _traced(run: Run, sdk: Sdk) -> str:
     """What the kernel's Python did, whatever it read to do so. Empty if its NEFF is not reused."""
     trace = run.trace
@@ -198,10 +210,25 @@ def _traced(run: Run, sdk: Sdk) -> str:
     if not (trace and run.runner == "hardware" and sdk.needs_nrtpy) or _draws(trace):
         return ""
     digest = hashlib.sha256()
-    for step in trace:
-        if not any(iteration for _, iteration in step.loops):
-            regions = [(r.dtype, r.shape, r.strides, r.offset) for r in step.regions]
-            digest.update(repr((step.computation, step.engine, regions)).encode())
+    numbers: dict[Any, int] = {}
+
+    def spelt(value: Any) -> Any:
+        if isinstance(value, Step | Buffer | Register):
+            if value in numbers:
+                return numbers[value]
+            numbers[value] = len(numbers)
+        if isinstance(value, Register):  # whose value is the run's
+            return numbers[value], getattr(value, "dtype", None)
+        if is_dataclass(value):
+            value = {f.name: getattr(value, f.name) for f in fields(value) if f.name not in _OF_RUN}
+        if isinstance(value, tuple | list | dict):
+            return [*map(spelt, value.items() if isinstance(value, dict) else value)]
+        if isinstance(value, np.ndarray):
+            return hashlib.sha256(value.tobytes()).digest()
+        return getattr(value, "__qualname__", value)
+
+    for step in chain(*trace.program.steps.values(), trace.program.results.values()):
+        digest.update(repr(spelt(step)).encode())
     return digest.hexdigest()
 
 
@@ -209,50 +236,59 @@ def _draws(trace: Trace) -> bool:
     return any(instruction.traits.draws for instruction in trace)
 
 
-def _precheck(
-    function: Callable[..., Any], arguments: Arguments, settings: Settings, sdk: Sdk
-) -> tuple[Run, dict[str, Any] | None]:
+def _precheck(job: SdkJob, arguments: Arguments) -> tuple[Run, dict[str, Any] | None]:
     """The run so far, and the emulator's output and arguments after it, if it ran to its end."""
+    function, settings, unemulated = job.function, job.settings, job.bundle.unemulated
     where = settings.target.name, settings.lnc, settings.nki_version
     run, expected = Run(kernel_name(function), None, settings.runner, *where), None
     if not (settings.precheck and switch(PRECHECK_VARIABLE, default=True)):
         return run, None
-    environment = worker_environment(sdk, settings)
-    lnc = check_lnc(settings.target, settings.lnc, environment, nki_version=settings.nki_version)
+    lnc = check_lnc(settings.target, settings.lnc, job.environment, nki_version=where[2])
     if not lnc.ok:
         _refuse(lnc.findings)
 
-    simulated = settings.runner == "simulator"
+    simulated, given = settings.runner == "simulator", settings.kernel_options
+    may_know_less = is_newer(settings.nki_version) or unemulated
+    options = {name: value for name, value in given.items() if not isinstance(value, SdkValue)}
     function, copies = for_emulator((function, nested.copy_arrays(arguments)))
+    stack, gap = (place_of(job.function),), ""
     try:
         # The simulator will print for itself.
         with contextlib.redirect_stdout(io.StringIO()) if simulated else contextlib.nullcontext():
-            run = emulate(function, copies["args"], copies["kwargs"], settings)
+            run = emulate(function, *copies.values(), replace(settings, kernel_options=options))
         run.runner, expected = settings.runner, {"output": run.output, **copies}
+        others = () if settings.nki_version == LEGACY else given.keys() - {*CONFIGS, "mode"}
+        if names := sorted([*unemulated, *(f"nki.jit's {name}" for name in others)]):
+            gap = f"The emulator lacks {', '.join(names)}, so checks and times are without that"
     except KernelError as error:
         run.findings.extend(error.findings)
+        stack, gap = error.findings[0].stack, _STOPPED
     except Exception as error:
-        if not (sdk.is_newer or _is_missing_name(error)):
+        if not (may_know_less or _is_missing_name(error)):
             raise
-        problem = f"The emulator stopped, so nothing was checked: {type(error).__name__}: {error}"
-        cure = "A newer workbench may know more"
-        run.findings.append(
-            RULES["check-left-out"].warning(problem.rstrip("."), [place_of(function)], cure)
-        )
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        stack = users_frames(frame, {}) or stack
+        gap = f"{_STOPPED}, after {type(error).__name__}: {error}".rstrip(".")
     # The emulator's own limits are no fault of the kernel, and a newer NKI may allow more.
     run.findings[:] = [
-        replace(f, severity=WARNING) if sdk.is_newer or f.code in _EMULATORS_OWN else f
+        replace(f, severity=WARNING) if may_know_less or f.code in _EMULATORS_OWN else f
         for f in run.findings
     ]
     # The simulator compiles nothing, so an error costs no time there, and it may judge otherwise.
     if not simulated and any(f.severity == ERROR and not f.accepted for f in run.findings):
         _refuse(sorted(run.findings, key=lambda finding: finding.severity != ERROR))
+    if gap:
+        run.findings.append(RULES["check-left-out"].warning(gap, stack, cure=""))
+        log_launch(None, run.findings[-1:])
     return run, expected
 
 
 def _is_missing_name(error: Exception) -> bool:
-    module = getattr(getattr(error, "obj", None), "__name__", None) or getattr(error, "name", "")
-    return isinstance(error, AttributeError | ImportError) and package_of(module or "") == "nki"
+    """A module, a member or a keyword, which the SDK may have even at a version that we know."""
+    if isinstance(error, AttributeError):
+        return package_of(home_of(error.obj)) in ("nki", "workbench")
+    sign = r"\bnki\b" if isinstance(error, ImportError) else r"unknown keyword|Nki.* got an unexp"
+    return isinstance(error, ImportError | TypeError) and bool(re.search(sign, str(error)))
 
 
 def _refuse(findings: Sequence[Finding]) -> None:

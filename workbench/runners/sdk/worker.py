@@ -128,7 +128,7 @@ class Linker(Decoder):
         self._nki = nki
         self._definitions = definitions
         self._built: dict[int, Any] = {}
-        self._unlinked: list[tuple[ModuleType, dict[str, Any]]] = []
+        self._unlinked: list[tuple[Any, dict[str, Any]]] = []
 
     def link(self, node: Any) -> Any:
         """Names that only a body uses are bound last, so definitions may refer to each other."""
@@ -137,8 +137,9 @@ class Linker(Decoder):
             self._bind(*self._unlinked.pop())
         return value
 
-    def _bind(self, module: ModuleType, names: dict[str, Any]) -> None:
-        vars(module).update({name: self.decode(node) for name, node in names.items()})
+    def _bind(self, owner: Any, names: dict[str, Any]) -> None:
+        for name, node in names.items():
+            setattr(owner, name, self.decode(node))
 
     def _definition(self, number: int) -> Any:
         if number not in self._built:
@@ -151,14 +152,18 @@ class Linker(Decoder):
                 lazy_annotations = __future__.annotations.compiler_flag
                 exec(compile(source, module.__file__, "exec", lazy_annotations), vars(module))
             self._built[number] = vars(module).get(definition["name"], module)
+            self._unlinked.append((self._built[number], definition["members"]))
             self._unlinked.append((module, definition["late"]))
         return self._built[number]
 
     def _import(self, module: str, path: str) -> Any:
-        module = self._nki if module == "nki" else module
-        return functools.reduce(
-            getattr, filter(None, path.split(".")), importlib.import_module(module)
-        )
+        found = importlib.import_module(self._nki if module == "nki" else module)
+        return functools.reduce(getattr, path.split("."), found) if path else found
+
+    def _member(self, node: Any, name: str) -> Any:
+        if isinstance(owner := self.decode(node), ModuleType) and not hasattr(owner, name):
+            return importlib.import_module(f"{owner.__name__}.{name}")
+        return getattr(owner, name)
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         return self.decode(function)(*self.decode(args), **self.decode(kwargs))
@@ -205,6 +210,9 @@ def _run_job(folder: Path, job: dict[str, Any], core: Core) -> dict[str, Any]:
     nki = importlib.import_module("neuronxcc.nki" if job["legacy"] else "nki")
     if not getattr(nki, "__file__", None):
         raise ImportError(f"`import {nki.__name__}` gave the workbench's emulator, not AWS's")
+    for name in job["modules"]:
+        with contextlib.suppress(ImportError):  # the code may have meant another attribute
+            importlib.import_module(name)
     linker = Linker(folder, job["definitions"], nki.__name__)
     parts = ("function", "args", "kwargs", "options")
     function, args, kwargs, options = (linker.link(job[part]) for part in parts)

@@ -40,16 +40,16 @@ _OPCODES = """\
 
 
 class Kernel:
-    def __init__(self, func, lnc=1, compile_config=None, schedule=None):
+    def __init__(self, func, lnc=1, compile_config=None, schedule=None, kwargs=None):
         functools.update_wrapper(self, func)
         self.func, self.lnc = func, lnc
-        self.compile_config, self._schedule = compile_config, schedule
+        self.compile_config, self._schedule, self.kwargs = compile_config, schedule, kwargs
 
     def with_schedule(self, edges):
-        return Kernel(self.func, self.lnc, self.compile_config, edges)
+        return Kernel(self.func, self.lnc, self.compile_config, edges, self.kwargs)
 
     def __getitem__(self, lnc):
-        return Kernel(self.func, lnc, self.compile_config, self._schedule)
+        return Kernel(self.func, lnc, self.compile_config, self._schedule, self.kwargs)
 
     def __call__(self, *args, **kwargs):
         from nki import backend
@@ -123,7 +123,8 @@ def neff_outputs(output, given, inputs):
     """By names that say nothing of their order. An input that is written keeps its own."""
     aliased = {name.split(".")[0]: given[name.split(".")[0]] for name in inputs if "." in name}
     returned = output if isinstance(output, tuple | list) else [output]
-    fresh = [a for a in returned if hasattr(a, "shape") and id(a) not in map(id, aliased.values())]
+    arrays = (a for a in returned if hasattr(a, "shape"))
+    fresh = [a for a in arrays if not any(np.shares_memory(a, b) for b in aliased.values())]
     return {f"v{9 - n}": array for n, array in reversed(list(enumerate(fresh)))} | aliased
 
 
@@ -139,8 +140,12 @@ def _complete_neff(neff, inputs, outputs):
 
 
 def jit(fn=None, *, compile_config=None, **kwargs):
-    make = functools.partial(Kernel, compile_config=compile_config)
+    make = functools.partial(Kernel, compile_config=compile_config, kwargs=kwargs)
     return make if fn is None else make(fn)
+
+
+def later_decorator(function):
+    return function
 
 
 def simulate(kernel):
@@ -187,7 +192,8 @@ def _act_out_fault():
 
 def _record(mode, kernel):
     launch = {"mode": mode, "lnc": kernel.lnc, "pid": os.getpid(), "python": sys.executable}
-    append("launches", {**launch, "environment": _AT_IMPORT, "config": repr(kernel.compile_config)})
+    launch |= {"config": repr(kernel.compile_config), "options": repr(kernel.kwargs)}
+    append("launches", {**launch, "environment": _AT_IMPORT})
 
 
 def append(name, entry):

@@ -4,9 +4,16 @@ import fcntl
 import functools
 import os
 
+import numpy as np
+
 EMULATED = os.environ.get("STANDIN_BACKEND") == "emulator"
 running = False
 _cores = []
+
+
+class Tensor(np.ndarray):
+    def ap(self, pattern, partition_axes):
+        return self.reshape([count for _, count in pattern])
 
 
 def take_core(folder):
@@ -35,16 +42,17 @@ def execute(function, args, kwargs, lnc):
     global running
     running = True
     try:
-        return _emulate(function, args, kwargs, lnc) if EMULATED else function(*args, **kwargs)
+        if EMULATED:
+            return _emulate(function, args, kwargs, lnc)
+        return function(*(x.view(Tensor) if type(x) is np.ndarray else x for x in args), **kwargs)
     finally:
         running = False
 
 
 def _emulate(function, args, kwargs, lnc):
-    from workbench.core.platform.capabilities import NKI_VERSIONS
     from workbench.runners.emulate import emulate, emulator_settings
 
-    version = min(os.environ.get("STANDIN_VERSION", "0.6")[:3], NKI_VERSIONS[-1])
+    version = os.environ.get("STANDIN_VERSION", "0.6")[:3]
     return emulate(function, args, kwargs, emulator_settings(None, lnc, version)).output
 
 

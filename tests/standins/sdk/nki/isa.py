@@ -5,7 +5,9 @@ import numpy as np
 
 from nki import backend
 
-engine = Enum("engine", "unknown tensor scalar gpsimd dma vector sync", module=__name__)
+engine = Enum(
+    "engine", "unknown tensor scalar gpsimd dma vector sync later_engine", module=__name__
+)
 _engine = engine
 
 
@@ -15,7 +17,7 @@ def dma_copy(dst, src):
 
 
 @backend.only_while_running
-def tensor_scalar(dst, data, op0, operand0, engine=engine.unknown):
+def tensor_scalar(dst, data, op0, operand0, engine=engine.unknown, later_hint=False):
     assert isinstance(engine, _engine)
     dst[...] = op0(data.astype(np.float32), np.float32(operand0))
     if os.environ.get("STANDIN_FAULT") == "inexact":

@@ -29,4 +29,23 @@ def multiply(x, y):
     return x * y
 
 
+# The emulator has none of these.
+LATER_TWO = 2
+
+
+class LaterGain:
+    def __init__(self, value):
+        self.value = value
+
+
+@backend.only_while_running
+def later_product(x, y):
+    return x * y
+
+
+@backend.only_while_running
+def later_scaled(x, factor):
+    return x * np.float32(factor)
+
+
 backend.complete(globals())

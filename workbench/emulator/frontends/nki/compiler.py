@@ -5,26 +5,27 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import make_dataclass
-from enum import Enum
 from typing import Any
 
 from workbench.core.platform import capabilities
+from workbench.core.platform.installed_sdk import find_sdk
 from workbench.core.process.user_code import options_set
 from workbench.emulator.isa.constants import NkiValidationError
 from workbench.emulator.machine.cores import current_core, require, user_stack
+from workbench.emulator.machine.sdk_values import NkiEnum, SdkValue
 
 __all__ = [
     "AddressRotation", "Allocation", "AllocationMode", "CompileConfig", "OptLevel",
     "SchedulingHeuristic", "SpecializationConfig",
 ]  # fmt: skip
 
-AddressRotation = Enum(
+AddressRotation = NkiEnum(
     "AddressRotation", {"AUTO": "auto", "ENABLE": "enable", "DISABLE": "disable"}
 )
-Allocation = Enum("Allocation", "COLORING LINEAR")
-AllocationMode = Enum("AllocationMode", "RING FAST MAX_REUSE")
-OptLevel = Enum("OptLevel", "O0 O1 O2")
-SchedulingHeuristic = Enum("SchedulingHeuristic", "ASAP CRITICAL_PATH DMA_PREFETCH TRIVIAL")
+Allocation = NkiEnum("Allocation", "COLORING LINEAR")
+AllocationMode = NkiEnum("AllocationMode", "RING FAST MAX_REUSE")
+OptLevel = NkiEnum("OptLevel", "O0 O1 O2")
+SchedulingHeuristic = NkiEnum("SchedulingHeuristic", "ASAP CRITICAL_PATH DMA_PREFETCH TRIVIAL")
 
 _MODES = [f"experimental_{memory}allocation_mode" for memory in ("", "sbuf_", "psum_", "hbm_")]
 _OF_ALLOCATION = ("prefetch_auto", "split_reused_buffers", *_MODES)
@@ -59,9 +60,18 @@ def _check(config: Any) -> None:
             raise ValueError(f"{name} does nothing without scheduling=True")
 
 
+def _new_config(kind: Any, **options: Any) -> Any:
+    """One with a later release's options, or their values, can be made only by that release."""
+    later = [value.sdk_name for value in options.values() if isinstance(value, SdkValue)]
+    unknown = sorted(options.keys() - kind.__dataclass_fields__.keys())
+    if unknown and (sdk := find_sdk()) and sdk.is_newer:
+        later += [f"{kind.__name__}'s {name}" for name in unknown]
+    return SdkValue(later[0], kind, **options) if later else object.__new__(kind)
+
+
 def _config(name: str, defaults: dict[str, Any], **methods: Any) -> Any:
     fields = [(option, Any, default) for option, default in defaults.items()]
-    members = {"__module__": __name__, **methods}
+    members = {"__module__": __name__, "__new__": _new_config, **methods}
     return make_dataclass(name, fields, namespace=members, frozen=True, kw_only=True)
 
 
@@ -73,18 +83,26 @@ CompileConfig = _config("CompileConfig", dict.fromkeys(_OPTIONS) | _STATED, __po
 SpecializationConfig = _config("SpecializationConfig", {"allow_nested_config_override": False})
 
 
-def configurations(compile_config: Any, specialization_config: Any) -> dict[str, Any]:
-    """Those that were given, by their keyword."""
-    options = {"compile_config": compile_config, "specialization_config": specialization_config}
-    for name, kind in zip(options, ("CompileConfig", "SpecializationConfig"), strict=True):
-        if options[name] is not None and type(options[name]).__name__ != kind:
-            raise TypeError(f"{name} must be an nki.compiler.{kind}, not {options[name]!r}")
-    return {name: value for name, value in options.items() if value is not None}
+CONFIGS = {
+    "compile_config": "CompileConfig",
+    "specialization_config": "SpecializationConfig",
+}
+
+
+def configurations(*configs: Any) -> dict[str, Any]:
+    """Those of `CONFIGS` that were given, by their keyword."""
+    given = {name: c for name, c in zip(CONFIGS, configs, strict=True) if c is not None}
+    for name, config in given.items():
+        if type(config).__name__ not in (kind := CONFIGS[name], "SdkValue"):
+            raise TypeError(f"{name} must be an nki.compiler.{kind}, not {config!r}")
+    return given
 
 
 def check_version(options: Mapping[str, Any]) -> None:
-    for name, config in options.items():
+    for name in options.keys() & CONFIGS:
         require(capabilities.CONFIGURATIONS, name)
+        if isinstance(config := options[name], SdkValue):
+            config.refuse_use()
         if type(config) is CompileConfig and (later := options_set(config).keys() - _FIRST_OPTIONS):
             require(capabilities.OWN_ALLOCATION, f"CompileConfig's {min(later)}")
 

@@ -15,6 +15,7 @@ from workbench.core.arguments import suggest
 from workbench.core.platform.capabilities import NKI_VERSIONS
 from workbench.core.platform.environment import variable
 from workbench.emulator.machine.cores import current_core, inside_kernel, report, stop
+from workbench.emulator.machine.sdk_values import sdk_member
 from workbench.emulator.rules.operands import NO_RESULT, document_faults
 
 _SLICES = "slices such as t[0:128, 0:512], or .ap() for other patterns"
@@ -142,10 +143,6 @@ _SOURCES = {
 
 _APART = ("isa.collectives", "isa.lnc")  # the other files of isa/ make up nki.isa
 
-NOT_EMULATED = {
-    "nki.experimental": "AWS publishes no reference for it",
-}
-
 # Names that other array languages lead people to expect.
 _GUESSES = {
     "cast": "nl.copy(x, dtype=...)",
@@ -162,22 +159,24 @@ def _version() -> str:
     return variable("WORKBENCH_NKI_VERSION") or NKI_VERSIONS[-1]
 
 
-def _find_missing(module: ModuleType, name: str) -> str:
+def _find_missing(module: ModuleType, name: str) -> Any:
     path = f"{module.__name__}.{name}"
     if path == "nki.__version__":
         return f"{_version()}.0+emulator"
-    if path in NOT_EMULATED:
-        raise AttributeError(f"{path} is not emulated: {NOT_EMULATED[path]}")
-    if name in NAMES:
-        raise AttributeError(f"{path} belongs to the legacy NKI API and is gone. Use {NAMES[name]}")
-    if name in _GUESSES:
-        raise AttributeError(f"{module.__name__} has no name {name!r}. Use {_GUESSES[name]}")
-    hint = "" if name.startswith("_") else suggest(name, module.__all__)
-    raise AttributeError(f"{module.__name__} has no name {name!r}{hint}")
+    problem = f"{module.__name__} has no name {name!r}"
+    if path == "nki.experimental":
+        problem = f"{path} is not emulated: AWS publishes no reference for it"
+    elif name in NAMES:
+        problem = f"{path} belongs to the legacy NKI API and is gone. Use {NAMES[name]}"
+    elif name in _GUESSES:
+        problem += f". Use {_GUESSES[name]}"
+    elif not name.startswith("_"):
+        problem += suggest(name, module.__all__)
+    return sdk_member(module, module.__name__, name, problem)
 
 
 def new_module(
-    name: str, names: Mapping[str, Any], missing: Callable[[ModuleType, str], str] = _find_missing
+    name: str, names: Mapping[str, Any], missing: Callable[[ModuleType, str], Any] = _find_missing
 ) -> ModuleType:
     module = ModuleType(name, f"The workbench's emulation of {name}.")
     module.__dict__.update(

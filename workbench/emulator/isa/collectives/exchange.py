@@ -8,7 +8,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import OPERAND, Core, Meeting, current_core, require, stop
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.machine.objects import NKIObject
+from workbench.emulator.machine.sdk_values import NkiEnum
 from workbench.emulator.numerics import casts
 from workbench.emulator.rules.operands import HBM, expect_available, expect_in
 
@@ -221,7 +221,7 @@ def _expect_agreement(call: Call, group: tuple[int, ...], requests: list[str]) -
 MAX_CHANNELS = 4
 
 
-class rg_partition_op(Enum):
+class rg_partition_op(NkiEnum):
     div = "div"
     mod = "mod"
     bitwise_and = "and"

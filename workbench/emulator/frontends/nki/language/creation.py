@@ -29,6 +29,7 @@ from workbench.emulator.machine.cores import (
 from workbench.emulator.machine.layout import LayoutError
 from workbench.emulator.machine.memory import allocate, allocate_shared, tensor_over
 from workbench.emulator.machine.objects import MemoryRegion, NKIObject
+from workbench.emulator.machine.sdk_values import sdk_member
 
 __all__ = ["is_hbm", "is_on_chip", "is_psum", "is_sbuf", "tile_size"]
 
@@ -224,6 +225,9 @@ class _TileSize(NKIObject):
         if name in _LATER_SIZES and inside_kernel():
             require(_LATER_SIZES[name], f"nl.tile_size.{name}")
         return super().__getattribute__(name)
+
+    def __getattr__(self, name: str) -> Any:
+        return sdk_member(self, "nl.tile_size", name)
 
     @property
     def psum_num_banks(self) -> int:
