@@ -69,7 +69,7 @@ def test_an_sdk_that_is_too_old_is_refused_until_it_is_repaired(laptop, monkeypa
     with pytest.raises(ValueError, match=r"older than 0\.3"):
         choose_settings("simulator")
     monkeypatch.setenv("STANDIN_VERSION", "1.4.0")
-    assert choose_settings("simulator").nki_version == "0.8"
+    assert choose_settings("simulator").nki_version == "1.4"
 
 
 def test_trnrands_variable_selects_the_simulator_if_it_imports(machine, monkeypatch):

@@ -31,7 +31,8 @@ class LastFinder:
         if name == "nkilib" and sys._getframe(2).f_code.co_name != "find_spec":
             raise ModuleNotFoundError(_NO_NKILIB, name=name)
         parent, _, child = name.rpartition(".")
-        above, module = sys.modules.get(parent), emulated_modules().get(name)
+        above = sys.modules.get(parent)
+        module: Any = emulated_modules().get(name)
         is_ours = isinstance(above, SdkValue) or above is emulated_modules().get(parent, False)
         if is_ours and module is None:
             try:

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from workbench.analysis.lnc import check_lnc
-from workbench.core.findings import ERROR, WARNING, Finding, KernelError
+from workbench.core.findings import ERROR, WARNING, Finding, KernelError, Stack
 from workbench.core.platform.capabilities import LEGACY, is_newer
 from workbench.core.platform.environment import find_devices, switch, timeout_seconds, variable
 from workbench.core.platform.installed_sdk import Sdk, find_sdk, require_sdk
@@ -250,16 +250,17 @@ def _precheck(job: SdkJob, arguments: Arguments) -> tuple[Run, dict[str, Any] | 
     simulated, given = settings.runner == "simulator", settings.kernel_options
     may_know_less = is_newer(settings.nki_version) or unemulated
     options = {name: value for name, value in given.items() if not isinstance(value, SdkValue)}
+    settings = replace(settings, kernel_options=options)
     function, copies = for_emulator((function, nested.copy_arrays(arguments)))
-    stack, gap = (place_of(job.function),), ""
+    stack: Stack = (place_of(job.function),)
     try:
         # The simulator will print for itself.
         with contextlib.redirect_stdout(io.StringIO()) if simulated else contextlib.nullcontext():
-            run = emulate(function, *copies.values(), replace(settings, kernel_options=options))
+            run = emulate(function, copies["args"], copies["kwargs"], settings)
         run.runner, expected = settings.runner, {"output": run.output, **copies}
         others = () if settings.nki_version == LEGACY else given.keys() - {*CONFIGS, "mode"}
-        if names := sorted([*unemulated, *(f"nki.jit's {name}" for name in others)]):
-            gap = f"The emulator lacks {', '.join(names)}, so checks and times are without that"
+        names = ", ".join(sorted([*unemulated, *(f"nki.jit's {name}" for name in others)]))
+        gap = names and f"The emulator lacks {names}, so its checks and times leave that out"
     except KernelError as error:
         run.findings.extend(error.findings)
         stack, gap = error.findings[0].stack, _STOPPED

@@ -19,13 +19,14 @@ __all__ = [
     "SchedulingHeuristic", "SpecializationConfig",
 ]  # fmt: skip
 
-AddressRotation = NkiEnum(
+_enum: Any = NkiEnum  # type checkers know this way to make one only of Enum itself
+AddressRotation = _enum(
     "AddressRotation", {"AUTO": "auto", "ENABLE": "enable", "DISABLE": "disable"}
 )
-Allocation = NkiEnum("Allocation", "COLORING LINEAR")
-AllocationMode = NkiEnum("AllocationMode", "RING FAST MAX_REUSE")
-OptLevel = NkiEnum("OptLevel", "O0 O1 O2")
-SchedulingHeuristic = NkiEnum("SchedulingHeuristic", "ASAP CRITICAL_PATH DMA_PREFETCH TRIVIAL")
+Allocation = _enum("Allocation", "COLORING LINEAR")
+AllocationMode = _enum("AllocationMode", "RING FAST MAX_REUSE")
+OptLevel = _enum("OptLevel", "O0 O1 O2")
+SchedulingHeuristic = _enum("SchedulingHeuristic", "ASAP CRITICAL_PATH DMA_PREFETCH TRIVIAL")
 
 _MODES = [f"experimental_{memory}allocation_mode" for memory in ("", "sbuf_", "psum_", "hbm_")]
 _OF_ALLOCATION = ("prefetch_auto", "split_reused_buffers", *_MODES)
