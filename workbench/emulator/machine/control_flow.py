@@ -15,7 +15,7 @@ NEEDS_DATA = (
     "this control flow or pattern depends on a tensor's data, which an estimate does not have "
     "here. Pass real arrays for what decides it, or run the kernel and read run.timeline"
 )
-_LEFT_OUT = "only its operands were checked: not its values, unwritten reads, capacity or races"
+_LEFT_OUT = "at most its operands were checked: not its values, unwritten reads, capacity or races"
 
 
 class Register(NKIObject):

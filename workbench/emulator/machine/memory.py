@@ -309,7 +309,7 @@ class Tensor:
         cores.stop(cores.OPERAND, f"{self._describe()}: {message}")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LateView(Tensor):
     """A view that no `Region` describes, such as one whose counts are registers.
 
@@ -327,6 +327,9 @@ class LateView(Tensor):
     size: Any = None
     _indirection: Any = True  # so that nothing takes it for a plain view
     _fault = None
+
+    def __repr__(self) -> str:
+        return f"NkiTensor(shape={self.shape}, dtype={self.dtype}, buffer={self._space})"
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
