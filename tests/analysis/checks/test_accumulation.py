@@ -52,3 +52,16 @@ def test_a_preloaded_bias_that_the_first_matmul_overwrites(target):
 
     assert "are lost" in only(findings(kernel, X, None, target=target), "psum-accumulate").message
     assert findings(kernel, X, False, target=target) == []
+
+
+@pytest.mark.parametrize("start", [None, False])
+def test_sums_may_take_turns_in_a_bank_if_the_compiler_starts_them(start):
+    def kernel(x):
+        tile, sums = load(x), nl.ndarray((8, 16), nl.float32, nl.psum)
+        for accumulate in (start, None):
+            for first in (0, 8):
+                nisa.nc_matmul(sums[:, first : first + 8], tile, tile, accumulate=accumulate)
+        return evict(sums)
+
+    rules = [finding.rule for finding in findings(kernel, X, target="trn2")]
+    assert rules == ([] if start is None else ["interleaved-psum-sums"])

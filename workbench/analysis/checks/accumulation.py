@@ -135,9 +135,9 @@ def check_open_sums(run: CheckedRun) -> Breaches:
                 later = f"{instruction.op} at {line_of(instruction, reader.file)}"
                 found.explain(f"{reads}, but {later} adds onto it later")
             other = starters[bank]
-            if not dst.spans_meet(other.writes[0]) and found.is_new(
-                "interleaved-psum-sums", instruction
-            ):
+            # Sums that the compiler starts come out right, and AWS's library relies on it.
+            disturbs = other.accumulate is not None and not dst.spans_meet(other.writes[0])
+            if disturbs and found.is_new("interleaved-psum-sums", instruction):
                 here = instruction.file
                 found.explain(
                     f"{instruction.op} goes on with a sum in {describe(dst.buffer, here)} after "
