@@ -106,10 +106,15 @@ def sources(instruction: Instruction, wanted: Sequence[Mask]) -> list[Mask]:
     masks = [np.ones(region.shape, bool) for region in reads]
     operands = instruction.data_count
 
-    if op.kind == "matmul" and op.values_per_element == 1:
-        for at, used in enumerate((_rows(dst).any(1), _rows(dst).any(0))):
+    if op.kind == "matmul":
+        left, right = _rows(dst).any(1), _rows(dst).any(0)
+        scales = (operands - 2) // 2 if operands == len(reads) else 0  # tiles, for each MX factor
+        for at, used in enumerate([left, right] + [left] * scales + [right] * scales):
             if masks[at].size % used.size == 0:
                 masks[at].reshape(-1, used.size)[:] = used
+    elif op.values_per_element > 1 and operands == len(reads):  # it packs neighbouring columns
+        used = np.concatenate([_rows(mask) for mask in wanted]).any(0)
+        _rows(masks[0])[:] = used.repeat(op.values_per_element)
     if (op.transposes or instruction.is_transpose) and dst.size == reads[0].size:
         shape = reads[0].shape if op.kind == "dma" else _rows(masks[0]).shape
         swapped = (shape[-1], *shape[1:-1], shape[0])

@@ -132,3 +132,28 @@ def test_following_a_read_takes_no_memory_for_tiles_that_are_finished(read, code
         tracemalloc.stop()
     assert [finding.code for finding in found] == codes
     assert peak < 20 * np.prod(shape)  # a flag for each element of 20 tiles, of the 300
+
+
+@pytest.mark.parametrize("padded_factor", ["stationary", "moving"])
+@pytest.mark.parametrize("kept", [6, 7])
+def test_padding_of_an_mx_factor_reaches_only_its_own_products(padded_factor, kept):
+    def quantized(written):
+        values = nl.ndarray((64, 32), nl.bfloat16)
+        data, scale = nl.ndarray((64, 8), nl.float8_e4m3fn_x4), nl.ndarray((64, 8), nl.uint8)
+        nisa.memset(values[:, :written], 1.0)
+        nisa.quantize_mx(data, values, scale)  # fault
+        return data, scale
+
+    def kernel():
+        is_left = padded_factor == "stationary"
+        (left, left_scale), (right, right_scale) = map(quantized, (27, 32) if is_left else (32, 27))
+        sums = nl.ndarray((8, 8), nl.float32, nl.psum)
+        nisa.nc_matmul_mx(sums, left, right, left_scale, right_scale)
+        return store(nl.copy(sums[:kept] if is_left else sums[:, :kept]))
+
+    run = emulate(kernel, target="trn3")
+    if kept == 6:
+        assert (run.output == 256).all() and run.findings == []
+    else:
+        assert np.isnan(run.output).any()
+        only(run.findings[:1], "uninitialized-read")

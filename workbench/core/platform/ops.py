@@ -161,7 +161,7 @@ OPS: dict[str, Op] = {
     "nc_n_gather": Op("compute", None, _AS_ADD, gathers=True, flow="partition"),
     "nonzero_with_count": Op("compute", None, _AS_ADD, flow="paired"),
     "sequence_bounds": Op("compute", None, _AS_ADD, flow="partition"),
-    "quantize_mx": Op("compute", _QUARTER),
+    "quantize_mx": Op("compute", _QUARTER, values_per_element=4),
     "dropout": Op("compute", _ONE, flow="same", draws=True),
     "rand2": Op("compute", _QUARTER, flow="same", draws=True),
     "rng": Op("compute", _ONE_INPUT, _AS_IOTA, draws=True),
