@@ -108,6 +108,22 @@ def test_a_nan_that_the_kernel_s_own_data_holds_is_still_noted():
     only(findings(kernel, X * np.nan), "unverified-semantics")
 
 
+def test_padding_hides_no_overflow_beside_it():
+    def kernel(x):
+        return store(nl.copy(padded(x), dtype=nl.float8_e4m3fn)[:64])
+
+    assert "600 is beyond float8_e4m3fn" in str(findings(kernel, X * 0 + 300, target="trn3"))
+
+
+def test_a_tile_that_was_filled_anew_hides_no_nan():
+    def kernel(x):
+        tile = padded(x)
+        nisa.dma_copy(tile, x)
+        return store(nl.copy(tile, dtype=nl.int32))  # fault
+
+    only(findings(kernel, X * np.nan), "unverified-semantics")
+
+
 def stream(x, unwritten_read):
     """A long chain of fresh tiles, after one read of a tile that nothing wrote."""
     out = nl.ndarray(x.shape, x.dtype, nl.shared_hbm)

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -10,12 +11,14 @@ import numpy as np
 
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun, describe, line_of, locate
 from workbench.analysis.checks.cores import find_races
-from workbench.analysis.dependence import Source, Wanted
+from workbench.analysis.dependence import Source, Wanted, keeps_dst
 from workbench.analysis.lifetimes import Lifetime
 from workbench.core.elements import ElementMaps
 from workbench.core.findings import Finding, Stack
 from workbench.core.rules import RULES
 from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region, whole
+
+_OF_A_NAN = re.compile(r"NaN was cast|holds nan")  # a note about an operand that is one
 
 
 class BadRead(NamedTuple):
@@ -279,7 +282,9 @@ def collect_notes(run: CheckedRun) -> Iterator[Finding]:
         bad = position in bad_positions or any(r.buffer in tainted for r in instruction.reads)
         if bad:
             tainted.update(region.buffer for region in instruction.writes)
-        yield from (note for note in instruction.notes if not (bad and "NaN" in note.message))
+        elif tainted and not keeps_dst(instruction):
+            tainted -= {region.buffer for region in instruction.writes if region.covers_buffer}
+        yield from (n for n in instruction.notes if not (bad and _OF_A_NAN.search(n.message)))
 
 
 def _unwritten(
