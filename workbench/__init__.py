@@ -21,7 +21,6 @@ from workbench.runners.run import Run
 from workbench.runners.saving import save
 from workbench.studies.compare import compare
 from workbench.studies.loading import load
-from workbench.studies.probes import probe
 
 if TYPE_CHECKING:
     from workbench import fabric, plot, random, reduce, testing, validation
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
     from workbench.operations.gemm import gemm
     from workbench.runners.compiling import compile
     from workbench.studies.diagnosis.diagnose import diagnose
+    from workbench.studies.probes.catalogue import probe
     from workbench.studies.sweep.running import sweep
 
 __all__ = [
@@ -71,6 +71,7 @@ _ON_FIRST_USE = {
     "load_profile": "workbench.analysis.profiles",
     "gemm": "workbench.operations.gemm",
     "load_ipython_extension": "workbench.display.widgets.magics",
+    "probe": "workbench.studies.probes.catalogue",
     "step": "workbench.display.widgets.stepper",
     "sweep": "workbench.studies.sweep.running",
 }

@@ -11,6 +11,7 @@ import workbench as wb
 from tests.analysis.timing.small import streamed
 from tests.small_kernels import count_up, double, ramp
 from workbench.core.findings import Findings
+from workbench.core.rules import RULES
 from workbench.core.showable import Card, Facts, Listing, Table, Unprinted, badge, to_html
 from workbench.core.text import duration
 from workbench.display.cards import tint
@@ -36,6 +37,14 @@ def test_a_finding_shows_its_callers_and_its_evidence(tmp_path):
     text = words(wb.Finding("code", "error", "Bad", stack, evidence="A <manual>")._repr_html_())
     assert text.count("called from mine.py:5 > 5 helper()") == 4
     assert text.endswith("and from 2 more, which are in .stack Evidence: A <manual>")
+
+
+def test_a_finding_unfolds_to_its_rule():
+    (finding,) = wb.run(double, ramp(10)).findings
+    rule = RULES[finding.rule]
+    folded = words(finding._repr_html_().partition("<details")[2])
+    assert f"The rule {rule.name}, and its evidence fault {rule.fault} warning everywhere" in folded
+    assert "Evidence: " in folded
 
 
 def test_an_accepted_finding_is_listed_last_and_leaves_the_card_green():

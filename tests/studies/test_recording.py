@@ -14,7 +14,7 @@ def kernel(x):
 
 
 def recording():
-    return Recording(kernel, [np.float32([[0, 1, 2, 3], [4, 100, 6, 7]])], {}, 0, 2**20)
+    return Recording(kernel, [np.float32([[0, 1, 2, 3], [4, 100, 6, 7]])], {}, 2**20)
 
 
 def test_an_elements_writer_is_found():

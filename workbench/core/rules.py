@@ -117,7 +117,7 @@ class Rule:
         self, problem: str, stack: Sequence[tuple[str, int]] = (), cure: str | None = None
     ) -> Finding:
         """For a breach that leaves nothing to compute, which is an error wherever it happens."""
-        message = self._message(problem, "", cure)
+        message = ". ".join(filter(None, (problem, self.cure if cure is None else cure)))
         return Finding(
             self.code, ERROR, message, tuple(stack), 1, self.evidence_in_words, rule=self.name
         )
@@ -132,9 +132,6 @@ class Rule:
         self, problem: str, stack: Sequence[tuple[str, int]] = (), cure: str | None = None
     ) -> KernelError:
         return KernelError([self.finding(problem, stack, cure)])
-
-    def _message(self, problem: str, doubt: str, cure: str | None) -> str:
-        return ". ".join(filter(None, (problem, doubt, self.cure if cure is None else cure)))
 
     def _doubt(self, target: Target | str, nki_version: str) -> str:
         """Why a fault that would stop the kernel is only a warning."""
@@ -177,12 +174,10 @@ RULES = read_rules(Path(__file__).with_name("rules.toml").read_text("utf-8"))
 
 def why_unknown(name: str) -> str:
     """Empty if `name` is a rule's name or a code, and otherwise what to tell its author."""
-    if name in RULES or COMPILER_CODE.fullmatch(name):
+    known = {*RULES, *(rule.code for rule in RULES.values())}
+    if name in known or COMPILER_CODE.fullmatch(name):
         return ""
-    codes = {rule.code for rule in RULES.values()}
-    if name in codes:
-        return ""
-    nearest = difflib.get_close_matches(name, [*RULES, *codes], n=1)
+    nearest = difflib.get_close_matches(name, known, n=1)
     hint = f", and the nearest is {nearest[0]}" if nearest else ""
     return f"no rule or code has that name{hint}"
 
@@ -192,9 +187,5 @@ def _breach(
     rule: Rule, target: Target | str, nki_version: str, problem: str, stack: Stack, cure: str | None
 ) -> tuple[Finding, ...]:
     severity = rule.severity(target, nki_version)
-    if severity is None:
-        return ()
-    message = rule._message(problem, rule._doubt(target, nki_version), cure)
-    return (
-        Finding(rule.code, severity, message, stack, 1, rule.evidence_in_words, rule=rule.name),
-    )
+    problem = ". ".join(filter(None, (problem, rule._doubt(target, nki_version))))
+    return (replace(rule.finding(problem, stack, cure), severity=severity),) if severity else ()

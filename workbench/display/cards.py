@@ -15,6 +15,7 @@ from typing import Any
 from markupsafe import Markup
 
 from workbench.core import findings, showable
+from workbench.core.rules import RULES
 
 # Okabe and Ito's colours. A tone always comes with words, so it never carries the meaning alone.
 _TONES = {
@@ -202,8 +203,18 @@ def _finding(finding: findings.Finding, sources: Mapping[str, str] | None) -> li
         showable.quiet(f"called from {finding.callers}")
         if isinstance(finding, findings.SharedFinding)
         else callers(finding.stack, source),
-        showable.quiet("Evidence: ", _linked(finding.evidence)) if finding.evidence else None,
+        _rule(finding),
     ]
+
+
+def _rule(finding: findings.Finding) -> object:
+    """Its row of the manual, folded. A link would need a copy of that where the notebook is."""
+    evidence = finding.evidence and showable.quiet("Evidence: ", _linked(finding.evidence))
+    if (rule := RULES.get(finding.rule)) is None:
+        return evidence
+    reach = {kind: rule.where(kind) or None for kind in (findings.ERROR, findings.WARNING)}
+    title = showable.quiet(f"The rule {rule.name}, and its evidence")
+    return showable.Card(title, showable.Facts({"fault": rule.fault, **reach}), evidence)
 
 
 def callers(stack: findings.Stack, source_of: Callable[[str], str]) -> list[object]:

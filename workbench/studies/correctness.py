@@ -14,8 +14,9 @@ import numpy as np
 
 from workbench.analysis.dependence import last_write
 from workbench.analysis.timing import Timeline
-from workbench.core.findings import grouped, short_place
+from workbench.core.findings import FindingList, grouped, short_place
 from workbench.core.rules import why_unknown
+from workbench.core.showable import as_text
 from workbench.core.text import counted
 from workbench.core.trace import Region, Trace, whole
 from workbench.core.values import comparing
@@ -151,20 +152,19 @@ def _pieces(*arrays: np.ndarray) -> Any:
     )
 
 
+@dataclass(eq=False)
 class Output:
     """One tensor beside its reference. `atol` broadcasts, and `region` is where a trace has it."""
 
-    def __init__(
-        self,
-        name: str,
-        actual: np.ndarray,
-        expected: np.ndarray,
-        rtol: float,
-        atol: np.ndarray,
-        region: Region | None = None,
-    ) -> None:
-        self.name, self.actual, self.expected = name, actual, expected
-        self.rtol, self.atol, self.region = rtol, atol, region
+    name: str
+    actual: np.ndarray
+    expected: np.ndarray
+    rtol: float
+    atol: np.ndarray
+    region: Region | None = None
+
+    def __post_init__(self) -> None:
+        actual, expected, rtol, atol = self.actual, self.expected, self.rtol, self.atol
         self.wrong = np.zeros(actual.shape, bool)
         self.max_error = 0.0
         self.unfit = 0  # how many expected values are not finite
@@ -188,7 +188,11 @@ class Output:
                 start += apart.size
             # The differences' root mean square, over the reference's.
             self.overall_error = float(np.sqrt(squares[0] / squares[1])) if squares[0] else 0.0
-        self.worst_error, self.worst = worst[0], -worst[1]  # in tolerances, and its flat index
+        self.worst_error, self.worst_at = worst[0], -worst[1]  # in tolerances, and its flat index
+
+    @property
+    def worst(self) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(self.worst_at, self.actual.shape)))
 
     def at(self, index: Any, actual: np.ndarray | None = None) -> Output:
         """Some elements alone, with the same tolerances, and perhaps with other values."""
@@ -363,20 +367,21 @@ def assert_close(
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     comparing.check_tolerances(rtol=rtol, atol=atol)
-    run = run_or_array
-    if not isinstance(run, Run):
-        run = Run("", run_or_array, "", "", 1, "")
+    run = run_or_array if isinstance(run_or_array, Run) else Run("", run_or_array, "", "", 1, "")
     if run.output is None:
         raise TypeError("the kernel returned nothing: pass the argument that it wrote to")
     verdict = judge(run, expected, rtol, atol)
-    if verdict.correct:
-        return
-    lines = [verdict.message]
-    if run.trace and verdict.stored_by is not None:
-        store = run.trace[verdict.stored_by]
-        source = run.trace.source_line(store.file, store.line)
-        lines.append(f"{short_place(store.file, store.line)} stored the first: {source}")
-    raise AssertionError("\n".join([*lines, *map(repr, grouped(run.findings))]))
+    if not verdict.correct:
+        lines = [verdict.message, first_store(run, verdict), FindingList(run.findings)]
+        raise AssertionError(as_text(lines))
+
+
+def first_store(run: Run, verdict: Verdict) -> str:
+    """The line that stored the first wrong value, if one did."""
+    if run.trace is None or verdict.stored_by is None:
+        return ""
+    place = run.trace[verdict.stored_by].stack[0]
+    return f"{short_place(*place)} stored the first: {run.trace.source_line(*place)}"
 
 
 def assert_clean(run_or_timeline: Run | Timeline, allow: str | Iterable[str] = ()) -> None:

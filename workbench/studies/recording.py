@@ -8,13 +8,14 @@ import math
 import traceback
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate, takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from workbench.analysis.dependence import element, last_write, sources
 from workbench.core.findings import ERROR, Finding, KernelError
-from workbench.core.trace import Trace
+from workbench.core.trace import Instruction, Trace
 from workbench.core.values.nested import copy_arrays
 from workbench.emulator.machine.replay import Finished, Inputs, Operand, Watcher, replay
 from workbench.runners.dispatch import run_emulated
@@ -64,36 +65,28 @@ def _matrix(values: np.ndarray, limit: int) -> np.ndarray:
 class _Window(Watcher):
     """Keeps a quarter of `limit` for steps before `focus`, one for it, and half after."""
 
-    def __init__(self, focus: int, limit: int) -> None:
-        self._seen: dict[int, Values] = {}  # of instructions that have not finished
-        self.kept: dict[int, Values] = {}
-        self._focus = focus
+    def __init__(self, trace: Trace, focus: int, limit: int) -> None:
         self._quarter = limit // 4
-        self._bytes_before = self._bytes_after = 0
-        self._full = False
+        before = self._fitting(trace[max(focus - _STEPS_BACK, 0) : focus][::-1], self._quarter)
+        after = self._fitting(trace[focus + 1 :], 2 * self._quarter)
+        self.kept = {at: Values([], []) for at in range(focus - before, focus + after + 1)}
+        self._unfinished = set(self.kept)
+
+    def _fitting(self, steps: Sequence[Instruction], room: int) -> int:
+        sizes = (sum(r.nbytes + _BYTES_PER_TILE for r in step.regions) for step in steps)
+        totals = accumulate(min(size + _BYTES_PER_TILE, self._quarter) for size in sizes)
+        return len(list(takewhile(lambda total: total <= room, totals)))
 
     def wants(self, position: int) -> bool:
-        return not self._full and position >= self._focus - _STEPS_BACK
+        return position in self.kept
 
     def see(self, operand: Operand, values: np.ndarray) -> None:
-        instruction = self.trace[operand.position]
-        share = self._quarter // (len(instruction.reads + instruction.writes) + 1) - _BYTES_PER_TILE
-        seen = self._seen.setdefault(operand.position, Values([], []))
-        getattr(seen, operand.role).append(_matrix(values, share).copy())
+        share = self._quarter // (len(self.trace[operand.position].regions) + 1) - _BYTES_PER_TILE
+        getattr(self.kept[operand.position], operand.role).append(_matrix(values, share).copy())
 
     def done(self, position: int) -> None:
-        values = self.kept[position] = self._seen.pop(position, Values([], []))
-        if position < self._focus:
-            self._bytes_before += values.nbytes
-            while self._bytes_before > self._quarter:
-                self._bytes_before -= self.kept.pop(min(self.kept)).nbytes
-        elif position > self._focus:
-            self._bytes_after += values.nbytes
-            if self._bytes_after > 2 * self._quarter:
-                self._bytes_after -= self.kept.pop(position).nbytes
-                self._full = True
-        # An instruction that waits for another core is recorded after later ones.
-        if self._full and self._focus in self.kept:
+        self._unfinished.remove(position)
+        if not self._unfinished:
             raise Finished
 
 
@@ -111,7 +104,7 @@ class Recording:
     """One run of a kernel on copies of its arguments. `failure` is what stopped it, if anything."""
 
     def __init__(
-        self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], focus: int, limit: int
+        self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], limit: int
     ) -> None:
         self._limit, self.trace = limit, Trace("", "", 0, "")
         self.run: Run | None = None
@@ -126,20 +119,20 @@ class Recording:
             self.failure, *self.findings = _as_findings(error, self.trace)
         if not self.trace:
             raise ValueError("this call issues no instruction, so there is nothing to step through")
-        self._window = self._replayed(_Window(min(focus, len(self.trace) - 1), limit))
+        self._kept: dict[int, Values] = {}
 
     def _begin(self, trace: Trace, inputs: Inputs) -> None:
         self.trace, self._inputs = trace, copy_arrays(inputs)
 
     @property
     def nbytes(self) -> int:
-        return sum(values.nbytes for values in self._window.kept.values())
+        return sum(values.nbytes for values in self._kept.values())
 
     def values(self, position: int) -> Values:
-        """Empty for an instruction that did not finish."""
-        if position not in self._window.kept:
-            self._window = self._replayed(_Window(position, self._limit))
-        return self._window.kept.setdefault(position, Values([], []))
+        """An instruction that did not finish has written nothing."""
+        if position not in self._kept:
+            self._kept = self._replayed(_Window(self.trace, position, self._limit)).kept
+        return self._kept[position]
 
     def writer(
         self, position: int, operand: int, row: int, column: int

@@ -43,21 +43,13 @@ def test_the_picture_gives_the_kernel_s_product_beside_the_exact_one(a, b, bits,
 
 @pytest.mark.parametrize(
     ("typed", "value"),
-    [
-        ("DEADBEEF", 0xDEADBEEF),
-        ("dead beef", 0xDEADBEEF),
-        (" 0XFFFF_FFFF ", 2**32 - 1),
-        ("1,000", 1000),
-        ("1\N{NO-BREAK SPACE}000", 1000),
-        ("007", 7),
-        ("0b101", 5),
-    ],
+    [(" 0XFFFF_FFFF ", 2**32 - 1), ("1000", 1000), ("0b101", 5), ("0x0b1", 0xB1)],
 )
-def test_operands_are_read_as_people_type_them(typed, value):
+def test_text_is_read_as_python_reads_it(typed, value):
     assert word("a", typed) == value
 
 
-@pytest.mark.parametrize("typed", ["", "-1", "1.5", "1,5", "1e6", "0x", "ten", "4294967296"])
-def test_other_text_gets_a_plain_message(typed):
-    with pytest.raises(ValueError, match=r"^a (should be a whole number|does not fit in 32 bits)"):
+@pytest.mark.parametrize("typed", ["", "-1", "1.5", "1e10", "00000010", "BEEF", "4294967296"])
+def test_a_base_is_never_guessed(typed):
+    with pytest.raises(ValueError, match=r"^a must be (a number such as|an integer from 0)"):
         word("a", typed)

@@ -77,7 +77,7 @@ def test_recording_holds_far_less_than_all_the_values():
 
     x = np.zeros((128, 512), np.float32)
     tracemalloc.start()
-    Recording(count_up, (x, 200), {}, focus=100, limit=2**22)
+    Recording(count_up, (x, 200), {}, limit=2**22).values(100)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**23 < 200 * x.nbytes

@@ -229,6 +229,14 @@ def test_a_contraction_that_misses_a_piece(fault, line, words):
     assert re.search(r"in the reference it depends on .*b\[0:256, \d+:\d+\]", found.message)
 
 
+def test_a_card_says_once_that_it_guesses():
+    factors = normal(256, 16), normal(256, 24, seed=1)
+    found = wb.diagnose(contraction, *factors, reference=lambda a, b: a.T @ b, pieces=1)
+    assert sum("Only a guess" in suspect.reason for suspect in found.suspects) > 2
+    assert found._repr_html_().count("Only a guess") == 1
+    assert all(f":{suspect.line}" in repr(found) for suspect in found.suspects)
+
+
 def test_a_legacy_matmul_over_the_wrong_axis_of_a_square_tile():
     import neuronxcc.nki.language as old
 

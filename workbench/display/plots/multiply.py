@@ -1,7 +1,6 @@
 """Long multiplication in limbs, drawn bit by bit from a run of the real kernel."""
 
 import math
-import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -17,9 +16,6 @@ from workbench.operations.random.blocks import mulhilo32
 from workbench.studies.recording import Recording
 
 _RECORDED_BYTES = 2**28
-_SEPARATORS = re.compile(r"[\s_']")
-_DECIMAL = re.compile(r"\d+|\d{1,3}(,\d{3})+", re.ASCII)
-_HEX = re.compile(r"(?!\d{1,3}e\d$)(0x)?[\da-f]+", re.ASCII)  # 1e6 may be hex, or a million
 
 
 class Arithmetic(NamedTuple):
@@ -52,7 +48,7 @@ class Multiplication(NamedTuple):
 
 def multiply_in_limbs(a: np.ndarray, b: np.ndarray, limb_bits: int) -> Multiplication:
     """Run the kernel on the emulator, for as many pairs of words as fit in one tile."""
-    recording = Recording(mulhilo32, (a, b, f"limbs{limb_bits}"), {"lnc": 1}, 0, _RECORDED_BYTES)
+    recording = Recording(mulhilo32, (a, b, f"limbs{limb_bits}"), {"lnc": 1}, _RECORDED_BYTES)
     if recording.run is None:
         raise RuntimeError(f"the multiply kernel stopped: {recording.failure}")
     limbs = range(math.ceil(32 / limb_bits))
@@ -71,24 +67,12 @@ def multiply_in_limbs(a: np.ndarray, b: np.ndarray, limb_bits: int) -> Multiplic
 
 
 def word(name: str, given: Any) -> int:
-    """A 32-bit word, from an integer or from text as people type it."""
-    if not isinstance(given, str):
-        return integer(name, given, 0, 2**32 - 1)
-    text = _SEPARATORS.sub("", given.lower())
-    if _DECIMAL.fullmatch(text):
-        value = int(text.replace(",", ""))
-    elif re.fullmatch(r"0b[01]+", text):
-        value = int(text, 2)
-    elif _HEX.fullmatch(text):
-        value = int(text, 16)
-    else:
-        raise ValueError(
-            f"{name} should be a whole number from 0 up, such as 1,000 or DEADBEEF or 0x7FFF, "
-            f"not {given!r}"
-        )
-    if value >= 2**32:
-        raise ValueError(f"{name} does not fit in 32 bits: the most is 4,294,967,295, or FFFFFFFF")
-    return value
+    """A 32-bit word, from an integer or from text that names its base as Python does."""
+    try:
+        number = int(given, 0) if isinstance(given, str) else given
+    except ValueError:
+        raise ValueError(f"{name} must be a number such as 1000 or 0xBEEF, not {given!r}") from None
+    return integer(name, number, 0, 2**32 - 1)
 
 
 _KINDS = {"limb": GREY, "product": BLUE, "digit of the result": GREEN, "carry": ORANGE}
@@ -108,7 +92,7 @@ class _Row(NamedTuple):
 def long_multiplication(a: int | str, b: int | str, limb_bits: int = 11) -> Picture:
     """The limbs, products and sums that the kernel computes for `a * b`, with wrong bits marked.
 
-    An operand may be text, in decimal or hex: "1,000", "DEADBEEF" or "0x7FFF".
+    An operand may be text, as Python writes an integer: "1000" or "0xDEADBEEF".
     """
     a, b, limb_bits = word("a", a), word("b", b), integer("limb_bits", limb_bits, 4, 16)
     ran = multiply_in_limbs(np.array([a], np.uint32), np.array([b], np.uint32), limb_bits)

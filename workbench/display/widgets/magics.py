@@ -14,10 +14,10 @@ from workbench.core.findings import Finding, FindingList, KernelError, count_fin
 from workbench.core.platform.capabilities import LEGACY
 from workbench.core.process.frames import brief_interrupts
 from workbench.core.process.user_code import package_of
-from workbench.core.showable import Card, Listing, Showable, Unprinted, as_text, badge, code, quiet
+from workbench.core.showable import Card, Showable, Unprinted, as_text, badge, quiet
 from workbench.runners.rebind import jit_parts
 from workbench.runners.run import Run
-from workbench.studies.correctness import Verdict, try_kernel
+from workbench.studies.correctness import Verdict, first_store, try_kernel
 from workbench.studies.diagnosis.diagnose import Diagnosis, diagnose_if_quick, explanation
 
 _USUAL_IMPORTS = {"np": "numpy", "nki": "nki", "nl": "nki.language", "nisa": "nki.isa"}
@@ -61,32 +61,17 @@ class Outcome(Showable):
             note = "stopped", Unprinted(f", with {count_findings(self.findings)}")
             parts = FindingList(self.findings), *self.notes
             return Card(self.kernel, *parts, note=note, tone="error")
-        card, why = self.run._card(), self.diagnosis
+        card, verdict = self.run._card(), self.verdict
         summary, findings = card.parts
-        # Where nothing wrote the value, a finding says so better.
-        if why and (why.chain or all(found.line != why.line for found in self.findings)):
-            findings = explanation(why)
+        result: list[object] = []
+        if verdict is not None:
+            label = badge("right", "good") if verdict.correct else badge("wrong", "error")
+            result.append((label, " ", verdict.message))
+            if not self.diagnosis and (store := first_store(self.run, verdict)):
+                result += [store, quiet("For the cause, pass the same arguments to wb.diagnose.")]
+        details = explanation(self.diagnosis) if self.diagnosis else findings
         tone = "error" if self.correct is False else card.tone
-        parts = self._result(), *self.notes, summary, findings
-        return Card(card.title, *parts, note=card.note, tone=tone)
-
-    def _result(self) -> list[object]:
-        """How the output compares with the reference, if there was one."""
-        verdict, trace = self.verdict, self.run and self.run.trace
-        if verdict is None:
-            return []
-        label = badge("right", "good") if verdict.correct else badge("wrong", "error")
-        said = label, " ", verdict.message
-        if self.diagnosis or not trace or verdict.stored_by is None:
-            return [said]
-        store = trace[verdict.stored_by]
-        place = short_place(store.file, store.line)
-        return [
-            said,
-            f"Instruction {verdict.stored_by} stored the first wrong value, at {place}",
-            Listing(trace.sources.get(store.file, ""), store.line),
-            quiet("To find the cause, pass the same arguments to ", code("wb.diagnose"), "."),
-        ]
+        return Card(card.title, result, *self.notes, summary, details, note=card.note, tone=tone)
 
 
 @magics_class

@@ -46,12 +46,9 @@ def step(
         )
     one_of("the stepper's runner", runner, ("auto", "emulator"))
     limit = integer("max_recorded_bytes", max_recorded_bytes, 2**16)
-    focus = 0 if at is None else max(integer("at", at, -(2**63)), 0)
+    at = None if at is None else integer("at", at, -(2**63))
     with brief_interrupts():
-        recording = Recording(kernel, args, kwargs, focus, limit)
-        if at is None:
-            at = -1 if recording.failure else 0
-        return Stepper(recording, at)
+        return Stepper(Recording(kernel, args, kwargs, limit), at)
 
 
 def _findings_by_position(
@@ -83,7 +80,7 @@ def _findings_by_position(
 class Stepper(Explorer):
     """`position` is the instruction shown; `read` and `written` are its tiles' values."""
 
-    def __init__(self, recording: Recording, at: int) -> None:
+    def __init__(self, recording: Recording, at: int | None) -> None:
         self._recording = recording
         self.trace = recording.trace
         self.run = recording.run  # None if the kernel failed
@@ -98,7 +95,7 @@ class Stepper(Explorer):
         narrow = {"layout": {"width": "140px"}, "style": LABEL_IN_FULL}
         controls = {
             "position": ipywidgets.IntSlider(
-                self._checked(at),
+                self._checked((-1 if recording.failure else 0) if at is None else at),
                 max=len(self.trace) - 1,
                 description="instruction",
                 continuous_update=False,

@@ -148,7 +148,7 @@ def rank_lines(
     weights = {line: math.hypot(*map(precision, steps)) for line, steps in by_line.items()}
     order = {line: -place for place, line in enumerate(by_line)}  # the chain runs backwards
     lines = sorted(weights, key=lambda line: (-weights[line], order[line]))
-    errors = {line: error_of(line) for line in lines[:runs]}
+    errors = {line: float(error_of(line)) for line in lines[:runs]}
     # Tried alone, a line that only passes a narrow value on adds as much as the one that made it.
     ranked = sorted(errors, key=lambda line: (-float(f"{errors[line]:.2g}"), order[line]))
     suspects = []

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import mul
+from operator import attrgetter, mul
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -264,21 +264,11 @@ class Places:
         if all(r.buffer.shape == shape and r.dtype == r.buffer.dtype for r in regions):
             starts = np.array([region.offset for region in regions])
             spans = np.array([sum(map(mul, r.shape, r.strides)) - sum(r.strides) for r in regions])
-            for axis, (size, stride) in enumerate(
-                zip(shape, row_major_strides(shape), strict=True)
-            ):
-                lengths = spans // stride % size + 1
-                units = {
-                    lengths[0],
-                    *(np.multiply(first.shape, first.strides) // stride % size),
-                } - {0}
-                yield (
-                    f"index on axis {axis}",
-                    starts // stride % size,
-                    size - lengths,
-                    stride,
-                    units,
-                )
+            for axis, stride in enumerate(row_major_strides(shape)):
+                index, lengths = starts // stride % shape[axis], spans // stride % shape[axis] + 1
+                advances = np.multiply(first.shape, first.strides) // stride % shape[axis]
+                units = {lengths[0], *advances} - {0}
+                yield f"index on axis {axis}", index, shape[axis] - lengths, stride, units
 
     def moves(self, site: Site, spreading: bool) -> Iterator[Change]:
         """The likelier ones are `spreading`: the operand then reaches more of its tensor."""
@@ -303,15 +293,10 @@ class Places:
     def tensors(self, site: Site) -> Iterator[Change]:
         """Another variable of the same shape and type, as it stands when the step runs."""
         times = [self._order[step] for step in site.steps]
-        for (name, regions), tiles in itertools.product(
-            site.tensors().items(), self._families.values()
-        ):
+        kind, operands = attrgetter("shape", "dtype", "rank"), site.tensors().items()
+        for (name, regions), tiles in itertools.product(operands, self._families.values()):
             old, new = regions[-1].buffer, tiles[0]
-            if (new.shape, new.dtype, new.rank) == (
-                old.shape,
-                old.dtype,
-                old.rank,
-            ) and old not in tiles:
+            if kind(new) == kind(old) and old not in tiles:
                 latest = np.searchsorted([self._made.get(tile, -1) for tile in tiles], times) - 1
                 pairs = zip(regions, latest, strict=True)
                 views = [r._replace(buffer=tiles[at]) if at >= 0 else r for r, at in pairs]

@@ -78,11 +78,12 @@ def explanation(diagnosis: Diagnosis) -> list[object]:
     trace, file, line = diagnosis.run.trace, diagnosis.file, diagnosis.line
     assert trace is not None
     cause = badge(diagnosis.cause, "error", printed=f"[{diagnosis.cause}]")
-    suspects = [
-        (short_place(suspect.file, suspect.line), suspect.reason, trace.source_line(*suspect[:2]))
-        for suspect in diagnosis.suspects
-        if suspect.error or not suspect.dtype
-    ]
+    first = 0 if diagnosis.ranking else 1  # the message is the first one's reason, but for rounding
+    said, suspects = "", []
+    for suspect in (each for each in diagnosis.suspects if each.error or not each.dtype):
+        why = "the same" if suspect.reason == said else suspect.reason.removeprefix(trials.GUESS)
+        suspects.append((short_place(*suspect[:2]), why, trace.source_line(*suspect[:2])))
+        said = suspect.reason
     chain = [
         (
             short_place(instruction.file, instruction.line),
@@ -95,7 +96,7 @@ def explanation(diagnosis: Diagnosis) -> list[object]:
         if not diagnosis.ranking
     ]
     tables: list[tuple[Sequence[str], Sequence[Any]]] = [
-        (("suspect", "reason", "source"), suspects if suspects[1:] or diagnosis.ranking else []),
+        (("other guess" if first else "suspect", "reason", "source"), suspects[first:]),
         (("line", "instruction", "wrote", "from", "source"), chain),
     ]
     others = [found for found in diagnosis.run.findings if found.message != diagnosis.message]
@@ -108,6 +109,7 @@ def explanation(diagnosis: Diagnosis) -> list[object]:
 
 
 _QUICK_WORK = 2**25
+_ASKING_WORK = 2**27  # the most for which the reference is called with other arguments
 _SECONDS, _SECONDS_IN_A_CARD = 10, 3  # of trials, counted as work
 _RUNS_OF_TRIALS = 4  # in a long kernel
 _LEAST_RANKED = 6
@@ -190,16 +192,13 @@ class _Case:
                 message = f"No chain leads to {output.name}: return only tensors, to have one"
             return _named(found, "logic", message, [Suspect(trace.file, trace.line, message)])
 
-        index = tuple(map(int, np.unravel_index(output.worst, output.actual.shape)))
-        found, chain, values, origin = self._traced(found, output, index)
-        focus = Focus(
-            trace, self.inputs, output, output.worst, next(iter(chain.instructions), None)
-        )
+        found, chain, values, origin = self._traced(found, output, output.worst)
+        focus = Focus(trace, self.inputs, output, next(iter(chain.instructions), None))
         if origin:
             return self._non_finite(found, origin, chain, focus)
         exact = focus.values(Shadow({}), focus.program)
         if exact is not None and not _is_right(focus.output, exact):
-            return self._logic(found, output, index, chain, focus)
+            return self._logic(found, output, chain, focus)
         try:
             replay(trace, self.inputs, shadow := Shadow(chain.chosen))
         except KernelError as error:  # an index, or a loop's end, may depend on rounding
@@ -212,7 +211,7 @@ class _Case:
         is_rounding = exact is not None and all(starmap(_is_right, shadows))
         if is_rounding and (ranking := self._ranking(chain, focus, exact)):
             return _rounding(found, ranking, chain, values, shadow.values)
-        return self._logic(found, output, index, chain, focus)
+        return self._logic(found, output, chain, focus)
 
     def _non_finite(
         self, found: Diagnosis, origin: Suspect, chain: Chain, focus: Focus
@@ -285,16 +284,12 @@ class _Case:
     def _ranking(self, chain: Chain, focus: Focus, exact: Any) -> list[Suspect]:
         def error_of(line: Line) -> float:
             values = focus.values(Shadow({}, [line]), focus.program)
-            return (
-                np.inf
-                if values is None
-                else float(focus.output.at(..., values).errors(exact).max())
-            )
+            return np.inf if values is None else focus.output.at(..., values).errors(exact).max()
 
         runs = max(self._budget() // (8 * focus.work), _LEAST_RANKED)
         return rank_lines(chain.instructions, error_of, runs)
 
-    def _missed(self, output: Output, index: tuple[int, ...], chain: Chain) -> dict[str, str]:
+    def _missed(self, output: Output, chain: Chain) -> dict[str, str]:
         given = tensors_by_name(self.kernel, self.args, self.kwargs)
 
         def value_with(name: str, values: np.ndarray) -> float:
@@ -305,29 +300,25 @@ class _Case:
             with np.errstate(all="ignore"):
                 expected = tensors_in(expect(self.reference, args, kwargs, {}).output)  # type: ignore[union-attr]
             by_position = list(expected.values())[self.outputs.index(output)]
-            return float(np.atleast_1d(expected.get(output.name, by_position))[index])
+            return float(np.atleast_1d(expected.get(output.name, by_position))[output.worst])
 
-        is_asked = (
-            callable(self.reference)
-            and chain.instructions
-            and work_of(self.trace) <= 4 * _QUICK_WORK
-        )
-        return trials.missed_inputs(value_with, self._arguments(), chain) if is_asked else {}
+        if callable(self.reference) and chain.instructions and work_of(self.trace) <= _ASKING_WORK:
+            return trials.missed_inputs(value_with, self._arguments(), chain)
+        return {}
 
-    def _logic(
-        self, found: Diagnosis, output: Output, index: tuple[int, ...], chain: Chain, focus: Focus
-    ) -> Diagnosis:
-        missed = self._missed(output, index, chain)
+    def _logic(self, found: Diagnosis, output: Output, chain: Chain, focus: Focus) -> Diagnosis:
+        missed = self._missed(output, chain)
         guesses = list(trials.guesses(self.trace, self.run.findings, chain, missed))
         search = Search(focus, self.outputs, self._budget())
         steps = sorted(chain.instructions, key=lambda step: step.traits.copies)
         is_thorough = search.run([*(g[:2] for g in guesses), *(step.stack[0] for step in steps)])
         assert output.region is not None
         store = chain.instructions[0] if chain.instructions else output.region.buffer
-        last_resort = Suspect(store.file, store.line, "Only a guess: the worst element ends here")
+        last_resort = Suspect(store.file, store.line, f"{trials.GUESS}the worst element ends here")
         suspects = trials.suspects(self.trace, search, guesses) or [last_resort]
 
-        message = f"{suspects[0].reason}. The worst element is {value_in_words(output, index)}. "
+        worst = value_in_words(output, output.worst)
+        message = f"{suspects[0].reason}. The worst element is {worst}. "
         message += trials.pattern(output, focus)
         if chain.instructions:
             read, needed = (

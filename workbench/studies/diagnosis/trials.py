@@ -46,7 +46,7 @@ class Focus:
     """A sample of the tile that `store` wrote, and a `program` that computes just that."""
 
     def __init__(
-        self, trace: Trace, inputs: Inputs, output: Output, worst: int, store: Instruction | None
+        self, trace: Trace, inputs: Inputs, output: Output, store: Instruction | None
     ) -> None:
         assert output.region is not None
         self.trace, self.inputs, self.region = trace, inputs, output.region
@@ -56,7 +56,7 @@ class Focus:
             tile = Wanted(trace, [(region, True) for region in store.writes]).mask(self.region)
         places, draw = np.flatnonzero(tile), np.random.default_rng(0).permutation
         wrong = places[output.wrong.flat[places]]
-        chosen = np.unique([worst, *draw(places)[:_SAMPLE], *draw(wrong)[:_SAMPLE]])
+        chosen = np.unique([output.worst_at, *draw(places)[:_SAMPLE], *draw(wrong)[:_SAMPLE]])
         self.index = np.unravel_index(chosen, tile.shape)
         self.output = output.at(self.index)
         self.is_alone = wrong.size == np.count_nonzero(output.wrong) and places.size < tile.size
@@ -222,6 +222,7 @@ def _said(step: Issue | None) -> Hashable:
     return tuple((name, v[:6] if type(v) is Region else repr(v)) for name, v in values)
 
 
+GUESS = "Only a guess: "
 _MUCH, _SOME = 0.5, 0.1  # of the error
 _MOST_SUSPECTS = 5
 _SECONDS_OF_REFERENCE = 2.0
@@ -254,11 +255,11 @@ def _reason(outcome: Outcome) -> str:
     if outcome.mends_all:
         return f"The whole output is right {words}"
     gone = "the wrong values are right" if outcome.mends_tile else "the worst tile's error goes"
-    return f"Only a guess: {min(outcome.gain, 0.99):.0%} of {gone} {words}"
+    return f"{GUESS}{min(outcome.gain, 0.99):.0%} of {gone} {words}"
 
 
 def _guess(line: Line, why: str) -> Suspect:
-    return Suspect(*line, f"Only a guess: {why}")
+    return Suspect(*line, f"{GUESS}{why}")
 
 
 def guesses(
@@ -268,10 +269,9 @@ def guesses(
     reached = {line for step in trace for file, line in step.stack if file == trace.file}
     blocks = _statements(trace, (trace.file, trace.line), ast.For | ast.If)
     reached.update(*(_lines(block) for block in blocks if isinstance(block, ast.If)))
-    for loop in (
-        b for b in blocks if reached.isdisjoint(_lines(b)) and _names(*b.body) & {"nl", "nisa"}
-    ):
-        yield _guess((trace.file, loop.lineno), "this loop issues nothing")
+    for block in blocks:
+        if reached.isdisjoint(_lines(block)) and _names(*block.body) & {"nl", "nisa"}:
+            yield _guess((trace.file, block.lineno), "this loop issues nothing")
     yield from _gaps(trace)
     for step in chain.instructions:
         for name in needs.keys() & {region.buffer.name for region in step.reads}:

@@ -13,8 +13,6 @@ from workbench.core.arguments import one_of, suggest
 from workbench.core.process.files import from_record, reading_json, write_json
 from workbench.core.showable import Card, Showable, Table, badge
 
-__all__ = ["ProbeReport", "ProbeResult", "probe"]
-
 AGREES, DIFFERS, FAILED, NOT_RUN = "agrees", "differs", "failed", "not run"
 _TONES = {AGREES: "good", DIFFERS: "warning", FAILED: "error"}
 
@@ -104,24 +102,3 @@ def load_report(path: str | os.PathLike[str]) -> ProbeReport:
     with reading_json(path, "a report of probes", PROBES_FORMAT, PROBES_VERSION) as record:
         results = tuple(from_record(ProbeResult, result) for result in record["results"])
         return from_record(ProbeReport, record, results=results)
-
-
-def probe(
-    runner: str = "auto",
-    target: str | None = None,
-    only: str | Sequence[str] | None = None,
-    *,
-    nki_version: str | None = None,
-) -> ProbeReport:
-    """Run small kernels on the emulator and on `runner`, and report where they disagree.
-
-    `only` names probes or groups: "values", "activations", "compiler" or "costs". Without a
-    device the report has the emulator's side alone. `probe.load(path)` opens a saved report.
-    """
-    # Imported late: the report's card brings this package into every `import workbench`.
-    from workbench.studies.probes.catalogue import run_probes
-
-    return run_probes(runner, target, only, nki_version)
-
-
-probe.load = load_report  # type: ignore[attr-defined]

@@ -24,6 +24,7 @@ from workbench.studies.probes import (
     ProbeReport,
     ProbeResult,
     kernels,
+    load_report,
     select,
 )
 
@@ -292,9 +293,18 @@ _COMPILERS_CODES = ("NCC_", "sdk-error", "wont-compile")
 _REFUSED, _COMPILES = "refused", "compiles"
 
 
-def run_probes(
-    runner: str, target: str | None, only: str | Sequence[str] | None, nki_version: str | None
+def probe(
+    runner: str = "auto",
+    target: str | None = None,
+    only: str | Sequence[str] | None = None,
+    *,
+    nki_version: str | None = None,
 ) -> ProbeReport:
+    """Run small kernels on the emulator and on `runner`, and report where they disagree.
+
+    `only` names probes or groups: "values", "activations", "compiler" or "costs". Without a
+    device the report has the emulator's side alone. `probe.load(path)` opens a saved report.
+    """
     settings = replace(choose_settings(runner, target, 1, nki_version), precheck=False)
     if settings.runner == "reference":
         settings = replace(settings, runner="emulator")
@@ -305,6 +315,9 @@ def run_probes(
     sdk_version = require_sdk("probe").version if settings.runner != "emulator" else ""
     versions = settings.nki_version, sdk_version, __version__
     return ProbeReport(settings.runner, settings.target.name, *versions, results)
+
+
+probe.load = load_report  # type: ignore[attr-defined]
 
 
 def _run(chosen: Probe, settings: Settings, *more: int) -> Run:

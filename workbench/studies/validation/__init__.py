@@ -155,8 +155,8 @@ class Published:
             _names_in(checkout, self.file, source.package_root, entry) as names,
             redirect_stdout(None),
         ):
-            text = "_arguments(" + _SHAPES.sub(r"_Spec([\2], '\1')", arguments)
-            args, kwargs = eval(text, {**names, "_Spec": Spec, "_arguments": _arguments})
+            call = "(lambda *a, **k: (a, k))(" + _SHAPES.sub(r"_Spec([\2], '\1')", arguments)
+            args, kwargs = eval(call, {**names, "_Spec": Spec})
             kwargs |= {"target": self.target, "lnc": self.lnc, "nki_version": source.nki_version}
             trace = run_emulated(names[entry], args, kwargs, computes=False).trace
         assert trace is not None
@@ -180,10 +180,6 @@ def _from_row(row: dict[str, str]) -> Published:
     return Published(
         row["problem"], row["role"], *where, row["target"], int(row["lnc"]), total_ns, busy_ns
     )
-
-
-def _arguments(*args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return args, kwargs
 
 
 @contextmanager
