@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,20 +29,26 @@ _ALGORITHMS = {"hierarchical": fabric.hierarchical, "ring": fabric.ring}
 _MAX_MESSAGES = 2**22
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class AllReduce(Showable):
     """What one all-reduce gave. Every time is modelled."""
 
-    outputs: list[Any]  # by rank
-    finish_ns: list[float]  # by rank
-    topology: Topology
-    algorithm: str
-    buffer: str | Tier
-    payload_bytes: int
-    messages: int  # without their credits
-    queued_ns: float  # spent by all messages and credits in waiting for a link
-    stalled_ns: float  # spent by all senders in waiting for a credit
-    link_busy_ns: dict[Hop, float]  # for each direction of a link between chips that was used
+    def __init__(
+        self, inputs: list[Any], network: Network, algorithm: str, buffer: str | Tier
+    ) -> None:
+        self.topology, self.algorithm, self.buffer = network.topology, algorithm, buffer
+        payloads = dict(enumerate(map(_flatten, inputs)))
+        with np.errstate(all="ignore"):
+            sums, self.finish_ns = network.run(_ALGORITHMS[algorithm](network, payloads))
+        self.outputs = inputs  # by rank, as `finish_ns` is
+        if not isinstance(inputs[0], Spec):
+            self.outputs = [total.reshape(inputs[0].shape) for total in sums]
+            _refuse_overflow(inputs, self.outputs[0])
+        self.payload_bytes = fabric.bytes_of(payloads[0])
+        self.messages = network.messages  # without their credits
+        self.queued_ns = sum(wire.queued_ns for wire in network.wires.values())  # for a link
+        self.stalled_ns = network.stalled_ns  # for a credit
+        busy = {key: wire.busy_ns for key, wire in network.wires.items()}
+        self.link_busy_ns = {hop: ns for hop, ns in busy.items() if isinstance(hop, Hop) and ns}
 
     @property
     def total_ns(self) -> float:
@@ -84,32 +89,10 @@ def all_reduce(
     """
     topology = _find_topology(topology)
     tier = buffer if isinstance(buffer, Tier) else TIERS[one_of("buffer", buffer, TIERS)]
-    plan = _ALGORITHMS[one_of("algorithm", algorithm, _ALGORITHMS)]
+    one_of("algorithm", algorithm, _ALGORITHMS)
     network = Network(topology, tier, integer("slots", slots, 1))
     _refuse_too_many_messages(topology, algorithm)
-    inputs = _one_for_each_rank(arrays, topology)
-    payloads = dict(enumerate(map(_flatten, inputs)))
-
-    with np.errstate(all="ignore"):
-        sums, finish_ns = network.run(plan(network, payloads))
-
-    if isinstance(inputs[0], Spec):
-        outputs = inputs
-    else:
-        outputs = [total.reshape(inputs[0].shape) for total in sums]
-        _refuse_overflow(inputs, outputs[0])
-    return AllReduce(
-        outputs,
-        finish_ns,
-        topology,
-        algorithm,
-        buffer,
-        fabric.bytes_of(payloads[0]),
-        network.messages,
-        sum(wire.queued_ns for wire in network.wires.values()),
-        network.stalled_ns,
-        {h: w.busy_ns for h, w in network.wires.items() if isinstance(h, Hop) and w.busy_ns},
-    )
+    return AllReduce(_one_for_each_rank(arrays, topology), network, algorithm, buffer)
 
 
 def _find_topology(given: Any) -> Topology:

@@ -48,7 +48,9 @@ def run_operation(
             if guarded and (wrong := [f for f in run.findings if f.code == "device-differs"]):
                 raise KernelError(wrong)
         except KernelError as error:
-            if not (guarded and _may_fall_back(settings)):
+            # A degree that the target lacks is the caller's mistake, and no failure of the SDK.
+            is_sdks = guarded and settings.lnc <= settings.target.max_lnc
+            if not is_sdks or switch("WORKBENCH_REQUIRE_NKI") or switch("TRNRAND_REQUIRE_NKI"):
                 raise
             run = _bare(name, reference(), "reference", settings)
             return _as_fallback(run, settings.runner, error, conservative)
@@ -58,13 +60,6 @@ def run_operation(
     if settings.computes:
         run.output = finish(run.output)
     return run
-
-
-def _may_fall_back(settings: Settings) -> bool:
-    required = switch("WORKBENCH_REQUIRE_NKI") or switch("TRNRAND_REQUIRE_NKI")
-    # A degree that the target lacks is the caller's mistake, and no failure of the SDK.
-    mistaken = settings.lnc > settings.target.max_lnc
-    return not (required or mistaken)
 
 
 def _as_fallback(run: Run, runner: str, error: KernelError, conservative: str) -> Run:

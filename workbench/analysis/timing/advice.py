@@ -55,8 +55,12 @@ def larger_calls(part: Stretch) -> Iterator[Change]:
     """Each line's DMAs are joined, or its whole loop takes tiles that are taller or wider."""
     trace, target, users = part.trace, part.schedule.target, users_of(part.trace)
     grown: set[tuple[bool, int]] = set()
-    for dmas in part.repeats:
-        if not (pair := ends(trace[dmas[0]])):
+    repeats: dict[Hashable, list[int]] = defaultdict(list)  # a call, on operands of one shape
+    for position, i in enumerate(trace):
+        if i.writes:
+            repeats[i.stack, i.op, i.writes[0].shape].append(position)
+    for dmas in repeats.values():
+        if len(dmas) < 2 or not (pair := ends(trace[dmas[0]])):
             continue
         tile, rows, width = pair[0], pair[0].shape[0], pair[0].free_size
         wider = target.dma_saturating_bytes // (width * tile.itemsize)

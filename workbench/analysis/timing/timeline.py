@@ -149,7 +149,7 @@ class Timeline(Showable):
 
         `line` is a number or a label such as "kernel.py:12", and includes all that it calls.
         """
-        change = WhatIf.of(self.trace, line, engine, factor)
+        change = WhatIf(self.trace, line, engine, factor)
         return Timeline(change.applied(self._schedule), self._find, (*self._what_ifs, change))
 
     def _with_what_ifs(self, steps: Schedule) -> Schedule:

@@ -1,13 +1,9 @@
 """Schedules a kernel again as it would be after a change."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from numbers import Integral
-from typing import NamedTuple
 
 import numpy as np
 
@@ -36,15 +32,6 @@ class Stretch:
     @property
     def trace(self) -> Trace:
         return self.schedule.trace
-
-    @cached_property
-    def repeats(self) -> list[list[int]]:
-        """The positions of each call that is made again and again on operands of one shape."""
-        groups: dict[Hashable, list[int]] = defaultdict(list)
-        for position, i in enumerate(self.trace):
-            if i.writes:
-                groups[i.stack, i.op, i.writes[0].shape].append(position)
-        return [group for group in groups.values() if len(group) > 1]
 
     def critical_ns(self, positions: Iterable[int]) -> float:
         return float(self.schedule.critical_ns[list(positions)].sum())
@@ -107,22 +94,14 @@ def costliest(schedule: Schedule, positions: Iterable[int]) -> Line:
 _LINES_LISTED = 12
 
 
-class WhatIf(NamedTuple):
-    places: frozenset[tuple[str, int]] | None
-    engine: str | None
-    factor: float
-
-    @classmethod
-    def of(cls, trace: Trace, line: object, engine: object, factor: object) -> WhatIf:
+class WhatIf:
+    def __init__(self, trace: Trace, line: object, engine: object, factor: object) -> None:
         if line is None and engine is None:
             raise ValueError("what_if needs a line, an engine, or both")
-        factor = finite_amount("factor", factor)
+        self.factor = finite_amount("factor", factor)
+        self.places = None if line is None else _places(trace, line)
         named = engine.lower() if isinstance(engine, str) else engine
-        return cls(
-            None if line is None else _places(trace, line),
-            None if engine is None else one_of("engine", named, ENGINES),
-            factor,
-        )
+        self.engine = None if engine is None else one_of("engine", named, ENGINES)
 
     def applied(self, schedule: Schedule) -> Schedule:
         chosen = schedule.is_task if self.engine is None else schedule.on_engine(self.engine)
