@@ -11,17 +11,7 @@ from workbench.core.arguments import one_of
 from workbench.core.values.arrays import Spec
 from workbench.kernels.gemm.tiled import COLUMNS, TILE, gemm_kernel
 from workbench.operations import launching
-from workbench.operations.gemm.planning import (
-    METHODS,
-    WITH_TENSOR,
-    Entry,
-    choose_blocking,
-    choose_transposer,
-    operands,
-    pack,
-    parse,
-    sizes_of,
-)
+from workbench.operations.gemm.planning import METHODS, Entry, kernel_arguments, parse, sizes_of
 from workbench.operations.launching import (
     BFLOAT16,
     DEVICE_FLOATS,
@@ -95,7 +85,7 @@ def gemm(
     a, b, result_dtype = _read_matrices(a, b, dtype)
     m, n, k = sizes_of(a, b)
     entries = parse(epilogue, m, n, k, _read_operand)
-    launching.expect_data(settings, a, b, *(x for op in WITH_TENSOR for x in operands(entries, op)))
+    launching.expect_data(settings, a, b, *(x for entry in entries for x in entry.values()))
 
     def by_numpy() -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -118,11 +108,11 @@ def _plan(
     if k == 0:  # the chip has no empty tensors, but one term of zero gives the same sum
         a, b = np.zeros((m, 1), dtype_of(a)), np.zeros((1, n), dtype_of(a))
         entries = [entry for entry in entries if entry["scope"] != "k_tile"]
-    transposer = choose_transposer(
-        method, target, lambda: isinstance(a, Spec) or bool(np.isfinite(a).all())
-    )
-    blocking = choose_blocking(m, n, max(k, 1), dtype_of(a).itemsize, entries, target)
-    arguments = a, b, *pack(entries, _stack), dtype.name, *blocking, transposer
+
+    def is_finite() -> bool:
+        return isinstance(a, Spec) or bool(np.isfinite(a).all())
+
+    arguments = kernel_arguments(a, b, entries, dtype.name, target, method, is_finite, _stack)
     return KernelCall(gemm_kernel, arguments, lambda output: output)
 
 

@@ -11,6 +11,7 @@ from workbench.core.arguments import one_of
 from workbench.core.platform.capabilities import TRANSPOSE_MODE
 from workbench.core.platform.targets import Target
 from workbench.kernels.gemm.tiled import AHEAD, CHUNK, COLUMNS, TILE
+from workbench.operations.frameworks import FLOAT_BYTES
 
 Entry = Mapping[str, Any]  # as the user writes it, with its scope filled in
 TensorReader = Callable[[str, Any], Any]  # from a field's name and value to an array
@@ -106,10 +107,6 @@ def _number(field: str, value: Any) -> float:
     return float(np.float32(number))
 
 
-def operands(entries: Sequence[Entry], op: str) -> list[Any]:
-    return [entry[FIELDS[op][0]] for entry in entries if entry["op"] == op]
-
-
 METHODS = ("auto", "simple")
 
 _TILE_BYTES = COLUMNS * 4  # of a float32 output tile, in each partition
@@ -125,27 +122,36 @@ def sizes_of(a: Any, b: Any) -> tuple[int, int, int]:
     return a.shape[0], b.shape[1], a.shape[1]
 
 
-def choose_transposer(method: str, target: Target, is_finite: Callable[[], bool]) -> str:
-    """A transpose that is a matmul would spread an inf or NaN in `a` to other rows."""
-    if not (TRANSPOSE_MODE.on(target) or is_finite()):
-        return "dma"
-    return "tensor" if method == "simple" else "fastest"
-
-
-def pack(entries: Sequence[Entry], stack: Callable[[list[Any]], Any]) -> tuple[Any, ...]:
-    """The kernel's `biases`, `others`, `scales` and `epilogue`."""
-    slots: Counter[str] = Counter()
-    packed = []
+def kernel_arguments(
+    a: Any,
+    b: Any,
+    entries: Sequence[Entry],
+    dtype: str,
+    target: Target,
+    method: str,
+    is_finite: Callable[[], bool],
+    stack: Callable[[list[Any]], Any],
+) -> tuple[Any, ...]:
+    """`is_finite` tells of `a`, and `stack` joins the operands of one op."""
+    tensors: dict[str, list[Any]] = {op: [] for op in WITH_TENSOR}
+    epilogue = []
     for entry in entries:
-        op = entry["op"]
-        constants = () if op in WITH_TENSOR else tuple(entry[field] for field in FIELDS[op])
-        packed.append((op, entry["scope"], slots[op], constants))
-        slots[op] += 1
-    stacks = (stack(operands(entries, op)) if slots[op] else None for op in WITH_TENSOR)
-    return *stacks, tuple(packed)
+        op, fields = entry["op"], tuple(entry[field] for field in FIELDS[entry["op"]])
+        if op in tensors:
+            epilogue.append((op, entry["scope"], len(tensors[op]), ()))
+            tensors[op] += fields
+        else:
+            epilogue.append((op, entry["scope"], 0, fields))
+    stacks = (stack(own) if own else None for own in tensors.values())
+    transposer = "tensor" if method == "simple" else "fastest"
+    if not (TRANSPOSE_MODE.on(target) or is_finite()):
+        transposer = "dma"  # a transpose that is a matmul would spread an inf or NaN to other rows
+    itemsize = FLOAT_BYTES[str(a.dtype).removeprefix("torch.")]
+    blocking = _blocking(*sizes_of(a, b), itemsize, entries, target)
+    return a, b, *stacks, tuple(epilogue), dtype, *blocking, transposer
 
 
-def choose_blocking(
+def _blocking(
     m: int, n: int, k: int, itemsize: int, entries: Sequence[Entry], target: Target
 ) -> tuple[int, int, bool]:
     """The kernel's `block_rows`, `band` and `split_rows`."""

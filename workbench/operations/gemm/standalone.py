@@ -7,15 +7,7 @@ from workbench.core.arguments import integer, one_of
 from workbench.core.platform.targets import find_target
 from workbench.kernels.gemm.tiled import gemm_kernel
 from workbench.operations.frameworks import FLOAT_BYTES, cast, dtype_name, launch_for, library_of
-from workbench.operations.gemm.planning import (
-    METHODS,
-    Entry,
-    choose_blocking,
-    choose_transposer,
-    pack,
-    parse,
-    sizes_of,
-)
+from workbench.operations.gemm.planning import METHODS, Entry, kernel_arguments, parse, sizes_of
 
 
 def gemm(
@@ -44,10 +36,9 @@ def gemm(
     result = one_of("dtype", dtype or given, FLOAT_BYTES)
     chip = find_target(target)
     entries = parse(epilogue, m, n, k, _checked_operand)
-    blocking = choose_blocking(m, n, k, FLOAT_BYTES[given], entries, chip)
-    transposer = choose_transposer(one_of("method", method, METHODS), chip, lambda: assume_finite)
-    launch = gemm_kernel[integer("lnc", lnc, 1, 2)]
-    return launch_for(chip, launch, a, b, *pack(entries, _stack), result, *blocking, transposer)
+    one_of("method", method, METHODS)
+    arguments = kernel_arguments(a, b, entries, result, chip, method, lambda: assume_finite, _stack)
+    return launch_for(chip, gemm_kernel[integer("lnc", lnc, 1, 2)], *arguments)
 
 
 def _stack(tensors: list[Any]) -> Any:
