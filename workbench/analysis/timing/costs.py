@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from workbench.analysis.timing.tasks import (
     ARRAY_HALF,
@@ -191,21 +190,46 @@ def _with_overheads(
     return max(cycles, least) + (target.min_cycles if reads_out else 0)
 
 
-class Transfer(NamedTuple):
+class Transfer:
     """A DMA as its engines see it: one descriptor for each run that is contiguous on both sides."""
 
-    descriptors: int
-    descriptor_bytes: float
-    first_engine: int
-    engines: int
-    busiest_share: float  # of the descriptors, on the engine that has most
-    strided: bool  # whether the runs lie apart in HBM
-    indices: int
-    turned: bool = False  # whether a plain copy spreads each run of HBM over the partitions
+    def __init__(self, instruction: Instruction, target: Target) -> None:
+        sides = (*sources(instruction), instruction.writes[0])
+        # A transpose reads whole rows; the crossbar, not the descriptors, spreads them out.
+        runs = [_run(side) for side in (sides[:1] if instruction.traits.transposes else sides)]
+        run = max(min(runs), 1)
+        self.descriptors = -(-max(sides[-1].size, 1) // run)
+        self.descriptor_bytes = run * max(side.itemsize for side in sides)
+        self.strided = any(map(_has_gaps_in_hbm, sides))
+        self.indices = max((s.shape[0] for s in sides if s.indirect == "vector"), default=0)
+        self.engines = range(target.dma_engines)
+        self.busiest_share = 1 / target.dma_engines  # of the descriptors, on one engine
+        self.turned = False  # whether a plain copy spreads each run of HBM over the partitions
+        if not (tiles := [side for side in sides if side.buffer.space in ON_CHIP]):
+            return
+        tile = tiles[-1]
+        served = PARTITIONS // target.dma_engines
+        partitions = max(tile.shape[0], 1)
+        first = tile.first_partition + (tile.buffer.address[0] if tile.buffer.address else 0)
+        step = max(tile.strides[0] * tile.itemsize // max(tile.buffer.row_bytes, 1), 1)
+        first_engine = min(max(first, 0) // served, target.dma_engines - 1)
+        last_engine = min((first + (partitions - 1) * step) // served, target.dma_engines - 1)
+        self.engines = range(first_engine, max(last_engine, first_engine) + 1)
+        self.busiest_share = min(partitions, -(-served // step)) / partitions
+        in_hbm = [side for side in sides if side.buffer.space not in ON_CHIP and not side.indirect]
+        if run == 1 < tile.free_size and any(side.strides[0] == 1 for side in in_hbm):
+            self.turned, self.descriptors, self.indices = True, partitions, 0
+
+    def move_ns(self, target: Target) -> float:
+        each = max(target.dma_descriptor_ns, self.descriptor_bytes / target.dma_bytes_per_ns)
+        if self.strided and self.descriptor_bytes < target.dma_saturating_bytes:
+            slow_bytes = min(self.descriptor_bytes, target.dma_efficient_bytes)
+            each = max(each, slow_bytes / target.dma_strided_bytes_per_ns)
+        return each * self.descriptors * self.busiest_share
 
 
 def dma_tasks(instruction: Instruction, target: Target) -> tuple[Task, Task]:
-    transfer = describe(instruction, target)
+    transfer = Transfer(instruction, target)
     if instruction.dma_engine == "gpsimd_dma":
         move_ns = instruction.writes[0].nbytes / target.gpsimd_dma_bytes_per_ns
         trigger = Task("dma issue", GPSIMD, target.static_dma_ns)
@@ -213,10 +237,10 @@ def dma_tasks(instruction: Instruction, target: Target) -> tuple[Task, Task]:
     passes = len(sources(instruction)) if instruction.traits.combines else 1
     if passes == 2 and accumulates(instruction):
         passes = 1
-    move_ns = _move_ns(transfer, target) * passes / _throughput_share(instruction, target)
+    move_ns = transfer.move_ns(target) * passes / _throughput_share(instruction, target)
     if transfer.turned:
         move_ns = instruction.writes[0].size * transfer.busiest_share * target.dma_element_ns
-    engines = ((1 << transfer.engines) - 1) * (FIRST_DMA_ENGINE << transfer.first_engine)
+    engines = sum(FIRST_DMA_ENGINE << engine for engine in transfer.engines)
     result_ns = _completion_ns(target) + instruction.waits * target.dma_latency_ns
     if instruction.writes[0].indirect == "vector":
         result_ns += target.scatter_ns
@@ -260,36 +284,6 @@ def hbm_bytes(instruction: Instruction) -> tuple[int, int]:
     )
 
 
-def describe(instruction: Instruction, target: Target) -> Transfer:
-    sides = (*sources(instruction), instruction.writes[0])
-    elements = max(sides[-1].size, 1)
-    # A transpose reads whole rows; the crossbar, not the descriptors, spreads them out.
-    runs = [_run(side) for side in (sides[:1] if instruction.traits.transposes else sides)]
-    run = max(min(runs), 1)
-    descriptors = -(-elements // run)
-    descriptor_bytes = run * max(side.itemsize for side in sides)
-    strided = any(map(_has_gaps_in_hbm, sides))
-    indices = max((s.shape[0] for s in sides if s.indirect == "vector"), default=0)
-    tiles = [side for side in sides if side.buffer.space in ON_CHIP]
-    if not tiles:
-        engines = target.dma_engines
-        return Transfer(descriptors, descriptor_bytes, 0, engines, 1 / engines, strided, indices)
-    tile = tiles[-1]
-    served = PARTITIONS // target.dma_engines
-    partitions = max(tile.shape[0], 1)
-    first = tile.first_partition + (tile.buffer.address[0] if tile.buffer.address else 0)
-    step = max(tile.strides[0] * tile.itemsize // max(tile.buffer.row_bytes, 1), 1)
-    first_engine = min(max(first, 0) // served, target.dma_engines - 1)
-    last_engine = min((first + (partitions - 1) * step) // served, target.dma_engines - 1)
-    engines = max(last_engine - first_engine, 0) + 1
-    share = min(partitions, -(-served // step)) / partitions
-    in_hbm = [side for side in sides if side.buffer.space not in ON_CHIP and not side.indirect]
-    if run == 1 < tile.free_size and any(side.strides[0] == 1 for side in in_hbm):
-        row_bytes = tile.free_size * descriptor_bytes
-        return Transfer(partitions, row_bytes, first_engine, engines, share, False, 0, turned=True)
-    return Transfer(descriptors, descriptor_bytes, first_engine, engines, share, strided, indices)
-
-
 def _has_gaps_in_hbm(region: Region) -> bool:
     if region.buffer.space in ON_CHIP:
         return False
@@ -306,14 +300,6 @@ def _run(region: Region) -> int:
             break
         run *= region.shape[axis]
     return run
-
-
-def _move_ns(transfer: Transfer, target: Target) -> float:
-    each = max(target.dma_descriptor_ns, transfer.descriptor_bytes / target.dma_bytes_per_ns)
-    if transfer.strided and transfer.descriptor_bytes < target.dma_saturating_bytes:
-        slow_bytes = min(transfer.descriptor_bytes, target.dma_efficient_bytes)
-        each = max(each, slow_bytes / target.dma_strided_bytes_per_ns)
-    return each * transfer.descriptors * transfer.busiest_share
 
 
 def _throughput_share(instruction: Instruction, target: Target) -> float:
@@ -406,7 +392,7 @@ def _only_task(instruction: Instruction, target: Target, lnc: int) -> Task:
         return Task("collective", COLLECTIVE, collective_ns(instruction, target, lnc))
     if kind == "barrier":
         # The cores signal each other as a DMA signals an engine.
-        return Task("sync", SYNC, target.semaphore_ns, target.dma_latency_ns - target.swdge_ns)
+        return Task("sync", SYNC, target.semaphore_ns, _completion_ns(target))
     if kind == "register":
         lane = instruction.engine if instruction.engine in SEQUENCERS else "sync"
         return Task(lane, SEQUENCERS[lane], target.min_cycles / target.scalar_ghz)

@@ -22,11 +22,11 @@ from workbench.operations.launching import (
 )
 from workbench.operations.segment_sum import configs
 from workbench.operations.segment_sum.arrays import kernel_call
-from workbench.operations.segment_sum.configs import Auto, Config, Method, OneHot, Problem
+from workbench.operations.segment_sum.configs import Auto, Config, Method, OneHot
 from workbench.operations.segment_sum.host import Job, largest_of, read_job
 from workbench.operations.segment_sum.plan import DoesNotFitError, Plan
 from workbench.operations.segment_sum.planning import choose, families
-from workbench.operations.segment_sum.request import Arguments, Request, describe_problem
+from workbench.operations.segment_sum.request import Arguments, Problem, Request
 from workbench.operations.segment_sum.standalone import gradients
 from workbench.runners.dispatch import operation
 from workbench.runners.emulate import Settings, emulator_settings
@@ -86,7 +86,7 @@ def _launch(job: Job, method: Method, settings: Settings) -> Run:
     request, name = job.request, f"segment_{job.request.op}"
 
     def call() -> KernelCall:
-        plan = choose(method, describe_problem(request, settings.target, settings.lnc, job.largest))
+        plan = choose(method, Problem(request, settings.target, settings.lnc, job.largest))
         expect_within_limit(f"{name} by {plan.config}", plan.instructions)
         kernel, arguments = kernel_call(plan, job.operands(plan, settings.computes))
         return KernelCall(kernel, arguments, lambda output: job.result(output, plan))
@@ -174,7 +174,7 @@ def explain(
     method, job = configs.find_method(given.method), read_job(op, given)
     if job.request.is_empty:
         raise ValueError("there is nothing to choose: with no points, rows or bins, no kernel runs")
-    problem = describe_problem(job.request, settings.target, settings.lnc, job.largest)
+    problem = Problem(job.request, settings.target, settings.lnc, job.largest)
     plan = choose(method, problem)
     kind = "config" if isinstance(method, Auto) else f"{type(plan.config).__name__} config"
     grounds = "as given" if plan.config == method else f"this is the cheapest {kind} that fits"

@@ -1,14 +1,13 @@
-"""The strategies that a reduction takes as its `method`, and the problem that they plan for."""
+"""The strategies that a reduction takes as its `method`."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from workbench.core.arguments import integer, one_of
-from workbench.core.platform.targets import PARTITIONS, Target
+from workbench.core.platform.targets import PARTITIONS
 
+FLOAT32_WHOLE = 2**24  # float32 holds every whole number up to here
 MAX_SIZE = 2**24 - 1  # bins are compared in float32
 MAX_BATCHES = 2**16
 MAX_BLOCKS = 2**12
@@ -174,65 +173,3 @@ def _check_flag(config: object, name: str) -> None:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     object.__setattr__(config, name, bool(value))
-
-
-FLOAT32_WHOLE = 2**24  # float32 holds every whole number up to here
-
-
-@dataclass(frozen=True)
-class Problem:
-    """`encoding` and `planes` are those of `kernels.segment_sum.shared`."""
-
-    op: str  # "sum", "max" or "min"
-    groups: int  # each with its own indices
-    points: int  # in each group
-    bins: int
-    rows: int
-    sources: int  # the points that `take` chooses among, or 0 without it
-    index_bytes: int
-    presorted: bool
-    points_first: bool  # whether the values are (points, rows), or else (rows, points)
-    shards: int
-    cores: int
-    target: Target
-    encoding: str = "count"
-    planes: int = 1
-    value_bytes: int = 0
-    largest_term: int = 1  # of a plane that must be summed exactly; 0 for floats
-    finite: bool = True
-    may_overflow: bool = False  # whether a sum could be other than finite
-    accumulator: str = "float32"
-
-    @property
-    def plane_bytes(self) -> int:
-        return self.value_bytes if self.encoding in ("plain", "guarded") else 2
-
-    @property
-    def mask_bytes(self) -> int:
-        return max(2, self.plane_bytes)
-
-    @property
-    def points_per_core(self) -> int:
-        return -(-self.points // (self.shards * self.cores))
-
-    @property
-    def sum_bytes(self) -> int:
-        return 4 if self.accumulator == "float32" else 2
-
-    @property
-    def core_bytes_per_ns(self) -> float:
-        """At best. Two cores share one stack of HBM."""
-        return min(self.target.dma_gb_per_s, self.target.hbm_bytes_per_ns / self.cores)
-
-    @property
-    def floor_ns(self) -> float:
-        """The time to read each point and to write the totals."""
-        point = self.index_bytes + 4 * bool(self.sources) + self.rows * self.value_bytes
-        sums = self.bins * self.rows * self.sum_bytes / self.cores
-        return self.groups * (self.points_per_core * point + sums) / self.core_bytes_per_ns
-
-    def for_products(self) -> Problem:
-        """As a strategy that multiplies values by zero has to see it."""
-        if self.finite:
-            return self
-        return replace(self, encoding="guarded", planes=3, accumulator="float32")

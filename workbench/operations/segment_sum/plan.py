@@ -8,13 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.core.platform.targets import PARTITIONS
-from workbench.operations.segment_sum.configs import (
-    FLOAT32_WHOLE,
-    Config,
-    Presorted,
-    Problem,
-    Sorted,
-)
+from workbench.operations.segment_sum.configs import FLOAT32_WHOLE, Config, Presorted, Sorted
+from workbench.operations.segment_sum.request import Problem
 
 MAX_EXACT_PARTS = 4096
 MAX_ELEMENTS = 2**31 - 1  # an offset is an int32

@@ -24,10 +24,10 @@ from workbench.operations.segment_sum.configs import (
     Method,
     OneHot,
     Presorted,
-    Problem,
     Sorted,
 )
 from workbench.operations.segment_sum.plan import DoesNotFitError, Plan, Work, ceil_div, require
+from workbench.operations.segment_sum.request import Problem
 
 MOST_AUTOMATIC_BATCHES = 1024  # by then GpSimd, which issues every scatter, is never idle
 MOST_COLUMNS = 2048
@@ -300,7 +300,7 @@ def plan_sorted(config: Sorted, problem: Problem) -> Plan:
     own = min(config.group_size // problem.cores, points) // PARTITIONS
     groups, tiles = points / (PARTITIONS * own), own * problem.cores
     if groups > 1:  # each group adds to the sums in HBM, which must not round in between
-        problem = replace(problem, accumulator="float32")
+        problem = problem.but(accumulator="float32")
 
     first, sort = Work(problem), Work(problem, 1 + 0.7 * (groups - 1))  # later sorts overlap
     sort.vector(2 * tiles + 4 * own + 30, PARTITIONS)

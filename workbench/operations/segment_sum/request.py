@@ -6,6 +6,7 @@ bins). The rows of one group share their indices.
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import KW_ONLY, dataclass, replace
@@ -17,7 +18,7 @@ from workbench.core.arguments import integer, one_of
 from workbench.core.platform.targets import Target
 from workbench.kernels.segment_sum.shared import FLOAT32_MAX, IDENTITIES
 from workbench.operations.frameworks import broadcast, cast, dtype_name, is_on_host, library_of
-from workbench.operations.segment_sum.configs import MAX_SIZE, Method, Problem
+from workbench.operations.segment_sum.configs import MAX_SIZE, Method
 
 
 @dataclass(frozen=True)
@@ -258,40 +259,72 @@ def _faults(request: Request) -> Iterator[tuple[str, Any, Any, str]]:
         yield "take", take, (wide < 0) | (wide >= sources), f"and values has {sources:,} points"
 
 
-def describe_problem(request: Request, target: Target, cores: int, largest: float) -> Problem:
-    """`largest` is the greatest magnitude that the values may have."""
-    values, indices = request.values, request.indices
-    # As narrow as given, within 32 bits, and wide enough for the bin of a dropped point.
-    needed = 1 if request.bins < 2**8 else 2 if request.bins < 2**15 else 4
-    counting = Problem(
-        op=request.kernel_op,
-        groups=indices.shape[0],
-        points=request.points,
-        bins=request.bins,
-        rows=request.rows,
-        sources=0 if request.take is None else values.shape[2],
-        index_bytes=max(needed, min(4, indices.dtype.itemsize)),
-        presorted=request.presorted,
-        points_first=request.axes.axis == 0,
-        shards=request.shards,
-        cores=cores,
-        target=target,
-    )
-    if values is None:
-        return counting
-    name, width = dtype_name(values), values.dtype.itemsize
-    if "float" not in name:
-        encoding = "signed_bytes" if name.startswith("int") else "bytes"
-        return replace(
-            counting, encoding=encoding, planes=width, value_bytes=width, largest_term=255
-        )
-    is_final = request.op == "sum" and request.initial is None
-    return replace(
-        counting,
-        encoding="plain",
-        value_bytes=width,
-        largest_term=0,
-        finite=math.isfinite(largest),
-        may_overflow=not largest * request.points < FLOAT32_MAX,
-        accumulator=request.accumulator if is_final else "float32",
-    )
+class Problem:
+    """What the planner knows. `encoding` and `planes` are those of `kernels.segment_sum.shared`."""
+
+    def __init__(self, request: Request, target: Target, cores: int, largest: float) -> None:
+        """`largest` is the greatest magnitude that the values may have."""
+        values, indices = request.values, request.indices
+        self.target, self.cores, self.shards = target, cores, request.shards
+        self.op, self.presorted = request.kernel_op, request.presorted
+        self.groups, self.points = len(indices), request.points  # each group has its own indices
+        self.bins, self.rows = request.bins, request.rows
+        self.sources = 0 if request.take is None else values.shape[2]  # that `take` chooses among
+        self.points_first = request.axes.axis == 0  # whether the values are (points, rows)
+        # As narrow as given, within 32 bits, and wide enough for the bin of a dropped point.
+        needed = 1 if request.bins < 2**8 else 2 if request.bins < 2**15 else 4
+        self.index_bytes: int = max(needed, min(4, indices.dtype.itemsize))
+        self.value_bytes: int = 0 if values is None else values.dtype.itemsize
+        self.largest_term = 1  # of a plane that must be summed exactly; 0 for floats
+        self.encoding, self.planes, self.accumulator = "count", 1, "float32"
+        self.finite, self.may_overflow = True, False  # the values, and their sums
+        if values is None:
+            return
+        if "float" not in (name := dtype_name(values)):
+            self.encoding = "signed_bytes" if name.startswith("int") else "bytes"
+            self.planes, self.largest_term = self.value_bytes, 255
+            return
+        self.encoding, self.largest_term = "plain", 0
+        self.finite = math.isfinite(largest)
+        self.may_overflow = not largest * request.points < FLOAT32_MAX
+        if request.op == "sum" and request.initial is None:
+            self.accumulator = request.accumulator
+
+    @property
+    def plane_bytes(self) -> int:
+        return self.value_bytes if self.encoding in ("plain", "guarded") else 2
+
+    @property
+    def mask_bytes(self) -> int:
+        return max(2, self.plane_bytes)
+
+    @property
+    def points_per_core(self) -> int:
+        return -(-self.points // (self.shards * self.cores))
+
+    @property
+    def sum_bytes(self) -> int:
+        return 4 if self.accumulator == "float32" else 2
+
+    @property
+    def core_bytes_per_ns(self) -> float:
+        """At best. Two cores share one stack of HBM."""
+        return min(self.target.dma_gb_per_s, self.target.hbm_bytes_per_ns / self.cores)
+
+    @property
+    def floor_ns(self) -> float:
+        """The time to read each point and to write the totals."""
+        point = self.index_bytes + 4 * bool(self.sources) + self.rows * self.value_bytes
+        sums = self.bins * self.rows * self.sum_bytes / self.cores
+        return self.groups * (self.points_per_core * point + sums) / self.core_bytes_per_ns
+
+    def but(self, **changes: Any) -> Problem:
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    def for_products(self) -> Problem:
+        """As a strategy that multiplies values by zero has to see it."""
+        if self.finite:
+            return self
+        return self.but(encoding="guarded", planes=3, accumulator="float32")

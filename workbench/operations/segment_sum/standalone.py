@@ -35,9 +35,9 @@ from workbench.operations.segment_sum.configs import Auto, Method, find_method
 from workbench.operations.segment_sum.planning import choose
 from workbench.operations.segment_sum.request import (
     Arguments,
+    Problem,
     Request,
     check_indices,
-    describe_problem,
     read_request,
     widened,
 )
@@ -106,8 +106,7 @@ class _Launcher:
             empty = np.zeros((len(request.indices), request.rows, 0), np.float32)
             planes = beside(request.indices, empty)[None, :, :, None]
         else:
-            problem = describe_problem(request, self.target, self.cores, self.largest)
-            plan = choose(self.method, problem)
+            plan = choose(self.method, Problem(request, self.target, self.cores, self.largest))
             kernel, arguments = kernel_call(plan, operands(request, plan))
             planes = planes_of(self.launch(kernel, *arguments), plan)
         if request.values is not None:
