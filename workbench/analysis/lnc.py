@@ -61,6 +61,9 @@ class LncReport(Showable):
         self.target, self.nki_version = settings.target.name, settings.nki_version
         self.compiler, self.runtime = settings.compiler, settings.runtime
         self.kernels = tuple((launch, settings.kernel(launch)) for launch in launches)
+        degrees = {degree.value for _, degree in self.kernels}
+        self.kernel_lnc = degrees.pop() if len(degrees) == 1 else None  # None if they differ
+        self.compiler_lnc = self.compiler.value
         faults = [*_unreadable(settings), *_unsupported(settings, launches)]
         faults += _mismatches(settings, self.kernels)
         self.fix = tuple(dict.fromkeys(_changes(settings, launches))) if faults else ()
@@ -75,16 +78,6 @@ class LncReport(Showable):
     @property
     def ok(self) -> bool:
         return all(finding.accepted for finding in self.findings)
-
-    @property
-    def kernel_lnc(self) -> int | None:
-        """None if the kernels differ among themselves."""
-        values = {degree.value for _, degree in self.kernels}
-        return values.pop() if len(values) == 1 else None
-
-    @property
-    def compiler_lnc(self) -> int | None:
-        return self.compiler.value
 
     def __bool__(self) -> bool:
         return self.ok

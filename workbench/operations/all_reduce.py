@@ -39,6 +39,7 @@ class AllReduce(Showable):
         payloads = dict(enumerate(map(_flatten, inputs)))
         with np.errstate(all="ignore"):
             sums, self.finish_ns = network.run(_ALGORITHMS[algorithm](network, payloads))
+        self.total_ns = max(self.finish_ns)
         self.outputs = inputs  # by rank, as `finish_ns` is
         if not isinstance(inputs[0], Spec):
             self.outputs = [total.reshape(inputs[0].shape) for total in sums]
@@ -49,11 +50,6 @@ class AllReduce(Showable):
         self.stalled_ns = network.stalled_ns  # for a credit
         busy = {key: wire.busy_ns for key, wire in network.wires.items()}
         self.link_busy_ns = {hop: ns for hop, ns in busy.items() if isinstance(hop, Hop) and ns}
-
-    @property
-    def total_ns(self) -> float:
-        """When the last rank has the sum."""
-        return max(self.finish_ns)
 
     def __repr__(self) -> str:
         return (

@@ -50,17 +50,13 @@ class Timeline(Showable):
         self._schedule = steps
         self.trace = steps.trace
         self.total_ns = steps.total_ns
+        self.launch_ns = steps.launch_ns if len(self.trace) else 0.0  # what any kernel takes
         self.calibration = steps.target.calibration  # empty for the published figures
 
     @cached_property
     def findings(self) -> Findings:
         """The run's findings; for an estimate, all those that need no values."""
         return Findings(self._find())
-
-    @property
-    def launch_ns(self) -> float:
-        """The part of the total that any kernel takes, before its first instruction."""
-        return self._schedule.launch_ns if len(self.trace) else 0.0
 
     @cached_property
     def start_ns(self) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -91,29 +90,25 @@ def gemm(
         with np.errstate(all="ignore"):
             return gemm_in_float64(a, b, entries).astype(result_dtype)
 
-    plan = partial(_plan, a, b, entries, result_dtype, method, settings)
-    advice = "" if method == "simple" else 'method="simple"'
-    return run_operation("gemm", settings, plan, by_numpy, advice, is_empty=m * n == 0)
-
-
-def _plan(
-    a: Any, b: Any, entries: list[Entry], dtype: np.dtype[Any], method: str, settings: Settings
-) -> KernelCall:
-    (m, n, k), target = sizes_of(a, b), settings.target
-    if settings.runner == "emulator":
-        per_k_tile = 1 + sum(entry["scope"] == "k_tile" for entry in entries)
-        per_tile = math.ceil(k / TILE) * per_k_tile + 2
-        least = math.ceil(m / TILE) * math.ceil(n / COLUMNS) * per_tile
-        launching.expect_within_limit(f"a {m} x {k} by {k} x {n} matmul", least)
-    if k == 0:  # the chip has no empty tensors, but one term of zero gives the same sum
-        a, b = np.zeros((m, 1), dtype_of(a)), np.zeros((1, n), dtype_of(a))
-        entries = [entry for entry in entries if entry["scope"] != "k_tile"]
-
     def is_finite() -> bool:
         return isinstance(a, Spec) or bool(np.isfinite(a).all())
 
-    arguments = kernel_arguments(a, b, entries, dtype.name, target, method, is_finite, _stack)
-    return KernelCall(gemm_kernel, arguments, lambda output: output)
+    def plan() -> KernelCall:
+        if settings.runner == "emulator":
+            per_k_tile = 1 + sum(entry["scope"] == "k_tile" for entry in entries)
+            per_tile = math.ceil(k / TILE) * per_k_tile + 2
+            least = math.ceil(m / TILE) * math.ceil(n / COLUMNS) * per_tile
+            launching.expect_within_limit(f"a {m} x {k} by {k} x {n} matmul", least)
+        terms = a, b, entries
+        if k == 0:  # the chip has no empty tensors, but one term of zero gives the same sum
+            later = [entry for entry in entries if entry["scope"] != "k_tile"]
+            terms = np.zeros((m, 1), dtype_of(a)), np.zeros((1, n), dtype_of(a)), later
+        name, target = result_dtype.name, settings.target
+        arguments = kernel_arguments(*terms, name, target, method, is_finite, _stack)
+        return KernelCall(gemm_kernel, arguments, lambda output: output)
+
+    advice = "" if method == "simple" else 'method="simple"'
+    return run_operation("gemm", settings, plan, by_numpy, advice, is_empty=m * n == 0)
 
 
 def _stack(tensors: list[Any]) -> Any:

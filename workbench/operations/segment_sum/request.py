@@ -268,6 +268,9 @@ class Problem:
         self.target, self.cores, self.shards = target, cores, request.shards
         self.op, self.presorted = request.kernel_op, request.presorted
         self.groups, self.points = len(indices), request.points  # each group has its own indices
+        self.points_per_core = -(-self.points // (self.shards * cores))
+        # At best. Two cores share one stack of HBM.
+        self.core_bytes_per_ns = min(target.dma_gb_per_s, target.hbm_bytes_per_ns / cores)
         self.bins, self.rows = request.bins, request.rows
         self.sources = 0 if request.take is None else values.shape[2]  # that `take` chooses among
         self.points_first = request.axes.axis == 0  # whether the values are (points, rows)
@@ -299,17 +302,8 @@ class Problem:
         return max(2, self.plane_bytes)
 
     @property
-    def points_per_core(self) -> int:
-        return -(-self.points // (self.shards * self.cores))
-
-    @property
     def sum_bytes(self) -> int:
         return 4 if self.accumulator == "float32" else 2
-
-    @property
-    def core_bytes_per_ns(self) -> float:
-        """At best. Two cores share one stack of HBM."""
-        return min(self.target.dma_gb_per_s, self.target.hbm_bytes_per_ns / self.cores)
 
     @property
     def floor_ns(self) -> float:

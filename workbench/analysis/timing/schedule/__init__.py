@@ -300,6 +300,7 @@ class Schedule:
     @old_objects_unscanned
     def __init__(self, trace: Trace, target: Target, graph: Graph, stays: list[Stay]) -> None:
         self.trace, self.target, self.graph, self.stays = trace, target, graph, stays
+        self.spills, self.core_count = graph.spills, trace.ranks * trace.lnc
         self.launch_ns = target.launch_ns + (target.second_core_launch_ns if trace.lnc > 1 else 0.0)
         self.positions = np.fromiter(graph.positions, np.int64)  # of the instruction in the trace
         cores = np.fromiter([i.rank * trace.lnc + i.core for i in trace], np.int64)
@@ -324,10 +325,6 @@ class Schedule:
     def is_task(self) -> np.ndarray:
         """False for a join, which takes no time and no engine."""
         return self.lanes >= 0
-
-    @property
-    def spills(self) -> dict[int, int]:
-        return self.graph.spills
 
     @cached_property
     def hbm_traffic(self) -> tuple[int, int]:
@@ -360,10 +357,6 @@ class Schedule:
         for node in np.flatnonzero(factors != 1).tolist():
             tasks[node] = tasks[node].scaled(float(factors[node]))
         return Schedule(self.trace, self.target, replace(self.graph, tasks=tasks), self.stays)
-
-    @property
-    def core_count(self) -> int:
-        return self.trace.ranks * self.trace.lnc
 
     def core_name(self, core: int) -> str:
         rank, index = divmod(core, self.trace.lnc)
