@@ -20,7 +20,7 @@ from itertools import pairwise
 from typing import Any
 
 import workbench as wb
-from workbench.studies.correctness import try_kernel
+from workbench.studies.diagnosis.diagnose import Case
 
 OPERATORS = {
     "add": "subtract", "subtract": "add", "multiply": "add", "maximum": "minimum", "max": "min",
@@ -117,7 +117,7 @@ def main(cases: str, each: int, seed: int) -> None:
             kind, lines, old, new = own.pop(draw.randrange(len(own)))
             try:
                 kernel = loaded(file, name, old, new)
-                if try_kernel(kernel, args, options, expected, None, None)[1].correct:
+                if Case(kernel, args, options, expected, None, None).verdict.correct:
                     continue
             except Exception:  # it does not run, and so has its own message
                 continue

@@ -8,7 +8,7 @@ import math
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -164,15 +164,11 @@ def _findings(records: list[Record]) -> Findings:
     return Findings(_read(Finding, record) for record in records)
 
 
-def run_record(run: Run, add_array: AddArray) -> Record:
+def _as_json(run: Run, add_array: AddArray) -> str:
     trace = run.trace and replace(run.trace, sources=_sources_in_use(run.trace, run.findings))
-    return _record(
-        run,
-        output=encode(run.output, add_array),
-        findings=list(map(_record, run.findings)),
-        measured=run.measured and asdict(run.measured),
-        trace=None if trace is None else _trace_record(trace, add_array),
-    )
+    output = encode(run.output, add_array)
+    record = _record(run, output=output, trace=None if trace is None else _stored(trace, add_array))
+    return json.dumps(record, separators=(",", ":"), allow_nan=False, default=_record)
 
 
 def _sources_in_use(trace: Trace, findings: Sequence[Finding]) -> dict[str, str]:
@@ -197,7 +193,7 @@ def run_from_record(record: Record, read_array: ReadArray) -> Run:
     )
 
 
-def _trace_record(trace: Trace, add_array: AddArray) -> Record:
+def _stored(trace: Trace, add_array: AddArray) -> Record:
     # Loops touch the same regions again and again, so each is stored once and named by position.
     regions: list[Record] = []
     positions: dict[tuple[Any, ...], int] = {}
@@ -216,19 +212,11 @@ def _trace_record(trace: Trace, add_array: AddArray) -> Record:
             reads=list(map(position, instruction.reads)),
             writes=list(map(position, instruction.writes)),
             attrs={name: encode(value, add_array) for name, value in instruction.attrs.items()},
-            notes=list(map(_record, instruction.notes)),
         )
         for instruction in trace
     ]
-    return _record(
-        trace,
-        buffers=list(map(_record, trace.buffers)),
-        instructions=instructions,
-        outputs=list(map(position, trace.outputs)),
-        regions=regions,
-        notes=list(map(_record, trace.notes)),
-        loops=list(map(_record, trace.loops)),
-    )
+    outputs = list(map(position, trace.outputs))
+    return _record(trace, instructions=instructions, outputs=outputs, regions=regions)
 
 
 def _trace(record: Record, read_array: ReadArray) -> Trace:
@@ -287,7 +275,7 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
             return name
 
         add(_HEADER, json.dumps({"format": _FORMAT, "version": _VERSION}))
-        add(_RUN, json.dumps(run_record(run, add_array), separators=(",", ":"), allow_nan=False))
+        add(_RUN, _as_json(run, add_array))
 
 
 def load(path: str | os.PathLike[str]) -> Run:

@@ -304,30 +304,29 @@ def _verdict(outputs: list[Output], trace: Trace | None) -> Verdict:
         if output.wrong.any():
             first = comparing.index_of_largest(output.wrong)
             link = last_write(trace, output.region, first) if trace and output.region else None
-            message = _mismatch(output, first) + _error_in_words(output)
-            return Verdict(False, message, largest, link and link.position, tuple(outputs))
-    said = [_match(output) + _error_in_words(output) for output in outputs]
-    named = "; ".join(f"{output.name}: {text}" for output, text in zip(outputs, said, strict=True))
-    return Verdict(True, named if said[1:] else said[0], largest, None, tuple(outputs))
+            stored_by = link and link.position
+            return Verdict(False, _in_words(output), largest, stored_by, tuple(outputs))
+    named = "; ".join(f"{output.name}: {_in_words(output)}" for output in outputs)
+    message = named if outputs[1:] else _in_words(outputs[0])
+    return Verdict(True, message, largest, None, tuple(outputs))
 
 
-def _error_in_words(output: Output) -> str:
-    if not 0 < output.max_error < math.inf:
-        return ""
-    overall = output.overall_error
-    share = f", and the overall error {100 * overall:.2g}%" if overall < 1 else ""
-    return f". The largest error is {output.max_error:.2g}{share}"
-
-
-def _within(output: Output) -> str:
-    most = float(output.atol.max())
+def _in_words(output: Output) -> str:
+    most, size = float(output.atol.max()), output.actual.size
     atol = f"{most:.2g}" if output.atol.min() == most else f"up to {most:.2g}"
-    return f"within rtol {output.rtol:.2g} and atol {atol}" if output.rtol or most else "exactly"
-
-
-def _match(output: Output) -> str:
-    note = f", but {output.unfit:,} are NaN or infinite in both" if output.unfit else ""
-    return f"all {output.actual.size:,} values match {_within(output)}{note}"
+    within = f"within rtol {output.rtol:.2g} and atol {atol}" if output.rtol or most else "exactly"
+    if count := np.count_nonzero(output.wrong):
+        first = value_in_words(output, comparing.index_of_largest(output.wrong))
+        said = f"{count:,} of {size:,} values do not match {within}, "
+        said += f"all in {output.name}[{box_around(output.wrong)}]. The first is {first}"
+    else:
+        said = f"all {size:,} values match {within}"
+        said += f", but {output.unfit:,} are NaN or infinite in both" if output.unfit else ""
+    if 0 < output.max_error < math.inf:
+        said += f". The largest error is {output.max_error:.2g}"
+        if output.overall_error < 1:
+            said += f", and the overall error {100 * output.overall_error:.2g}%"
+    return said
 
 
 def box_around(mask: np.ndarray) -> str:
@@ -345,14 +344,6 @@ def value_in_words(output: Output, index: tuple[int, ...]) -> str:
         for side in (output.actual, output.expected)
     )
     return f"{output.name}{list(index)}: {actual}, expected {expected}"
-
-
-def _mismatch(output: Output, first: tuple[int, ...]) -> str:
-    return (
-        f"{np.count_nonzero(output.wrong):,} of {output.actual.size:,} values do not match "
-        f"{_within(output)}, all in {output.name}[{box_around(output.wrong)}]. "
-        f"The first is {value_in_words(output, first)}"
-    )
 
 
 def assert_close(
@@ -436,18 +427,6 @@ def expect(
     copies = copy_arrays((tuple(args), {**context, **kwargs}))
     output = _without_runs(call_with(reference, *copies))
     return Expected(output, copies if output is None else None, {})
-
-
-def try_kernel(
-    kernel: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    reference: Any,
-    rtol: comparing.Tolerance,
-    atol: comparing.Tolerance,
-) -> tuple[Run, Verdict | None]:
-    comparing.check_tolerances(rtol=rtol, atol=atol)
-    return run_against(kernel, args, kwargs, expect(reference, args, kwargs, {}), rtol, atol)
 
 
 def run_against(

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -161,33 +161,27 @@ class _Session:
         if faults := self._faults():
             pytest.fail("\n".join(faults), pytrace=False)
 
-    def _changes(self, test: str) -> list[tuple[str, bool]]:
+    def _changes(self, test: str) -> Iterator[tuple[str, bool]]:
         """Each time that differs from the baseline, and whether that fails the test."""
         if self._updates or not self._path:
-            return []
+            return
         now, stored = self._times, self._baseline.tests.get(test, {})
-        gone, new = (
-            [s for s in one if s not in other] for one, other in ((stored, now), (now, stored))
-        )
-        changes = [self._change(s, now[s], stored[s]) for s in now if s in stored]
+        gone, new = [s for s in stored if s not in now], [s for s in now if s not in stored]
+        pairs = {s: (now[s], stored[s]) for s in now if s in stored}
         label, new_ns = ", ".join(new), sum(now[setting] for setting in new)
         if gone and new:  # as when a kernel is renamed
-            replaced = f"{label}, in place of {', '.join(gone)}"
-            changes.append(self._change(replaced, new_ns, sum(stored[setting] for setting in gone)))
+            pairs[f"{label}, in place of {', '.join(gone)}"] = new_ns, sum(stored[s] for s in gone)
         elif new:
             text = f"{label}: {duration(new_ns)} modelled, and not in the baseline yet"
-            changes.append((f"{text}. To add it, pass {_UPDATE}", self._strict or bool(stored)))
+            yield f"{text}. To add it, pass {_UPDATE}", self._strict or bool(stored)
         elif gone:
-            changes.append((f"{', '.join(gone)}: in the baseline, but not launched", self._strict))
-        return [change for change in changes if change[0]]
-
-    def _change(self, label: str, now: float, before: float) -> tuple[str, bool]:
-        if abs(now - before) <= self._tolerance * before:
-            return "", False
-        text = f"{label}: {duration(now)} modelled, but {duration(before)} in the baseline"
-        if self._baseline.workbench != __version__:
-            text += f", which dates from the model of workbench {self._baseline.workbench}"
-        return f"{text}. To accept that, pass {_UPDATE}", now > before
+            yield f"{', '.join(gone)}: in the baseline, but not launched", self._strict
+        for label, (ns, before) in pairs.items():
+            if abs(ns - before) > self._tolerance * before:
+                text = f"{label}: {duration(ns)} modelled, but {duration(before)} in the baseline"
+                if self._baseline.workbench != __version__:
+                    text += f", which dates from the model of workbench {self._baseline.workbench}"
+                yield f"{text}. To accept that, pass {_UPDATE}", ns > before
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

@@ -16,7 +16,6 @@ from tests.studies.diagnosis.planted import (
     row_sum,
     stored,
 )
-from workbench.studies.correctness import try_kernel
 from workbench.studies.diagnosis import diagnose as module
 
 import nki.isa as nisa
@@ -171,8 +170,7 @@ def test_a_nan_from_a_mask_that_was_passed_in_is_traced():
 
 def test_a_card_diagnoses_only_a_small_wrong_run(monkeypatch):
     def for_card(expected):
-        run, verdict = try_kernel(double, [ramp()], {}, expected, None, None)
-        return module.diagnose_if_quick(double, [ramp()], {}, expected, run, verdict)
+        return module.Case(double, [ramp()], {}, expected, None, None).quick_diagnosis()
 
     assert for_card(2 * ramp()) is None
     assert for_card(3 * ramp()).cause == "logic"

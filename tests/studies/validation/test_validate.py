@@ -103,7 +103,7 @@ def test_the_range_is_the_fitted_one_and_holds_four_in_five_of_each_left_out_pro
 def test_without_checkouts_the_stored_table_is_printed_as_the_manual_has_it(capsys):
     assert main(["validate"]) == 0
     printed = capsys.readouterr().out
-    assert "stored" in printed and all(point.name in printed for point in published())
+    assert "stored" in printed and all(point.row.name in printed for point in published())
     page = (ROOT / "docs" / "latency.md").read_text()
     tool = runpy.run_path(str(ROOT / "tools" / "latency_docs.py"))
     assert tool["by_project"](wb.validation.validate()) in page

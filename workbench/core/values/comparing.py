@@ -1,6 +1,5 @@
 """Compares two outputs: which elements differ, and by how much."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from workbench.core.arguments import finite_amount
 from workbench.core.values.arrays import as_array
 from workbench.core.values.nested import leaves
 
@@ -45,10 +45,8 @@ class Difference:
 
 def check_tolerances(**tolerances: Tolerance) -> None:
     for name, value in (leaf for pair in tolerances.items() for leaf in leaves(*pair[::-1])):
-        if value is not None and not isinstance(value, int | float | np.number):
-            raise TypeError(f"{name} must be a number, not {value!r}")
-        if value is not None and not 0 <= value < math.inf:
-            raise ValueError(f"{name} must be finite and at least 0, not {value}")
+        if value is not None:
+            finite_amount(name, value)
 
 
 def for_each(outputs: Collection[str], tolerance: Tolerance) -> dict[str, Any]:

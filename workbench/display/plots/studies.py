@@ -105,8 +105,7 @@ def validation(report: Report) -> style.Picture:
 
     if not isinstance(report, Report):
         raise TypeError(f"expected wb.validation.validate()'s report, not {type(report).__name__}")
-    rows, labels = report.kernels, [row.source for row in report.kernels]
-    places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
+    rows, places = report.kernels, list(dict.fromkeys(row.source for row in report.kernels))
     picture, (times, errors) = style.figure(
         f"modelled against measured, {report.summary()[0]}",
         rows=2,
@@ -121,14 +120,13 @@ def validation(report: Report) -> style.Picture:
         if own := [row for row in rows if row.api == api]:
             points = np.array([(row.measured_ns, row.modelled_ns) for row in own]) / 1e3
             times.plot(*points.T, marker, color=colour, label=api, alpha=0.6)
-    for row, label in zip(rows, labels, strict=True):
-        colour, marker = _API_STYLES[row.api]
-        errors.plot(1 + row.error, places[label], marker, color=colour, alpha=0.6)
+            ratios, heights = points[:, 1] / points[:, 0], [places.index(row.source) for row in own]
+            errors.plot(ratios, heights, marker, color=colour, alpha=0.6)
     style.log_axes(times, "measured (us)", "modelled (us)")
     times.legend(frameon=False)
     errors.set(xscale="log", xlabel="modelled / measured", ylim=(len(places) - 0.4, -0.6))
     errors.set_xticks([0.5, 1 / 1.2, 1.2, 2], ["0.5", "0.83", "1.2", "2"], fontsize="small")
-    errors.set_yticks(range(len(places)), list(places), fontsize="small")
+    errors.set_yticks(range(len(places)), places, fontsize="small")
     errors.minorticks_off()
     return picture
 

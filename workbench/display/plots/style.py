@@ -13,12 +13,13 @@ from workbench.core.process.frames import brief_interrupts
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 PURPLE, SKY, YELLOW, GREY = "#CC79A7", "#56B4E9", "#F0E442", "#7F7F7F"
 PALETTE = (BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY, YELLOW)
-ENGINE_COLOURS = {
+LANE_COLOURS = {
     "tensor": BLUE,
     "vector": GREEN,
     "scalar": ORANGE,
     "gpsimd": PURPLE,
     "dma": SKY,
+    "dma issue": "#A9D8F4",
     "sync": GREY,
     "collective": RED,
 }

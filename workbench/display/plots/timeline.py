@@ -20,9 +20,9 @@ from workbench.core.text import duration
 from workbench.core.trace import ON_CHIP
 from workbench.display.plots.style import (
     BLUE,
-    ENGINE_COLOURS,
     GREEN,
     GREY,
+    LANE_COLOURS,
     PALETTE,
     RED,
     Picture,
@@ -72,7 +72,6 @@ def timings_of(run: Any, profile: Profile | None = None) -> Timings:
     return Timings(timeline_of(run), measured and measured.profile, measured and measured.device_ns)
 
 
-LANE_COLOURS = {**ENGINE_COLOURS, "dma issue": "#A9D8F4"}
 COLUMNS = 600
 BAR_HEIGHT = 0.8
 
@@ -340,11 +339,8 @@ def _draw(timings: Timings, kind: str, rows: Sequence[_Row], top: int) -> Pictur
     modelled, measured = [row.modelled_ns for row in rows], [row.measured_ns for row in rows]
     unit, scale = text.unit_for(max((sum(ns.values()) for ns in modelled + measured), default=0))
     heights = np.arange(len(rows))
-    if both:
-        _stack(axes, heights - 0.2, modelled, scale, height=0.38)
-        _stack(axes, heights + 0.2, measured, scale, height=0.38, **_MEASURED)
-    else:
-        _stack(axes, heights, modelled, scale)
+    _stack(axes, heights - (0.2 if both else 0), modelled, scale, height=0.38 if both else 0.8)
+    _stack(axes, heights + 0.2, measured, scale, height=0.38, **_MEASURED)
     axes.set_yticks(heights, [literal(_label(row)) for row in rows], fontsize=9)
     axes.invert_yaxis()
     axes.grid(False, axis="y")

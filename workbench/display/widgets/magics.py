@@ -17,8 +17,8 @@ from workbench.core.process.user_code import package_of
 from workbench.core.showable import Card, Showable, Unprinted, as_text, badge, quiet
 from workbench.runners.rebind import jit_parts
 from workbench.runners.run import Run
-from workbench.studies.correctness import Verdict, first_store, try_kernel
-from workbench.studies.diagnosis.diagnose import Diagnosis, diagnose_if_quick, explanation
+from workbench.studies.correctness import Verdict, first_store
+from workbench.studies.diagnosis.diagnose import Case, Diagnosis, explanation
 
 _USUAL_IMPORTS = {"np": "numpy", "nki": "nki", "nl": "nki.language", "nisa": "nki.isa"}
 _INHERITED = (
@@ -113,13 +113,13 @@ class KernelMagics(Magics):
         kernel = kwargs.pop("kernel", None) or _last_kernel(defined, kwargs.get("reference"))
         comparison = {name: kwargs.pop(name, None) for name in ("reference", "rtol", "atol")}
         try:
-            run, verdict = try_kernel(kernel, args, kwargs, **comparison)
+            case = Case(kernel, args, kwargs, **comparison)
         except KernelError as error:
             name, notes = getattr(kernel, "__name__", "kernel"), getattr(error, "__notes__", ())
             return Outcome(name, None, error.findings, notes=notes)
-        diagnosis = diagnose_if_quick(kernel, args, kwargs, comparison["reference"], run, verdict)
+        run = case.run
         notes = [_INHERITED] if run.nki_version == LEGACY and "neuronxcc" not in cell else []
-        return Outcome(run.kernel, run, run.findings, verdict, notes, diagnosis)
+        return Outcome(run.kernel, run, run.findings, case.verdict, notes, case.quick_diagnosis())
 
     def _define(self, cell: str) -> list[Any]:
         """Run the cell as IPython would, and return the functions that it defines."""

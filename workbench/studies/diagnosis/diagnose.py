@@ -1,6 +1,6 @@
 """Tells a NaN, rounding and a mistake of logic apart, by replaying the kernel's trace."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, starmap
 from typing import Any, Literal
@@ -14,21 +14,25 @@ from workbench.core.showable import Card, Listing, Showable, Table, Unprinted, b
 from workbench.core.text import counted, first_rows
 from workbench.core.trace import CONSTANTS, Instruction
 from workbench.core.values.arrays import as_array, as_torch, is_torch
-from workbench.core.values.comparing import Tolerance, index_of_largest, tensors_in
+from workbench.core.values.comparing import (
+    Tolerance,
+    check_tolerances,
+    index_of_largest,
+    tensors_in,
+)
 from workbench.core.values.dtypes import NARROW_FLOATS
 from workbench.core.values.nested import map_leaves
 from workbench.emulator.machine.replay import Sampler, replay
 from workbench.emulator.numerics.shadow import Shadow
 from workbench.runners.dispatch import LAUNCH_OPTIONS, is_operation, plain_call
-from workbench.runners.non_finite import NonFinite, findings_at
+from workbench.runners.non_finite import NonFinite, Origin, findings_at
 from workbench.runners.run import Run
 from workbench.studies.correctness import (
     Output,
-    Verdict,
     expect,
     paired,
+    run_against,
     tensors_by_name,
-    try_kernel,
     value_in_words,
 )
 from workbench.studies.diagnosis import trials
@@ -141,47 +145,36 @@ def diagnose(
     if reference is None:
         raise TypeError("reference must be the expected output, or a function that gives it")
     with brief_interrupts():
-        emulated = {**options, "runner": "emulator"}
-        run, verdict = try_kernel(kernel, args, emulated, reference, rtol, atol)
-        assert verdict is not None
-        return _Case(kernel, args, options, reference, run, verdict, _SECONDS).diagnosis()
+        case = Case(kernel, args, {**options, "runner": "emulator"}, reference, rtol, atol)
+        return case.diagnosis(_SECONDS)
 
 
-def diagnose_if_quick(
-    kernel: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    reference: Any,
-    run: Run,
-    verdict: Verdict | None,
-) -> Diagnosis | None:
-    """For a fault in what `try_kernel` gave, unless that would take more than a few seconds."""
-    if verdict is None or not verdict.outputs or is_operation(kernel):
-        return None
-    if run.runner != "emulator" or run.trace is None or work_of(run.trace) > _QUICK_WORK:
-        return None
-    found = _Case(kernel, args, kwargs, reference, run, verdict, _SECONDS_IN_A_CARD).diagnosis()
-    return found if found.cause else None
+class Case:
+    """One run of a kernel, with its verdict if there is a reference."""
 
+    def __init__(
+        self, kernel: Any, args: Any, kwargs: Any, reference: Any, rtol: Tolerance, atol: Tolerance
+    ) -> None:
+        check_tolerances(rtol=rtol, atol=atol)
+        self.kernel, self.args, self.kwargs, self.reference = kernel, args, kwargs, reference
+        expected = expect(reference, args, kwargs, {})
+        self.run, self.verdict = run_against(kernel, args, kwargs, expected, rtol, atol)
+        self.outputs = self.verdict.outputs if self.verdict else ()
 
-@dataclass
-class _Case:
-    kernel: Any
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    reference: Any
-    run: Run
-    verdict: Verdict
-    seconds: float
+    def quick_diagnosis(self) -> Diagnosis | None:
+        """Of a fault, unless that would take more than a few seconds."""
+        trace, is_emulated = self.run.trace, self.run.runner == "emulator"
+        if not (self.outputs and is_emulated) or trace is None or is_operation(self.kernel):
+            return None
+        found = self.diagnosis(_SECONDS_IN_A_CARD) if work_of(trace) <= _QUICK_WORK else None
+        return found if found and found.cause else None
 
-    def __post_init__(self) -> None:
-        assert self.run.trace is not None
-        self.trace, self.outputs = self.run.trace, self.verdict.outputs
+    def diagnosis(self, seconds: float) -> Diagnosis:
+        trace, verdict = self.run.trace, self.verdict
+        assert trace is not None and verdict is not None
         own = {name: value for name, value in self.kwargs.items() if name not in LAUNCH_OPTIONS}
-        self.inputs = plain_call(self.kernel, self.args, own)[1:]
-
-    def diagnosis(self) -> Diagnosis:
-        trace, verdict = self.trace, self.verdict
+        self.trace, self.inputs = trace, plain_call(self.kernel, self.args, own)[1:]
+        self._budget = int(max(seconds * WORK_OF_A_SECOND, _RUNS_OF_TRIALS * work_of(trace)))
         found = Diagnosis(self.run, verdict.message, matches=verdict.correct)
         if verdict.correct:
             return self._hidden_nan(found)
@@ -228,9 +221,6 @@ class _Case:
             return _named(found, "logic", message, [*others, origin])
         return _named(found, "non-finite", origin.reason, [origin, *others])
 
-    def _budget(self) -> int:
-        return int(max(self.seconds * WORK_OF_A_SECOND, _RUNS_OF_TRIALS * work_of(self.trace)))
-
     def _hidden_nan(self, found: Diagnosis) -> Diagnosis:
         """A reference that overflows as the kernel does hides a NaN, but does not excuse it."""
         made = {f.message for f in self.run.findings if f.code == "non-finite" and not f.accepted}
@@ -253,23 +243,17 @@ class _Case:
         replay(trace, self.inputs, sampler := Sampler(chain.chosen))
         lines = chain.lines(sampler.values)
         found = replace(found, chain=chain.instructions, inputs=chain.inputs, lines=lines)
-        return found, chain, sampler.values, self._origin(seen, output, index, chain)
+        origins = seen.origins([(output.region, element(output.region, index))]) if seen else []
+        return found, chain, sampler.values, self._origin(origins[:1], chain) if seen else None
 
-    def _origin(
-        self, seen: NonFinite | None, output: Output, index: tuple[int, ...], chain: Chain
-    ) -> Suspect | None:
-        if seen is None or output.region is None:
-            return None
-        origins = seen.origins([(output.region, element(output.region, index))])[:1]
+    def _origin(self, origins: list[Origin], chain: Chain) -> Suspect | None:
         for made in findings_at(origins, self.trace, self.inputs):
             same = (f for f in self.run.findings if (f.code, f.stack) == (made.code, made.stack))
             return Suspect(made.file, made.line, next(same, made).message)
         for name, values in self._arguments().items():
             if (unfit := chain.read[name] & ~np.isfinite(values)).any():
                 at = index_of_largest(unfit)
-                loads = (
-                    i for i in chain.instructions if any(r.buffer.name == name for r in i.reads)
-                )
+                loads = (i for i in chain.instructions if name in (r.buffer.name for r in i.reads))
                 said = f"The argument {name}{list(at)} is {values[at]}, and this line reads it"
                 return Suspect(*next(loads).stack[0], f"{said}. The kernel only passes it on")
         return None
@@ -286,7 +270,7 @@ class _Case:
             values = focus.values(Shadow({}, [line]), focus.program)
             return np.inf if values is None else focus.output.at(..., values).errors(exact).max()
 
-        runs = max(self._budget() // (8 * focus.work), _LEAST_RANKED)
+        runs = max(self._budget // (8 * focus.work), _LEAST_RANKED)
         return rank_lines(chain.instructions, error_of, runs)
 
     def _missed(self, output: Output, chain: Chain) -> dict[str, str]:
@@ -309,7 +293,7 @@ class _Case:
     def _logic(self, found: Diagnosis, output: Output, chain: Chain, focus: Focus) -> Diagnosis:
         missed = self._missed(output, chain)
         guesses = list(trials.guesses(self.trace, self.run.findings, chain, missed))
-        search = Search(focus, self.outputs, self._budget())
+        search = Search(focus, self.outputs, self._budget)
         steps = sorted(chain.instructions, key=lambda step: step.traits.copies)
         is_thorough = search.run([*(g[:2] for g in guesses), *(step.stack[0] for step in steps)])
         assert output.region is not None

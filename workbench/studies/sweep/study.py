@@ -414,12 +414,11 @@ def label(value: Any) -> Any:
 
 def _summary(result: Run, verdict: Verdict | None) -> Result:
     summary = {**NOTHING_KNOWN, **_findings(result.findings), "ran_on": str(result.runner)}
-    if result.timeline is not None:
-        summary |= _findings(result.findings or result.timeline.findings)  # those of Specs too
-        summary["modelled_us"] = float(result.timeline.total_ns) / 1e3
-        low, high = (float(ns) / 1e3 for ns in result.timeline.range_ns)
-        summary |= {"modelled_low_us": low, "modelled_high_us": high}
-        summary["bottleneck"] = str(result.timeline.bottleneck)
+    if (timeline := result.timeline) is not None:
+        summary |= _findings(result.findings or timeline.findings)  # those of Specs too
+        total, low, high = (float(ns) / 1e3 for ns in (timeline.total_ns, *timeline.range_ns))
+        summary |= {"modelled_us": total, "modelled_low_us": low, "modelled_high_us": high}
+        summary["bottleneck"] = str(timeline.bottleneck)
     if result.measured is not None:
         summary["measured_us"] = result.measured.device_ns / 1e3
     if verdict is not None:

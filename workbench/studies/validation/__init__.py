@@ -104,38 +104,47 @@ UNLEARNT: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Published:
-    """One launch of a kernel, and what was measured."""
+class Row(NamedTuple):
+    name: str
+    family: str  # variants of one problem share it, if they have the same inputs, chip and LNC
+    target: str
+    measured_ns: float
+    modelled_ns: float
+    role: str  # open, or set aside until the model was frozen
+    source: str  # the project
+    lnc: int = 1
+    range_ns: tuple[float, float] = (0.0, 0.0)
+    busy_ns: Mapping[str, tuple[float, float]] = {}  # measured and modelled, where published
+    is_legacy: bool = False
 
-    problem: str
-    role: str  # open or set aside
+    @property
+    def api(self) -> str:
+        return "legacy API" if self.is_legacy else "today's API"
+
+    @property
+    def error(self) -> float:
+        return self.modelled_ns / self.measured_ns - 1
+
+    @property
+    def factor(self) -> float:
+        return max(self.modelled_ns / self.measured_ns, self.measured_ns / self.modelled_ns)
+
+
+class Published(NamedTuple):
+    """One launch of a kernel. Its `row` has what was measured, and no modelled times yet."""
+
+    row: Row
     source: Source
     file: str
     digest: str  # the start of the SHA-256 of that file's text; empty where it is not known
     call: str  # Python, in which `float32[2,3]` is a tensor
-    target: str
-    lnc: int
-    measured_ns: float
-    busy_ns: dict[str, float]  # of the engines for which it was published
-
-    @property
-    def name(self) -> str:
-        shapes = _SHAPES.sub(lambda found: found[2].replace(",", "x"), self.call)
-        return f"{Path(self.file).stem}: {shapes}"
-
-    @property
-    def family(self) -> str:
-        """Variants of one problem share it if they have the same inputs, chip and LNC."""
-        inputs = " ".join(found[0] for found in _SHAPES.finditer(self.call))
-        return f"{self.source.project} {self.problem} {inputs} {self.target} {self.lnc}"
 
     @property
     def unfitted_target(self) -> Target:
         """Its chip, with no figure that was fitted to its own project."""
-        figures = UNLEARNT.get(self.source.project, {})
-        own = {name: v[self.target] if isinstance(v, dict) else v for name, v in figures.items()}
-        return replace(find_target(self.target), **own)
+        figures, chip = UNLEARNT.get(self.source.project, {}), self.row.target
+        own = {name: v[chip] if isinstance(v, dict) else v for name, v in figures.items()}
+        return replace(find_target(chip), **own)
 
     def unavailable(self, folder: Path) -> str:
         """Why its kernel cannot be run from `folder`, or nothing if it can."""
@@ -157,7 +166,7 @@ class Published:
         ):
             call = "(lambda *a, **k: (a, k))(" + _SHAPES.sub(r"_Spec([\2], '\1')", arguments)
             args, kwargs = eval(call, {**names, "_Spec": Spec})
-            kwargs |= {"target": self.target, "lnc": self.lnc, "nki_version": source.nki_version}
+            kwargs.update(target=self.row.target, lnc=self.row.lnc, nki_version=source.nki_version)
             trace = run_emulated(names[entry], args, kwargs, computes=False).trace
         assert trace is not None
         trace.compiler_flags = ("--disable-dge",) if source.project == _NKIBENCH else ()
@@ -173,13 +182,17 @@ def digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:8]
 
 
-def _from_row(row: dict[str, str]) -> Published:
-    total_ns = float(row["measured_us"]) * 1e3
-    busy_ns = {engine: float(row[engine]) * total_ns for engine in _PROFILED_ENGINES if row[engine]}
-    where = SOURCES[row["source"]], row["file"], row["digest"], row["call"]
-    return Published(
-        row["problem"], row["role"], *where, row["target"], int(row["lnc"]), total_ns, busy_ns
-    )
+def _from_row(cells: dict[str, str]) -> Published:
+    source, call = SOURCES[cells["source"]], cells["call"]
+    total_ns = float(cells["measured_us"]) * 1e3
+    shapes = _SHAPES.sub(lambda found: found[2].replace(",", "x"), call)
+    inputs = " ".join(found[0] for found in _SHAPES.finditer(call))
+    family = f"{source.project} {cells['problem']} {inputs} {cells['target']} {cells['lnc']}"
+    busy_ns = {e: (float(cells[e]) * total_ns, 0.0) for e in _PROFILED_ENGINES if cells[e]}
+    name, is_legacy = f"{Path(cells['file']).stem}: {shapes}", source.nki_version == LEGACY
+    row = Row(name, family, cells["target"], total_ns, 0.0, cells["role"], source.project)
+    row = row._replace(lnc=int(cells["lnc"]), busy_ns=busy_ns, is_legacy=is_legacy)
+    return Published(row, source, cells["file"], cells["digest"], call)
 
 
 @contextmanager
@@ -213,33 +226,6 @@ _TAIL = 0.06
 _DISTINCT = 1.2
 # An engine's busy time is compared if it was at least this share of the measured total.
 _BUSY_ENOUGH = 0.1
-
-
-class Row(NamedTuple):
-    name: str
-    family: str  # variants of one kernel at one size share it
-    target: str
-    measured_ns: float
-    modelled_ns: float
-    role: str  # open, or set aside until the model was frozen
-    source: str  # the project
-    problem: str = ""
-    lnc: int = 1
-    range_ns: tuple[float, float] = (0.0, 0.0)
-    busy_ns: Mapping[str, tuple[float, float]] = {}  # measured and modelled, where published
-    is_legacy: bool = False
-
-    @property
-    def api(self) -> str:
-        return "legacy API" if self.is_legacy else "today's API"
-
-    @property
-    def error(self) -> float:
-        return self.modelled_ns / self.measured_ns - 1
-
-    @property
-    def factor(self) -> float:
-        return max(self.modelled_ns / self.measured_ns, self.measured_ns / self.modelled_ns)
 
 
 @dataclass(frozen=True, repr=False)
@@ -357,11 +343,11 @@ def validate(*, outside: str | os.PathLike[str] | None = None) -> Report:
 def modelled(point: Published, folder: Path) -> dict[str, Any]:
     """A record of the stored table. Its range lacks the spread, which is fitted to them all."""
     timeline = schedule(point.trace(folder), point.unfitted_target)
-    spread = SPREADS[point.source.nki_version == LEGACY]
+    spread = SPREADS[point.row.is_legacy]
     return {
         "total_ns": round(timeline.total_ns),
         "range_ns": [round(ns / by) for ns, by in zip(timeline.range_ns, spread, strict=True)],
-        "busy_ns": {engine: round(timeline.busy_ns[engine]) for engine in point.busy_ns},
+        "busy_ns": {engine: round(timeline.busy_ns[engine]) for engine in point.row.busy_ns},
     }
 
 
@@ -388,11 +374,6 @@ def _with_spreads(rows: list[Row]) -> tuple[Row, ...]:
     return tuple(map(widened, rows))
 
 
-def _row(
-    point: Published, total_ns: float, range_ns: list[float], busy_ns: dict[str, float]
-) -> Row:
-    busy = {engine: (ns, busy_ns[engine]) for engine, ns in point.busy_ns.items()}
-    about = point.name, point.family, point.target, point.measured_ns, total_ns, point.role
-    source, (low, high) = point.source, range_ns
-    is_legacy = source.nki_version == LEGACY
-    return Row(*about, source.project, point.problem, point.lnc, (low, high), busy, is_legacy)
+def _row(point: Published, total_ns: float, range_ns: Any, busy_ns: dict[str, float]) -> Row:
+    busy = {engine: (ns, busy_ns[engine]) for engine, (ns, _) in point.row.busy_ns.items()}
+    return point.row._replace(modelled_ns=total_ns, range_ns=tuple(range_ns), busy_ns=busy)
