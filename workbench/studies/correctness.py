@@ -393,10 +393,10 @@ def assert_clean(run_or_timeline: Run | Timeline, allow: str | Iterable[str] = (
         raise AssertionError("the run has no trace, so it was not checked: use runner='emulator'")
 
 
-def named_parameters(function: Callable[..., Any], after: int = 0) -> list[str]:
-    """Those that can be given by name, once `after` arguments have been given by position."""
+def names_of(function: Any, after: int = 0) -> list[str]:
+    """The parameters that can be given by name, once `after` have been given by position."""
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        parameters = inspect.signature(function).parameters.values() if callable(function) else ()
     except ValueError:  # NumPy's ufuncs have no signature
         return []
     return [
@@ -408,7 +408,7 @@ def named_parameters(function: Callable[..., Any], after: int = 0) -> list[str]:
 
 def call_with(function: Callable[..., Any], args: Sequence[Any], offered: Mapping[str, Any]) -> Any:
     """Call `function` with `args`, and with those of `offered` that it names."""
-    names = named_parameters(function, len(args))
+    names = names_of(function, len(args))
     return function(*args, **{name: value for name, value in offered.items() if name in names})
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.small_kernels import double, ramp
+from tests.small_kernels import count_up, double, ramp
 from tests.studies.sweep.test_sweep import CELL, define, scatter, sweep, twice
 
 import nki.isa as nisa
@@ -173,6 +173,15 @@ def test_steps_that_values_steer_still_resume(kernel, options, file, capsys):
     for _ in range(2):
         sweep(kernel, {"target": ["trn2"]}, inputs, file=file, measure=say_width, **options)
     assert capsys.readouterr().out.split() == ["8"]
+
+
+def test_a_resume_leaves_the_inputs_of_a_kernel_in_place_as_they_were(file):
+    x = ramp()
+    for _ in range(2):
+        result = sweep(count_up, {"times": [1, 2]}, x, lambda x, times: x + times, file=file)
+        assert result.table["correct"].all()
+    np.testing.assert_array_equal(x, ramp())
+    assert len(file.read_text().splitlines()) == 3
 
 
 def test_an_edit_to_the_names_of_keywords_is_noticed(file):

@@ -16,6 +16,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -55,7 +56,7 @@ from workbench.studies.correctness import (
     Verdict,
     call_with,
     expect,
-    named_parameters,
+    names_of,
     run_against,
 )
 
@@ -293,9 +294,9 @@ class Study:
         self.name = ", ".join(self.kernels)
 
     def check_names(self, swept: list[str]) -> None:
-        known = [*LAUNCH_OPTIONS, *_names(self.inputs), *_names(self.reference)]
-        known += [name for kernel in self.kernels.values() for name in _names(unwrap(kernel))]
-        known += _names(self.measure, 1)
+        known = [*LAUNCH_OPTIONS, *names_of(self.inputs), *names_of(self.reference)]
+        known += [name for kernel in self.kernels.values() for name in names_of(unwrap(kernel))]
+        known += names_of(self.measure, 1)
         for name in [*swept, *self.fixed]:
             if name not in known:
                 raise ValueError(
@@ -310,7 +311,7 @@ class Study:
 
     def problem_names(self, point: Point) -> list[str]:
         """The names that set what is computed and on which chip, as opposed to how."""
-        names = ["target", *_names(self.inputs)]
+        names = ["target", *names_of(self.inputs)]
         for kernel in filter(is_operation, self.kernels.values()):  # whose ways all have defaults
             parameters = inspect.signature(kernel).parameters.values()
             names += [p.name for p in parameters if p.default is p.empty]
@@ -318,7 +319,7 @@ class Study:
 
     def data_key(self, point: Point) -> tuple[int, ...]:
         """Equal for points that have the same inputs and the same reference."""
-        names = *_names(self.inputs), *_names(self.reference)
+        names = *names_of(self.inputs), *names_of(self.reference)
         return tuple(
             id(v) for n, v in self._chosen(point)[1].items() if n in names or is_operand(v)
         )
@@ -336,7 +337,7 @@ class Study:
                 last.clear()
                 last[key] = self._data(values)
             args, named, expected, digest = last[key]
-            taken = (*LAUNCH_OPTIONS, *_names(unwrap(kernel), len(args)))
+            taken = (*LAUNCH_OPTIONS, *names_of(unwrap(kernel), len(args)))
             kwargs = {name: value for name, value in values.items() if name in taken} | named
             same = stored if stored and digest and stored.get(_OF_DATA) == digest else None
             if same and not same.get(_OF_TRACE):  # a built-in, or a run without the emulator
@@ -365,12 +366,14 @@ class Study:
     def _outcome(
         self, kernel: Any, args: Any, kwargs: Point, expected: Any, values: Point, stored: Any
     ) -> Result:
-        try:
-            if (has_specs := _has_specs(args, kwargs)) or stored:
-                result, verdict = run_emulated(kernel, args, kwargs, computes=False), None
-            if stored and stored[_OF_TRACE] == _trace_digest(result):
+        estimate = partial(run_emulated, kernel, args, kwargs, computes=False)
+        with contextlib.suppress(Exception):  # a fault is for the point's own run to report
+            if stored and stored[_OF_TRACE] == _trace_digest(estimate()):
                 return {}
-            if not has_specs:
+        try:
+            if _has_specs(args, kwargs):
+                result, verdict = estimate(), None
+            else:
                 result, verdict = run_against(kernel, args, kwargs, expected, self.rtol, self.atol)
             digest = _trace_digest(result) if self.is_stored and not is_operation(kernel) else None
             return _summary(result, verdict) | self._measured(result, values) | {_OF_TRACE: digest}
@@ -388,10 +391,6 @@ class Study:
             if not isinstance(value, bool | int | float | str | None):
                 raise TypeError(f"measure's {name!r} must be a number or a string, not {value!r}")
         return plain
-
-
-def _names(function: Any, after: int = 0) -> list[str]:
-    return named_parameters(function, after) if callable(function) else []
 
 
 def _has_specs(*arguments: Any) -> bool:
