@@ -1,15 +1,18 @@
 """The emulator as a runner: execute, then check."""
 
 import functools
+import hashlib
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
 from workbench.analysis.checks import check
 from workbench.analysis.timing.calibration import calibrated
@@ -19,8 +22,9 @@ from workbench.core.platform.capabilities import checked_version
 from workbench.core.platform.environment import Settings, default_lnc, default_target, variable
 from workbench.core.platform.installed_sdk import default_nki_version
 from workbench.core.platform.targets import Target, find_target
-from workbench.core.trace import Trace
+from workbench.core.trace import Buffer, Region, Trace
 from workbench.emulator.frontends.table import front_end_for
+from workbench.emulator.machine.control_flow import Register
 from workbench.emulator.machine.execution import execute, new_trace, positional_names
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.machine.objects import NKIObject
@@ -144,3 +148,33 @@ def _warn_of_imprecise_mode(trace: Trace) -> None:
             "To rule out rounding, give the inputs and tiles dtype float32"
         )
         warnings.warn_explicit(message, RuntimeWarning, trace.file, trace.line)
+
+
+# Fields of steps and buffers that follow from the others, or from the values of one run.
+_OF_ONE_RUN = {"defaults", "has_run", "id", "kept", "loops", "notes", "position", "written"}
+
+
+def steps_digest(trace: Trace, apart_from: Collection[str] = ()) -> str:
+    """Of what the kernel's Python recorded, whatever it read to do so. No value changes it."""
+    digest, left_out, numbers = hashlib.sha256(), {*_OF_ONE_RUN, *apart_from}, dict[int, int]()
+
+    def said(value: Any) -> Any:
+        if type(value) in (str, int, bool, type(None)):
+            return value
+        if type(value) is Region:
+            return said(value.buffer), value[1:7]
+        if isinstance(value, tuple | list | dict):
+            return list(map(said, value.items() if isinstance(value, dict) else value))
+        if isinstance(value, Register) or id(value) in numbers:
+            return numbers.setdefault(id(value), len(numbers)), getattr(value, "dtype", None)
+        if isinstance(value, Buffer):
+            numbers[id(value)] = len(numbers)
+        if names := getattr(type(value), "__dataclass_fields__", None):
+            return [said(getattr(value, name, None)) for name in names if name not in left_out]
+        if isinstance(value, np.ndarray):
+            return hashlib.sha256(value.tobytes()).digest()
+        return getattr(value, "__qualname__", value)
+
+    for step in chain(*trace.program.steps.values(), trace.program.results.values()):
+        digest.update(repr(said(step)).encode())
+    return digest.hexdigest()[:32]

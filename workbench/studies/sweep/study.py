@@ -36,12 +36,9 @@ from workbench.core.process.user_code import (
     package_of,
     plain,
 )
-from workbench.core.trace import Buffer, Region
 from workbench.core.values.arrays import Spec, as_array, is_tensor
 from workbench.core.values.comparing import Tolerance, check_tolerances
 from workbench.core.values.nested import arrays_in, leaves
-from workbench.emulator.machine.call import as_json
-from workbench.emulator.machine.control_flow import Register
 from workbench.runners.dispatch import (
     LAUNCH_OPTIONS,
     is_operation,
@@ -49,6 +46,7 @@ from workbench.runners.dispatch import (
     settings_for,
     unwrap,
 )
+from workbench.runners.emulate import steps_digest
 from workbench.runners.rebind import Origins, jit_parts
 from workbench.runners.run import Run, describe
 from workbench.studies.correctness import (
@@ -89,7 +87,7 @@ class Fingerprints:
         parts = [self._describe(value)]
         # Code is described once and in turn, so that no chain of helpers is too long.
         parts += [self._code(code) for code in self._pending]
-        return _hash(parts)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     def _describe(self, value: Any) -> Any:
         value = as_array(value)
@@ -182,35 +180,8 @@ def _imported(function: FunctionType) -> Iterator[ModuleType]:
             yield __import__(module, function.__globals__, {}, names, level)
 
 
-# These tell where a step stands, what became of it in one run, or what its other fields do.
-_UNTOLD = {"stack", "id", "loops", "position", "notes", "has_run", "kept", "written", "defaults"}
-
-
 def _trace_digest(run: Run) -> str | None:
-    """Of the steps that the kernel's Python recorded, whatever it read. No value changes them."""
-    numbers: dict[int, int] = {}
-
-    def said(value: Any) -> Any:
-        if type(value) in (str, int, bool, type(None)):
-            return value
-        if type(value) is Region:
-            return said(value.buffer), value[1:7]
-        if isinstance(value, tuple | list | dict):
-            return list(map(said, value.items() if isinstance(value, dict) else value))
-        if isinstance(value, Register) or id(value) in numbers:
-            return numbers.setdefault(id(value), len(numbers))
-        if isinstance(value, Buffer):
-            numbers[id(value)] = len(numbers)
-        if names := getattr(type(value), "__dataclass_fields__", None):
-            return [said(getattr(value, name, None)) for name in names if name not in _UNTOLD]
-        return _hash(value.tobytes()) if isinstance(value, np.ndarray) else as_json(value)
-
-    program = None if run.trace is None else run.trace.program
-    return program and _hash(said([program.steps, program.results]))
-
-
-def _hash(description: object) -> str:
-    return hashlib.sha256(repr(description).encode()).hexdigest()[:32]
+    return None if run.trace is None else steps_digest(run.trace, apart_from={"stack"})
 
 
 Point = dict[str, Any]
