@@ -1,7 +1,8 @@
 """Run `workbench doctor` and notebooks on stand-ins of AWS's machine images.
 
 The stand-in's "device" computes on the emulator, in the SDK's own Python, so this checks the way
-to a device and no device. By default the tour runs on each image, and every notebook on the newest.
+to a device and no device. By default the tour runs on each image, and every notebook and
+`pytest -m neuron` on the newest.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from nbclient.exceptions import CellExecutionError
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from tests.standins.machine import IMAGES, Machine  # noqa: E402
+from tests.standins.machine import HERE, IMAGES, Machine  # noqa: E402
 
 TOUR = ROOT / "notebooks/00-tour.ipynb"
 NEWEST, WITHOUT_NRTPY = "2.34", "2.32"  # whose NKI has a runtime of its own
@@ -79,6 +80,34 @@ def check_image(release: str, nrtpy: bool, notebooks: list[Path]) -> bool:
     return not any(faults)
 
 
+def check_device_tests() -> bool:
+    """In two parts, as the stand-in of native PyTorch cannot share a process with the real one."""
+    passed = []
+    for file in ("test_kernels.py", "test_lnc.py"):
+        with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
+            machine = Machine(Path(scratch), "unused", patch)
+            machine.make_image(True, NEWEST, "Trn2")
+            if file == "test_kernels.py":
+                machine.use_whole_api()
+            else:
+                for paths in Path(scratch).glob("opt/*/lib/*/site-packages/standins.pth"):
+                    paths.write_text(f"{HERE / 'sdk'}\n{HERE / 'native_torch'}")
+            machine.extend_to_child_processes()
+            command = [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-qrs",
+                "-m",
+                "neuron",
+                f"tests/device/{file}",
+            ]
+            done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+            passed.append(done.returncode == 0 and "skipped" not in done.stdout)
+            print(f"{file}: {done.stdout.splitlines()[-1] if passed[-1] else done.stdout}")
+    return all(passed)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("notebooks", nargs="*", type=Path, help="run these on each image")
@@ -92,4 +121,6 @@ if __name__ == "__main__":
             passed.append(check_image(release, False, []))
         chosen = chosen or (every if release == NEWEST else [TOUR])
         passed.append(check_image(release, release != WITHOUT_NRTPY, chosen))
+    if not arguments.notebooks and arguments.image in (None, NEWEST):
+        passed.append(check_device_tests())
     sys.exit(not all(passed))

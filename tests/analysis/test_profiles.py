@@ -27,7 +27,7 @@ TABLES = {
     ],
     "DmaPacketAggregated": [
         {"start_ts": CLOCK + 20, "end_ts": CLOCK + 90},
-        {"start_ts": CLOCK + 800, "end_ts": CLOCK + 830},
+        {"start_ts": CLOCK + 800, "end_ts": CLOCK + 805},
     ],
     "Summary": [{"total_time": 1.5e-5, "scalar_engine_active_time": 1.2e-8}],
     "Metadata": metadata(),
@@ -47,7 +47,7 @@ def lines(profile):
 def test_times_by_engine_and_by_line(tmp_path):
     profile = load(tmp_path)
     assert profile.total_ns == pytest.approx(15_000)
-    busy = {"tensor": 500, "vector": 101, "scalar": 10, "sync": 10, "dma": 100}
+    busy = {"tensor": 500, "vector": 101, "scalar": 10, "sync": 10, "dma": 75}
     assert profile.busy_ns == pytest.approx(busy)
     assert list(lines(profile).items()) == list(BY_LINE.items())
     assert profile.by_line[1].file == "/my kernels/k.py"
@@ -71,8 +71,10 @@ def test_a_split_table_is_read_whole_and_a_lost_part_is_noted(tmp_path):
         ({"Metadata": metadata("26.0.0")}, "schema 26.0.0, newer", True),
         ({"Instruction": [{"engine": "x", "begin": 1}]}, "no column start_ts", False),
         ({"Instruction": [{"engine": "x", "start_ts": "1", "end_ts": "2"}]}, "numbers", False),
-        ({"DmaPacketAggregated": None}, "leave out DMA", True),
+        ({"DmaPacketAggregated": None}, "leave out 100% of DMA", True),
         ({"DmaPacketAggregated": [{"start_ts": 1, "stop": 2}]}, "no column end_ts", True),
+        ({"DmaPacketAggregated": [{"start_ts": 1, "end_ts": 2}]}, "dma_trigger_end_ts", True),
+        ({"Instruction": [{"engine": "x", "start_ts": 1, "end_ts": 2}]}, "no column opcode", False),
         ({"Warning": [{"message": "Missing DMA metadata"}]}, "warns: Missing DMA", True),
     ],
 )
@@ -144,6 +146,37 @@ def test_a_long_transfer_is_charged_to_the_line_that_flow_names(tmp_path):
         (6, {"vector": 400}),
     ]
     assert (profile.busy_ns["dma"], profile.notes) == (80_000, ())
+
+
+TRANSFERS = [
+    {"id": 8, "start_ts": 100, "end_ts": 40_100},
+    {"id": 9, "start_ts": 40_100, "end_ts": 80_100},
+]
+
+
+@pytest.mark.parametrize(
+    ("schema", "own", "transfers"),
+    [
+        ("7.4.0", {"dma_trigger_start_ts": 100, "dma_trigger_end_ts": 80_100}, None),
+        ("12.0.1", {"dma_trigger_start_ts": 100, "dma_last_trigger_start_ts": 40_100}, TRANSFERS),
+        ("25.0.0", {}, [row | {"trigger": 10} for row in TRANSFERS]),
+    ],
+)
+def test_each_schemas_way_to_tie_a_transfer_to_its_line(tmp_path, schema, own, transfers):
+    rows = [
+        instruction("scalar", 10, 30, "k.py:4"),
+        instruction("sync", 10, 60, "k.py:5", "DMA_DIRECT2D", **own),
+        instruction("vector", 10, 410, "k.py:6"),
+    ]
+    tables = {"Instruction": rows, "DmaPacketAggregated": transfers, "Metadata": metadata(schema)}
+    profile = load(tmp_path, **tables, Summary=[{"total_time": 9e-5}])
+    assert (profile.by_line[0].line, profile.notes) == (5, ())
+    assert profile.by_line[0].by_engine == {"sync": 50, "dma": 80_000}
+
+
+def test_the_share_of_transfers_without_a_line_is_given(tmp_path):
+    rows = [instruction("sync", 10, 60, "k.py:5", "WRITE", dma_trigger_start_ts=100)]
+    assert "50% of DMA" in repr(load(tmp_path, Instruction=rows, DmaPacketAggregated=TRANSFERS))
 
 
 def report(ticks=1, **changes):

@@ -2,9 +2,12 @@
 
 import ast
 import importlib
+import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -97,6 +100,42 @@ def test_the_packages_run_on_the_emulator_as_nki(project, library, lnc):
     ]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout.split()[:1]) == (0, ["right"]), done.stderr
+
+
+AROUND_THE_EXAMPLE = """
+import torch, torch_neuronx
+import nki, nki.isa as nisa, nki.language as nl
+
+{kernel}
+
+step, x = 3, torch.rand(256, 8192).add(1).requires_grad_()
+sources = torch.tensor([5, 200, 7], dtype=torch.int32, device="neuron")
+destinations = torch.tensor([0, 0, 9], dtype=torch.int32, device="neuron")
+
+{example}
+
+kept = (y != 0).cpu()
+assert abs(kept.float().mean() - 0.9) < 0.002
+torch.testing.assert_close(y.cpu(), x * kept / 0.9)
+torch.testing.assert_close(messages[[0, 9]], torch.stack([(y[5] + y[200]) / 2, y[7]]))
+messages.sum().backward()
+shares = torch.zeros(256, 1).index_put((sources.cpu(),), torch.tensor([[0.5], [0.5], [1]]))
+torch.testing.assert_close(x.grad, shares * kept / 0.9)
+"""
+
+
+def test_the_manuals_example_for_native_pytorch_runs_as_written(project, monkeypatch):
+    pytest.importorskip("torch")
+    root = Path(__file__).parents[2]
+    example = re.search(r"(?s)```py\n(.*?)```", (root / "docs/export.md").read_text())[1]
+    notebook = json.loads((root / "notebooks/12-random-in-your-kernel.ipynb").read_text())
+    cells = "\n".join("".join(cell["source"]) for cell in notebook["cells"])
+    kernel = re.search(r"(?s)@nki.jit\ndef dropout.*?return out", cells)[0]
+    (project / "my_model").mkdir()
+    (project / "my_model/kernels").symlink_to(project / "mine")
+    (project / "model.py").write_text(AROUND_THE_EXAMPLE.format(kernel=kernel, example=example))
+    monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "2")
+    assert main(["exec", "--strict", "--target", "trn2", str(project / "model.py")]) == 0
 
 
 @pytest.mark.parametrize("name", NAMES)

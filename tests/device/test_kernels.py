@@ -78,10 +78,44 @@ def test_a_dropout_mask(runner):
     np.testing.assert_array_equal(output_of(run, runner), 2 * x * kept)
 
 
-def test_sobols_points(runner):
-    run = wb.random.sobol(256, 5, runner=runner)
-    expected = stats.qmc.Sobol(5, scramble=False).random(256)
-    np.testing.assert_array_equal(output_of(run, runner), expected)
+def gumbels_and_rounded(x, state):
+    tile, gen = nl.ndarray(x.shape, x.dtype, buffer=nl.sbuf), kernel_rng.load(state)
+    narrow = nl.ndarray(x.shape, nl.bfloat16, buffer=nl.sbuf)
+    nisa.dma_copy(tile, x)
+    kernel_rng.round(narrow, tile, gen, 0)
+    kernel_rng.gumbel(tile, gen, 0)
+    gumbels = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+    rounded = nl.ndarray(x.shape, nl.bfloat16, buffer=nl.shared_hbm)
+    nisa.dma_copy(gumbels, tile)
+    nisa.dma_copy(rounded, narrow)
+    return gumbels, rounded
+
+
+def test_gumbels_and_stochastic_rounding_in_a_kernel(runner):
+    x = np.full((128, 64), 1 + 2.0**-9, np.float32)  # a quarter of the way to the next bfloat16
+    run = wb.run(gumbels_and_rounded, x, wb.random.state(SEED, STREAM), runner=runner)
+    gumbels, rounded = output_of(run, runner)
+    goes_up = words(x.size).reshape(x.shape) < 2**30
+    np.testing.assert_array_equal(rounded.astype(np.float32), 1 + goes_up * 2.0**-7)
+    assert stats.kstest(gumbels.ravel(), stats.gumbel_r.cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "oracle", "error"), [("sobol", stats.qmc.Sobol, 0), ("halton", stats.qmc.Halton, 2e-7)]
+)
+def test_sequences(runner, name, oracle, error):
+    run = getattr(wb.random, name)(256, 5, runner=runner)
+    expected = oracle(5, scramble=False).random(256)
+    np.testing.assert_allclose(output_of(run, runner), expected, rtol=0, atol=error)
+
+
+def test_orders_and_strata(runner):
+    generator = wb.random.Generator(SEED, runner=runner)
+    order = generator.permutation(500)
+    assert sorted(order) == list(range(500)) != list(order)
+    assert set(generator.choice(3, 200, p=[0.5, 0, 0.5])) == {0, 2}
+    strata = np.sort(np.floor(generator.latin_hypercube(64, 3) * 64), axis=0)
+    assert (np.arange(64) == strata.T).all() and generator.last_run.runner == runner
 
 
 @pytest.mark.parametrize(
@@ -89,6 +123,8 @@ def test_sobols_points(runner):
     [
         ("gamma", (0.5, 1), stats.gamma(0.5)),
         ("beta", (2, 3), stats.beta(2, 3)),
+        ("chisquare", (3,), stats.chi2(3)),
+        ("lognormal", (0, 1), stats.lognorm(1)),
         ("poisson", (4,), stats.poisson(4)),
         ("gumbel", (0, 1), stats.gumbel_r()),
     ],
@@ -99,7 +135,7 @@ def test_distributions(runner, name, arguments, law):
     assert wb.random.assess(output_of(generator.last_run, runner), law).ok
 
 
-@pytest.mark.parametrize("method", ["batched", "onehot", "blocked"])
+@pytest.mark.parametrize("method", ["batched", "onehot", "blocked", "sorted"])
 def test_segment_sum(runner, method):
     rng = np.random.default_rng(0)
     values, indices = rng.integers(-8, 9, 700).astype(np.float32), rng.integers(0, 300, 700)
@@ -107,13 +143,22 @@ def test_segment_sum(runner, method):
     np.testing.assert_array_equal(output_of(run, runner), np.bincount(indices, values, 300))
 
 
+def test_sums_with_indices_for_each_row(runner):
+    rng = np.random.default_rng(0)
+    values, indices = np.float32(rng.integers(-8, 9, (5, 200))), rng.integers(0, 30, (5, 200))
+    expected = [np.bincount(own, row, 30) for own, row in zip(indices, values, strict=True)]
+    run = wb.reduce.segment_sum(values, indices, 30, runner=runner)
+    np.testing.assert_array_equal(output_of(run, runner), expected)
+
+
 @pytest.mark.parametrize("method", ["onehot", "sorted"])
-def test_segment_max_keeps_a_nan_in_its_bin(runner, method):
+@pytest.mark.parametrize(("name", "empty"), [("max", -np.inf), ("min", np.inf), ("mean", 0)])
+def test_other_reductions_keep_a_nan_in_its_bin(runner, name, empty, method):
     values, indices = np.arange(700, dtype=np.float32), np.arange(700) % 30
     values[3] = np.nan
-    expected = [values[indices == each].max(initial=-np.inf) for each in range(31)]
-    run = wb.reduce.segment_max(values, indices, 31, method, runner=runner)
-    np.testing.assert_array_equal(output_of(run, runner), expected)
+    expected = [*(getattr(values[indices == each], name)() for each in range(30)), empty]
+    run = getattr(wb.reduce, f"segment_{name}")(values, indices, 31, method, runner=runner)
+    np.testing.assert_allclose(output_of(run, runner), expected, rtol=1e-6 * (name == "mean"))
 
 
 @pytest.mark.parametrize("taken", [False, True])

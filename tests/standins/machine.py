@@ -61,10 +61,10 @@ class Machine:
         monkeypatch.setenv("PATH", os.defpath)
         monkeypatch.delenv("PYTHONPATH", raising=False)
 
-    def make_image(self, nrtpy, release="2.34"):
+    def make_image(self, nrtpy, release="2.34", chip="Trn1"):
         """A machine image: a chip, and four environments of which the last may have had nrtpy
         installed. Returns their Pythons."""
-        self.add_chip()
+        self.add_chip(chip)
         self.monkeypatch.delenv("WORKBENCH_SDK_PYTHON")
         self.monkeypatch.setenv("STANDIN_VERSION", f"{IMAGES[release]}.0+standin")
         (self.folder / "lib/libnrt.so.2.35.30.0").touch()

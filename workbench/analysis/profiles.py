@@ -291,6 +291,8 @@ _ACTIVE_TIMES = {
     **{e: f"{e}_engine_active_time" for e in ("tensor", "vector", "scalar", "gpsimd", "sync")},
     "dma": "dma_active_time",
 }
+_DMA_TIMES = ("dma_trigger_start_ts", "dma_last_trigger_start_ts", "dma_trigger_end_ts")
+_MOST_UNTIED = 0.1  # of DMA time, as the runtime makes a few transfers of its own
 _WAIT = "EVENT_SEMAPHORE"  # lasts as long as its engine waits
 _OF_FRAMEWORKS = re.compile("compiler metrics|HLO stats")  # warnings that every lone kernel gets
 _LOCATION = re.compile(r"([^\s\[\]'\",;][^\[\]'\",;\n]*?\.py):(\d+)")
@@ -341,15 +343,21 @@ def read_profile(path: Path, originals: Mapping[str, str]) -> Profile:
 def _gaps(total_ns: float | None, steps: tuple[MeasuredInstruction, ...]) -> Iterator[str]:
     if total_ns is None:
         yield "There is no Summary table with a total_time, so the total is unknown."
-    if all(step.engine == "dma" for step in steps):
+    issued = [step for step in steps if step.engine != "dma"]
+    moved = sum(step.end_ns - step.start_ns for step in steps if step.engine == "dma")
+    untied = sum(s.end_ns - s.start_ns for s in steps if s.engine == "dma" and not s.file)
+    if not issued:
         yield "There is no Instruction table with times, so nothing is known by line."
-    elif not any(step.file for step in steps):
+    elif not any(step.file for step in issued):
         yield f"No instruction has a line in {_SOURCES[0]}: compile with NKI_DEBUG_INFO=True."
-    elif not any(step.file for step in steps if step.engine == "dma"):
+    elif untied >= _MOST_UNTIED * moved:
         yield (
-            "No row of DmaPacketAggregated is tied to a line, by Flow or dma_trigger_start_ts, so "
-            "the times by line leave out DMA: capture with --enable-dge-notifs."
+            f"The times by line leave out {untied / moved if moved else 1:.0%} of DMA, which needs "
+            "DmaPacketAggregated with a trigger, a Flow to its id, or dma_trigger_start_ts; or "
+            "else dma_trigger_end_ts. Capture with --enable-dge-notifs."
         )
+    if issued and not any(step.opcode for step in issued):
+        yield "The Instruction table has no column opcode, so waits count as work."
 
 
 def _largest_ns(summary: list[Row], column: str) -> float | None:
@@ -376,25 +384,36 @@ def _instructions(tables: Tables, originals: Mapping[str, str]) -> Iterator[Meas
             return "", 0
         return originals.get(PurePath(found[1]).stem, found[1]), int(found[2])
 
-    by_id: dict[int | None, Line] = {}
-    by_start: dict[tuple[int, int | None], Line] = {}
-    optional = ("id", "opcode", "pcore_idx", "sub_row", "dma_trigger_start_ts", *_SOURCES)
+    # A transfer's line, by its instruction's id, by that one's start, and by its own start.
+    places: dict[tuple[Any, ...], Line] = {}
+    spans = []
+    optional = ("id", "opcode", "pcore_idx", "sub_row", *_DMA_TIMES, *_SOURCES)
     for row in tables.rows("Instruction", (*_TIMES, "engine"), optional):
+        own, name, compilers = map(row.get, _SOURCES)
+        place = places["id", row.get("id")] = place_in(f"{own};{by_name.get(name)};{compilers}")
         if row.get("sub_row") or str(row.get("opcode")).startswith(_WAIT):
             continue  # a sub-row draws the phases of an instruction that has its own row
-        own, name, compilers = map(row.get, _SOURCES)
-        place = place_in(f"{own};{by_name.get(name)};{compilers}")
         yield (step := _step(row, row["engine"], place))
-        by_id[row.get("id")] = by_start[step.core, row.get("dma_trigger_start_ts")] = place
+        first, last, end = map(row.get, _DMA_TIMES)
+        if first or "DMA" in step.opcode or ("trigger", step.core, step.start_ns) not in places:
+            places["trigger", step.core, step.start_ns] = place
+        places["start", step.core, first] = places["start", step.core, last] = place
+        if first is not None and end:  # only up to schema 7
+            spans.append(_step(row | {"start_ts": first, "end_ts": end}, "dma", place))
     triggers = {
-        edge["out_id"]: by_id[edge["in_id"]]
-        for edge in tables.rows("Flow", ("in_id", "out_id", "out_table"))
-        if str(edge["out_table"]).lower().startswith("dma") and edge["in_id"] in by_id
+        edge["out_id"]: edge["in_id"]
+        for edge in tables.rows("Flow", ("in_id", "out_id", "out_table"), ("in_table",))
+        if "dma" in str(edge["out_table"]).lower()
+        and "dma" not in str(edge.get("in_table")).lower()
     }
-    for row in tables.rows("DmaPacketAggregated", _TIMES, ("id", "pcore_idx", "queue_type")):
+    transfers = []
+    optional = ("id", "pcore_idx", "queue_type", "trigger")
+    for row in tables.rows("DmaPacketAggregated", _TIMES, optional):
+        core, flow = row.get("pcore_idx") or 0, triggers.get(row.get("id"), "")
+        keys = ("id", flow), ("trigger", core, row.get("trigger")), ("start", core, row["start_ts"])
         if row.get("queue_type") != "instruction":  # which fetches the program, and no tensor
-            at = row.get("pcore_idx") or 0, row["start_ts"]
-            yield _step(row, "dma", triggers.get(row.get("id")) or by_start.get(at, ("", 0)))
+            transfers.append(_step(row, "dma", next(filter(None, map(places.get, keys)), ("", 0))))
+    yield from spans if spans and not any(step.file for step in transfers) else transfers
 
 
 def _step(row: Row, engine: Any, place: Line = ("", 0)) -> MeasuredInstruction:

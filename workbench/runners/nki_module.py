@@ -33,7 +33,7 @@ class LastFinder:
         parent, _, child = name.rpartition(".")
         above = sys.modules.get(parent)
         module: Any = emulated_modules().get(name)
-        is_ours = isinstance(above, SdkValue) or above is emulated_modules().get(parent, False)
+        is_ours = isinstance(above, SdkValue) or hasattr(above, "_is_emulated")
         if is_ours and module is None:
             try:
                 module = found if isinstance(found := getattr(above, child), SdkValue) else None
@@ -63,6 +63,11 @@ def emulated_modules() -> dict[str, ModuleType]:
         launchers, root = _LAUNCHERS.get(api.package, jit), modules[api.package]
         vars(root).update({name: getattr(launchers, name) for name in launchers.LAUNCHERS})
         root.__all__ += launchers.LAUNCHERS  # type: ignore[attr-defined]
+    return nested(modules)
+
+
+def nested(modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
+    """Make each an attribute of its parent, as an import would."""
     for name, module in modules.items():
         parent, _, child = name.rpartition(".")
         if parent:

@@ -1,5 +1,7 @@
 """A first run on a stand-in of AWS's machine image."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +47,23 @@ def test_an_emulator_run_takes_the_images_version_without_importing_it(machine, 
     machine.make_image(nrtpy=False, release="2.32")
     monkeypatch.setattr(installed_sdk, "try_imports", None)
     assert wb.run(scale, X, runner="emulator").nki_version == "0.6"
+
+
+def test_a_slow_first_import_is_not_taken_for_a_missing_sdk(machine, monkeypatch):
+    machine.make_image(nrtpy=True)
+    with monkeypatch.context() as patch:
+        patch.setenv("WORKBENCH_TIMEOUT", "0.001")
+        with pytest.raises(ValueError, match="cold disk"):
+            wb.run(scale, X)
+    assert wb.run(scale, X).runner == "hardware"
+
+
+def test_four_workers_of_a_sweep_share_two_cores(machine):
+    machine.make_image(nrtpy=True)
+    grid = {"factor": [2.0, 3.0, 4.0, 5.0]}
+    with ProcessPoolExecutor(4, multiprocessing.get_context("fork")) as pool:
+        table = wb.sweep(scale, grid, (X,), runner="hardware", executor=pool).table
+    assert not table["error"].any() and len(machine.records("launches")) == 4
 
 
 def test_a_newer_sdk_is_named_and_runs_what_the_emulator_cannot(machine, capsys, tmp_path):

@@ -5,15 +5,16 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Mapping
-from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 from workbench.core.platform.environment import default_target
 from workbench.core.process.user_code import package_of
+from workbench.emulator.frontends.nki.namespaces import new_module
 from workbench.runners import legacy_launchers
 from workbench.runners.emulate import log_supplied
 from workbench.runners.jit import jit
+from workbench.runners.nki_module import nested
 
 PACKAGES = ("torch_xla", "torch_neuronx", "libtorch_neuronx_lite")
 _ACCELERATOR = re.compile(r"(xla|neuron)(:\d+)?")
@@ -39,6 +40,10 @@ def _trace(func: Callable[..., Any], example_inputs: Any, *args: Any, **kwargs: 
     return func
 
 
+def _nki_op(name: str, *, mutates_args: Any = (), fake_fn: Any = None) -> Any:
+    return sys.modules["torch"].library.custom_op(name, mutates_args=mutates_args)
+
+
 def _platform(*args: Any, **kwargs: Any) -> str:
     return default_target().name
 
@@ -53,6 +58,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     },
     "torch_neuronx": {
         "nki_jit": legacy_launchers.jit,
+        "nki_op": _nki_op,
         "wrap_nki": jit,
         "trace": _trace,
         "synchronize": _wait,
@@ -69,48 +75,22 @@ _MODULES: dict[str, dict[str, Any]] = {
 }
 
 
-def _not_supplied(module: str, name: str) -> str:
-    package = package_of(module)
+def _refuse(module: ModuleType, name: str) -> NoReturn:
+    package = package_of(module.__name__)
     supplied = [f"{m}.{n}" for m, names in _MODULES.items() if m.startswith(package) for n in names]
-    return (
-        f"{module}.{name} needs the real {package}, which is not installed. In its place, "
+    raise AttributeError(
+        f"{module.__name__}.{name} needs the real {package}, which is not installed. In its place, "
         f"`workbench exec` supplies only {', '.join(supplied)}"
     )
-
-
-def _refuse_attribute(module: str, name: str) -> NoReturn:
-    raise AttributeError(_not_supplied(module, name))
-
-
-class _RefusingFinder:
-    """Explains an import from the package. Python asks for a submodule when a name is missing."""
-
-    def __init__(self, package: str) -> None:
-        self._prefix = f"{package}."
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if name.startswith(self._prefix):
-            raise ImportError(_not_supplied(*name.rsplit(".", 1)))
 
 
 def supply(package: str) -> None:
     """Put the stand-in for one of `PACKAGES` in `sys.modules`, as that package is imported."""
     _keep_tensors_on_the_cpu()
-    for name, names in _MODULES.items():
-        if package_of(name) == package:
-            module = sys.modules[name] = ModuleType(name, __doc__)
-            vars(module).update(
-                names,
-                __path__=[],
-                __spec__=ModuleSpec(name, None, is_package=True),
-                __getattr__=functools.partial(_refuse_attribute, name),
-            )
-            parent, _, child = name.rpartition(".")
-            if parent:
-                setattr(sys.modules[parent], child, module)
+    own = (name for name in _MODULES if package_of(name) == package)
+    sys.modules.update(nested({name: new_module(name, _MODULES[name], _refuse) for name in own}))
     if package != "torch_xla":
         vars(sys.modules["torch"])["neuron"] = SimpleNamespace(synchronize=_wait)
-    sys.meta_path.append(_RefusingFinder(package))
     log_supplied(package)
 
 

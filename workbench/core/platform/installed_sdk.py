@@ -17,7 +17,13 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from workbench.core.platform.capabilities import LEGACY, NKI_VERSIONS, checked_version, is_newer
-from workbench.core.platform.environment import Environment, find_devices, timeout_seconds, variable
+from workbench.core.platform.environment import (
+    TIMEOUT_VARIABLE,
+    Environment,
+    find_devices,
+    timeout_seconds,
+    variable,
+)
 
 SDK_PYTHON_VARIABLE = "WORKBENCH_SDK_PYTHON"
 _INDEX = "https://pip.repos.neuron.amazonaws.com"
@@ -234,12 +240,15 @@ def try_imports(python: str, import_path: str) -> Sdk:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=timeout_seconds(),  # a first import from a cold disk can take minutes
+            timeout=timeout_seconds(),
         )
     except OSError as error:
         return Sdk(python, problem=f"Python does not start ({error.strerror})")
-    except subprocess.TimeoutExpired:
-        return Sdk(python, problem=f"`import nki` did not end within {timeout_seconds():g} s")
+    except subprocess.TimeoutExpired as error:  # not a verdict, which would be remembered
+        raise ValueError(
+            f"`import nki` did not end within {error.timeout:g} s in {python}. From a cold disk "
+            f"that can take minutes: try again, or raise {TIMEOUT_VARIABLE}"
+        ) from None
     _, mark, text = done.stdout.rpartition(_REPORT_MARK)
     if not mark:
         return Sdk(python, problem=f"`import nki` ended Python with status {done.returncode}")

@@ -183,6 +183,7 @@ def new_module(
         names,
         __all__=sorted(names),
         __path__=[],
+        _is_emulated=True,
         __spec__=ModuleSpec(name, None, is_package=True),
         __getattr__=functools.partial(missing, module),
     )
