@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -51,9 +52,8 @@ class NrtpyModel:
         nki.start_runtime()
         nki.append("executions", os.getpid())
         folder = Path(self._about["job"])
-        job = json.loads((folder / "job.json").read_text())
-        linker = sys.modules["__main__"].Linker(folder, job["definitions"])
-        function, args, kwargs = (linker.link(job[part]) for part in ("function", "args", "kwargs"))
+        job = pickle.loads((folder / "job").read_bytes())
+        function, args, kwargs, _ = sys.modules["__main__"].Reader(folder, job["bundle"]).link()
         given = nki.arguments_of(function, args, kwargs)
         for name, tensor in inputs.items():
             given[name.split(".")[0]][...] = tensor.array

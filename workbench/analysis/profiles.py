@@ -407,8 +407,8 @@ def _instructions(tables: Tables, originals: Mapping[str, str]) -> Iterator[Meas
         and "dma" not in str(edge.get("in_table")).lower()
     }
     transfers = []
-    optional = ("id", "pcore_idx", "queue_type", "trigger")
-    for row in tables.rows("DmaPacketAggregated", _TIMES, optional):
+    columns = ("id", "pcore_idx", "queue_type", "trigger")
+    for row in tables.rows("DmaPacketAggregated", _TIMES, columns):
         core, flow = row.get("pcore_idx") or 0, triggers.get(row.get("id"), "")
         keys = ("id", flow), ("trigger", core, row.get("trigger")), ("start", core, row["start_ts"])
         if row.get("queue_type") != "instruction":  # which fetches the program, and no tensor

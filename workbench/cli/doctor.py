@@ -17,9 +17,6 @@ from workbench.core.platform.environment import (
     Devices,
     default_target_with_origin,
     find_devices,
-    max_bytes,
-    max_instructions,
-    max_python_seconds,
     variable,
 )
 from workbench.core.platform.installed_sdk import (
@@ -51,8 +48,6 @@ def run(arguments: argparse.Namespace) -> int:
     status = 0
     try:
         settings = emulator_settings()
-        for limit in (max_bytes, max_instructions, max_python_seconds):
-            limit()
         rows += [*_target_rows(devices), *_lnc_rows(settings)]
         rows += _runner_rows(settings)
         if sdk or legacy:

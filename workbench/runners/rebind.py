@@ -61,7 +61,8 @@ def kernel_options(kernel: Any) -> dict[str, Any]:
     if (parts := jit_parts(kernel)) is None:
         return {}
     if isinstance(kernel, Kernel):
-        return {k: v for k, v in kernel.options.items() if not _LAUNCHERS_OWN.fullmatch(k)}
+        is_legacy, options = type(kernel) is not Kernel, kernel.options.items()
+        return {k: v for k, v in options if not (is_legacy and _LAUNCHERS_OWN.fullmatch(k))}
     # AWS documents none of its kernel's attributes, so they are held against a plain kernel's.
     package = "nki" if package_of(home_of(kernel)) == "nki" else "neuronxcc.nki"
     jit = importlib.import_module(package).jit
@@ -96,13 +97,16 @@ class Origins:
     def __init__(self) -> None:
         self.is_library = functools.cache(is_library)
         self._nki: dict[int, NkiName] = {}
+        only_aws: dict[int, NkiName] = {}
         for name, ours in emulated_modules().items():
-            for module in (ours, sys.modules.get(name)):
-                for key, value in getattr(module, "__dict__", {}).items():
-                    # Not an alias, such as a plain string or a NumPy type, that has other uses.
-                    is_nkis = package_of(home_of(value)) in (*NKI_PACKAGES, "workbench")
-                    if is_nkis and not (key.startswith("_") or isinstance(value, SdkValue)):
-                        self._nki.setdefault(id(value), (name, key))
+            for key, value in [*vars(ours).items(), *vars(sys.modules.get(name) or ours).items()]:
+                # Not an alias, such as a plain string or a NumPy type, that has other uses.
+                is_nkis = package_of(home_of(value)) in (*NKI_PACKAGES, "workbench")
+                if is_nkis and not (key.startswith("_") or isinstance(value, SdkValue)):
+                    (self._nki if key in vars(ours) else only_aws).setdefault(
+                        id(value), (name, key)
+                    )
+        self._nki = only_aws | self._nki
 
     def nki_name(self, value: Any) -> NkiName | None:
         """What both our `nki` and AWS's call this object, if it belongs to either."""

@@ -55,6 +55,13 @@ except ValueError as error:
 else:
     raise SystemExit("the option was dropped")
 
+def copied(x):  # by a function that AWS's package also has under a name that the emulator lacks
+    out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+    dma_copy(out, x)
+    return out
+
+assert np.array_equal(wb.run(copied, X, runner="emulator").output, X)
+
 from nki.language import later_scaled
 from nki import later_module
 

@@ -5,6 +5,8 @@ import importlib
 import math
 import sys
 import threading
+from collections import OrderedDict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from IPython.core.compilerop import CachingCompiler
 import workbench as wb
 from tests.standins.kernels import X, apply
 from workbench.runners.sdk.bundle import Bundle
-from workbench.runners.sdk.worker import Linker
+from workbench.runners.sdk.worker import Reader
 
 import nki.language as nl
 
@@ -90,9 +92,8 @@ def test_cells_work_and_an_edit_is_never_stale(machine, monkeypatch, runner):
 
 
 def rebuilt(value, folder):
-    bundle = Bundle(folder, f"_{folder.name}")
-    node = bundle.encode(value)
-    return Linker(folder, bundle.finish()).link(node)
+    data = Bundle(folder, f"_{folder.name}").of_launch(value, (), {}, {})
+    return Reader(folder, data).link()[0]
 
 
 def is_even(n):
@@ -128,6 +129,23 @@ class Derived(Base):
         return super().value() + is_even(2)
 
 
+def one_line(n, step=math.tau): return n + int(step)  # fmt: skip
+
+
+def with_text():
+    def inner(
+        n,
+    ):
+        @functools.cache
+        def text():
+            return """a
+    b"""
+
+        return len(text()) + n
+
+    return inner
+
+
 PICK = (lambda n: n + 1, lambda n: n * 10, lambda n: n - 1)
 
 
@@ -137,6 +155,8 @@ PICK = (lambda n: n + 1, lambda n: n * 10, lambda n: n - 1)
         (is_even, True),
         (größe, 12),
         (PICK[1], 40),
+        (one_line, 10),
+        (with_text(), 11),
         (functools.partial(math.pow, 2), 16),
         (lambda n: Derived().more + n, 6),
     ],
@@ -147,7 +167,20 @@ def test_a_rebuilt_function_computes_the_same(tmp_path, function, expected):
 
 @pytest.mark.parametrize(
     "value",
-    [2**70, -math.inf, (1, [2.5, None], {"a": {3}}), range(1, 9, 2), slice(None, 3), np.uint32(7)],
+    [
+        2**70,
+        -math.inf,
+        (1, [2.5, None], {"a": {3}}),
+        range(1, 9, 2),
+        slice(None, 3),
+        np.uint32(7),
+        np.dtype("int8"),
+        np.float32,
+        np.add,
+        Path("a"),
+        b"b",
+        OrderedDict(a=1),
+    ],
 )
 def test_a_constant_keeps_its_type_and_value(tmp_path, value):
     copy = rebuilt(value, tmp_path)
@@ -155,8 +188,8 @@ def test_a_constant_keeps_its_type_and_value(tmp_path, value):
 
 
 def test_nki_objects_travel_by_name(tmp_path):
-    names = Bundle(tmp_path, "").encode([nl.bfloat16, nl.add, nl.sbuf, nl])[1:]
-    assert names == [["import", "nki.language", n] for n in ("bfloat16", "add", "sbuf", "")]
+    names = [nl.bfloat16, nl.add, nl.sbuf, nl]
+    assert list(map(id, rebuilt(names, tmp_path))) == list(map(id, names))
 
 
 LOCK = threading.Lock()
@@ -167,7 +200,7 @@ def test_a_value_that_cannot_be_sent_is_named(machine):
         with LOCK:
             return apply(x, nl.add, 1.0)
 
-    with pytest.raises(TypeError, match="kernel uses LOCK: a lock cannot be sent"):
+    with pytest.raises(TypeError, match=r"kernel uses LOCK, which cannot be sent .*lock"):
         wb.run(kernel, X, runner="simulator")
     assert machine.leftovers() == []
 

@@ -3,7 +3,6 @@
 Whatever checks, ships, copies or fingerprints a kernel learns here what belongs to it.
 """
 
-import argparse
 import contextlib
 import dataclasses
 import dis
@@ -12,7 +11,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 NKI_PACKAGES = ("nki", "neuronxcc")
@@ -85,8 +84,6 @@ def recipe_of(value: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
         return property, (value.fget, value.fset, value.fdel), {}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value), tuple(value), {}
-    if isinstance(value, SimpleNamespace | argparse.Namespace):
-        return type(value), (), vars(value)
     if type(value).__module__.endswith("nki.compiler") and dataclasses.is_dataclass(value):
         return type(value), (), options_set(value)
     if inspect.ismethod(value) and getattr(value.__self__, value.__name__, None) == value:

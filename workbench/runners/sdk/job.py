@@ -2,8 +2,8 @@
 
 import hashlib
 import itertools
-import json
 import os
+import pickle
 import secrets
 import shutil
 import tempfile
@@ -32,8 +32,9 @@ from workbench.emulator.frontends.legacy.grid import split_grid
 from workbench.runners.emulate import Settings
 from workbench.runners.run import Measurement
 from workbench.runners.sdk import worker
-from workbench.runners.sdk.bundle import Bundle, naming
-from workbench.runners.sdk.process import Failure, Supervisor, claims_folder, find_neff, session
+from workbench.runners.sdk.bundle import Bundle
+from workbench.runners.sdk.process import Failure, Supervisor, claims_folder, session
+from workbench.runners.sdk.worker import NO_RUNTIME, find_neff
 
 KEEP_VARIABLE = "WORKBENCH_ARTIFACTS"
 
@@ -57,6 +58,8 @@ def worker_environment(sdk: Sdk, settings: Settings) -> dict[str, str]:
     }
     if settings.runner == "compiler" and not find_devices().chips:
         environment.setdefault("NEURON_RT_FAKE_INSTANCE_TYPE", _INSTANCES[settings.target.name])
+    if settings.runner == "compiler" and sdk.needs_nrtpy:
+        environment[NO_RUNTIME] = "1"
     environment.pop("PYTEST_CURRENT_TEST", None)  # each test would need a worker of its own
     environment.pop("NKI_SIMULATOR", None)  # it would pass a simulation off as the device
     environment.pop("NEURON_RT_VIRTUAL_CORE_SIZE", None)
@@ -107,19 +110,33 @@ class SdkJob:
         supervisor = Supervisor(title, self.folder, self.environment)
         return supervisor, Failure(supervisor, self.files, place_of(self.function))
 
+    def pack(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        settings, (function, grid) = self.settings, split_grid(self.function)
+        mode, may_run = settings.runner, find_devices().chips and NO_RUNTIME not in self.environment
+        executes = mode == "hardware" or (mode == "compiler" and may_run)
+        self._job: dict[str, Any] = {
+            "bundle": self.bundle.of_launch(function, args, kwargs, settings.kernel_options),
+            "grid": grid,
+            "modules": self.bundle.nki_modules,
+            "import_path": [self.sdk.import_path] if self.sdk.import_path else [],
+            "mode": mode,
+            "legacy": settings.nki_version == LEGACY,
+            "lnc": settings.lnc,
+            "cores": _launches_at_once(settings) if executes else 0,
+        }
+
     def run(self, traced: str = "") -> Any:
         """The worker's result, after `pack`. Raises KernelError without one.
 
         With `traced`, which stands for what the kernel's Python did, its NEFF serves again.
         """
-        job, kept = self._job, session()
-        key = self._key(job, traced) if traced else ""
+        kept, key = session(), traced and self._key(traced)
         with kept.turn:
             kept.forget_if_edited()
             if binary := kept.binaries.get(key):
                 shutil.copy(kept.scratch / key, self.folder / worker.NEFF)
                 self.files = binary["files"]
-            result = self._serve(job | {"binary": binary, "reusable": bool(key)})
+            result = self._serve(self._job | {"binary": binary, "reusable": bool(key)})
             if not binary and "names" in result["binary"] and (neff := find_neff(self.folder)):
                 shutil.copy(neff, kept.scratch / key)
                 kept.binaries[key] = result["binary"] | {"files": self.files}
@@ -127,9 +144,9 @@ class SdkJob:
 
     def _serve(self, job: dict[str, Any]) -> dict[str, Any]:
         supervisor, failure = self.supervise()
-        (self.folder / worker.JOB).write_text(json.dumps(job))
+        (self.folder / worker.JOB).write_bytes(pickle.dumps(job, worker.PROTOCOL))
         try:
-            result = session().serve(self.sdk.python, supervisor, job["hidden"])
+            result = session().serve(self.sdk.python, supervisor)
         except OSError as error:  # a timeout too
             raise KernelError([failure.of_program(error)]) from None
         if "binary" in result:
@@ -142,38 +159,13 @@ class SdkJob:
             raise KernelError(failure.of_crash(result["status"]))
         raise KernelError(failure.of_error(result["error"], self.sdk))
 
-    def pack(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        encode, mode = self.bundle.encode, self.settings.runner
-        function, grid = split_grid(self.function)
-        job: dict[str, Any] = {"function": encode(function), "grid": grid}
-        with naming("an argument"):
-            job |= {"args": encode(tuple(args)), "kwargs": encode(dict(kwargs))}
-        # Without its runtime, the SDK stops after compiling even beside a device.
-        hidden = ["nrtpy"] if mode == "compiler" and self.sdk.needs_nrtpy else []
-        executes = mode == "hardware" or (mode == "compiler" and find_devices().chips)
-        self._job = job | {
-            "options": encode(dict(self.settings.kernel_options)),
-            "definitions": self.bundle.finish(),
-            "modules": self.bundle.nki_modules,
-            "import_path": [self.sdk.import_path] if self.sdk.import_path else [],
-            "mode": mode,
-            "legacy": self.settings.nki_version == LEGACY,
-            "lnc": self.settings.lnc,
-            "hidden": hidden,
-            "cores": _launches_at_once(self.settings) if executes and not hidden else 0,
-        }
-
-    def _key(self, job: Mapping[str, Any], traced: str) -> str:
+    def _key(self, traced: str) -> str:
         """A digest of all that the compiler may see: everything but tensor arguments' values."""
-        sources = [(self.folder / f"{name}.py").read_text("utf-8") for name in self.files]
-        text = json.dumps([job, sources, self.files, traced, self.sdk.python, self.environment])
-        digest = hashlib.sha256(text.replace(self._suffix, "").encode())
-        given = [*job["args"][1:], *(value for _, value in job["kwargs"][1:])]
-        tensors = [node[1] for node in given if isinstance(node, list) and node[0] == "array"]
-        for file in self.bundle.arrays:
-            if text.count(f'"{file}"') > tensors.count(file):
-                digest.update((self.folder / file).read_bytes())
-        return digest.hexdigest()
+        files = [*(f"{name}.py" for name in self.files), *self.bundle.constants]
+        setting = self.files, traced, self.sdk.python, self.environment
+        contents = [(self.folder / file).read_bytes() for file in files]
+        whole = b"".join([repr(setting).encode(), self._job["bundle"], *contents])
+        return hashlib.sha256(whole.replace(self._suffix.encode(), b"")).hexdigest()
 
 
 def _clear(folder: Path, is_kept: bool) -> None:

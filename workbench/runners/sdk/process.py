@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import os
+import pickle
 import re
 import shutil
 import signal
@@ -134,16 +135,16 @@ class Session:
             self._dismiss()
             self.binaries, self._imported = {}, {}
 
-    def serve(self, python: str, supervisor: Supervisor, hidden: list[str]) -> dict[str, Any]:
+    def serve(self, python: str, supervisor: Supervisor) -> dict[str, Any]:
         """The result of the job in the supervisor's folder. After a crash, only a "status"."""
-        setting = python, supervisor.environment, hidden
+        setting = python, supervisor.environment
         if setting != self._setting:  # the SDK reads its settings as it is imported
             self._dismiss()
         supervisor.begin(starting := "starting the SDK")
         artifacts, file = self.scratch / "artifacts", supervisor.folder / worker.RESULT
-        artifacts.mkdir()
+        artifacts.mkdir(exist_ok=True)
         is_new, self._setting = self._worker is None, setting
-        command = [python, worker.__file__, claims_folder(), str(IDLE_SECONDS), *hidden]
+        command = [python, worker.__file__, claims_folder(), str(IDLE_SECONDS)]
         try:
             process = self._worker or supervisor.start(command, NKI_ARTIFACTS_DIR=str(artifacts))
             self._worker = process
@@ -159,20 +160,14 @@ class Session:
         if not file.exists():
             has_retired = not is_new and supervisor.stage == starting  # to free its core
             status = {"status": process.returncode}
-            return self.serve(python, supervisor, hidden) if has_retired else status
-        result: dict[str, Any] = json.loads(file.read_text())
+            return self.serve(python, supervisor) if has_retired else status
+        result: dict[str, Any] = pickle.loads(file.read_bytes())
         self._imported = result["imported"] | self._imported
         if result["has_core"] and not result["had_core"]:
             self.last_reset = time.monotonic()
-        if "error" in result and result["has_core"] and find_neff(supervisor.folder):
+        if "error" in result and result["has_core"] and worker.find_neff(supervisor.folder):
             self._dismiss()  # after a fault on the device, only a new runtime is known to be sound
         return result
-
-
-def find_neff(folder: Path) -> Path | None:
-    """The compiled kernel, once the compiler has written it."""
-    found = [*folder.rglob(worker.NEFF), *sorted(folder.rglob("*.neff"))]
-    return next((file for file in found if file.stat().st_size), None)
 
 
 session = functools.cache(Session)

@@ -37,7 +37,7 @@ from workbench.runners.rebind import for_emulator
 from workbench.runners.run import Run
 from workbench.runners.sdk.job import MEASURE_VARIABLE, SdkJob, measure
 from workbench.runners.sdk.process import explained_by
-from workbench.runners.sdk.worker import Decoder
+from workbench.runners.sdk.worker import Reader
 
 # Of a tensor's largest value. The Scalar engine's tables are reported to err by up to about 1e-4.
 _LEAST_TOLERANCE = 1e-3
@@ -179,9 +179,12 @@ def run_on_sdk(
             result = job.run(_traced(run, sdk))
         except KernelError as error:
             raise KernelError(explained_by(error.findings, run.findings)) from None
-        decoder = Decoder(job.folder)
-        output = _with_dtypes_of(run.output, decoder.decode(result["binary"]["output"]))
-        written = _write_back(job, decoder.decode(result["changed"]), arguments)
+        output = _with_dtypes_of(run.output, Reader(job.folder, result["binary"]["output"]).load())
+        names = {id(tensor): name for name, tensor in nested.arrays_in(arguments)}
+        changed = Reader(job.folder, result["changed"]).load()
+        written = [job.bundle.arrays[file] for file in changed]
+        labels = (names.get(id(tensor), "a global") for tensor in written)
+        nested.write_back(list(map(nested.Written, labels, written, changed.values())))
         if settings.runner == "hardware" and switch(MEASURE_VARIABLE, default=True):
             folder.pop_all()
             del job.bundle  # which holds the user's arrays
@@ -288,7 +291,7 @@ def _is_missing_name(error: Exception) -> bool:
     """A module, a member or a keyword, which the SDK may have even at a version that we know."""
     if isinstance(error, AttributeError):
         return package_of(home_of(error.obj)) in ("nki", "workbench")
-    sign = r"\bnki\b" if isinstance(error, ImportError) else r"unknown keyword|Nki.* got an unexp"
+    sign = r"\bnki\b" if isinstance(error, ImportError) else r"unknown keyword|Nki\w+\.\w+\(\) got"
     return isinstance(error, ImportError | TypeError) and bool(re.search(sign, str(error)))
 
 
@@ -309,20 +312,3 @@ def _with_dtypes_of(emulated: Any, output: Any) -> Any:
         return array.view(twin.dtype) if untyped else array
 
     return nested.map_leaves(typed, output)
-
-
-def _write_back(job: SdkJob, changed: Mapping[str, np.ndarray], arguments: Arguments) -> list[Any]:
-    given = {_view_of(tensor): (name, tensor) for name, tensor in nested.arrays_in(arguments)}
-    written = []
-    for file, values in changed.items():
-        sent = job.bundle.arrays[file]
-        name, tensor = given.get(_view_of(sent), ("a global", sent))
-        written.append(nested.Written(name, tensor, values))
-    nested.write_back(written)
-    return [argument.given for argument in written]
-
-
-def _view_of(tensor: Any) -> tuple[Any, ...]:
-    """The same for a torch tensor and for the array that was sent in its place."""
-    array = as_array(tensor)
-    return array.ctypes.data, array.shape, array.strides, array.dtype

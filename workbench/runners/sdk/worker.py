@@ -15,6 +15,7 @@ import inspect
 import io
 import json
 import os
+import pickle
 import queue
 import signal
 import sys
@@ -28,151 +29,99 @@ from typing import IO, Any
 
 import numpy as np
 
-JOB, RESULT, STAGE, LOG, NEFF = "job.json", "result.json", "stage.txt", "full.log", "kernel.neff"
+JOB, RESULT, STAGE, LOG, NEFF = "job", "result", "stage.txt", "full.log", "kernel.neff"
+PROTOCOL = 4  # of pickle, which each Python here has
 WAITING = "waiting for a free NeuronCore"
+NO_RUNTIME = "WORKBENCH_NO_RUNTIME"  # without it, the SDK stops after compiling, even on a device
 POLL_SECONDS = 0.25
 _ALIASED = ".must_alias_input"  # ends the NEFF's name for an input that the kernel writes
-_STAGES = {"simulator": "simulating", "hardware": "compiling and running", "compiler": "compiling"}
+_STAGES = {
+    "simulator": b"simulating",
+    "hardware": b"compiling and running",
+    "compiler": b"compiling",
+}
 
 _imported: dict[str, int] = {}  # the files that this launch has executed, with their last change
 
-SEQUENCES = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset}
-SPANS = {"slice": slice, "range": range}
 
-
-class Encoder:
-    """Writes values as JSON. An array goes to a file of raw bytes, which keeps any dtype."""
+class Writer(pickle.Pickler):
+    """An array goes to a file of raw bytes, which any version of NumPy reads, in any dtype."""
 
     def __init__(self, folder: Path, prefix: str) -> None:
-        self.folder = folder
-        self.prefix = prefix
-        self.arrays: dict[str, np.ndarray] = {}  # by file name
+        self.stream, self.folder, self.prefix = io.BytesIO(), folder, prefix
+        self.arrays: dict[str, Any] = {}  # as they were given, by file name
+        super().__init__(self.stream, PROTOCOL)
 
-    def encode(self, value: Any) -> Any:
-        kind = type(value).__name__
-        if value is None or type(value) in (bool, int, float, str):
-            return value
-        if isinstance(value, np.ndarray):
-            return self._array(value)
-        if isinstance(value, np.generic):
-            return ["scalar", self._array(np.asarray(value))]
-        if isinstance(value, np.dtype):
-            return ["dtype", value.name]
-        if type(value) in SEQUENCES.values():
-            return [kind, *map(self.encode, value)]
-        if type(value) in SPANS.values():
-            return [kind, *map(self.encode, (value.start, value.stop, value.step))]
-        if isinstance(value, dict):
-            return ["dict", *([self.encode(k), self.encode(v)] for k, v in value.items())]
-        return self.encode_other(value)
+    def dumps(self, value: Any) -> bytes:
+        """All that was written, up to this."""
+        self.dump(value)
+        return self.stream.getvalue()
 
-    def encode_other(self, value: Any) -> Any:
+    def reducer_override(self, value: Any) -> Any:
+        if callable(value):  # which rebuilds the rest
+            return NotImplemented
         if isinstance(value, tuple):
-            return self.encode(tuple(value))
-        if hasattr(value, "__array__"):
-            return self._array(np.asarray(value))
-        raise TypeError(f"a kernel must return tensors, not {type(value).__name__}")
+            return tuple, (list(value),)
+        if not hasattr(value, "__array__"):
+            raise TypeError(f"a kernel must return tensors, not {type(value).__name__}")
+        return self.of_array(value, np.asarray(value))
 
-    def _array(self, array: np.ndarray) -> Any:
+    def of_array(self, value: Any, array: np.ndarray) -> Any:
         if array.dtype.hasobject:
             raise TypeError("an array of Python objects cannot be sent to the SDK")
-        file = next((name for name, seen in self.arrays.items() if seen is array), None)
-        if file is None:
-            file = f"{self.prefix}_{len(self.arrays)}.bin"
-            self.arrays[file] = array
-            array.astype(array.dtype.newbyteorder("="), copy=False).tofile(self.folder / file)
-        untyped = array.dtype.type is np.void
-        return ["array", file, array.dtype.str if untyped else array.dtype.name, array.shape]
+        self.arrays[file := f"{self.prefix}_{len(self.arrays)}.bin"] = value
+        array.astype(array.dtype.newbyteorder("="), copy=False).tofile(self.folder / file)
+        dtype = array.dtype.str if array.dtype.type is np.void else array.dtype.name
+        return Reader.array, (file, dtype, array.shape, isinstance(value, np.generic))
 
 
-class Decoder:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+class Reader(pickle.Unpickler):
+    """Its methods rebuild arrays and code. `nki` is the package whose `jit` marks helpers."""
+
+    def __init__(self, folder: Path, data: bytes, nki: str = "nki") -> None:
+        super().__init__(io.BytesIO(data))
+        self.folder, self._nki = folder, nki
         self.arrays: dict[str, np.ndarray] = {}
 
-    def decode(self, node: Any) -> Any:
-        if not isinstance(node, list):
-            return node
-        kind, *parts = node
-        if kind in SEQUENCES:
-            return SEQUENCES[kind](map(self.decode, parts))
-        if kind in SPANS:
-            return SPANS[kind](*map(self.decode, parts))
-        return getattr(self, f"_{kind}")(*parts)
+    def find_class(self, module: str, name: str) -> Any:
+        owner, _, method = name.rpartition(".")
+        return getattr(self, method) if owner == "Reader" else super().find_class(module, name)
 
-    def _array(self, file: str, dtype: str, shape: list[int]) -> np.ndarray:
-        if file not in self.arrays:
-            raw = np.fromfile(self.folder / file, np.uint8)
-            self.arrays[file] = raw.view(self._dtype(dtype)).reshape(shape)
-        return self.arrays[file]
+    def link(self) -> Any:
+        """Names that only a body uses come after it, so definitions may refer to each other."""
+        while isinstance(item := self.load(), tuple):
+            owner, name, value = item
+            setattr(sys.modules[owner] if isinstance(owner, str) else owner, name, value)
+        return item
 
-    def _scalar(self, array: Any) -> Any:
-        return self.decode(array)[()]
+    def array(self, file: str, dtype: str, shape: tuple[int, ...], is_scalar: bool) -> Any:
+        raw = np.fromfile(self.folder / file, np.uint8)
+        array = self.arrays[file] = raw.view(self.dtype(dtype)).reshape(shape)
+        return array[()] if is_scalar else array
 
-    def _dtype(self, name: str) -> np.dtype[Any]:
+    def dtype(self, name: str) -> np.dtype[Any]:
         try:
             return np.dtype(name)
         except TypeError:
-            return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+            return np.dtype(self.imported("ml_dtypes", name))
 
-    def _dict(self, *items: Any) -> dict[Any, Any]:
-        return {self.decode(key): self.decode(value) for key, value in items}
+    def definition(self, home: str, name: str, early: dict[str, Any]) -> Any:
+        """Each is a module of its own, in a real file. Without a name, it is that module."""
+        module = sys.modules[home] = ModuleType(home)
+        if name:
+            vars(module).update(early, __file__=str(file := self.folder / f"{home}.py"))
+            lazy_annotations = __future__.annotations.compiler_flag
+            exec(compile(file.read_text("utf-8"), file, "exec", lazy_annotations), vars(module))
+        return vars(module).get(name, module)
 
-
-class Linker(Decoder):
-    """Also rebuilds code. Each definition is a module of its own, in a real file."""
-
-    def __init__(self, folder: Path, definitions: list[dict[str, Any]], nki: str = "nki") -> None:
-        """`nki` is the package whose `jit` marks the kernel's helpers."""
-        super().__init__(folder)
-        self._nki = nki
-        self._definitions = definitions
-        self._built: dict[int, Any] = {}
-        self._unlinked: list[tuple[Any, dict[str, Any]]] = []
-
-    def link(self, node: Any) -> Any:
-        """Names that only a body uses are bound last, so definitions may refer to each other."""
-        value = self.decode(node)
-        while self._unlinked:
-            self._bind(*self._unlinked.pop())
-        return value
-
-    def _bind(self, owner: Any, names: dict[str, Any]) -> None:
-        for name, node in names.items():
-            setattr(owner, name, self.decode(node))
-
-    def _definition(self, number: int) -> Any:
-        if number not in self._built:
-            definition = self._definitions[number]
-            module = sys.modules[definition["module"]] = ModuleType(definition["module"])
-            self._bind(module, definition["early"])
-            if definition["name"]:
-                module.__file__ = str(self.folder / f"{module.__name__}.py")
-                source = Path(module.__file__).read_text(encoding="utf-8")
-                lazy_annotations = __future__.annotations.compiler_flag
-                exec(compile(source, module.__file__, "exec", lazy_annotations), vars(module))
-            self._built[number] = vars(module).get(definition["name"], module)
-            self._unlinked.append((self._built[number], definition["members"]))
-            self._unlinked.append((module, definition["late"]))
-        return self._built[number]
-
-    def _import(self, module: str, path: str) -> Any:
+    def imported(self, module: str, path: str) -> Any:
         found = importlib.import_module(self._nki if module == "nki" else module)
         return functools.reduce(getattr, path.split("."), found) if path else found
 
-    def _member(self, node: Any, name: str) -> Any:
-        if isinstance(owner := self.decode(node), ModuleType) and not hasattr(owner, name):
-            return importlib.import_module(f"{owner.__name__}.{name}")
-        return getattr(owner, name)
-
-    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        return self.decode(function)(*self.decode(args), **self.decode(kwargs))
-
-    def _instance(self, kind: Any, fields: Any) -> Any:
-        instance = object.__new__(self.decode(kind))
-        for name, value in self.decode(fields).items():
-            object.__setattr__(instance, name, value)
-        return instance
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if function is getattr and isinstance(args[0], ModuleType) and not hasattr(*args):
+            return importlib.import_module(f"{args[0].__name__}.{args[1]}")
+        return function(*args, **kwargs)
 
 
 class Core:
@@ -213,9 +162,8 @@ def _run_job(folder: Path, job: dict[str, Any], core: Core) -> dict[str, Any]:
     for name in job["modules"]:
         with contextlib.suppress(ImportError):  # the code may have meant another attribute
             importlib.import_module(name)
-    linker = Linker(folder, job["definitions"], nki.__name__)
-    parts = ("function", "args", "kwargs", "options")
-    function, args, kwargs, options = (linker.link(job[part]) for part in parts)
+    reader = Reader(folder, job["bundle"], nki.__name__)
+    function, args, kwargs, options = reader.link()
     simulated, binary = job["mode"] == "simulator", job["binary"]
     if job["legacy"]:
         call = _legacy_call(nki, function, job["grid"], options, simulated)
@@ -224,13 +172,13 @@ def _run_job(folder: Path, job: dict[str, Any], core: Core) -> dict[str, Any]:
         call = nki.simulate(kernel) if simulated else kernel
 
     while job["cores"] and not core.claim and not core.take(job["cores"]):
-        _publish(folder / STAGE, WAITING)
+        _publish(folder / STAGE, WAITING.encode())
         time.sleep(POLL_SECONDS)
-    _publish(folder / STAGE, "running" if binary else _STAGES[job["mode"]])
-    files = {id(array): file for file, array in linker.arrays.items()}
+    _publish(folder / STAGE, b"running" if binary else _STAGES[job["mode"]])
+    files = {id(array): file for file, array in reader.arrays.items()}
     given = inspect.signature(function).bind_partial(*args, **kwargs).arguments
     inputs = {name: files[id(value)] for name, value in given.items() if id(value) in files}
-    printed, encoder = io.StringIO(), Encoder(folder, "output")
+    printed, writer = io.StringIO(), Writer(folder, "output")
     start_ns = time.time_ns()
     if binary:
         outputs = _execute(folder / NEFF, {name: given[name] for name in inputs})[1]
@@ -241,22 +189,28 @@ def _run_job(folder: Path, job: dict[str, Any], core: Core) -> dict[str, Any]:
             output = call(*args, **kwargs)
     call_ns = time.time_ns() - start_ns
 
-    changed = {f: a for f, a in linker.arrays.items() if a.tobytes() != (folder / f).read_bytes()}
+    changed = {f: a for f, a in reader.arrays.items() if a.tobytes() != (folder / f).read_bytes()}
     if not binary:
         names = {name + _ALIASED * (file in changed): file for name, file in inputs.items()}
-        binary = {"output": encoder.encode(output), "inputs": names}
+        binary = {"output": writer.dumps(output), "inputs": names}
         if job["reusable"]:
-            binary.update(_wiring(folder, inputs, linker, encoder))
+            binary.update(_wiring(inputs, reader, writer))
     return {
         "binary": binary,
-        "changed": Encoder(folder, "output_changed").encode(changed),
+        "changed": Writer(folder, "output_changed").dumps(changed),
         "printed": printed.getvalue(),
         "start_ns": start_ns,
         "call_ns": call_ns,
     }
 
 
-def _execute(neff: Path, arrays: dict[str, np.ndarray]) -> tuple[list[str], dict[str, bytes]]:
+def find_neff(folder: Path) -> Path | None:
+    """The compiled kernel, once the compiler has written it."""
+    found = [*folder.rglob(NEFF), *sorted(folder.rglob("*.neff"))]
+    return next((file for file in found if file.stat().st_size), None)
+
+
+def _execute(neff: Any, arrays: dict[str, np.ndarray]) -> tuple[list[str], dict[str, bytes]]:
     """Run a compiled kernel on arrays named by parameter. Gives its inputs' names, and outputs."""
     nrtpy = importlib.import_module("nrtpy")
     model, tensor = nrtpy.NrtpyModel.load_from_neff(str(neff)), nrtpy.NrtpyTensor.from_numpy
@@ -273,24 +227,19 @@ def _execute(neff: Path, arrays: dict[str, np.ndarray]) -> tuple[list[str], dict
     return list(inputs), {name: output.numpy().tobytes() for name, output in outputs.items()}
 
 
-def _wiring(
-    folder: Path, inputs: dict[str, str], linker: Linker, encoder: Encoder
-) -> dict[str, Any]:
+def _wiring(inputs: dict[str, str], reader: Reader, writer: Writer) -> dict[str, Any]:
     """Which of the NEFF's outputs is each returned array. Nothing documents their names, so the
     NEFF runs again, and is of no use unless it gives exactly what the SDK's own call gave."""
-    after = {name: linker.arrays[file] for name, file in inputs.items()}
-    arrays = {
-        name: np.fromfile(folder / inputs[name], np.uint8).view(array.dtype).reshape(array.shape)
-        for name, array in after.items()
-    }
+    after = {name: reader.arrays[file] for name, file in inputs.items()}
+    arrays = {n: reader.array(inputs[n], a.dtype.name, a.shape, False) for n, a in after.items()}
     try:
-        names, outputs = _execute(Path(os.environ["NKI_ARTIFACTS_DIR"], NEFF), arrays)
+        names, outputs = _execute(find_neff(Path(os.environ["NKI_ARTIFACTS_DIR"])), arrays)
     except Exception as error:
         print(f"INFO the NEFF cannot be run by itself, so it is not kept: {error!r}")
         return {}
     twins = {
-        file: [name for name, data in outputs.items() if data == array.tobytes()]
-        for file, array in encoder.arrays.items()
+        file: [name for name, data in outputs.items() if data == np.asarray(array).tobytes()]
+        for file, array in writer.arrays.items()
     }
     takes_all = {name.split(".")[0] for name in names} == set(inputs)
     writes_alike = all(arrays[name].tobytes() == after[name].tobytes() for name in inputs)
@@ -313,10 +262,10 @@ def _legacy_call(
     return functools.partial(nki.simulate_kernel, kernel) if simulated else kernel
 
 
-def _publish(file: Path, text: str) -> None:
-    """The parent sees all of the text or none of it."""
+def _publish(file: Path, data: bytes) -> None:
+    """The parent sees all of it or none of it."""
     draft = file.with_suffix(".part")
-    draft.write_text(text)
+    draft.write_bytes(data)
     draft.replace(file)
 
 
@@ -337,21 +286,21 @@ def _requests() -> queue.Queue[Path]:
 
 def _serve(folder: Path, core: Core) -> None:
     os.chdir(folder)
-    _publish(folder / STAGE, "loading the kernel")
+    _publish(folder / STAGE, b"loading the kernel")
     with (folder / LOG).open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    job, had_core = json.loads((folder / JOB).read_text()), bool(core.claim)
+    job, had_core = pickle.loads((folder / JOB).read_bytes()), bool(core.claim)
     try:
         result = _run_job(folder, job, core)
     except Exception as error:
         traceback.print_exc()
         result = {"error": f"{type(error).__name__}: {error}"}
-    for definition in job["definitions"]:
-        sys.modules.pop(definition["module"], None)
+    for name in [name for name in sys.modules if name.startswith("shipped_")]:
+        del sys.modules[name]
     result.update(had_core=had_core, has_core=bool(core.claim), imported=_imported.copy())
     _imported.clear()
-    _publish(folder / RESULT, json.dumps(result))
+    _publish(folder / RESULT, pickle.dumps(result, PROTOCOL))
 
 
 def _note_import(event: str, details: tuple[Any, ...]) -> None:
@@ -371,11 +320,13 @@ def main(core: Core, idle_seconds: float) -> None:
             continue
         if core.claim and (core.is_wanted() or time.monotonic() - last_used > idle_seconds):
             if not hasattr(sys.modules.get("nrtpy"), "reset"):
-                return  # up to NKI 0.6, only the end of a process closes the runtime
+                os.dup(core.claim.fileno())  # so that the claim lasts as long as the process
+                return  # up to NKI 0.6, only that process's end closes the runtime
             sys.modules["nrtpy"].reset()
             core.release()
 
 
 if __name__ == "__main__":
-    sys.modules.update(dict.fromkeys(sys.argv[3:]))  # type: ignore[arg-type]  # hides them
+    if os.environ.get(NO_RUNTIME):
+        sys.modules["nrtpy"] = None  # type: ignore[assignment]
     main(Core(sys.argv[1]), float(sys.argv[2]))

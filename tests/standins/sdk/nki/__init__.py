@@ -131,7 +131,7 @@ def neff_outputs(output, given, inputs):
 def _complete_neff(neff, inputs, outputs):
     """Its lines are its inputs' names, a source line, and what the stand-in of nrtpy runs."""
     frozen = tempfile.mkdtemp(prefix="neff", dir=_FOLDER)
-    for file in Path().glob("*.*"):
+    for file in [Path("job"), *Path().glob("*.*")]:
         shutil.copy(file, frozen)
     about = {"job": frozen, "sizes": {name: array.nbytes for name, array in outputs.items()}}
     compiled = neff.stat()

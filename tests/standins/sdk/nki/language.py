@@ -3,6 +3,7 @@ from enum import Enum
 import numpy as np
 
 from nki import backend
+from nki.isa import dma_copy as _copy
 
 float32, bfloat16, int32, uint32 = "float32", "bfloat16", "int32", "uint32"
 MemoryRegion = Enum("MemoryRegion", "sbuf psum private_hbm shared_hbm", module=__name__)
@@ -30,7 +31,7 @@ def multiply(x, y):
 
 
 # The emulator has none of these.
-LATER_TWO = 2
+LATER_TWO, later_alias = 2, _copy
 
 
 class LaterGain:
