@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import subprocess
 import sys
 import threading
 from collections import OrderedDict
@@ -14,6 +15,7 @@ from IPython.core.compilerop import CachingCompiler
 
 import workbench as wb
 from tests.standins.kernels import X, apply
+from workbench.runners.sdk import worker
 from workbench.runners.sdk.bundle import Bundle
 from workbench.runners.sdk.worker import Reader
 
@@ -185,6 +187,20 @@ def test_a_rebuilt_function_computes_the_same(tmp_path, function, expected):
 def test_a_constant_keeps_its_type_and_value(tmp_path, value):
     copy = rebuilt(value, tmp_path)
     assert type(copy) is type(value) and copy == value
+
+
+def test_defaults_travel_as_they_stand(tmp_path):
+    def function(a, b=0, *, c, d=0):
+        return a, b, c, d
+
+    function.__defaults__, function.__kwdefaults__ = (-math.inf, "é\n"), {"c": -1, "d": [2]}
+    assert rebuilt(function, tmp_path)() == function()
+
+
+def test_the_worker_is_python_3_8():
+    command = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=E9", worker.__file__]
+    pytest.importorskip("ruff")
+    assert subprocess.run([*command, "--target-version=py38"]).returncode == 0
 
 
 def test_nki_objects_travel_by_name(tmp_path):

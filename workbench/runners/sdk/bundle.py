@@ -10,7 +10,6 @@ import linecache
 import pickle
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
@@ -26,16 +25,8 @@ from workbench.runners.jit import jit
 from workbench.runners.rebind import Origins, jit_parts, kernel_options, without_cache
 from workbench.runners.sdk.worker import Reader, Writer
 
-
-@dataclass
-class Excerpt:
-    """Source that defines `name` when it is run, given the names that it uses."""
-
-    file: str
-    text: str
-    name: str
-    early: dict[str, Any]  # values that the definition itself needs
-    wanted: set[str]  # other names in a class or an annotation, which bytecode does not show
+# A file, a definition in it, and the values that the definition itself needs.
+Excerpt = tuple[str, FunctionNode | ast.ClassDef, dict[str, Any]]
 
 
 class Excerpts:
@@ -45,26 +36,23 @@ class Excerpts:
 
     def of_function(self, function: FunctionType, suffix: str) -> Excerpt:
         """The function without its decorators, and with its defaults as they were evaluated."""
-        code = function.__code__
         node = copy.deepcopy(self._function_node(function))
         early: dict[str, Any] = {}
 
-        def evaluated(expression: ast.expr, value: Any) -> ast.expr:
-            if isinstance(expression, ast.Constant) and expression.value == value:
-                return expression
+        def spelt(value: Any) -> ast.expr:
+            if value is None or type(value) in (bool, int, float, str):
+                return ast.Constant(value)
             early[placeholder := f"default_{len(early)}{suffix}"] = value
             return ast.Name(placeholder, ast.Load())
 
         given, named = node.args, function.__kwdefaults__ or {}
-        given.defaults = list(map(evaluated, given.defaults, function.__defaults__ or ()))
-        keywords = zip(given.kwonlyargs, given.kw_defaults, strict=True)
-        given.kw_defaults = [each and evaluated(each, named[key.arg]) for key, each in keywords]
-        if isinstance(node, ast.Lambda):
-            text = "\n" * (node.lineno - 1) + f"anonymous{suffix} = {ast.unparse(node)}\n"
-            return Excerpt(code.co_filename, text, f"anonymous{suffix}", early, set())
-        node.name, node.decorator_list = node.name + suffix, []
-        wanted = _names(filter(None, [given, node.returns]))
-        return Excerpt(code.co_filename, _cut(code.co_filename, node), node.name, early, wanted)
+        given.defaults = list(map(spelt, function.__defaults__ or ()))
+        given.kw_defaults = [
+            spelt(named[k.arg]) if k.arg in named else None for k in given.kwonlyargs
+        ]
+        if isinstance(node, ast.FunctionDef):
+            node.name, node.decorator_list = node.name + suffix, []
+        return function.__code__.co_filename, node, early
 
     def of_class(self, kind: type, scope: dict[str, Any]) -> Excerpt:
         found = self._sources.of_class(kind)
@@ -81,9 +69,11 @@ class Excerpts:
         at_once: list[ast.AST] = [*node.bases, *node.keywords, *node.decorator_list]
         at_once += [part for part in node.body if part not in methods]
         at_once += [part for method in methods for part in (method.args, *method.decorator_list)]
-        early = {name: scope[name] for name in _names(at_once) - {node.name} if name in scope}
-        wanted = _names([node]) - {node.name, *early}
-        return Excerpt(file, _cut(file, node), node.name, early, wanted)
+        return (
+            file,
+            node,
+            {n: scope[n] for n in sorted(_names(at_once) - {node.name}) if n in scope},
+        )
 
     def _function_node(self, function: FunctionType) -> FunctionNode:
         code = function.__code__
@@ -112,8 +102,10 @@ class Excerpts:
         return function.__code__ not in self._compiled[file]
 
 
-def _cut(file: str, node: ast.FunctionDef | ast.ClassDef) -> str:
+def _cut(file: str, node: FunctionNode | ast.ClassDef, name: str) -> str:
     """The head as the node has it, then the body as the file has it, on the same lines."""
+    if isinstance(node, ast.Lambda):
+        return "\n" * (node.lineno - 1) + f"{name} = {ast.unparse(node)}\n"
     head, first = copy.copy(node), node.body[0]
     head.body = []
     text = "\n" * (node.lineno - 1 - len(node.decorator_list)) + ast.unparse(head)
@@ -224,22 +216,23 @@ class Bundle(Writer):
         home = getattr(sys.modules.get(value.__module__), "__dict__", {})
         scope = (functions[0].__globals__ if functions else home) | used
         if isinstance(value, FunctionType):
-            excerpt = self._excerpts.of_function(value, self._suffix)
+            file, node, early = self._excerpts.of_function(value, self._suffix)
         else:
-            excerpt = self._excerpts.of_class(value, scope)
+            file, node, early = self._excerpts.of_class(value, scope)
+        name = getattr(node, "name", f"anonymous{self._suffix}")
         try:
-            compile(excerpt.text, excerpt.file, "exec")
+            compile(text := _cut(file, node, name), file, "exec")
         except SyntaxError as error:
             problem = f"{value.__name__} cannot stand apart from its scope: {error.msg}"
             raise TypeError(problem) from None
-        (self.folder / f"{module}.py").write_text(excerpt.text, encoding="utf-8")
-        self.files[module] = excerpt.file
-        # Annotations matter only if they are NKI's.
+        (self.folder / f"{module}.py").write_text(text, encoding="utf-8")
+        self.files[module] = file
+        # Bytecode does not show the names in annotations, which matter only if they are NKI's.
         used |= {
-            n: scope[n] for n in sorted(excerpt.wanted) if self._origins.nki_name(scope.get(n))
+            n: scope[n] for n in sorted(_names([node])) if self._origins.nki_name(scope.get(n))
         }
-        self._unsent += [(value.__name__, module, name, each) for name, each in used.items()]
-        return module, excerpt.name, excerpt.early
+        self._unsent += [(value.__name__, module, key, each) for key, each in used.items()]
+        return module, name, early
 
 
 def _is_in_source(owner: Any, member: Any) -> bool:

@@ -69,7 +69,8 @@ class Writer(pickle.Pickler):
     def of_array(self, value: Any, array: np.ndarray) -> Any:
         if array.dtype.hasobject:
             raise TypeError("an array of Python objects cannot be sent to the SDK")
-        self.arrays[file := f"{self.prefix}_{len(self.arrays)}.bin"] = value
+        file = f"{self.prefix}_{len(self.arrays)}.bin"
+        self.arrays[file] = value
         array.astype(array.dtype.newbyteorder("="), copy=False).tofile(self.folder / file)
         dtype = array.dtype.str if array.dtype.type is np.void else array.dtype.name
         return Reader.array, (file, dtype, array.shape, isinstance(value, np.generic))
