@@ -255,6 +255,14 @@ def test_a_compile_config_reaches_the_compiler_and_a_schedule_is_refused(image):
         on_device(scale.with_schedule([]), X)
 
 
+def test_a_sweep_does_not_resume_with_another_configurations_times(image):
+    where = {"runner": "hardware", "file": image.folder / "sweep"}
+    wb.sweep(scale, {"factor": [2.0]}, (X,), **where)
+    configured = nki.jit(scale.func, compile_config=CompileConfig(allocation=Allocation.LINEAR))
+    with pytest.raises(ValueError, match="holds another sweep"):
+        wb.sweep(configured, {"factor": [2.0]}, (X,), **where)
+
+
 def doubled_if(x, flag):
     tile, condition = nl.load(x), nl.load(flag)
     nl.if_else(nisa.scalar_load(condition), lambda: nisa.tensor_tensor(tile, tile, tile, nl.add))

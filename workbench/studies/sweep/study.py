@@ -121,7 +121,10 @@ class Fingerprints:
             return [self._describe(part) for part in parts]
         if isinstance(value, self._unread):
             return type(value).__name__
-        return self._describe(jit_parts(value) or (type(value), self._state(value)))
+        if parts := jit_parts(value):
+            options = (getattr(value, name, None) for name in ("options", "compile_config"))
+            return self._describe((*parts, *filter(None, options)))
+        return self._describe((type(value), self._state(value)))
 
     def _state(self, value: Any) -> Any:
         if isinstance(value, Enum):
