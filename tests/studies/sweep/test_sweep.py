@@ -118,12 +118,12 @@ def test_points_that_the_model_cannot_tell_from_the_best_are_marked():
     assert len(result.plot("tile").axes[0].lines[-1].get_xdata()) == 2
 
 
-def test_a_point_beyond_the_range_of_the_best_is_no_tie_though_its_own_range_is_wide():
+def test_a_point_beyond_the_range_of_the_best_ties_if_its_own_range_reaches_that():
     table = sweep(double, {"tile": range(64, 2049, 64)}, wb.Spec((128, 4096), "float32")).table
     table = table[table["findings"] == ""]
     limit = table["modelled_high_us"][table["modelled_us"].idxmin()]
     beyond = table[(table["modelled_us"] > limit) & (table["modelled_low_us"] < limit)]
-    assert len(beyond) and not beyond["ties_best"].any()
+    assert len(beyond) and beyond["ties_best"].all()
 
 
 def scatter(x, rows, clears):

@@ -64,7 +64,7 @@ class Sweep(Showable):
         unchecked = correct.isna() & (found == RULES["check-left-out"].code)
         self._sound = sound | (unchecked & ~self._most_of_problem(sound))
         limits = table["modelled_high_us"].where(table.index.isin(self.best_by().index))
-        close = table["modelled_us"] <= self._most_of_problem(limits)
+        close = table["modelled_low_us"] <= self._most_of_problem(limits)
         table["ties_best"] = close & self._sound & limits.isna() & (not is_measured)
 
     @property
