@@ -119,18 +119,10 @@ def _late_views(operands: dict[str, Any]) -> list[LateView]:
     return [part for value in values for part in value if type(part) is LateView]
 
 
-def _with_views_made(check: Any, body: Any, call: Call, /, **given: Any) -> None:
-    """The operands may differ each time, so their checks are repeated too."""
-
-    def made(label: str, value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(made(label, part) for part in value)
-        is_late = type(value) is LateView
-        return value.make(call, label, value.base, *value.parts) if is_late else value
-
-    given = {label: made(label, value) for label, value in given.items()}
-    check(call, given)
-    body(call, **given)
+def _made(call: Call, label: str, value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(_made(call, label, part) for part in value)
+    return value.make(call, label, value.base, *value.parts) if type(value) is LateView else value
 
 
 def as_json(value: Any) -> Any:
@@ -405,6 +397,12 @@ def instruction(
     public = signature.replace(parameters=parameters)
     names, defaults = tuple(public.parameters), recorded_defaults(public)
 
+    def late_body(call: Call, /, **given: Any) -> None:
+        """With a `LateView`, the operands may differ each time, so their checks are repeated."""
+        given = {label: _made(call, label, value) for label, value in given.items()}
+        check(call, given)
+        body(call, **given)  # type: ignore[call-arg]
+
     @functools.wraps(body)
     def run(*args: P.args, **kwargs: P.kwargs) -> NkiInstruction:
         core = current_core()
@@ -418,14 +416,11 @@ def instruction(
         try:
             if has_extra:
                 public.bind(*args, **kwargs)  # which raises, and says what is wrong
-            work: Callable[..., None] = body
-            if core.has_late_views and _late_views(given):
-                work = functools.partial(_with_views_made, check, body)
-            else:
+            if not (is_late := core.has_late_views and _late_views(given)):
                 check(call, given)
             step = Issue(
                 op,
-                work,
+                late_body if is_late else body,
                 defaults,
                 operands,
                 call.stack,

@@ -2,13 +2,11 @@
 
 import contextlib
 import functools
-import hashlib
 import io
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass, replace
-from itertools import chain
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -24,15 +22,13 @@ from workbench.core.platform.targets import find_target
 from workbench.core.process.frames import users_frames, warn_the_caller
 from workbench.core.process.user_code import home_of, kernel_name, package_of, place_of
 from workbench.core.rules import RULES
-from workbench.core.trace import Buffer, Instruction, Trace
+from workbench.core.trace import Instruction, Trace
 from workbench.core.values import nested
 from workbench.core.values.arrays import as_array, as_torch, is_torch
 from workbench.core.values.comparing import first_difference
 from workbench.emulator.frontends.nki.compiler import CONFIGS
-from workbench.emulator.machine.control_flow import Register
-from workbench.emulator.machine.cores import Step
 from workbench.emulator.machine.sdk_values import SdkValue
-from workbench.runners.emulate import Settings, emulate, log_launch
+from workbench.runners.emulate import Settings, emulate, log_launch, steps_digest
 from workbench.runners.rebind import for_emulator
 from workbench.runners.run import Run
 from workbench.runners.sdk.job import MEASURE_VARIABLE, SdkJob, measure
@@ -202,37 +198,13 @@ def run_on_sdk(
     return run
 
 
-# Fields of steps and buffers that follow from the others, or from the values of one run.
-_OF_RUN = {"defaults", "has_run", "id", "kept", "loops", "notes", "position", "written"}
-
-
 def _traced(run: Run, sdk: Sdk) -> str:
     """What the kernel's Python did, whatever it read to do so. Empty if its NEFF is not reused."""
     trace = run.trace
     # A NEFF is tried once before it is kept, which would advance the hardware's generators.
     if not (trace and run.runner == "hardware" and sdk.needs_nrtpy) or _draws(trace):
         return ""
-    digest = hashlib.sha256()
-    numbers: dict[Any, int] = {}
-
-    def spelt(value: Any) -> Any:
-        if isinstance(value, Step | Buffer | Register):
-            if value in numbers:
-                return numbers[value]
-            numbers[value] = len(numbers)
-        if isinstance(value, Register):  # whose value is the run's
-            return numbers[value], getattr(value, "dtype", None)
-        if is_dataclass(value):
-            value = {f.name: getattr(value, f.name) for f in fields(value) if f.name not in _OF_RUN}
-        if isinstance(value, tuple | list | dict):
-            return [*map(spelt, value.items() if isinstance(value, dict) else value)]
-        if isinstance(value, np.ndarray):
-            return hashlib.sha256(value.tobytes()).digest()
-        return getattr(value, "__qualname__", value)
-
-    for step in chain(*trace.program.steps.values(), trace.program.results.values()):
-        digest.update(repr(spelt(step)).encode())
-    return digest.hexdigest()
+    return steps_digest(trace)
 
 
 def _draws(trace: Trace) -> bool:
