@@ -31,7 +31,8 @@ def rule(*evidence, **options):
         ([documented("a guide"), works("a library")], "warning"),
         ([documented("a guide"), works("a library", "trn3")], "error"),
         ([documented("a guide", "trn1")], None),
-        ([documented("a guide", nki="legacy-0.5 0.7")], None),
+        ([documented("a guide", nki="legacy-0.5 0.7")], "warning"),
+        ([documented("a guide", nki="0.5"), works("a library", nki="0.6")], None),
         ([works("a library")], None),
     ],
 )

@@ -74,12 +74,11 @@ class Rule:
         return WARNING if self.runs or WORKS in kinds or not self._established else ERROR
 
     def _last_reported(self, target: Target | str, nki_version: str) -> str:
-        """The latest earlier version with a report on this chip, unless it has ended since."""
+        """The latest earlier version with the fault on this chip, unless it has ended since."""
         last = ""
         for version in (v for v in NKI_VERSIONS if not is_newer(v, nki_version)):
-            kinds = _kinds(self, target, version)
-            if kinds:  # any but a report says how far the fault reaches
-                last = version if kinds == {REPORTED} else ""
+            if kinds := _kinds(self, target, version):
+                last = version if kinds - {WORKS, MENDED} else ""
         return last if is_newer(nki_version, last) else ""
 
     def holds(self, setting: Setting) -> bool:

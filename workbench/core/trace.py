@@ -228,6 +228,8 @@ class _TypedOperands:
     fills_zero: Final[bool] = _recorded("zero", False)
     axes: Final[tuple[int, ...]] = _recorded("axis", ())  # that it reduces
     reduce_cmd: Final[str | None] = _recorded("reduce_cmd")  # to its engine's running reduction
+    spoilt_writes: Final[int] = _recorded("spoilt", 0)  # the last of its writes, which get junk
+    leaves_gaps: Final[bool] = _recorded("gaps", False)  # as did the predicated copies before it
     shuffle_mask: Final[tuple[int, ...]] = _recorded("shuffle_mask", ())
 
     # An affine pattern: (step, count) pairs, the step between partitions, and an int or REGISTER.

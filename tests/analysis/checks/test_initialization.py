@@ -148,11 +148,13 @@ def test_an_on_chip_gather_may_leave_part_of_its_table_unwritten():
 def test_a_predicated_copy_needs_something_under_it():
     def kernel(x, sides):
         tile, chosen = nl.ndarray(x.shape, x.dtype, nl.sbuf), filled(x.shape, 0, nl.uint8)
+        nisa.memset(chosen[:, :1], 1)
         for reverse in sides:
-            nisa.tensor_copy_predicated(tile, load(x), chosen, reverse_pred=reverse)
+            nisa.tensor_copy_predicated(tile, 1.0, chosen, reverse_pred=reverse)
         nisa.tensor_copy(load(x), tile)  # fault
 
-    assert "predicate" in only(findings(kernel, X, (False,)), "uninitialized-read").message
+    for sides in ((False,), (True,), (True, True)):
+        assert "predicate" in only(findings(kernel, X, sides), "uninitialized-read").message
     assert findings(kernel, X, (False, True)) == []
 
 

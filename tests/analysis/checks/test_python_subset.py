@@ -40,7 +40,7 @@ class Derived(nl.NKIObject):
         ("f = lambda: 1", "eeeee", "f = len"),
         ("s = [0, 0]; s[0], s[1] = x.shape", "wwwww", "a, b = x.shape"),
         ("for i, n in enumerate(x.shape):\n    pass", "--eee", "for n in x.shape:\n    pass"),
-        ("flag = x.shape is True", "w----", "flag = x is not None"),
+        ("flag = x.shape is True", "wwww-", "flag = x is not None"),
         ("try:\n    pass\nfinally:\n    pass", "eeeee", "assert x.shape"),
         ("if not x.shape: raise ValueError", "eeeee", "assert x.shape, 'empty'"),
         ("import math", "eeeee", "pass"),

@@ -102,7 +102,8 @@ def test_tensor_copy_predicated(reverse):
 
     chosen = (predicate.reshape(4, 6) > 0) ^ reverse
     expected = np.where(chosen, new, old), np.where(chosen, 7, new)
-    np.testing.assert_array_equal(clean(body, old, new, predicate), expected)
+    version = "0.6" if reverse else None  # later, only a constant may be reversed
+    np.testing.assert_array_equal(clean(body, old, new, predicate, nki_version=version), expected)
 
 
 def test_iota():

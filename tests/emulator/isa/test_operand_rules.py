@@ -210,8 +210,8 @@ BY_TARGET = [
 # (kernel, the last NKI version that refuses it, a word of the message)
 BY_VERSION = [
     (lambda: nisa.activation(t(), nl.exp, t(), engine=E.gpsimd), "0.6", "on GpSimd"),
-    (lambda: nisa.tensor_scalar(t(U32), t(U32), nl.bitwise_xor, 2**31), "0.3", "2^31 - 1"),
-    (lambda: nisa.memset(t(U32), 0xD2511F53), "0.3", "0xd2511f53"),
+    (lambda: nisa.tensor_scalar(t(U32), t(U32), nl.bitwise_xor, 2**31), "0.6", "2^31 - 1"),
+    (lambda: nisa.memset(t(U32), 0xD2511F53), "0.6", "0xd2511f53"),
     (lambda: nisa.tensor_scalar(t(), t(), nl.relu, None), "0.3", "0.4"),
     (lambda: nisa.tensor_scalar_reduce(t(), t(), nl.add, 1.0, nl.add), "0.5", "reduce_res"),
     (lambda: nisa.topk(t(BF16), t(U32), t(BF16), 8), "0.5", "0.6"),

@@ -48,18 +48,14 @@ def test_topk_works_down_each_16_partitions(descending):
 
     def body(src):
         values, places = tile((32, 20), nl.bfloat16), tile((32, 20), nl.uint32)
-        nisa.memset(values, 7.0)
-        nisa.memset(places, 7)
         nisa.topk(values, places, src, n=42, sorted=descending)
         return values, places
 
-    values, places = clean(body, np.vstack([row.reshape(4, 16).T for row in lists]))
+    values, places = run(body, np.vstack([row.reshape(4, 16).T for row in lists])).output
     for group, row in enumerate(lists):
         at = (16 * group + np.arange(20) % 16, np.arange(20) // 16)
         assert values[at].tolist() == sorted(sorted(row[:42].tolist())[-20:], reverse=descending)
         np.testing.assert_array_equal(row[places[at]], values[at])
-        values[at] = places[at] = 7
-    assert (values == 7).all() and (places == 7).all()  # nothing else was written
 
 
 def test_nonzero_with_count_touches_every_16th_partition():

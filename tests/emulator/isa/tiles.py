@@ -35,7 +35,7 @@ def _load(source):
 
 
 def _store(result):
-    if result.buffer is nl.psum:
+    if result.buffer == nl.psum:
         result, in_psum = tile(result.shape, result.dtype), result
         nisa.tensor_copy(result, in_psum)
     out = tile(result.shape, result.dtype, nl.shared_hbm)

@@ -97,7 +97,7 @@ def test_each_instruction_documents_its_cost(op):
 
 def test_a_docstring_gives_the_operands_and_limits_that_are_checked():
     text = nisa.topk.__doc__
-    assert "Available on: NKI 0.6 and later." in text
+    assert "Available on: trn2 and later, NKI 0.6 and later." in text
     assert "idx_dst: a tensor in SBUF, of uint32." in text
     assert "The n of topk is outside 8 to 65,535" in text
     assert "On GpSimd, 4 cycles for each element" in text

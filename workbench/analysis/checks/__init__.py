@@ -94,7 +94,6 @@ CHECKS: tuple[Check, ...] = (
 )
 NKI_CHECKS: tuple[Check, ...] = (
     source.check_python_subset,
-    compiler.check_names,
     compiler.check_outputs,
     compiler.check_scalar_memory,
     compiler.check_float8,

@@ -125,7 +125,7 @@ class Written:
             self._spans[tile] = first, last + 1 if consumed else _NEVER
 
     def leaves_gaps(self, region: Region) -> bool:
-        """One predicated copy is taken to leave gaps, and a second to fill them."""
+        """One predicated copy is taken to, and a second to fill them, unless a run knows better."""
         places = self.predicated.setdefault(region.buffer, set())
         is_first = region.layout not in places
         places.add(region.layout)
@@ -168,6 +168,14 @@ class Written:
             del self._to_go[buffer]
             if not self.has_gaps(buffer):
                 self.whole.add(buffer)
+
+    def spoil(self, region: Region) -> None:
+        buffer = region.buffer
+        cells = (self._expiries if buffer.address else self._flags)[buffer]
+        if buffer in self.whole and not buffer.address:
+            cells.set(whole(buffer), True)
+        cells.set(region, False)
+        self.whole.discard(buffer)
 
     def missing(self, region: Region) -> np.ndarray | None:
         buffer = region.buffer
@@ -220,10 +228,14 @@ def _survey(run: CheckedRun) -> _Survey:
                 continue
             if region.indirect and region.is_unresolved and written.has_gaps(region.buffer):
                 survey.unknown.append((instruction, region.buffer))
-            if instruction.traits.predicated and written.leaves_gaps(region):
+            if instruction.traits.predicated and (
+                written.leaves_gaps(region) or instruction.leaves_gaps
+            ):
                 continue
             for part in _moved(instruction, region) if instruction.skipped_rows else (region,):
                 written.add(part)
+        for region in instruction.writes[len(instruction.writes) - instruction.spoilt_writes :]:
+            written.spoil(region)
         while endings and endings[-1].last <= position:
             if (buffer := endings.pop().buffer) not in run.returned:
                 written.release(buffer)

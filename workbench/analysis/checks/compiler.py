@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from workbench.analysis.checks.checked_run import Breaches, CheckedRun, describe, line_of
 from workbench.core.findings import ERROR, Finding
@@ -181,24 +181,3 @@ def _is_refused_for(instruction: Instruction, tensors: list[Buffer]) -> bool:
     """An instruction of trn3 has an error of its own, which says more."""
     refused = any(note.severity == ERROR for note in instruction.notes)
     return refused and any(r.buffer in tensors for r in instruction.regions)
-
-
-def check_names(run: CheckedRun) -> Iterator[Finding]:
-    allocated = (buffer for buffer in run.trace.buffers if buffer.role == "local")
-    yield from _repeats(run, "repeated-instruction-name", "instruction", run.trace)
-    yield from _repeats(run, "repeated-tensor-name", "tensor", allocated)
-
-
-def _repeats(
-    run: CheckedRun, rule: str, kind: str, things: Iterable[Instruction | Buffer]
-) -> Breaches:
-    found = Breaches(run)
-    holders: dict[tuple[int, int, str], Instruction | Buffer] = {}
-    for thing in things if RULES[rule].holds(run.trace) else ():
-        # The compiler sees the body of a device loop only once.
-        if thing.name and not any(iteration for _, iteration in thing.loops):
-            first = holders.setdefault((thing.rank, thing.core, thing.name), thing)
-            if first is not thing and found.is_new(rule, thing):
-                other = f"an earlier {kind} from {line_of(first, thing.file)}"
-                found.explain(f"the name {thing.name!r} must be unique, but {other} has it")
-    return found

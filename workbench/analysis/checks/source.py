@@ -155,6 +155,7 @@ def _enclosing_variables(definition: Definition) -> set[str]:
 
 _KEPT_LOOPS = ("range", "affine_range", "sequential_range")  # only static_range is unrolled
 _CREATORS = ("ndarray", "zeros", "ones", "full", "memset", "load")
+_SEQUENCES = (ast.List, ast.ListComp, ast.Tuple)
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare)
 
 
@@ -185,7 +186,8 @@ class _Outline:
         self._file, self._passed_over = file, set(_passed_over(tree, switches))
         self.block_at: dict[int, _Block] = {}  # the innermost
         self.curved_masks: list[range] = []
-        self.extremes: dict[int, _Block] = {}  # lines with min() or max() of a counter
+        self.misuses: dict[tuple[int, str], _Block] = {}  # of a counter: its line, and the rule
+        self._lists: set[str] = set()  # the names that now hold a Python list or tuple
         self.copies: set[int] = set()  # lines with nl.copy of a whole tile
         self.annotations: dict[int, tuple[int, ...]] = {}
         self._walk(tree.body, {})
@@ -205,6 +207,7 @@ class _Outline:
                     for branch in filter(None, (statement.body, statement.orelse)):
                         self._enter("branch", statement, branch, dict(symbols))
                 case ast.FunctionDef() | ast.ClassDef():
+                    self._lists -= {n.arg for n in ast.walk(statement) if isinstance(n, ast.arg)}
                     self._walk(statement.body, {})
                 case ast.If() | ast.While() | ast.With() | ast.Try():
                     self._walk([*statement.body, *getattr(statement, "orelse", ())], symbols)
@@ -218,23 +221,45 @@ class _Outline:
         self.block_at |= dict.fromkeys(block.lines, block)
         self._walk(body, symbols)
 
+    def _wants_numbers(self, node: ast.AST) -> tuple[str, list[ast.expr]]:
+        """The parts of `node` where a symbol will not do, and the rule that says so."""
+        match node:
+            case ast.Call(func=ast.Name(id="min" | "max"), args=numbers):
+                return "legacy-min-of-counter", numbers
+            case ast.Subscript(value=ast.Name(id=name), slice=index) if name in self._lists:
+                return "legacy-list-at-counter", [index]
+            case (
+                ast.Slice(lower=None | ast.Constant(), upper=ast.expr() as size)
+                | ast.Slice(lower=ast.expr() as size, upper=None | ast.Constant())
+                | ast.Call(func=ast.Attribute(attr="ds"), args=[_, size])
+                | ast.Call(func=ast.Attribute(attr="arange"), args=[size])
+            ):
+                return "legacy-size-from-counter", [size]
+        return "", []
+
     def _read(self, statement: ast.stmt, symbols: dict[str, bool]) -> None:
         for node in ast.walk(statement):
             is_mask = isinstance(node, ast.keyword) and node.arg == "mask"
             if is_mask and _is_affine(node.value, symbols) is False:  # type: ignore[attr-defined]
                 self.curved_masks.append(_lines([statement]))
+            rule, parts = self._wants_numbers(node)
+            if any(_is_affine(part, symbols) is not None for part in parts):
+                line = parts[0].lineno
+                if line in self.block_at and node not in self._passed_over:
+                    self.misuses[line, rule] = self.block_at[line]
             match node:
-                case ast.Call(func=ast.Name(id="min" | "max"), args=args, lineno=line):
-                    is_counted = any(_is_affine(arg, symbols) is not None for arg in args)
-                    if is_counted and line in self.block_at and node not in self._passed_over:
-                        self.extremes[line] = self.block_at[line]
                 case ast.Call(args=[ast.Name()], lineno=line) if called_name(node) == "copy":
                     self.copies.add(line)
         match statement:
+            case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)):
+                for target, value in zip(names, values, strict=False):
+                    self._read(ast.copy_location(ast.Assign([target], value), statement), symbols)
             case ast.Assign(targets=[ast.Name(id=name)], value=value):
                 if called_name(value) == "loop_reduce":  # its result is meant for after the loop
                     for line in _lines([statement]):
                         self.block_at.pop(line, None)
+                is_list = isinstance(getattr(value, "left", value), _SEQUENCES)
+                (self._lists.add if is_list else self._lists.discard)(name)
                 if (affine := _is_affine(value, symbols)) is None:
                     symbols.pop(name, None)
                 else:
@@ -299,10 +324,10 @@ def check_legacy_source(run: CheckedRun) -> Iterator[Finding]:
     yield from found
     reached = {place for stack in {instruction.stack for instruction in trace} for place in stack}
     for file in sorted({file for file, _ in reached}):
-        for line, block in outline(file).extremes.items():
+        for (line, rule), block in outline(file).misuses.items():
             if any((file, inside) in reached for inside in block.lines):
-                problem = "the compiler cannot follow a bound through min() or max() of a counter"
-                yield from RULES["legacy-min-of-counter"].broken(trace, problem, [(file, line)])
+                problem = "this needs the value of a counter, which the compiler keeps as a symbol"
+                yield from RULES[rule].broken(trace, problem, [(file, line)])
 
 
 def _check_copies(trace: Trace, outline: Callable[[str], _Outline], found: Breaches) -> None:

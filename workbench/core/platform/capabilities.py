@@ -119,8 +119,9 @@ GPSIMD_REDUCE = Scope(nki="0.8+")
 BITVEC_ONLY_ON_VECTOR = Scope(nki="0.8+")  # another engine is ignored, and will be refused
 COUNTED_LOCAL_GATHER = Scope(nki="0.8+")  # without num_valid_indices, its result is undefined
 NARROWED_CONSTANT = Scope(nki="0.8+")  # tensor_copy_predicated keeps an integer's low bits
-REDUCE_WITHOUT_RESULT = Scope(nki="0.6+")
-TOPK = Scope(nki="0.6+")
+CHAINED_REDUCE = Scope(nki="0.4+")  # tensor_scalar_reduce takes a reduce_cmd
+REDUCE_WITHOUT_RESULT = Scope(nki="0.6+")  # and it can negate one
+TOPK = Scope("trn2+", "0.6+")
 BITVEC_SCALAR_TENSOR_TENSOR = Scope(nki="0.8+")
 REDUCING_SCALAR_TENSOR_TENSOR = Scope(nki="0.7+")
 SORTED_TOPK = Scope(nki="0.7+")
@@ -128,7 +129,7 @@ SORTED_TOPK = Scope(nki="0.7+")
 # DMA
 HWDGE = Scope("trn2+")
 GATHER_TRANSPOSE = Scope("trn2+")
-DMA_PRIORITY = Scope("trn3")
+DMA_PRIORITY = Scope("trn3", "0.4+")
 PADDED_TRANSPOSE = Scope(nki="legacy-0.3")  # dst may have any shape with the right partitions
 DMA_COMPUTE_SKIPS = Scope(nki="0.4+")
 SMALL_HWDGE_TRANSPOSE = Scope(nki="0.6+")

@@ -33,6 +33,7 @@ from workbench.emulator.rules.operands import (
     expect_dtype,
     expect_in,
     takes,
+    tiles_among,
 )
 from workbench.emulator.rules.placement import check_scalar_scatter
 
@@ -59,7 +60,7 @@ _ACTIVATION_OPERANDS: dict[str, Any] = {
 }
 
 
-@takes(**_ACTIVATION_OPERANDS)
+@takes(depth=3, **_ACTIVATION_OPERANDS)
 def activation(
     call: Call,
     dst: Tensor,
@@ -90,7 +91,7 @@ def activation(
 _activation = inspect.unwrap(activation)  # its body, which takes another instruction's `Call`
 
 
-@takes(**_ACTIVATION_OPERANDS)
+@takes(depth=3, **_ACTIVATION_OPERANDS)
 def activation_reduce(
     call: Call,
     dst: Tensor,
@@ -188,7 +189,7 @@ def _as_steps(function: str, scale: Any, bias: Any) -> list[ChainLink]:
 
 
 @takes(
-    needs=capabilities.ACTIVATE2, dst=Tile(), data=LIKE_DST, imm0=Column(), imm1=Column(),
+    needs=capabilities.ACTIVATE2, depth=2, dst=Tile(), data=LIKE_DST, imm0=Column(), imm1=Column(),
     relu_param=Column(), reduce_res=Tile(optional=True),
 )  # fmt: skip
 def activate2(
@@ -216,6 +217,8 @@ def activate2(
         ChainLink(find_arithmetic(call, op1, "op1"), imm1, reverse1),
     ]
     pair = _check_activate2_steps(call, *stated)
+    if tiles := tiles_among(imm0, imm1, relu_param):
+        expect_dtype(call, (tiles[0].dtype,), imm1=imm1, relu_param=relu_param)
     reducers = ("add", "maximum", "minimum", "abs_max", "abs_min")
     reducer = find_arithmetic(call, reduce_op or np.add, "reduce_op", reducers)
     reduction = FusedReduction(call, chosen, dst, reducer, reduce_cmd, _SCALAR_COMMANDS, reduce_res)
@@ -242,13 +245,12 @@ def _check_activate2_steps(call: Call, first: ChainLink, second: ChainLink) -> t
     for position, step in enumerate((first, second)):
         if step.reverse and step.operator.name == "bypass":
             call.broke(OPERAND, f"reverse{position} needs op{position}, which is bypass")
-    if isinstance(first.operand, Tensor):
-        expect_dtype(call, (first.operand.dtype,), imm1=second.operand)
     return pair
 
 
 @takes(
     needs=capabilities.EXPONENTIAL,
+    depth=3,
     dst=Tile(dtypes=(*dtypes.FLOATS, *dtypes.NARROW_INTEGERS, dtypes.int32)),
     src=Tile(dtypes=_BIAS_DTYPES, like="dst"),
     max_value=FLOAT32_COLUMN,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -100,16 +101,22 @@ def _constant(call: Call, value: Any, dtype: dtypes.DType) -> np.ndarray:
 
 @takes(
     dst=_ANY, src=Tile(dtypes=ANY_DTYPE, like="dst", dtype_of="dst", or_number=True),
-    predicate=Tile(dtypes=dtypes.PREDICATES, like="dst"),
+    predicate=Tile(dtypes=dtypes.PREDICATES, like="dst"), depth=3,
 )  # fmt: skip
 def tensor_copy_predicated(
     call: Call, dst: Tensor, src: float | Tensor, predicate: Tensor, reverse_pred: bool = False
 ) -> None:
     """Copy `src`, a tile or a constant, where `predicate` is not zero. The rest of `dst` stays."""
     expect_one_in_sbuf(call, src=src, predicate=predicate)
+    if isinstance(src, Tensor) and reverse_pred:
+        call.broke("reversed-copy-of-tile", "reverse_pred is set, and src is a tile")
+    elif isinstance(src, int | float) and isinstance(src, int) != dst.dtype.is_integer:
+        call.broke("predicated-constant-kind", f"src is {src!r} and dst is {dst.dtype}")
+    is_blank = not dst._storage.written
     if not call.issue("vector", tiles_among(src, predicate), (dst,)):
         return
     chosen = (read_like(call, predicate, dst) != 0) != bool(reverse_pred)
+    _note_gaps(call, dst, chosen, is_blank)
     if isinstance(src, Tensor):
         values = casts.convert(call, read_like(call, src, dst), src.dtype, dst.dtype)
     elif dst.dtype.is_integer and isinstance(src, int) and has(capabilities.NARROWED_CONSTANT):
@@ -117,6 +124,17 @@ def tensor_copy_predicated(
     else:
         values = _constant(call, src, dst.dtype)
     call.write(dst, np.where(chosen, values, call.read(dst)))
+
+
+def _note_gaps(call: Call, dst: Tensor, chosen: np.ndarray, is_blank: bool) -> None:
+    """Whether the predicated copies that began a tile have, between them, still left some out."""
+    begun = call.core.state.setdefault("predicated_tiles", WeakKeyDictionary())
+    if is_blank:
+        begun[dst._storage] = {}
+    if (masks := begun.get(dst._storage)) is not None:
+        so_far = masks[dst._region.layout] = chosen | masks.get(dst._region.layout, False)
+        if not (is_blank or so_far.all()):
+            call.annotate(gaps=True)
 
 
 Pattern = Sequence[Sequence[int]]
@@ -146,7 +164,7 @@ def iota(
 
 @takes(
     dst=Tile(SBUF), on_true_tile=Tile(SBUF, like="dst"), on_false_value=Number(),
-    channel_multiplier=INT32,
+    channel_multiplier=INT32, depth=2,
 )  # fmt: skip
 def affine_select(
     call: Call,

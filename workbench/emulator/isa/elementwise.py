@@ -43,7 +43,7 @@ from workbench.emulator.rules.operands import (
 from workbench.emulator.rules.placement import check_scalar_scatter, expect_one_base
 
 
-@takes(dst=Tile(), data1=LIKE_DST, data2=LIKE_DST)
+@takes(depth=3, dst=Tile(), data1=LIKE_DST, data2=LIKE_DST)
 def tensor_tensor(
     call: Call,
     dst: Tensor,
@@ -92,8 +92,9 @@ def tensor_tensor(
 
 
 @takes(
-    dst=Tile(), data=LIKE_DST, operand0=Column(), operand1=LIKE_DST, reduce_res=Tile(optional=True)
-)
+    depth=2, dst=Tile(), data=LIKE_DST, operand0=Column(), operand1=LIKE_DST,
+    reduce_res=Tile(optional=True),
+)  # fmt: skip
 def scalar_tensor_tensor(
     call: Call,
     dst: Tensor,
@@ -175,7 +176,7 @@ def reciprocal(call: Call, dst: Tensor, data: Tensor) -> None:
 _SCALAR_ENGINE_PAIRS = (("multiply", "add"), ("multiply",), ("add",))
 
 
-@takes(dst=Tile(), data=LIKE_DST, operand0=Column(), operand1=Column())
+@takes(depth=3, dst=Tile(), data=LIKE_DST, operand0=Column(), operand1=Column())
 def tensor_scalar(
     call: Call,
     dst: Tensor,
@@ -285,7 +286,7 @@ def _tensor_scalar_engine(
 
 
 @takes(
-    dst=Tile(), data=LIKE_DST, operand0=Column(), reduce_res=Tile(optional=True),
+    depth=3, dst=Tile(), data=LIKE_DST, operand0=Column(), reduce_res=Tile(optional=True),
     reduce_init=FLOAT32_COLUMN,
 )  # fmt: skip
 def tensor_scalar_reduce(
@@ -310,9 +311,12 @@ def tensor_scalar_reduce(
         call.broke(OPERAND, "reverse0 is not supported here. Use tensor_scalar")
     if (reduce_init is not None) != (reduce_cmd is objects.reduce_cmd.load_reduce):
         call.broke(OPERAND, "pass reduce_init with reduce_cmd.load_reduce, and only then")
-    if reduce_res is None:
-        expect_available(call, capabilities.REDUCE_WITHOUT_RESULT, "reduce_res=None")
-    elif reduce_res.dtype.is_integer:
+    if reduce_cmd is not objects.reduce_cmd.reset_reduce:
+        expect_available(call, capabilities.CHAINED_REDUCE, "reduce_cmd=")
+    if reduce_res is None or reduce_res_negate:
+        what = "reduce_res_negate" if reduce_res_negate else "reduce_res=None"
+        expect_available(call, capabilities.REDUCE_WITHOUT_RESULT, what)
+    if reduce_res is not None and reduce_res.dtype.is_integer:
         call.broke(
             "fused-reduce-into-integers", f"reduce_res is {reduce_res.dtype}, but must be of floats"
         )

@@ -37,7 +37,10 @@ def rng(call: Call, dst: Tensor, engine: objects.engine = objects.engine.vector)
 
 
 @operands.takes(
-    needs=capabilities.RAND2, dst=operands.Tile(dtypes=_RAND2_DTYPES), min=_BOUND, max=_BOUND
+    needs=capabilities.RAND2,
+    dst=operands.Tile(dtypes=_RAND2_DTYPES, depth=3),
+    min=_BOUND,
+    max=_BOUND,
 )
 def rand2(call: Call, dst: Tensor, min: float | Tensor, max: float | Tensor) -> None:
     """Uniform values from `min` to `max`. Only their distribution is the device's."""
@@ -49,6 +52,7 @@ def rand2(call: Call, dst: Tensor, min: float | Tensor, max: float | Tensor) -> 
 
 
 @operands.takes(
+    depth=3,
     dst=operands.Tile(),
     data=operands.Tile(like="dst", dtype_of="dst"),
     prob=operands.Column(optional=False),

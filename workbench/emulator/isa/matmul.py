@@ -53,6 +53,11 @@ def check_tiling(call: Call, position: Any, size: Any, *tiles: Tensor) -> dict[s
         expect_available(call, capabilities.QUARTER_ROW_TILES, f"a row tile of {QUADRANT}")
     if any(position) and gathers(*tiles):
         call.broke(OPERAND, "with an .indirect() operand, tile_position must be (0, 0)")
+    for label, tile in zip(("dst", "stationary", "moving"), tiles, strict=True) if size else ():
+        buffer, start, wanted = tile._region.buffer, first_partition(tile), position[label == "dst"]
+        if start != wanted and (buffer.address or buffer.partitions > PARTITIONS // 2):
+            problem = f"{label} starts at partition {start}, and tile_position needs {wanted}"
+            call.broke("operand-off-its-matmul-tile", problem)
     return {"tile_position": position, "tile_size": size}
 
 
@@ -120,7 +125,7 @@ _PAIR_STEP_BYTES = 16
 _ROWS = Tile(SBUF)
 
 
-@takes(dst=Tile(PSUM), stationary=_ROWS, moving=_ROWS)
+@takes(depth=3, dst=Tile(PSUM), stationary=_ROWS, moving=_ROWS)
 def nc_matmul(
     call: Call,
     dst: Tensor,
@@ -229,7 +234,7 @@ def _check_dtypes(
             expect_dtype(call, dtypes.NARROW_FLOATS, **{f"the .indirect() view {label}": tile})
 
 
-@takes(dst=Tile(dtypes=ANY_DTYPE), data=Tile(dtypes=ANY_DTYPE))
+@takes(dst=Tile(dtypes=ANY_DTYPE, depth=1), data=Tile(dtypes=ANY_DTYPE))
 def nc_transpose(
     call: Call, dst: Tensor, data: Tensor, engine: objects.engine = objects.engine.unknown
 ) -> None:
@@ -296,8 +301,8 @@ _SCALES = Tile(SBUF, (dtypes.float8_e8m0fnu, dtypes.uint8), placed=False)
 
 
 @takes(
-    needs=capabilities.MICROSCALING, dst=Tile(SBUF, tuple(_FLOAT8)),
-    src=Tile(SBUF, (dtypes.float16, dtypes.bfloat16)), dst_scale=_SCALES,
+    needs=capabilities.MICROSCALING, dst=Tile(SBUF, tuple(_FLOAT8), depth=1),
+    src=Tile(SBUF, (dtypes.float16, dtypes.bfloat16), depth=3), dst_scale=_SCALES,
 )  # fmt: skip
 def quantize_mx(call: Call, dst: Tensor, src: Tensor, dst_scale: Tensor) -> None:
     """Quantize to MXFP8. A quadrant's 4 rows of scales go to that quadrant of `dst_scale`."""
@@ -332,9 +337,9 @@ def quantize_mx(call: Call, dst: Tensor, src: Tensor, dst_scale: Tensor) -> None
 
 
 @takes(
-    needs=capabilities.MICROSCALING, dst=Tile(PSUM, (dtypes.float32, dtypes.bfloat16)),
+    needs=capabilities.MICROSCALING, dst=Tile(PSUM, (dtypes.float32, dtypes.bfloat16), depth=3),
     stationary=Tile(SBUF, _PACKED), moving=Tile(SBUF, _PACKED), stationary_scale=_SCALES,
-    moving_scale=_SCALES,
+    moving_scale=_SCALES, depth=1,
 )  # fmt: skip
 def nc_matmul_mx(
     call: Call,
@@ -354,6 +359,8 @@ def nc_matmul_mx(
     if tiling["tile_size"] and tiling["tile_size"][1] != PARTITIONS:
         call.broke(OPERAND, f"it has no column tiling: tile_size[1] must be {PARTITIONS}")
     check_sizes(call, dst, stationary, moving, tiling["tile_size"])
+    if min(tiling["tile_size"], default=PARTITIONS) < PARTITIONS and dst.shape[0] <= 2 * QUADRANT:
+        call.broke("narrow-mx-row-tile", f"stationary has {dst.shape[0]} elements in a partition")
     if dst.shape[0] % 2:
         call.broke(
             OPERAND,

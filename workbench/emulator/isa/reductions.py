@@ -36,7 +36,7 @@ from workbench.emulator.rules.operands import (
 
 BN_STATS_MAX = 512
 
-_ACROSS_PARTITIONS = ("add", "average", "maximum", "bitwise_or", "bitwise_and")
+_ACROSS_PARTITIONS = ("add", "average", "maximum", "bitwise_or", "bitwise_and", "bitwise_xor")
 
 
 @takes(dst=Tile(), data=Tile())
@@ -205,6 +205,8 @@ class FusedReduction:
         self.result, self.initial, self.partitions = result, initial, dst.shape[0]
         self.writes = tiles_among(dst, result)
         self.idle = command is reduce_cmd.idle and result is None
+        if engine == "gpsimd" and not self.idle:
+            call.broke("unsuitable-engine", "GpSimd has no reduction registers. Use Scalar")
         key = f"{engine}_registers"
         self.registers = call.core.state.get(key) or call.core.state.setdefault(key, _Registers())
         if not call.core.only_records:
@@ -284,7 +286,7 @@ _CUMULATIVE = ("add", "subtract", "multiply", "maximum", "minimum")
 _CUMULATIVE_DTYPES = (*dtypes.NARROW_FLOATS, dtypes.float32, *dtypes.NARROW_INTEGERS)
 
 
-@takes(dst=Tile(), data0=LIKE_DST, data1=LIKE_DST, initial=Column(optional=False))
+@takes(depth=2, dst=Tile(), data0=LIKE_DST, data1=LIKE_DST, initial=Column(optional=False))
 def tensor_tensor_scan(
     call: Call,
     dst: Tensor,
@@ -321,6 +323,7 @@ def tensor_tensor_scan(
 
 
 @takes(
+    depth=3,
     dst=Tile(dtypes=_CUMULATIVE_DTYPES),
     src=Tile(dtypes=_CUMULATIVE_DTYPES, like="dst"),
     imm0=FLOAT32_COLUMN,

@@ -13,7 +13,7 @@ from workbench.core.values import dtypes
 from workbench.emulator.isa.reductions import FusedReduction
 from workbench.emulator.machine import objects
 from workbench.emulator.machine.call import Call
-from workbench.emulator.machine.cores import OPERAND
+from workbench.emulator.machine.cores import OPERAND, has
 from workbench.emulator.machine.memory import Tensor
 from workbench.emulator.numerics import casts
 from workbench.emulator.numerics.arithmetic import (
@@ -50,7 +50,7 @@ _BOUND = Column((dtypes.float32,), optional=False)
 @takes(
     dst=Tile(), predicate=Tile(dtypes=dtypes.NARROW_INTEGERS, like="dst"),
     on_true=Tile(dtypes=_SELECTABLE, like="dst"), on_false=Column(optional=False),
-    reduce_res=Tile(dtypes=dtypes.FLOATS, optional=True),
+    reduce_res=Tile(dtypes=dtypes.FLOATS, optional=True), depth=2,
 )  # fmt: skip
 def select_reduce(
     call: Call,
@@ -72,7 +72,7 @@ def select_reduce(
 
 
 @takes(
-    needs=capabilities.RANGE_SELECT, dst=Tile(),
+    needs=capabilities.RANGE_SELECT, depth=2, dst=Tile(),
     on_true_tile=Tile(dtypes=dtypes.FLOATS, like="dst"), bound0=_BOUND, bound1=_BOUND,
     reduce_res=Tile(optional=True), range_start=INT32, on_false_value=Number(),
 )  # fmt: skip
@@ -148,8 +148,6 @@ def _select(
 _SLOTS = 8
 _LONGEST_SEARCH = 16_384
 _LONGEST_SNAKE = 65_535
-_LARGEST_K = 32_767
-_LARGEST_SORTED_K = 8192
 _INDEX_DTYPES = (dtypes.uint16, dtypes.uint32)
 _FLOAT32_OR_INT32 = (dtypes.float32, dtypes.int32)
 
@@ -227,8 +225,8 @@ def _match(
 
 
 @takes(
-    needs=capabilities.TOPK, val_dst=Tile(SBUF, (dtypes.bfloat16,)),
-    idx_dst=Tile(SBUF, (dtypes.uint32,)), src=Tile(SBUF, (dtypes.bfloat16,)), n=INT32,
+    needs=capabilities.TOPK, depth=2, val_dst=Tile(SBUF, (dtypes.bfloat16,)),
+    idx_dst=Tile(SBUF, (dtypes.uint32,)), src=Tile(SBUF, (dtypes.bfloat16,), depth=3), n=INT32,
 )  # fmt: skip
 def topk(
     call: Call, val_dst: Tensor, idx_dst: Tensor, src: Tensor, n: int, sorted: bool = False
@@ -236,7 +234,8 @@ def topk(
     """The K largest of `n` values, ascending, and their places, for each 16 partitions.
 
     Values and results both run down a group's 16 partitions and then on to the next column.
-    From NKI 0.7, `sorted` gives them in descending order.
+    The rest of their last column gets junk. From NKI 0.7, AWS promises an order only with
+    `sorted`, which gives them descending.
     """
     placement.expect_whole_groups(call, "src", src)
     k = val_dst._region.free_size
@@ -250,42 +249,45 @@ def topk(
             f"K is {k} and n is {n}, but they need 1 <= K <= n <= {held}, the size of 16 "
             "partitions of src",
         )
-    if not (_SLOTS <= n <= _LONGEST_SNAKE and k <= _LARGEST_K):
-        call.broke(
-            "topk-sizes",
-            f"n is {n} and K is {k}, but n must be 8 to {_LONGEST_SNAKE:,} and K at most "
-            f"{_LARGEST_K:,}",
-        )
+    most = 8192 if sorted else 16_384 if has(capabilities.SORTED_TOPK) else 32_767
+    if not (_SLOTS <= n <= _LONGEST_SNAKE and k <= most):
+        limits = f"n must be 8 to {_LONGEST_SNAKE:,} and K at most {most:,}"
+        call.broke("topk-sizes", f"n is {n} and K is {k}, but {limits}")
     if sorted:
         expect_available(call, capabilities.SORTED_TOPK, "sorted=True")
-        if k > _LARGEST_SORTED_K:
-            call.broke("topk-sizes", f"K is {k}, but it sorts at most {_LARGEST_SORTED_K:,}")
     used = src[:, : -(-n // placement.GPSIMD_GROUP)] if src.ndim == 2 else src
-    writes = (*_first_of_each_snake(val_dst, k), *_first_of_each_snake(idx_dst, k))
-    if not call.issue("gpsimd", (used,), writes, n=int(n), k=k):
+    (values, spoilt), (indices, also) = _snakes(val_dst, k), _snakes(idx_dst, k)
+    writes = (*values, *indices, *spoilt, *also)
+    if not call.issue("gpsimd", (used,), writes, n=int(n), k=k, spoilt=len(spoilt + also)):
         return
     snakes = casts.to_float32(placement.unwind_groups(read_rows(call, used)))[:, :n]
+    if np.isnan(snakes).any():
+        call.broke("undocumented-result", "src holds NaN, which may be chosen. Replace it first")
     places = np.argsort(-snakes, kind="stable")[:, :k][:, :: 1 if sorted else -1]
-    for dst, found in ((val_dst, np.take_along_axis(snakes, places, 1)), (idx_dst, places)):
+    largest = np.take_along_axis(snakes, places, 1)
+    for dst, found, junk in ((val_dst, largest, 2.0**127), (idx_dst, places, 2**32 - 1)):
         lists = placement.unwind_groups(read_rows(call, dst)).copy()
-        lists[:, :k] = found
+        lists[:, :k], lists[:, k : k + -k % placement.GPSIMD_GROUP] = found, junk
         call.write(dst, lists.reshape(len(lists), k, placement.GPSIMD_GROUP).transpose(0, 2, 1))
 
 
-def _first_of_each_snake(tile: Tensor, k: int) -> list[Tensor]:
-    """Views of the K places that each 16 partitions fill. The rest of the tile is not written."""
-    if tile.ndim > 2 or tile.is_indirect():
-        return [tile]
+def _snakes(tile: Tensor, k: int) -> tuple[list[Tensor], list[Tensor]]:
+    """Views of the K results of each 16 partitions, and of the junk that ends their last column."""
+    if tile.is_indirect() or (tile.ndim > 2 and not tile.is_contiguous()):
+        return [tile], []
+    if tile.ndim > 2:
+        tile = tile._restride((tile.shape[0], k), (tile.strides[0], 1))
     columns, left = divmod(k, placement.GPSIMD_GROUP)
     starts = range(0, tile.shape[0], placement.GPSIMD_GROUP) if left else ()
-    ends = [tile[start : start + left, columns : columns + 1] for start in starts]
-    return [tile[:, :columns], *ends] if columns else ends
+    lasts = [tile[at : at + placement.GPSIMD_GROUP, columns : columns + 1] for at in starts]
+    full = [tile[:, :columns]] if columns else []
+    return full + [last[:left] for last in lasts], [last[left:] for last in lasts]
 
 
 @takes(
     needs=capabilities.NONZERO_WITH_COUNT,
     dst=Tile(SBUF, (dtypes.int32,)), src=Tile(SBUF, _FLOAT32_OR_INT32),
-    index_offset=INT32, padding_val=INT32,
+    index_offset=INT32, padding_val=INT32, depth=3,
 )  # fmt: skip
 def nonzero_with_count(
     call: Call, dst: Tensor, src: Tensor, index_offset: int = 0, padding_val: int = -1
@@ -305,7 +307,9 @@ def nonzero_with_count(
         call.write(target, row.astype(dst.dtype.storage))
 
 
-@takes(dst=Tile(SBUF, _FLOAT32_OR_INT32), segment_ids=Tile(SBUF, _FLOAT32_OR_INT32))
+@takes(
+    depth=3, dst=Tile(SBUF, _FLOAT32_OR_INT32), segment_ids=Tile(SBUF, _FLOAT32_OR_INT32, depth=2)
+)
 def sequence_bounds(call: Call, dst: Tensor, segment_ids: Tensor) -> None:
     """Where each element's run of equal ids starts and ends. Id 0 is padding: (length, -1)."""
     partitions, length = segment_ids.shape[0], segment_ids._region.free_size

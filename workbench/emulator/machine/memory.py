@@ -28,8 +28,8 @@ class Storage:
     """A buffer's bytes. They are freed with its last tensor; the trace keeps only the `Buffer`."""
 
     __slots__ = (
-        "__weakref__", "_pitch", "buffer", "bytes", "machine", "products", "shadow", "widened",
-        "written",
+        "__weakref__", "_pitch", "buffer", "bytes", "follows_psum", "machine", "products", "shadow",
+        "widened", "written",
     )  # fmt: skip
 
     def __init__(self, machine: cores.Machine, buffer: Buffer) -> None:
@@ -37,6 +37,7 @@ class Storage:
         self.bytes: Any = None  # stays None in a run that skips the arithmetic
         self.shadow: Any = None  # exact values, in a run that diagnoses
         self.written = False
+        self.follows_psum = False  # an nl function made it from PSUM, where AWS's leaves it
         self.products: Any = None  # in PSUM, which bytes matmuls have written
         self.widened: dict[Any, Any] = {}  # float32 copies of views, until the next write
         self.machine = machine

@@ -77,7 +77,7 @@ OPERATORS = {
 REDUCTIONS = tuple(name for name, operator in OPERATORS.items() if operator.reduces)
 
 # The docs pass nl.max and nl.min as operators, and older kernels pass NumPy's functions.
-_ALIASES = {"max": "maximum", "min": "minimum", "sum": "add", "absolute": "abs"}
+_ALIASES = {"max": "maximum", "min": "minimum", "sum": "add", "mean": "average", "absolute": "abs"}
 
 
 def name_of(op: Any) -> str:

@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from types import FunctionType, ModuleType
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -22,10 +22,10 @@ from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.machine import objects
 from workbench.emulator.machine.call import Call, NkiInstruction, instruction
-from workbench.emulator.machine.cores import OPERAND, require
+from workbench.emulator.machine.cores import OPERAND, current_core, report, require, user_stack
 from workbench.emulator.machine.layout import broadcast_shape
 from workbench.emulator.machine.memory import Tensor
-from workbench.emulator.rules.placement import check_placement, is_plain, report_partition_broadcast
+from workbench.emulator.rules import placement
 
 E = TypeVar("E", bound=Enum)
 
@@ -39,7 +39,10 @@ INT32_MAX = 2**31 - 1
 
 _BARE_VALUES_WORK = (objects.dge_mode, objects.matmul_perf_mode)
 
-_MOVE_TO = {"sbuf": "Copy it to SBUF first", "psum": "Allocate it with buffer=nl.psum"}
+_MOVE_TO = {
+    "sbuf": "Copy it to SBUF first, from PSUM with tensor_copy",
+    "psum": "Allocate it with buffer=nl.psum",
+}
 NO_RESULT = "Instructions return no tile: allocate one with nl.ndarray and pass it as dst"
 # By the name of the type that stands where a tensor should.
 _MISTAKEN_FOR_TENSORS = {
@@ -57,6 +60,14 @@ def not_a_tensor(label: str, value: Any, wanted: str = "a tensor") -> str:
 
 def tiles_among(*operands: Any) -> tuple[Tensor, ...]:
     return tuple([operand for operand in operands if isinstance(operand, Tensor)])
+
+
+def claim_name(rule: str, name: str) -> None:
+    """As Python gives it, so that the body of a device loop, even an unrolled one, counts once."""
+    lines = current_core().state.setdefault(rule, {})
+    if name in lines:
+        report(rule, f"the name {name!r} must be unique, but line {lines[name]} gave it before")
+    lines.setdefault(name, user_stack()[0][1])
 
 
 def expect_available(call: Call, capability: Scope, what: str, instead: str = "") -> None:
@@ -98,7 +109,7 @@ def expect_alike(call: Call, dst: Tensor, **tensors: Tensor) -> None:
         if broadcast_shape(shape, dst.shape) is None:
             call.stop(OPERAND, problem)
         if shape[0] != dst.shape[0]:
-            report_partition_broadcast(call, f"{label}, of shape {shape},", dst.shape[0])
+            placement.report_partition_broadcast(call, f"{label}, of shape {shape},", dst.shape[0])
         else:
             call.broke(OPERAND, problem, "Use .broadcast(), or tensor_scalar for a (P, 1) operand")
 
@@ -205,8 +216,8 @@ def expect_int32(call: Call, label: str, value: Any) -> None:
     if not isinstance(value, int | np.integer):
         call.stop(OPERAND, f"{label} must be an integer, not {value!r}")
     if not -INT32_MAX - 1 <= value <= INT32_MAX:
-        report = call.broke if abs(int(value)) < 2**32 else call.stop
-        report(OPERAND, f"{label} is {value}, but must fit in int32")
+        tell = call.broke if abs(int(value)) < 2**32 else call.stop
+        tell(OPERAND, f"{label} is {value}, but must fit in int32")
 
 
 P = ParamSpec("P")
@@ -255,6 +266,7 @@ class Tile:
     optional: bool = False
     or_number: bool = False
     placed: bool = True  # False where no compute engine has to reach it, as in a DMA
+    depth: int = 0  # the free dimensions that it may step through, if not the instruction's
 
     def check(self, call: Call, label: str, given: Mapping[str, Any]) -> None:
         tile = given[label]
@@ -270,8 +282,10 @@ class Tile:
             _check_scope(call, label, tile)
         if tile._space not in self.spaces:
             expect_in(call, self.spaces, **{label: tile})
-        if self.placed and not is_plain(tile):
-            check_placement(call, label, given)
+        elif tile._storage.follows_psum and "psum" not in self.spaces:
+            call.broke("result-stays-in-psum", f"an nl function made {label} from a tile in PSUM")
+        if self.placed and not placement.is_plain(tile, self.depth):
+            placement.check_placement(call, label, given, self.depth)
         if self.like and tile.shape != given[self.like].shape:
             expect_alike(call, given[self.like], **{label: tile})
         if tile.dtype not in self.dtypes:
@@ -300,7 +314,7 @@ class Column:
         if isinstance(operand, Tensor):
             _ANY_TILE.check(call, label, given)
             if operand.size == 1 < partitions:
-                report_partition_broadcast(call, label, partitions)
+                placement.report_partition_broadcast(call, label, partitions)
             else:
                 expect_shape(call, partitions, 1, **{label: operand})
             if self.immediate:
@@ -327,19 +341,21 @@ class Number:
         return "an integer that fits in int32" if self.int32 else "a number"
 
 
-_ANY_TILE = Tile()
+_ANY_TILE = Tile(depth=placement.FREE_DIMENSIONS)
 LIKE_DST = Tile(like="dst")
 FLOAT32_COLUMN = Column((dtypes.float32,), immediate=True)
 INT32 = Number(int32=True)
 
 
 def takes(
-    *, needs: Scope | None = None, op: str = "", named: bool = True, **table: Tile | Column | Number
-) -> Callable[[Callable[Concatenate[Call, P], None]], Callable[P, NkiInstruction]]:
+    *, needs: Scope | None = None, op: str = "", named: bool = True,
+    depth: int = placement.FREE_DIMENSIONS, **table: Tile | Column | Number,
+) -> Callable[[Callable[Concatenate[Call, P], None]], Callable[P, NkiInstruction]]:  # fmt: skip
     """Make an instruction whose body runs once its operands have been checked against `table`.
 
-    `needs` are the chips and NKI versions that have it.
+    `needs` are the chips and NKI versions that have it, and `depth` is that of its tiles.
     """
+    table |= {k: replace(v, depth=v.depth or depth) for k, v in table.items() if type(v) is Tile}
 
     def define(body: Callable[Concatenate[Call, P], None]) -> Callable[P, NkiInstruction]:
         parameters = list(inspect.signature(body).parameters.values())[1:]
@@ -349,6 +365,8 @@ def takes(
 
         def check(call: Call, given: dict[str, Any]) -> None:
             if given.keys() >= required and known.issuperset(given):  # or else the body raises
+                if call.name:
+                    claim_name("repeated-instruction-name", call.name)
                 if needs is not None:
                     expect_available(call, needs, "this instruction")
                 for label, check_operand in checks:

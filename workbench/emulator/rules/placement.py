@@ -14,7 +14,7 @@ from workbench.emulator.machine.memory import Tensor
 
 GPSIMD_GROUP = 16  # the partitions of one GpSimd processor
 
-_FREE_DIMENSIONS = 4
+FREE_DIMENSIONS = 4  # the most that any instruction steps through
 
 
 def first_partition(tile: Tensor) -> int:
@@ -28,18 +28,18 @@ def gathers(*tiles: Tensor) -> bool:
     return any(tile._region.indirect == "free" for tile in tiles)
 
 
-def is_plain(tile: Tensor) -> bool:
+def is_plain(tile: Tensor, depth: int) -> bool:
     """Whether it is the usual kind of tile, which no rule here can refuse."""
     buffer, _, itemsize, shape, strides, offset, indirect, _ = tile._region
     return (
         offset * itemsize < buffer.row_bytes == strides[0] * itemsize
         and shape[0] <= PARTITIONS
-        and len(shape) <= 1 + _FREE_DIMENSIONS
+        and len(shape) <= 1 + depth
         and not (indirect or buffer.address or 0 in strides)
     )
 
 
-def check_placement(call: Call, label: str, operands: Mapping[str, Any]) -> None:
+def check_placement(call: Call, label: str, operands: Mapping[str, Any], depth: int) -> None:
     """The rules that every operand of a compute instruction obeys."""
     tile = operands[label]
     if tile._space not in ON_CHIP:
@@ -57,18 +57,18 @@ def check_placement(call: Call, label: str, operands: Mapping[str, Any]) -> None
     elif count > 1 and region.strides[0] * region.itemsize != region.buffer.row_bytes:
         problem = f"{label} skips partitions, but an engine takes adjacent ones (NCC_IBIR158)"
         call.broke("partition-step", problem)
-    if len(region.shape) > 1 + _FREE_DIMENSIONS and _strided_dimensions(tile) > _FREE_DIMENSIONS:
-        call.broke(
-            "too-many-free-dimensions",
-            f"{label} steps through {_strided_dimensions(tile)} free dimensions and an engine "
-            f"takes {_FREE_DIMENSIONS}",
-        )
+    if len(region.shape) > 1 + depth and (deep := _strided_dimensions(tile)) > depth:
+        rule = "too-many-free-dimensions" if deep > FREE_DIMENSIONS else "deep-operand"
+        call.broke(rule, f"{label} steps through {deep} free dimensions, and may take {depth}")
     if region.indirect == "scalar":
         in_matmul = op.kind == "matmul" and tile._space == "sbuf"
         rule = "matmul-at-run-time-offset" if in_matmul else "compute-at-run-time-offset"
         call.broke(rule, f"{label} lies at a run-time offset, which this compiler refuses here")
         if label != "dst" and tile._space == "sbuf":
             call.broke("read-at-run-time-offset", f"{label} lies at a run-time offset in SBUF")
+            by_register = not isinstance(getattr(tile._indirection, "index", None), Tensor)
+            if by_register and region.offset * region.itemsize % region.buffer.row_bytes:
+                call.broke("offset-beside-register", f"{label} has both kinds of offset")
     if region.indirect == "free":
         _check_indirect(call, label, operands)
     elif label == "dst" and not op.may_discard_dst:

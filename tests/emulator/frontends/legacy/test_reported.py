@@ -32,9 +32,59 @@ def last_piece(x, bad):
     return out
 
 
+def listed_starts(x, bad):
+    out, starts = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm), [0, 40]
+    for i in nl.affine_range(2):
+        start = starts[i] if bad else 40 * i
+        nl.store(out[:, nl.ds(start, 40)], nl.load(x[:, nl.ds(start, 40)]))
+    return out
+
+
+def listed_tiles(x, bad):
+    out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+    tiles = [nl.load(x[:, nl.ds(start, 40)]) for start in (0, 40)]
+    if bad:
+        for i in range(2):
+            nl.store(out[:, nl.ds(40 * i, 40)], tiles[i])
+    else:
+        for k in nl.static_range(2):
+            nl.store(out[:, nl.ds(40 * k, 40)], tiles[k])
+    return out
+
+
+def growing_slice(x, bad):
+    out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+    for i in nl.sequential_range(2):
+        end = 40 * (i + 1)
+        part = x[:, :end] if bad else x[:, end - 40 : end]
+        nl.store(out[:, nl.ds(end - part.shape[1], part.shape[1])], nl.load(part))
+    return out
+
+
+def growing_range(x, bad):
+    out, rows = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm), nl.arange(16)[:, None]
+    for i in nl.sequential_range(2):
+        columns = nl.arange(40 * i + 40) if bad else nl.arange(40) + 40 * i
+        nl.store(out[rows, columns[None, :]], nl.load(x[rows, columns[None, :]]))
+    return out
+
+
+def inverted(x, bad):
+    out, tile = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm), nl.load(x)
+    negative = nl.less(tile, 0, dtype=np.bool_)
+    kept = nl.invert(negative) if bad else nl.logical_not(negative)
+    nl.store(out, nl.multiply(tile, kept, dtype=x.dtype))
+    return out
+
+
 @pytest.mark.parametrize(
     ("kernel", "rule", "text"),
     [
+        (listed_starts, "legacy-list-at-counter", "starts[i]"),
+        (listed_tiles, "legacy-list-at-counter", "tiles[i]"),
+        (growing_slice, "legacy-size-from-counter", ":end]"),
+        (growing_range, "legacy-size-from-counter", "nl.arange(40 * i"),
+        (inverted, "legacy-inverted-bool", "nl.invert"),
         (kept_copy, "legacy-copy-follows-source", "nl.copy"),
         (last_piece, "legacy-min-of-counter", "min("),
     ],

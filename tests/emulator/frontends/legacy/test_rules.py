@@ -346,7 +346,10 @@ def test_a_rule_fires_and_its_twin_is_clean(kernel, rule, severity):
     assert not findings_of(kernel, False)
 
 
-TESTED_ELSEWHERE = {"legacy-copy-follows-source", "legacy-min-of-counter", "legacy-ignored-keyword"}
+TESTED_ELSEWHERE = {
+    "legacy-copy-follows-source", "legacy-min-of-counter", "legacy-ignored-keyword",
+    "legacy-inverted-bool", "legacy-list-at-counter", "legacy-size-from-counter",
+}  # fmt: skip
 
 
 def test_every_rule_has_a_case():

@@ -88,7 +88,7 @@ def test_a_bitwise_function(name):
 def test_inverting():
     np.testing.assert_array_equal(computed(nl.invert, BITS), ~BITS)
     np.testing.assert_array_equal(computed(nl.logical_not, SHIFTS), SHIFTS == 0)
-    np.testing.assert_array_equal(computed(lambda t: ~(t > 0), X), X <= 0)
+    np.testing.assert_array_equal(computed(lambda t: nl.logical_not(t > 0), X), X <= 0)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from workbench.emulator.frontends.legacy.tensors.results import compute, default
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki import lowering
 from workbench.emulator.frontends.nki.lowering import in_dtype, is_number, nisa, op, with_scalar
+from workbench.emulator.machine.cores import report
 from workbench.emulator.machine.memory import Tensor as Tile
 
 _ARITHMETIC = (
@@ -146,6 +147,7 @@ def invert(x: Any, *, dtype: Any = None, mask: Any = None) -> View:
     """Flip every bit of an integer, or negate a bool."""
     x = tile_of(x, "x")
     if x._dtype is dtypes.bool_:
+        report("legacy-inverted-bool", "nl.invert is given a tile of bool")
         return logical_not(x, dtype=dtype, mask=mask)
     return arithmetic.tensor_scalar(x, op.invert, 0, dtype=dtype, mask=mask)
 

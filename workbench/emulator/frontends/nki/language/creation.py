@@ -30,6 +30,7 @@ from workbench.emulator.machine.layout import LayoutError
 from workbench.emulator.machine.memory import allocate, allocate_shared, tensor_over
 from workbench.emulator.machine.objects import MemoryRegion, NKIObject
 from workbench.emulator.machine.sdk_values import sdk_member
+from workbench.emulator.rules.operands import claim_name
 
 __all__ = ["is_hbm", "is_on_chip", "is_psum", "is_sbuf", "tile_size"]
 
@@ -52,6 +53,8 @@ def ndarray(
     shape = lowering.integers("ndarray", "shape", (shape,) if isinstance(shape, int) else shape)
     if shape and min(shape) < 1:
         stop(OPERAND, f"nl.ndarray: every size must be at least 1, not {shape}")
+    if name:
+        claim_name("repeated-tensor-name", name)
     if prefetch:
         require(capabilities.DMA_HINTS, "prefetch=True")
         if space != "sbuf" or address is not None:
@@ -159,6 +162,7 @@ def random_seed(seed: NkiTensor) -> None:
         cure = f"Pass nl.full((1, 1), {seed!r}, nl.int32)"
         report("constant-seed", "nl.random_seed takes a (1, 1) tile", cure)
         seed = full((1, 1), seed, dtypes.int32)
+    report("seed-on-other-engine", "nl.rand may draw on another engine than this call seeds")
     lowering.nisa.set_rng_seed(seed)
 
 
@@ -280,9 +284,6 @@ def store(dst: NkiTensor, value: NkiTensor) -> None:
     """Copy a tile in SBUF to HBM."""
     _expect_hbm("store", "dst", dst)
     lowering.expect_tensor("store", value=value)
-    if value._space == "psum":
-        problem = "nl.store: value is in psum, which DMA cannot read"
-        report("operand-memory", problem, "Copy it to SBUF with nisa.tensor_copy first")
     lowering.nisa.dma_copy(dst, value)
 
 
@@ -316,7 +317,8 @@ def transpose(x: NkiTensor, dtype: Any = None) -> NkiTensor:
     """A matrix's transpose, made by the Tensor engine in PSUM."""
     lowering.expect_tile("transpose", x=x)
     _expect_matrix("transpose", x=x)
-    result = lowering.new_tile(x.shape[::-1], x.dtype, "psum")
+    widens = as_dtype(dtype or x.dtype) is dtypes.float32 and not has(capabilities.TRANSPOSE_MODE)
+    result = lowering.new_tile(x.shape[::-1], dtypes.float32 if widens else x.dtype, "psum")
     lowering.nisa.nc_transpose(result, x)
     return lowering.in_dtype(result, dtype)
 

@@ -44,6 +44,10 @@ def _is_column(value: Any) -> bool:
     return isinstance(value, NkiTensor) and value.size == value.shape[0]
 
 
+def _in_psum(x: NkiTensor) -> bool:
+    return x._space == "psum" or x._storage.follows_psum
+
+
 def _filled(model: NkiTensor, value: Any, dtype: Any) -> NkiTensor:
     tile = like(model, dtype)
     fill(tile, value)
@@ -88,9 +92,13 @@ def _binary(name: str) -> Callable[..., NkiTensor]:
         if is_number(other) or (name != "power" and other.size == other.shape[0] == data.shape[0]):
             result = like(data, dtype)
             nisa.tensor_scalar(result, data, getattr(op, name), other, reverse)
-            return result
-        x, y = broadcast_together(name, x=x, y=y)
-        return with_tile(x, getattr(op, name), y, dtype)
+        else:
+            if _in_psum(x) and _in_psum(y):
+                report("nl-inputs-in-psum", f"nl.{name}: x and y are both in PSUM (NCC_IBVF027)")
+            x, y = broadcast_together(name, x=x, y=y)
+            result = with_tile(x, getattr(op, name), y, dtype)
+        result._storage.follows_psum = _in_psum(data)
+        return result
 
     return function
 
@@ -100,7 +108,11 @@ def _unary(name: str) -> Callable[..., NkiTensor]:
         """Elementwise. The result is a new tile in SBUF, of `dtype` or else that of `x`."""
         expect_tile(name, x=x)
         dtype = x.dtype if dtype is None else dtype
-        return _UNARY[name](x, dtype) if name in _UNARY else activated(x, getattr(op, name), dtype)
+        result = (
+            _UNARY[name](x, dtype) if name in _UNARY else activated(x, getattr(op, name), dtype)
+        )
+        result._storage.follows_psum = _in_psum(x)
+        return result
 
     return function
 
@@ -145,9 +157,9 @@ def where(condition: NkiTensor, x: Any, y: Any, dtype: Any = None) -> NkiTensor:
 def dropout(x: NkiTensor, rate: float | NkiTensor, dtype: Any = None) -> NkiTensor:
     """`x` with each element zeroed with probability `rate`. The rest are not scaled."""
     expect_tile("dropout", x=x)
-    result = like(x, dtype)
+    result = like(x)
     nisa.dropout(result, x, rate)
-    return result
+    return lowering.in_dtype(result, dtype)
 
 
 _define(_binary, _BINARY)
