@@ -29,7 +29,8 @@ NOTES = {
     "nki.compiler.CompileConfig": "Checked, and changes neither values nor modelled times",
     "nki.MultiRankExecutionError": "Never raised: a rank's own error is",
     "nl.NkiTensor": "Made by `nl.ndarray` and views, not by its constructor",
-    "NkiTensor.ap": "`partition_axes` only for `dma_transpose`. Such a view, or one with a run-time stride or count, cannot be viewed again",
+    "NkiTensor.ap": "`partition_axes` only for `dma_transpose`. Such a view, or one with a "
+    "run-time stride or count, cannot be viewed again",
     "nisa.NkiValidationError": "Only for a nested kernel's configuration",
 }
 

@@ -6,9 +6,11 @@ The names in `__all__` are public. Everything else is private, and may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from workbench.runners.nki_module import provide_nki
+from workbench.runners import launchers, legacy_launchers, nki_module
 
-provide_nki()  # before any kernel is imported
+nki_module.add_launchers("nki", launchers)
+nki_module.add_launchers("neuronxcc.nki", legacy_launchers)
+nki_module.provide_nki()  # before any kernel is imported
 
 from workbench.analysis.lnc import check_lnc
 from workbench.core.findings import Finding, KernelError

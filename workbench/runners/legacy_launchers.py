@@ -21,7 +21,7 @@ from workbench.emulator.machine.cores import inside_kernel
 from workbench.runners.emulate import emulate, emulator_settings
 from workbench.runners.jit import Kernel, warn_of
 
-LAUNCHERS = ["baremetal", "benchmark", "jit", "profile", "simulate_kernel", "trace"]
+__all__ = ["baremetal", "benchmark", "jit", "profile", "simulate_kernel", "trace"]
 
 _MODES = ("auto", "simulation", "baremetal", "benchmark", "profile", "trace", "torchxla", "jax")
 _FILE_OPTIONS = ("save_neff_name", "save_trace_name", "artifacts_dir", "working_directory")

@@ -15,7 +15,6 @@ from workbench.core.process.user_code import package_of
 from workbench.emulator.frontends.legacy.modules import PACKAGE
 from workbench.emulator.frontends.table import APIS
 from workbench.emulator.machine.sdk_values import SdkValue
-from workbench.runners import jit, legacy_launchers
 
 _NO_NKILIB = (
     "No module named 'nkilib'. It comes with AWS's compiler, and is open source: clone "
@@ -51,19 +50,17 @@ class LastFinder:
         """The module is complete already."""
 
 
-_LAUNCHERS = {"neuronxcc.nki": legacy_launchers}  # any other API gets those of `nki`
-
-
 @functools.cache
 def emulated_modules() -> dict[str, ModuleType]:
     """The emulator's modules for every API, by full name."""
-    modules: dict[str, ModuleType] = {}
-    for api in APIS:
-        modules |= api.modules()
-        launchers, root = _LAUNCHERS.get(api.package, jit), modules[api.package]
-        vars(root).update({name: getattr(launchers, name) for name in launchers.LAUNCHERS})
-        root.__all__ += launchers.LAUNCHERS  # type: ignore[attr-defined]
-    return nested(modules)
+    return nested({name: module for api in APIS for name, module in api.modules().items()})
+
+
+def add_launchers(package: str, home: ModuleType) -> None:
+    """They are added from above, as they use the runners, which use these modules."""
+    root = vars(emulated_modules()[package])
+    root.update({name: getattr(home, name) for name in home.__all__})
+    root["__all__"] += home.__all__
 
 
 def nested(modules: dict[str, ModuleType]) -> dict[str, ModuleType]:

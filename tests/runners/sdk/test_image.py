@@ -12,6 +12,8 @@ from tests.standins.kernels import X, scale
 from workbench.cli import main
 from workbench.core.platform import installed_sdk
 
+import nki
+
 
 def test_without_nrtpy_auto_emulates_and_says_why_once(machine, recwarn):
     machine.make_image(nrtpy=False)
@@ -29,6 +31,17 @@ def test_the_environment_that_has_nrtpy_is_chosen(machine):
     assert run.runner == "hardware" and run.measured.profile.by_line
     np.testing.assert_array_equal(run.output, X * 2)
     assert [launch["python"] for launch in machine.records("launches")] == pythons[-1:]
+
+
+def test_execute_uses_the_device_as_awss_does_and_several_ranks_say_that_they_do_not(machine):
+    machine.make_image(nrtpy=True)
+    np.testing.assert_array_equal(nki.execute(scale, X), X * 2)
+    assert len(machine.records("launches")) == 1
+    with pytest.warns(RuntimeWarning, match="emulates, since the SDK's runners run one rank"):
+        nki.multi_rank_execute(scale, world_size=1, per_rank_inputs=[((X,), {})])
+    machine.monkeypatch.setenv("WORKBENCH_EXEC", "1")
+    np.testing.assert_array_equal(nki.execute(scale, X), X * 2)
+    assert len(machine.records("launches")) == 1
 
 
 def test_check_lnc_takes_the_version_that_a_run_does(machine):
