@@ -2,6 +2,7 @@
 
 import pytest
 
+from workbench.analysis.checks import source
 from workbench.emulator.machine.replay import Watcher, replay
 from workbench.runners import emulate
 
@@ -23,3 +24,9 @@ def a_replay_gives_the_bits_of_the_first_pass(monkeypatch):
         return search(trace, results, inputs)
 
     monkeypatch.setattr(emulate, "non_finite_findings", compare_and_search)
+
+
+@pytest.fixture
+def any_python(monkeypatch):
+    """For kernels in Python that the parser of NKI 0.6 and earlier would refuse, as lambdas are."""
+    monkeypatch.setattr(source, "kernel_definitions", lambda *given: [])

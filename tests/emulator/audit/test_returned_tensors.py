@@ -14,6 +14,8 @@ from workbench.core.platform.capabilities import NKI_VERSIONS
 
 import nki.language as nl
 
+pytestmark = pytest.mark.usefixtures("any_python")
+
 F32, F16, BF16, I32, I16, U8 = nl.float32, nl.float16, nl.bfloat16, nl.int32, nl.int16, nl.uint8
 MATRIX, CUBE, COLUMN = (16, 24), (16, 4, 6), (16, 1)
 

@@ -18,6 +18,8 @@ import nki.isa as nisa
 import nki.language as nl
 import nki.lnc
 
+pytestmark = pytest.mark.usefixtures("any_python")
+
 F32, BF16, I32, U32, U16, U8 = nl.float32, nl.bfloat16, nl.int32, nl.uint32, nl.uint16, nl.uint8
 P, MARGIN = 64, 32  # each destination has MARGIN columns of its tile on either side
 WHOLE = (P, 32)

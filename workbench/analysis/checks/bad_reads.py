@@ -271,10 +271,12 @@ def check_loop_tiles(run: CheckedRun) -> Breaches:
         return found
     written = Written(run)
     tiles: dict[Buffer, None] = {}
+    first_run: dict[object, object] = {}  # of each line, which in a branch may be a late iteration
     for region in (region for instruction in run.trace for region in instruction.writes):
         tile = region.buffer
-        is_first = tile.loops and not any(iteration for _, iteration in tile.loops)
-        if is_first and tile.space == "sbuf" and not tile.address:
+        is_first = first_run.setdefault((tile.core, tile.stack), tile.loops) == tile.loops
+        is_first = is_first or not any(iteration for _, iteration in tile.loops)
+        if tile.loops and is_first and tile.space == "sbuf" and not tile.address:
             tiles[tile] = None
             written.add(region)
     for tile in filter(written.has_gaps, tiles):
