@@ -155,7 +155,7 @@ def _enclosing_variables(definition: Definition) -> set[str]:
 
 _KEPT_LOOPS = ("range", "affine_range", "sequential_range")  # only static_range is unrolled
 _CREATORS = ("ndarray", "zeros", "ones", "full", "memset", "load")
-_SEQUENCES = (ast.List, ast.ListComp, ast.Tuple)
+_CONTAINERS = (ast.List, ast.ListComp, ast.Tuple, ast.Dict, ast.DictComp)
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare)
 
 
@@ -187,7 +187,7 @@ class _Outline:
         self.block_at: dict[int, _Block] = {}  # the innermost
         self.curved_masks: list[range] = []
         self.misuses: dict[tuple[int, str], _Block] = {}  # of a counter: its line, and the rule
-        self._lists: set[str] = set()  # the names that now hold a Python list or tuple
+        self._lists: set[str] = set()  # the names that now hold a Python list, tuple or dict
         self.copies: set[int] = set()  # lines with nl.copy of a whole tile
         self.annotations: dict[int, tuple[int, ...]] = {}
         self._walk(tree.body, {})
@@ -247,9 +247,9 @@ class _Outline:
                 line = parts[0].lineno
                 if line in self.block_at and node not in self._passed_over:
                     self.misuses[line, rule] = self.block_at[line]
-            match node:
-                case ast.Call(args=[ast.Name()], lineno=line) if called_name(node) == "copy":
-                    self.copies.add(line)
+            if isinstance(node, ast.Call) and called_name(node) == "copy":
+                given = [*node.args, *(k.value for k in node.keywords if k.arg == "src")]
+                self.copies.update(node.lineno for part in given if isinstance(part, ast.Name))
         match statement:
             case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)):
                 for target, value in zip(names, values, strict=False):
@@ -258,7 +258,7 @@ class _Outline:
                 if called_name(value) == "loop_reduce":  # its result is meant for after the loop
                     for line in _lines([statement]):
                         self.block_at.pop(line, None)
-                is_list = isinstance(getattr(value, "left", value), _SEQUENCES)
+                is_list = isinstance(getattr(value, "left", value), _CONTAINERS)
                 (self._lists.add if is_list else self._lists.discard)(name)
                 if (affine := _is_affine(value, symbols)) is None:
                     symbols.pop(name, None)

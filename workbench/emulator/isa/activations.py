@@ -156,24 +156,19 @@ def _run(
     slope: Any = 0.0,
 ) -> None:
     values = arithmetic.read_like(call, data, dst)
-    to_float = data.dtype.is_integer and not dst.dtype.is_integer
-    if to_float and function == "copy" and reduction.idle and not _as_steps(function, scale, bias):
+    only_copies = function == "copy" and reduction.idle
+    if only_copies and data.dtype.is_integer and not _as_steps(function, scale, bias):
         call.write(dst, casts.convert(call, values, data.dtype, dst.dtype, bit_exact=False))
         return
-    plain = function == "copy" and reduction.idle and np.ndim(scale) == np.ndim(bias) == 0
+    plain = only_copies and np.ndim(scale) == np.ndim(bias) == 0
     if plain and values.dtype == np.uint8 and dst.dtype in (dtypes.float16, dtypes.bfloat16):
         each = arithmetic.fused_multiply_add(np.arange(256, dtype=np.uint8), scale, bias)
         call.write(dst, casts.look_up(casts.from_float32(call, each, dst.dtype), values))
         return
-    keeps_integers = dst.dtype.is_integer and function in ("copy", "abs", "relu", "square")
-    steps = _as_steps(function, scale, bias) if keeps_integers else []
-    if keeps_integers and reduction.idle and not steps and data.dtype.is_integer:
-        call.write(dst, casts.convert(call, values, data.dtype, dst.dtype, bit_exact=False))
-        return
     result = activate(call, function, arithmetic.fused_multiply_add(values, scale, bias), slope)
     held = reduction.run(result)
-    if keeps_integers:
-        arithmetic.store_checked(call, dst, values, steps, [result])
+    if dst.dtype.is_integer and function in ("copy", "abs", "relu", "square"):
+        arithmetic.store_checked(call, dst, values, _as_steps(function, scale, bias), [result])
     else:
         casts.store(call, dst, result)
     reduction.read_out(held)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.core.text import counted
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.machine.call import Call
@@ -177,7 +178,7 @@ def report_lost_bits(call: Call, exact: object, got: object, count: int, advice:
     call.broke(
         "inexact-integer",
         f"the exact result {exact} became {got} in float32, which holds integers only up to "
-        f"2^24 ({_elements(count)})",
+        f"2^24 ({counted(count, 'element')})",
         advice,
     )
 
@@ -214,8 +215,8 @@ def _check_e4m3fn(call: Call, values: np.ndarray) -> None:
         call.broke(
             "undocumented-result",
             f"{values[beyond][0]:g} is beyond float8_e4m3fn, which ends at 448 and has no "
-            f"infinity ({_elements(int(beyond.sum()))}). The docs do not say whether the cast "
-            "saturates; the emulator gives NaN. Clamp the value first",
+            f"infinity ({counted(int(beyond.sum()), 'element')}). The docs do not say whether "
+            "the cast saturates; the emulator gives NaN. Clamp the value first",
         )
 
 
@@ -231,10 +232,6 @@ def _report_clamp(call: Call, value: object, count: int, dtype: DType, advice: s
     call.broke(
         "saturating-cast",
         f"{value} was clamped to the range of {dtype}, {dtype.low} to {dtype.high} "
-        f"({_elements(count)})",
+        f"({counted(count, 'element')})",
         advice,
     )
-
-
-def _elements(count: int) -> str:
-    return "1 element" if count == 1 else f"{count:,} elements"

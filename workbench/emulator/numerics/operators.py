@@ -182,10 +182,9 @@ _GELU_SLOPE = 1.702
 class Function:
     apply: Curve
     valid: tuple[float, float] | None = None
-    valid_text: str = ""
     either_sign: bool = False  # whether `valid` bounds the magnitude
     beyond: Curve | None = None  # replaces `apply` when an input is out of range
-    advice: str = "Bring the input into range first"
+    advice: str | None = None  # if it is closer than the rule's
     accurate: tuple[float, float] | None = None  # beyond it, the measured error is over 2^-8
     inaccuracy: str = ""
 
@@ -256,36 +255,27 @@ FUNCTIONS = {
     "gelu_apprx_sigmoid": Function(_gated(lambda x: _sigmoid(_GELU_SLOPE * x))),
     "gelu_apprx_sigmoid_dx": Function(lambda x: _silu_dx(_GELU_SLOPE * x)),
     "log1p": Function(np.log1p),
-    "log": Function(np.log, (2.0**-64, 2.0**64), "[2^-64, 2^64]"),
+    "log": Function(np.log, (2.0**-64, 2.0**64)),
     "sqrt": Function(
         np.sqrt,
         (2.0**-116, 2.0**118),
-        "[2^-116, 2^118]",
         accurate=(0, 2.0**92),
         inaccuracy="above 2^92 it is up to 0.62% off",
     ),
     "rsqrt": Function(
         lambda x: 1 / np.sqrt(x),
         (2.0**-87, 2.0**97),
-        "[2^-87, 2^97]",
         accurate=(2.0**-64, math.inf),
         inaccuracy="below 2^-64 it is up to 2.9% off",
     ),
-    "arctan": Function(np.arctan, (-_PI / 2, _PI / 2), "[-pi/2, pi/2]"),
+    "arctan": Function(np.arctan, (-_PI / 2, _PI / 2)),
     "reciprocal": Function(
         np.reciprocal,
         (2.0**-42, 2.0**42),
-        "[2^-42, 2^42] in magnitude",
         either_sign=True,
         advice="Use nisa.reciprocal, which takes any input",
     ),
-    "sin": Function(
-        np.sin,
-        (-_PI, _PI),
-        "[-pi, pi]",
-        beyond=_sin_beyond_pi,
-        advice="Use nl.sin, which reduces the range first",
-    ),
+    "sin": Function(np.sin, (-_PI, _PI), beyond=_sin_beyond_pi),
 }
 
 
@@ -318,8 +308,9 @@ def activate(call: Call, name: str, inputs: np.ndarray, slope: Any = 0.0) -> np.
     if outside.size:
         call.broke(
             "activation-out-of-range",
-            f"{name} got {outside[0]!s}, outside its valid range {function.valid_text}, "
-            f"in {outside.size:,} of {inputs.size:,} elements",
+            f"{name} got {outside[0]!s}, outside its valid range of {low:.4g} to {high:.4g}"
+            f"{' in magnitude' * function.either_sign}, in {outside.size:,} of "
+            f"{inputs.size:,} elements",
             function.advice,
         )
     return (function.beyond or function.apply)(inputs)

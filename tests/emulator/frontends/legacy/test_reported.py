@@ -40,6 +40,24 @@ def listed_starts(x, bad):
     return out
 
 
+def starts_in_a_dict(x, bad):
+    out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+    starts = {0: 0, 1: 40}
+    for i in nl.sequential_range(2):
+        columns = nl.ds(starts[i] if bad else 40 * i, 40)
+        nl.store(out[:, columns], nl.load(x[:, columns]))
+    return out
+
+
+def copy_by_keyword(x, bad):
+    out, tile = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm), nl.load(x)
+    kept = nl.copy(src=tile)
+    if bad:
+        tile[:, 0:8] = 0
+    nl.store(out, kept)
+    return out
+
+
 def listed_tiles(x, bad):
     out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
     tiles = [nl.load(x[:, nl.ds(start, 40)]) for start in (0, 40)]
@@ -81,6 +99,8 @@ def inverted(x, bad):
     ("kernel", "rule", "text"),
     [
         (listed_starts, "legacy-list-at-counter", "starts[i]"),
+        (starts_in_a_dict, "legacy-list-at-counter", "starts[i]"),
+        (copy_by_keyword, "legacy-copy-follows-source", "nl.copy"),
         (listed_tiles, "legacy-list-at-counter", "tiles[i]"),
         (growing_slice, "legacy-size-from-counter", ":end]"),
         (growing_range, "legacy-size-from-counter", "nl.arange(40 * i"),

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import (
     current_program,
     flushed_program,
@@ -19,7 +18,7 @@ from workbench.emulator.frontends.legacy.grid import (
     with_grid,
 )
 from workbench.emulator.frontends.nki.language import control
-from workbench.emulator.machine.cores import current_core
+from workbench.emulator.machine.cores import OPERAND, current_core, stop
 from workbench.emulator.machine.objects import MemoryRegion
 
 __all__ = [
@@ -45,7 +44,7 @@ class Placement:
         place = self.locate(index, partitions, row_bytes)
         wanted = "(partition, byte)" if self.space == "sbuf" else "(bank, partition, byte)"
         if not isinstance(place, tuple | list) or len(place) != wanted.count(",") + 1:
-            rules.invalid(f"an allocator of {self.space} must return {wanted}, not {place!r}")
+            stop(OPERAND, f"an allocator of {self.space} must return {wanted}, not {place!r}")
         *bank, partition, byte = map(int, place)
         return partition, byte + sum(bank) * current_core().target.psum_bank_bytes
 
@@ -131,24 +130,17 @@ def force_auto_alloc(func: Any = None) -> Any:
     return unplaced
 
 
-def skip_middle_end_transformations(func: Any = None) -> Any:
-    """The emulator transforms nothing in any case."""
-    return skip_middle_end_transformations if func is None else func
-
-
 def enable_stack_allocator(func: Any = None, log_level: int = 50) -> Any:
-    """Where the compiler places tiles changes no value."""
+    """How the compiler transforms a kernel, and where it places tiles, changes no value."""
     return enable_stack_allocator if func is None else func
 
 
-def allocation_scope() -> contextlib.AbstractContextManager[None]:
-    """A hint about how long tiles live. The emulator sees that from their uses."""
-    return contextlib.nullcontext()
-
-
 def multi_buffer(factor: int = 2) -> contextlib.AbstractContextManager[int]:
-    """A loop's directive. Each iteration's tiles are separate in the emulator in any case."""
+    """A hint about how long tiles live. The emulator sees that from their uses."""
     return contextlib.nullcontext(factor)
+
+
+skip_middle_end_transformations, allocation_scope = enable_stack_allocator, multi_buffer
 
 
 @contextlib.contextmanager

@@ -15,9 +15,8 @@ from greenlet import getcurrent, greenlet
 
 from workbench.core.arguments import integer
 from workbench.core.findings import Stack
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.nki.lowering import converted, like, nisa
-from workbench.emulator.machine.cores import Core, current_core, report, user_stack
+from workbench.emulator.machine.cores import OPERAND, Core, current_core, report, stop, user_stack
 from workbench.emulator.machine.memory import Tensor as Tile
 
 Factor = tuple[int, bool]  # a size, and whether it is spread over cores
@@ -193,7 +192,7 @@ def current_program() -> Program:
     launch: CoreLaunch | None = current_core().state.get(STATE_KEY)
     if launch is None:
         problem = "this call is of neuronxcc.nki, the legacy API, in a kernel written for nki"
-        rules.invalid(f"{problem}. Use one API in a kernel: see `workbench port`")
+        stop(OPERAND, f"{problem}. Use one API in a kernel: see `workbench port`")
     return launch.program
 
 
@@ -260,7 +259,7 @@ def reduce_over_points(program: Program, tile: Tile, operator: Any, named: Any) 
     axes = [one.axis if isinstance(one, ProgramId) else int(one) for one in listed]
     rank = len(program.launch.grid)
     if not all(0 <= axis < max(rank, 1) for axis in axes):
-        rules.invalid(f"the launch grid {sizes_of(program.launch.grid)} has no axes {axes}")
+        stop(OPERAND, f"the launch grid {sizes_of(program.launch.grid)} has no axes {axes}")
     parent: Any = getcurrent().parent
     total: Tile = parent.switch(_Share(tile, operator, axes if rank else [], user_stack()))
     return total
@@ -282,7 +281,7 @@ def _reduce(
         reduced = tuple(launch.grid[axis] for axis in first.axes)
         cores = cores_of(reduced) if core.settings.lnc > 1 else 1
         if len(points) * cores != math.prod(sizes_of(reduced)):
-            rules.invalid("some points of the launch grid do not reach this nl.all_reduce")
+            stop(OPERAND, "some points of the launch grid do not reach this nl.all_reduce")
         total = converted(first.tile, None)
         for point in points[1:]:
             nisa.tensor_tensor(total, total, shares[point].tile, first.operator)

@@ -8,7 +8,6 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import current_program, flushed_program
 from workbench.emulator.frontends.legacy.language import creation, elementwise
 from workbench.emulator.frontends.legacy.language.creation import parse_shape
@@ -20,7 +19,7 @@ from workbench.emulator.frontends.legacy.tensors.subscripts import ShiftedTile, 
 from workbench.emulator.frontends.legacy.tensors.view import View, machine_dtype, numpy_dtype
 from workbench.emulator.frontends.nki.lowering import is_number
 from workbench.emulator.machine import layout
-from workbench.emulator.machine.cores import stop
+from workbench.emulator.machine.cores import OPERAND, stop
 from workbench.emulator.machine.objects import INPUT_HBM, MemoryRegion
 from workbench.emulator.numerics.operators import name_of
 
@@ -127,10 +126,10 @@ class Tensor(View):
         try:
             sizes = layout.infer(parse_shape((shape, *more) if more else shape)[0], self.size)
         except layout.LayoutError as error:
-            rules.invalid(f"{self._describe()} cannot be reshaped: {error}")
+            stop(OPERAND, f"{self._describe()} cannot be reshaped: {error}")
         view = self._reshaped(sizes)
         if view is None:
-            rules.invalid(f"{self._describe()} cannot take shape {sizes} without a copy")
+            stop(OPERAND, f"{self._describe()} cannot take shape {sizes} without a copy")
         if self._on_chip:
             blocks = math.prod(self.shape[: self._partition_axis])
             partitions = self.shape[self._partition_axis]
@@ -138,7 +137,7 @@ class Tensor(View):
                 a for a, n in enumerate(sizes) if (math.prod(sizes[:a]), n) == (blocks, partitions)
             ]
             if not axes:
-                rules.invalid(f"shape {sizes} does not keep the {partitions} partitions of a tile")
+                stop(OPERAND, f"shape {sizes} does not keep the {partitions} partitions of a tile")
             view._partition_axis = axes[0]
         return view
 
@@ -149,8 +148,9 @@ class Tensor(View):
         view._dtype = new
         if new.itemsize != self._dtype.itemsize:
             if self._overhangs or self._gather:
-                rules.not_emulated(
-                    "a view that overhangs, or has a tile as index, changes its dtype"
+                stop(
+                    "not-emulated",
+                    "a view that overhangs, or has a tile as index, changes its dtype",
                 )
             old = layout.Layout(self.shape, self._strides, self._offset)
             try:
@@ -158,7 +158,7 @@ class Tensor(View):
                     old, self._dtype.itemsize, new.itemsize
                 )
             except layout.LayoutError as error:
-                rules.invalid(f"{self._describe()} cannot be viewed as {new}: {error}")
+                stop(OPERAND, f"{self._describe()} cannot be viewed as {new}: {error}")
         return view
 
     _add, _, __iadd__ = _operators("add")
@@ -194,6 +194,6 @@ class Tensor(View):
         if name == "floor_divide":
             return combine(name, *args)
         if method != "__call__" or name not in elementwise.__all__:
-            rules.invalid(f"NumPy's {ufunc.__name__} cannot compute on a tensor. Use nl or nisa")
+            stop(OPERAND, f"NumPy's {ufunc.__name__} cannot compute on a tensor. Use nl or nisa")
         function = getattr(elementwise, name)
         return function(*(a[()] if type(a) is np.ndarray else a for a in args), **kwargs)

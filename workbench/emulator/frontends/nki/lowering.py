@@ -31,8 +31,9 @@ class _Operators:
     """`op.add` does for `nl.add` as an instruction's operator, of which only the name counts."""
 
     def __getattr__(self, name: str) -> Any:
-        def operator() -> NoReturn:
-            raise TypeError(f"op.{name} only names an operator")
+        def operator(*args: Any, **kwargs: Any) -> NoReturn:
+            """An operator for `nki.isa` instructions."""
+            stop(OPERAND, f"nl.{name} is not called: pass it as the op of an instruction")
 
         operator.__name__ = name
         setattr(self, name, operator)

@@ -8,7 +8,6 @@ from typing import Any
 from workbench.core.platform import capabilities
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import current_program
 from workbench.emulator.frontends.legacy.tensors import indices, operands
 from workbench.emulator.frontends.legacy.tensors.results import Operation, compute, hold
@@ -23,7 +22,7 @@ from workbench.emulator.frontends.nki.lowering import (
     nisa,
 )
 from workbench.emulator.machine import objects
-from workbench.emulator.machine.cores import current_core, report
+from workbench.emulator.machine.cores import OPERAND, current_core, report, stop
 from workbench.emulator.machine.memory import Tensor as Tile
 from workbench.emulator.numerics.operators import OPERATORS, name_of
 from workbench.emulator.rules.placement import GPSIMD_GROUP
@@ -137,7 +136,7 @@ def tensor_tensor(
 def _bits_dtype(op: Any, left: View, right: View) -> DType:
     """The promoted dtype, but never a float in the place of two integers."""
     if left._dtype is not right._dtype and not (left._dtype.is_integer and right._dtype.is_integer):
-        rules.invalid(f"{name_of(op)} takes integers, not {left._dtype} and {right._dtype}")
+        stop(OPERAND, f"{name_of(op)} takes integers, not {left._dtype} and {right._dtype}")
     promoted = operands.dtype_of(left, right)
     if promoted.is_integer or left._dtype is right._dtype:
         return promoted
@@ -219,7 +218,7 @@ def free_axes(data: View, axis: Any) -> list[int]:
         isinstance(a, indices.INTEGERS) and -rank < a < rank and a for a in given
     ):
         advice = "Across partitions use nisa.tensor_partition_reduce"
-        rules.invalid(f"axis must name free dimensions of {data.shape}, not {axis!r}. {advice}")
+        stop(OPERAND, f"axis must name free dimensions of {data.shape}, not {axis!r}. {advice}")
     return sorted({int(a) % rank for a in given})
 
 
@@ -334,10 +333,10 @@ def nc_matmul(
     """`stationary.T @ moving`, in PSUM. An operand may carry a mask of its own: `x[i < n]`."""
     left, right = operands.tile_of(stationary, "stationary"), operands.tile_of(moving, "moving")
     if (mode := _PERF_MODES.get(perf_mode or "")) is None:
-        rules.invalid(f"perf_mode must be 'double_row_gen3' or left out, not {perf_mode!r}")
+        stop(OPERAND, f"perf_mode must be 'double_row_gen3' or left out, not {perf_mode!r}")
     if left.shape[0] != right.shape[0]:
         problem = f"stationary has shape {left.shape} and moving {right.shape}"
-        rules.invalid(f"{problem}. The contraction runs along the partitions, so they need as many")
+        stop(OPERAND, f"{problem}. The contraction runs along the partitions, so they need as many")
     first_free = 2 if perf_mode else 1
     shape = (math.prod(left.shape[first_free:]), *(right.shape[first_free:] or (1,)))
     boxes = _masked_operands(left, right, stationary._mask, moving._mask, mask)
@@ -358,7 +357,7 @@ def nc_matmul(
     def place(box: Any) -> indices.Box:
         rows = box[0][first_free:]
         if len(rows) > 1 and math.prod(map(len, rows)) != shape[0]:
-            rules.not_emulated("a mask cuts a stationary operand of several free dimensions")
+            stop("not-emulated", "a mask cuts a stationary operand of several free dimensions")
         return (rows[0] if len(rows) == 1 else range(shape[0]), *box[1][first_free:])
 
     keeps_dtype = is_transpose and capabilities.TRANSPOSE_MODE.on(current_core().target)
@@ -397,7 +396,7 @@ def _masked_operands(left: View, right: View, left_mask: Any, right_mask: Any, m
     if not (lefts and rights):
         return ()
     if len(lefts) > 1 or len(rights) > 1:
-        rules.not_emulated("a matmul's masks must leave one rectangle of each operand")
+        stop("not-emulated", "a matmul's masks must leave one rectangle of each operand")
     a, b = indices.spelt_out(lefts[0], left.shape), indices.spelt_out(rights[0], right.shape)
     depth = range(max(a[0].start, b[0].start), min(a[0].stop, b[0].stop))
     return [((depth, *a[1:]), (depth, *b[1:]))] if depth else ()
@@ -419,7 +418,7 @@ def nc_transpose(
 
     def place(box: Any) -> indices.Box:
         if len(box) > 2 and math.prod(map(len, box[1:])) != shape[0]:
-            rules.not_emulated("a mask cuts the free dimensions that a transpose flattens")
+            stop("not-emulated", "a mask cuts the free dimensions that a transpose flattens")
         return (box[1] if len(box) == 2 else range(shape[0]), box[0])
 
     result = compute(

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import flushed_program
 from workbench.emulator.frontends.legacy.isa.arithmetic import ANY_ENGINE, reach_of
 from workbench.emulator.frontends.legacy.isa.constants import fp32
@@ -28,7 +27,7 @@ from workbench.emulator.frontends.legacy.tensors.operands import (
 from workbench.emulator.frontends.legacy.tensors.view import View, machine_dtype
 from workbench.emulator.frontends.nki.lowering import in_dtype, in_sbuf, is_number, new_tile, nisa
 from workbench.emulator.machine import objects
-from workbench.emulator.machine.cores import report, stop
+from workbench.emulator.machine.cores import OPERAND, report, stop
 from workbench.emulator.machine.layout import TRANSPOSE_AXES
 from workbench.emulator.machine.memory import Tensor as Tile
 
@@ -123,7 +122,7 @@ def dma_transpose(
     src = tile_of(src, "src")
     order = TRANSPOSE_AXES.get(len(src.shape))
     if order is None:
-        rules.invalid(f"src must have 2 to 4 dimensions, not shape {src.shape}")
+        stop(OPERAND, f"src must have 2 to 4 dimensions, not shape {src.shape}")
     if src._gather is not None:
         report("legacy-indirect-operand", "src is indexed by a tile")
 
@@ -149,8 +148,9 @@ def nc_stream_shuffle(
     flushed_program()
     for box in indices.boxes_of(mask, dst.shape):
         if box and (box[0].start or src.shape[1:] != dst.shape[1:]):
-            rules.not_emulated(
-                "a masked shuffle must start at partition 0, and keep the free shape"
+            stop(
+                "not-emulated",
+                "a masked shuffle must start at partition 0, and keep the free shape",
             )
         tile = in_dtype(src._read(box and (range(src.shape[0]), *box[1:])), dst._dtype)
         nisa.nc_stream_shuffle(dst._update(box), tile, list(shuffle_mask))
@@ -158,7 +158,7 @@ def nc_stream_shuffle(
 
 def builtin_custom_op(function_name: str, *args: Any) -> None:
     """Call compiled GpSimd code, which only a device can run."""
-    rules.not_emulated(f"builtin_custom_op runs {function_name!r}, which is compiled GpSimd code")
+    stop("not-emulated", f"builtin_custom_op runs {function_name!r}, which is compiled GpSimd code")
 
 
 def memset(
@@ -178,7 +178,7 @@ def iota(expr: Any, dtype: Any, *, mask: Any = None) -> View:
     if isinstance(expr, indices.INTEGERS):
         expr = indices.Index((1, 1), (0, 0), int(expr))
     if not isinstance(expr, indices.Index):
-        rules.invalid(f"iota takes an expression of nl.arange, not {type(expr).__name__}")
+        stop(OPERAND, f"iota takes an expression of nl.arange, not {type(expr).__name__}")
     return iota_of(expr, dtype, mask)
 
 
@@ -195,7 +195,7 @@ def affine_select(
         data = data._fitted(index.shape) or data
     axes = zip(index.shape, data.shape, index.steps, strict=False)
     if any(step and ours != theirs for ours, theirs, step in axes):
-        rules.invalid(f"pred has shape {index.shape}, and on_true_tile {data.shape}")
+        stop(OPERAND, f"pred has shape {index.shape}, and on_true_tile {data.shape}")
 
     def emit(dst: Tile, box: indices.Box) -> None:
         nisa.affine_select(

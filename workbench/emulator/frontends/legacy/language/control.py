@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from workbench.core.findings import Stack
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import (
     ParallelLoop,
     Program,
@@ -36,7 +35,7 @@ from workbench.emulator.frontends.legacy.tensors.view import Memory, View, machi
 from workbench.emulator.frontends.nki.language import control as current
 from workbench.emulator.frontends.nki.language.creation import tile_size
 from workbench.emulator.frontends.nki.lowering import is_number
-from workbench.emulator.machine.cores import user_stack
+from workbench.emulator.machine.cores import OPERAND, stop, user_stack
 
 __all__ = [
     "affine_range", "arange", "device_print", "ds", "gemm_grid", "gemm_stationary_grid",
@@ -49,9 +48,9 @@ def _values(*bounds: Any) -> range:
     try:
         values = range(*bounds)
     except (TypeError, ValueError):
-        rules.invalid(f"an index tensor's bounds must be integers, not {bounds}")
+        stop(OPERAND, f"an index tensor's bounds must be integers, not {bounds}")
     if not values:
-        rules.invalid(f"the index tensor from {values.start} to {values.stop} is empty")
+        stop(OPERAND, f"the index tensor from {values.start} to {values.stop} is empty")
     return values
 
 
@@ -68,7 +67,7 @@ class _MeshGrid:
     def __getitem__(self, key: Any) -> Any:
         parts = key if type(key) is tuple else (key,)
         if not all(type(part) is slice for part in parts):
-            rules.invalid(f"nl.mgrid takes slices, not {key!r}")
+            stop(OPERAND, f"nl.mgrid takes slices, not {key!r}")
         ranges = [_values(part.start or 0, part.stop, part.step or 1) for part in parts]
         shape = tuple(map(len, ranges))
         indices = IndexGrid(Index.over(values, shape, axis) for axis, values in enumerate(ranges))
@@ -93,7 +92,7 @@ def ds(start: Any, size: int) -> Any:
     if isinstance(start, View):
         return ShiftedTile(start, slice(0, size))
     if not isinstance(start, INTEGERS):
-        rules.invalid(f"nl.ds starts at an integer, not at {start!r}")
+        stop(OPERAND, f"nl.ds starts at an integer, not at {start!r}")
     return slice(start, start + size)
 
 
@@ -144,7 +143,7 @@ def _grid_sizes(axes: Any) -> list[int]:
     sizes = sizes_of(current_program().launch.grid)
     chosen = range(len(sizes)) if axes is None else np.atleast_1d(axes).tolist()
     if sizes and not all(-len(sizes) <= axis < len(sizes) for axis in chosen):
-        rules.invalid(f"the launch grid {sizes} has no axis {axes}")
+        stop(OPERAND, f"the launch grid {sizes} has no axis {axes}")
     return [sizes[axis] for axis in chosen if sizes]
 
 
@@ -240,9 +239,10 @@ class _HeldTerm:
 
 
 def _refuse_partial_total(result: Memory) -> NoReturn:
-    rules.not_emulated(
+    stop(
+        "not-emulated",
         f"it is not clear which terms the nl.loop_reduce of line {result.stack[0][1]} combines. "
-        "Create its result before the loop, and write total[...] = nl.loop_reduce(...)"
+        "Create its result before the loop, and write total[...] = nl.loop_reduce(...)",
     )
 
 

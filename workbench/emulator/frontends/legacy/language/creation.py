@@ -12,7 +12,6 @@ import numpy as np
 
 from workbench.core.trace import ON_CHIP
 from workbench.core.values import dtypes
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.compiler import Placement
 from workbench.emulator.frontends.legacy.grid import current_program, flushed_program
 from workbench.emulator.frontends.legacy.isa import movement
@@ -26,7 +25,7 @@ from workbench.emulator.frontends.legacy.tensors.results import compute
 from workbench.emulator.frontends.legacy.tensors.view import Memory, View, machine_dtype
 from workbench.emulator.frontends.nki.language import creation as current
 from workbench.emulator.frontends.nki.lowering import in_dtype, in_sbuf, is_number, nisa
-from workbench.emulator.machine.cores import report, stop, user_stack
+from workbench.emulator.machine.cores import OPERAND, report, stop, user_stack
 from workbench.emulator.machine.memory import Tensor as Tile
 from workbench.emulator.machine.objects import MemoryRegion, dge_mode, oob_mode
 
@@ -49,7 +48,7 @@ def parse_shape(shape: Any) -> tuple[Shape, int]:
     try:
         sizes = tuple([operator.index(size) + 0 for size in given])
     except TypeError:
-        rules.invalid(f"a shape must hold integers, not {shape!r}")
+        stop(OPERAND, f"a shape must hold integers, not {shape!r}")
     return sizes or (1,), next((at for at, n in enumerate(given) if type(n) is par_dim), 0)
 
 
@@ -72,16 +71,16 @@ def _shared(make: Callable[[], Tile], shape: Shape) -> Memory:
     program.shared_hbm_count += 1
     if memory.tile_shape != shape:
         problem = f"this tensor has shape {shape}, but {memory.tile_shape} at another point"
-        rules.invalid(f"{problem} of the launch grid. All must create the same shared tensors")
+        stop(OPERAND, f"{problem} of the launch grid. All must create the same shared tensors")
     return memory
 
 
 def _declare(shape: Any, dtype: Any, buffer: Any, name: str, initial: Any = None) -> Memory:
     sizes, axis = parse_shape(shape)
     if min(sizes) < 1:
-        rules.invalid(f"every size must be at least 1, not {sizes}")
+        stop(OPERAND, f"every size must be at least 1, not {sizes}")
     if not isinstance(buffer, MemoryRegion | Placement | None):
-        rules.invalid(f"buffer must be a memory such as nl.sbuf, or an allocator, not {buffer!r}")
+        stop(OPERAND, f"buffer must be a memory such as nl.sbuf, or an allocator, not {buffer!r}")
     space = buffer.space if isinstance(buffer, Placement) else (buffer or MemoryRegion.sbuf).value
     dtype = machine_dtype(dtype)
     if space not in ON_CHIP:
@@ -133,7 +132,7 @@ def full(
 ) -> View:
     """A tensor with `fill_value` in every element. Each block is filled at its first use."""
     if not is_number(fill_value):
-        rules.invalid(f"fill_value must be a number, not {type(fill_value).__name__}")
+        stop(OPERAND, f"fill_value must be a number, not {type(fill_value).__name__}")
     memory = _declare(shape, dtype, buffer, name, fill_value)
     memory.lazy = lazy_initialization
     return _tensor(memory)
@@ -153,7 +152,7 @@ def ones(shape: Any, dtype: Any, buffer: Any = None, name: str = "") -> View:
 
 def _like(a: Any, dtype: Any) -> tuple[list[int], Any]:
     if not isinstance(a, View):
-        rules.invalid(f"a must be a tensor, not {type(a).__name__}")
+        stop(OPERAND, f"a must be a tensor, not {type(a).__name__}")
     shape = [par_dim(n) if dim == a._partition_axis else n for dim, n in enumerate(a.shape)]
     return shape, a._dtype if dtype is None else dtype
 
@@ -180,7 +179,7 @@ def shared_constant(constant: Any, dtype: Any = None) -> View:
     values = np.atleast_1d(constant if dtype is None else static_cast(constant, dtype))
     memory = _shared(lambda: current.shared_constant(values), values.shape)
     if current_program().launch.constants.setdefault(memory, values.tobytes()) != values.tobytes():
-        rules.invalid("this constant differs between points of the launch grid, which share it")
+        stop(OPERAND, "this constant differs between points of the launch grid, which share it")
     return _tensor(memory)
 
 
@@ -296,7 +295,7 @@ def expand_dims(data: Any, axis: Any) -> View:
     shape = np.expand_dims(np.broadcast_to(0, data.shape), axis).shape
     view = data._reshaped(shape)
     if view is None or (data._on_chip and shape[0] != data.shape[0]):
-        rules.invalid(f"a new axis must come after the partitions of {data.shape}, not at {axis}")
+        stop(OPERAND, f"a new axis must come after the partitions of {data.shape}, not at {axis}")
     return view
 
 
@@ -307,7 +306,7 @@ def broadcast_to(src: Any, shape: Any) -> View:
         view = src._reshaped((1,) * (len(sizes) - len(src.shape)) + src.shape) or view
     result = view._fitted(sizes)
     if result is None:
-        rules.invalid(f"shape {view.shape} does not broadcast to {sizes}")
+        stop(OPERAND, f"shape {view.shape} does not broadcast to {sizes}")
     return result
 
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.isa import arithmetic
 from workbench.emulator.frontends.legacy.isa.movement import memset, tensor_copy
 from workbench.emulator.frontends.legacy.isa.table import hold_row
@@ -25,7 +24,7 @@ from workbench.emulator.frontends.legacy.tensors.results import compute, default
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki import lowering
 from workbench.emulator.frontends.nki.lowering import in_dtype, is_number, nisa, op, with_scalar
-from workbench.emulator.machine.cores import report
+from workbench.emulator.machine.cores import report, stop
 from workbench.emulator.machine.memory import Tensor as Tile
 
 _ARITHMETIC = (
@@ -181,7 +180,7 @@ def where(condition: Any, x: Any, y: Any, *, dtype: Any = None, mask: Any = None
     if natural.is_integer and not all(_holds(natural, v) for v in (x, y) if is_number(v)):
         natural = dtype_of(x, y)
     if dtype is None and not natural.is_integer and all(dtype_of(v).is_integer for v in (x, y)):
-        rules.not_emulated("no integer type holds both sides of this nl.where: pass dtype")
+        stop("not-emulated", "no integer type holds both sides of this nl.where: pass dtype")
     return compute(emit, chosen.shape, natural, dtype, mask)
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from workbench.core.values import dtypes
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import flushed_program, reduce_over_points
 from workbench.emulator.frontends.legacy.isa.arithmetic import free_axes, tensor_reduce
 from workbench.emulator.frontends.legacy.isa.movement import tensor_copy
@@ -20,6 +19,7 @@ from workbench.emulator.frontends.legacy.tensors.operands import alike, operator
 from workbench.emulator.frontends.legacy.tensors.results import defaulting_to
 from workbench.emulator.frontends.legacy.tensors.view import Memory, View
 from workbench.emulator.frontends.nki.language import reductions as current
+from workbench.emulator.machine.cores import stop
 
 __all__ = ["all", "all_reduce", "max", "mean", "min", "prod", "rms_norm", "softmax", "sum", "var"]
 
@@ -55,7 +55,7 @@ def mean(x: Any, axis: Any, *, dtype: Any = None, mask: Any = None, keepdims: bo
     boxes = boxes_of(mask, x.shape, axes)
     counts = {math.prod(len(spelt_out(box, x.shape)[a]) for a in axes) for box in boxes}
     if len(counts) > 1:
-        rules.not_emulated("this mask leaves rows of different lengths to average")
+        stop("not-emulated", "this mask leaves rows of different lengths to average")
     total = sum(x, axis, dtype=_FLOAT32, mask=mask, keepdims=keepdims)
     scaled = combine(
         "multiply", total, 1 / builtins.max(counts, default=1), dtype, _kept(mask, axes)

@@ -13,8 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from workbench.emulator.frontends.legacy import rules
-from workbench.emulator.machine.cores import report, stop, user_stack
+from workbench.emulator.machine.cores import OPERAND, report, stop, user_stack
 
 Shape = tuple[int, ...]
 ALL = slice(None)
@@ -22,14 +21,10 @@ INTEGERS = (int, np.integer)
 
 
 def common_shape(first: Shape, second: Shape) -> Shape:
-    if first == second:
-        return first
-    extra = len(first) - len(second)
-    pairs = list(zip((1,) * -extra + first, (1,) * extra + second, strict=True))
-    for a, b in pairs:
-        if a != b and a != 1 != b:
-            rules.invalid(f"indices of shapes {first} and {second} do not broadcast")
-    return tuple([a if b == 1 else b for a, b in pairs])
+    try:
+        return first if first == second else np.broadcast_shapes(first, second)
+    except ValueError:
+        stop(OPERAND, f"indices of shapes {first} and {second} do not broadcast")
 
 
 def slice_range(part: slice, extent: int) -> range:
@@ -308,7 +303,7 @@ def boxes_of(mask: Any, shape: Shape, along: Sequence[int] = ()) -> Sequence[Box
         for box in boxes:
             pieces[np.ix_(*([0] if axis in along else part for axis, part in enumerate(box)))] += 1
         if pieces.max() > 1:
-            rules.not_emulated("this mask leaves several pieces of one row to reduce or scan")
+            stop("not-emulated", "this mask leaves several pieces of one row to reduce or scan")
     return WHOLE if boxes == [whole] else boxes
 
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.tensors import indices
 from workbench.emulator.frontends.legacy.tensors.results import compute
 from workbench.emulator.frontends.legacy.tensors.subscripts import ShiftedTile
@@ -22,7 +21,7 @@ from workbench.emulator.frontends.legacy.tensors.view import (
     promote,
 )
 from workbench.emulator.frontends.nki.lowering import in_dtype, in_sbuf, is_number, nisa, op
-from workbench.emulator.machine.cores import report
+from workbench.emulator.machine.cores import OPERAND, report, stop
 from workbench.emulator.machine.memory import Tensor as Tile
 from workbench.emulator.machine.objects import reduce_cmd
 
@@ -48,9 +47,9 @@ def tile_of(value: Any, label: str) -> View:
         passed = (test(iota_of(index, dtypes.int32, None), 0) for index, test in value.tests)
         return tile_of(functools.reduce(np.logical_and, passed), label)
     if isinstance(value, Tile):
-        rules.invalid(f"{label} comes from nki, and this call is of neuronxcc.nki. Use one API")
+        stop(OPERAND, f"{label} comes from nki, and this call is of neuronxcc.nki. Use one API")
     advice = ". Use nl.shared_constant, and load it" if isinstance(value, np.ndarray) else ""
-    rules.invalid(f"{label} must be a tensor, not {type(value).__name__}{advice}")
+    stop(OPERAND, f"{label} must be a tensor, not {type(value).__name__}{advice}")
 
 
 def tile_or_number(value: Any, label: str) -> Any:
@@ -92,7 +91,7 @@ def alike(*tiles: View, across_partitions: bool = False) -> list[View]:
     largest = max((tile.shape for tile in tiles), key=lambda shape: (math.prod(shape), len(shape)))
     if not across_partitions and any(tile.shape[0] != widest[0] for tile in tiles):
         if any(tile.shape[0] not in (1, widest[0]) for tile in tiles):
-            rules.invalid(f"{listed}, which do not broadcast")
+            stop(OPERAND, f"{listed}, which do not broadcast")
         report("legacy-partition-broadcast", listed)
     for shape in (
         largest,
@@ -102,7 +101,7 @@ def alike(*tiles: View, across_partitions: bool = False) -> list[View]:
         fitted = [view for tile in tiles if (view := tile._fitted(shape)) is not None]
         if len(fitted) == len(tiles):
             return fitted
-    rules.invalid(f"{listed}, which do not broadcast")
+    stop(OPERAND, f"{listed}, which do not broadcast")
 
 
 def column_of(value: Any, label: str, data: View, across_partitions: bool = False) -> Any:
@@ -114,7 +113,7 @@ def column_of(value: Any, label: str, data: View, across_partitions: bool = Fals
     varying = [n for n, step in zip(operand.shape[1:], operand._strides[1:], strict=True) if step]
     if math.prod(varying) > 1 or operand.shape[0] not in (1, partitions):
         wanted = f"a number or a tile of shape ({partitions}, 1)"
-        rules.invalid(f"{label} has shape {operand.shape}, but must be {wanted}")
+        stop(OPERAND, f"{label} has shape {operand.shape}, but must be {wanted}")
     if operand.shape[0] != partitions and not across_partitions:
         report("legacy-partition-broadcast", f"{label} has one partition against {partitions}")
     if operand.shape == (partitions, 1):
@@ -136,7 +135,7 @@ def expect_rows_from_their_start(mask: Any, data: View) -> None:
     """An instruction counts places from the first element that it is given."""
     for box in indices.boxes_of(mask, data.shape, indices.free_axes_of(data.shape)):
         if box and (box[1].start or tuple(map(len, box[2:])) != data.shape[2:]):
-            rules.not_emulated("this mask leaves out the start of a row whose places are counted")
+            stop("not-emulated", "this mask leaves out the start of a row whose places are counted")
 
 
 def read_column(operand: Any, box: indices.Box, as_float32: bool = True) -> Any:
@@ -152,7 +151,7 @@ def summed_axes(shape: indices.Shape, mask: Any, total: View | None, command: An
     if total is None and command is reduce_cmd.idle:
         return ()
     if command is not reduce_cmd.reset_reduce and len(indices.boxes_of(mask, shape)) > 1:
-        rules.not_emulated("this mask leaves several rectangles of a running reduction")
+        stop("not-emulated", "this mask leaves several rectangles of a running reduction")
     return indices.free_axes_of(shape)
 
 

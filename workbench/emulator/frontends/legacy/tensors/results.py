@@ -20,7 +20,6 @@ from workbench.core.platform import capabilities
 from workbench.core.trace import ASSIGNED_RESULT, ON_CHIP
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import Program, current_program, flushed_program
 from workbench.emulator.frontends.legacy.tensors.indices import (
     WHOLE,
@@ -96,7 +95,7 @@ def parts_of(dst: View, src: View, boxes: Sequence[Box]) -> Sequence[Box]:
         boxes, dst.shape, dst._axes_of_many_instructions() + src._axes_of_many_instructions()
     )
     if dst.shape != src.shape and any(boxes):
-        rules.not_emulated(f"a part of a copy from shape {src.shape} to {dst.shape}: reshape one")
+        stop("not-emulated", f"a part of a copy from shape {src.shape} to {dst.shape}: reshape one")
     return boxes
 
 
@@ -295,9 +294,10 @@ class HeldCall:
         elif is_kept and promote(dst._dtype, memory.dtype) is dst._dtype:
             copy(result, dst, [part for _, part in operation.parts()])
         else:
-            rules.not_emulated(
+            stop(
+                "not-emulated",
                 f"this reads the result of line {self.stack[0][1]}, which went straight into "
-                "another tensor and cannot be had again. Assign it to a tile of its own first"
+                "another tensor and cannot be had again. Assign it to a tile of its own first",
             )
 
 

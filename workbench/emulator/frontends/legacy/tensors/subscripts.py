@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.tensors.indices import (
     ALL,
     INTEGERS,
@@ -16,7 +15,7 @@ from workbench.emulator.frontends.legacy.tensors.indices import (
     slice_range,
 )
 from workbench.emulator.frontends.legacy.tensors.view import Gather, Overhang, Term, View
-from workbench.emulator.machine.cores import report, stop
+from workbench.emulator.machine.cores import OPERAND, report, stop
 
 V = TypeVar("V", bound=View)
 
@@ -81,7 +80,7 @@ def _work_out(view: V, key: Any) -> V:
             continue
         if isinstance(part, View | ShiftedTile):
             if tile is not None or view._gather is not None:
-                rules.not_emulated("a view takes one tile as an index: add the tiles up first")
+                stop("not-emulated", "a view takes one tile as an index: add the tiles up first")
             tile, tile_dim = part.tile if isinstance(part, ShiftedTile) else part, dim
             part = keys[dim] = part.shift if isinstance(part, ShiftedTile) else 0
         if type(part) is Index:
@@ -89,7 +88,7 @@ def _work_out(view: V, key: Any) -> V:
         elif isinstance(part, INTEGERS):
             keys[dim] = int(part)
         elif type(part) is not slice:
-            rules.invalid(f"{part!r} cannot index {view._describe()}")
+            stop(OPERAND, f"{part!r} cannot index {view._describe()}")
     if tile is not None:
         return _by_tile(view, keys, indexed, tile._as_tile(), tile_dim)
     if indexed is None:
@@ -109,7 +108,7 @@ def _spelt_out(view: View, key: Any) -> list[Any]:
         else:
             keys.append(part)
     if len(keys) > len(view.shape):
-        rules.invalid(f"{len(keys)} indices for {view._describe()}")
+        stop(OPERAND, f"{len(keys)} indices for {view._describe()}")
     return keys
 
 
@@ -121,7 +120,7 @@ def _taken(view: View, dim: int, part: int | slice) -> range:
     try:
         taken = slice_range(part, extent)
     except (TypeError, ValueError):
-        rules.invalid(f"a slice needs integers, and a step that is not 0, not {part!r}")
+        stop(OPERAND, f"a slice needs integers, and a step that is not 0, not {part!r}")
     if not taken:
         stop("legacy-out-of-bounds", f"the slice {part.start}:{part.stop} takes nothing")
     return taken
@@ -231,9 +230,9 @@ def _partitions_first(view: View, shape: Shape, terms: list[Term]) -> tuple[Shap
 
 def _by_tile(view: V, keys: list[Any], indexed: Shape | None, tile: View, dim: int) -> V:
     if not tile._dtype.is_integer:
-        rules.invalid(f"an index must hold integers, and is {tile._describe()}")
+        stop(OPERAND, f"an index must hold integers, and is {tile._describe()}")
     if view._on_chip and dim <= view._partition_axis:
-        rules.not_emulated("on chip, a tile can index only a free dimension")
+        stop("not-emulated", "on chip, a tile can index only a free dimension")
     shift = keys[dim]
     reach = shift.bounds()[1] if type(shift) is Index else _taken(view, dim, shift)[-1]
     if indexed is None and tile.size == 1:
@@ -244,7 +243,7 @@ def _by_tile(view: V, keys: list[Any], indexed: Shape | None, tile: View, dim: i
         if type(shift) is not slice:
             keys[dim] = Index(shape, (0,) * len(shape), 0) + shift
         elif indexed is None:
-            rules.not_emulated("the start of nl.ds must be a tile of one element")
+            stop("not-emulated", "the start of nl.ds must be a tile of one element")
         result = _by_indices(view, keys, shape, has_tile=True)
     index = tile._fitted(result.shape)
     if index is None:

@@ -14,7 +14,6 @@ from workbench.core.findings import Stack
 from workbench.core.trace import ON_CHIP, row_major_strides
 from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType, as_dtype
-from workbench.emulator.frontends.legacy import rules
 from workbench.emulator.frontends.legacy.grid import CoreLaunch, Program
 from workbench.emulator.frontends.legacy.tensors.indices import Box, Index, Mask, Shape, spelt_out
 from workbench.emulator.frontends.nki.lowering import broadcast, converted, fill, new_tile
@@ -309,7 +308,7 @@ class View:
             size = self._block_size()
             number, offset = divmod(offset, size)
             if max(strides) >= size and _spans_blocks(shape, strides, size):
-                rules.not_emulated("only a copy can take an operand that spans blocks")
+                stop("not-emulated", "only a copy can take an operand that spans blocks")
         program = memory.launch.program
         block = memory.blocks.get(number)
         if block is None or block.awaits_initial:
@@ -368,9 +367,9 @@ class View:
         if any(
             len(part) > 1 and step for part, step in zip(parts[1:], index._strides[1:], strict=True)
         ):
-            rules.not_emulated("only a copy can take an index tile with several columns")
+            stop("not-emulated", "only a copy can take an index tile with several columns")
         if len(rows) > 1 and (self._on_chip or self._strides[0]):
-            rules.not_emulated("an index for each partition can choose only rows of HBM")
+            stop("not-emulated", "an index for each partition can choose only rows of HBM")
         tile = index._access((rows, *[part[:1] for part in parts[1:]]), READ)[0]
         tile = tile._restride((len(rows), 1), (tile.strides[0], 1))
         return Indirection(

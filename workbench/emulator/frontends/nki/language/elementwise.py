@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from workbench.core.platform import capabilities
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.nki import lowering
+from workbench.emulator.frontends.nki.language.creation import full
 from workbench.emulator.frontends.nki.lowering import (
     activated,
     broadcast_together,
     converted,
     expect_tile,
-    fill,
     is_number,
     like,
     nisa,
@@ -23,7 +23,7 @@ from workbench.emulator.frontends.nki.lowering import (
 )
 from workbench.emulator.frontends.nki.namespaces import public
 from workbench.emulator.frontends.nki.tensor import NkiTensor
-from workbench.emulator.machine.cores import OPERAND, has, report, stop
+from workbench.emulator.machine.cores import has, report
 
 _BINARY = (
     *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
@@ -37,7 +37,9 @@ _ACTIVATIONS = (
     *("relu", "sigmoid", "silu", "silu_dx", "softplus", "mish"),
     *("gelu", "gelu_dx", "gelu_apprx_tanh", "gelu_apprx_sigmoid", "gelu_apprx_sigmoid_dx"),
 )
-_ONLY_OPERATORS = ("average", "bypass", "prelu")
+average, bypass, prelu = op.average, op.bypass, op.prelu
+
+__all__ = ["average", "bypass", "prelu"]
 
 
 def _is_column(value: Any) -> bool:
@@ -46,12 +48,6 @@ def _is_column(value: Any) -> bool:
 
 def _in_psum(x: NkiTensor) -> bool:
     return x._space == "psum" or x._storage.follows_psum
-
-
-def _filled(model: NkiTensor, value: Any, dtype: Any) -> NkiTensor:
-    tile = like(model, dtype)
-    fill(tile, value)
-    return tile
 
 
 def _rsqrt(x: NkiTensor, dtype: Any) -> NkiTensor:
@@ -117,14 +113,6 @@ def _unary(name: str) -> Callable[..., NkiTensor]:
     return function
 
 
-def _only_operator(name: str) -> Callable[..., NoReturn]:
-    def function(*args: Any, **kwargs: Any) -> NoReturn:
-        """An operator for `nki.isa` instructions."""
-        stop(OPERAND, f"nl.{name} is not called: pass it as the op of an instruction")
-
-    return function
-
-
 def _define(make: Callable[[str], Callable[..., Any]], names: tuple[str, ...]) -> None:
     for name in names:
         function = make(name)
@@ -146,8 +134,8 @@ def where(condition: NkiTensor, x: Any, y: Any, dtype: Any = None) -> NkiTensor:
                 "where-without-dtype", f"nl.where takes its dtype from x, which is the number {x}"
             )
         dtype = next((tile.dtype for tile in tiles.values()), dtypes.float32)
-    result = _filled(condition, y, dtype) if is_number(y) else converted(y, dtype)
-    x = _filled(result, x, dtype) if is_number(x) else lowering.in_dtype(x, dtype)
+    result = full(condition.shape, y, dtype) if is_number(y) else converted(y, dtype)
+    x = full(result.shape, x, dtype) if is_number(x) else lowering.in_dtype(x, dtype)
     chosen = with_scalar(condition, op.not_equal, 0.0, dtype=dtypes.uint8)
     nisa.tensor_copy_predicated(dst=result, src=x, predicate=chosen)
     return result
@@ -164,4 +152,3 @@ def dropout(x: NkiTensor, rate: float | NkiTensor, dtype: Any = None) -> NkiTens
 
 _define(_binary, _BINARY)
 _define(_unary, (*_ACTIVATIONS, *_UNARY))
-_define(_only_operator, _ONLY_OPERATORS)

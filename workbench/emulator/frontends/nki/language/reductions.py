@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -75,19 +76,6 @@ def _across_partitions(x: NkiTensor, operator: Any, dtype: Any = _FLOAT32) -> Nk
     return result
 
 
-def _reduce_anywhere(
-    function: str, operator: Any, x: NkiTensor, axis: Any, dtype: Any, keepdims: bool
-) -> NkiTensor:
-    """The docs exclude axis 0, but AWS's simulator has run it: a fault to carry on from."""
-    expect_tile(function, x=x)
-    axes = _axes(x, axis)
-    if axes not in ([0], list(range(x.ndim))):
-        return _reduce(x, operator, _first_reduced(function, x, axis), dtype, keepdims)
-    report(OPERAND, _axis_rule(function, x, axis))
-    rows = x if axes == [0] else _reduce(x, operator, 1, _FLOAT32, True)
-    return _across_partitions(rows, operator, dtype or x.dtype)
-
-
 def _average(x: NkiTensor, first: int, dtype: Any, keepdims: bool) -> NkiTensor:
     total = _reduce(x, op.add, first, _FLOAT32, keepdims)
     return with_scalar(total, op.multiply, 1 / math.prod(x.shape[first:]), dtype=dtype or x.dtype)
@@ -100,28 +88,27 @@ def _apply(x: NkiTensor, operator: Any, reduced: NkiTensor, dtype: Any = _FLOAT3
     return with_tile(x, operator, broadcast(reduced, x.shape), dtype)
 
 
-@public
-def sum(x: NkiTensor, axis: Axis, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
-    """The sum over the last dimensions, in float32."""
-    return _reduce_anywhere("sum", op.add, x, axis, dtype, keepdims)
+def _reduction(name: str, operator: Any, crosses: bool = False) -> Callable[..., NkiTensor]:
+    """The docs exclude axis 0. One that `crosses` has run on it in AWS's simulator, so goes on."""
+
+    def function(x: NkiTensor, axis: Axis, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
+        """Reduce the last dimensions, in float32."""
+        expect_tile(name, x=x)
+        axes = _axes(x, axis)
+        if not crosses or axes not in ([0], list(range(x.ndim))):
+            return _reduce(x, operator, _first_reduced(name, x, axis), dtype, keepdims)
+        report(OPERAND, _axis_rule(name, x, axis))
+        rows = x if axes == [0] else _reduce(x, operator, 1, _FLOAT32, True)
+        return _across_partitions(rows, operator, dtype or x.dtype)
+
+    function.__name__ = function.__qualname__ = name
+    return public(function)
 
 
-@public
-def prod(x: NkiTensor, axis: Axis, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
-    """The product over the last dimensions, in float32."""
-    return _reduce(x, op.multiply, _first_reduced("prod", x, axis), dtype, keepdims)
-
-
-@public
-def max(x: NkiTensor, axis: Axis, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
-    """The greatest value over the last dimensions."""
-    return _reduce_anywhere("max", op.maximum, x, axis, dtype, keepdims)
-
-
-@public
-def min(x: NkiTensor, axis: Axis, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
-    """The least value over the last dimensions."""
-    return _reduce(x, op.minimum, _first_reduced("min", x, axis), dtype, keepdims)
+sum = _reduction("sum", op.add, crosses=True)
+prod = _reduction("prod", op.multiply)
+max = _reduction("max", op.maximum, crosses=True)
+min = _reduction("min", op.minimum)
 
 
 @public
