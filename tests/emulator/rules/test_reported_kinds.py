@@ -414,6 +414,42 @@ def test_another_form_of_a_kind(kernel, rule, target, version, any_python):
     hold(kernel, rule, target, version)
 
 
+# Forms that work
+
+
+def named_stream(x):
+    slots = nl.alloc_stream_buffers(x.reshape((2, 32, 32)), buffer=nl.sbuf, dim=0, name="rows")
+    nisa.dma_copy(slots[1], x[:, 0])
+    return stored(slots[1])
+
+
+def four_sums_in_a_bank(x):
+    sums, total = [], ones(TILE)
+    for start in range(2048, 4096, 512):
+        sums.append(nl.ndarray(TILE, F32, nl.psum, address=(0, start)))
+        nisa.nc_matmul(sums[-1], total, total, accumulate=False)
+    for part in sums:
+        nisa.tensor_tensor(total, total, part, nl.add)
+    return stored(total)
+
+
+def ranges_as_subscripts(x):
+    return stored(nl.load(x[nl.affine_range(0, 32, 2), 0, nl.sequential_range(4, 20)]))
+
+
+def contiguous_dimensions(x):
+    data = ones((32, 2, 2, 2, 2))
+    nisa.tensor_tensor_scan(scan := sbuf(data.shape), data, data, 0.0, nl.add, nl.add)
+    return stored(scan)
+
+
+@pytest.mark.parametrize(
+    "kernel", [named_stream, four_sums_in_a_bank, ranges_as_subscripts, contiguous_dimensions]
+)
+def test_a_form_that_works_is_clean(kernel):
+    assert wb.run(kernel, ROWS, target="trn2").findings == []
+
+
 # How far a rule reaches
 
 

@@ -358,8 +358,8 @@ def alloc_stream_buffers(
     before = (slice(None),) * (dim % len(view.shape))
     steps = [view[(*before, k)] for k in range(view.shape[dim])]
     slots = []
-    for _ in range(num_slots):
-        slots.append(slot := empty_like(steps[0], dtype, buffer, name, transpose_axes, address))
+    for own in (name and f"{name}[{k}]" for k in range(num_slots)):
+        slots.append(slot := empty_like(steps[0], dtype, buffer, own, transpose_axes, address))
         if address is not None:
             unit = current_target().psum_bank_bytes if buffer is MemoryRegion.psum else 1
             width = getattr(slot, "_tensor", slot)._region.buffer.row_bytes
