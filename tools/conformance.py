@@ -2,7 +2,7 @@
 
 It fetches their source distributions with pip into a temporary folder. The tests need torch, so
 they run in a temporary environment unless --python names one that has torch, pytest and the
-workbench already. With --library, it runs a sample of the cases of AWS's nki-library instead.
+workbench already. With --library, it runs the cases of AWS's nki-library instead.
 """
 
 from __future__ import annotations
@@ -17,12 +17,15 @@ import tempfile
 import venv
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
+
+from workbench.core.platform.capabilities import NKI_VERSIONS
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTHON_VARIABLE = "WORKBENCH_CONFORMANCE_PYTHON"
-LIBRARY_VERSION = "0.3"  # the NKI of nki-library's commit ddbca35
+VERSIONS = ("0.3", NKI_VERSIONS[-1])  # that of nki-library's commit ddbca35, and the latest
+REMOVED = ("error", "parser-only-loop")  # a true error on later versions, so it is counted apart
 MOST_FLAGGED = 0.15
 
 
@@ -100,31 +103,48 @@ def judge(project: Project, python: str, source: Path) -> tuple[bool, str]:
     return passed, f"{project.name} {project.version}: {verdict}"
 
 
-def judge_library(checkout: Path, python: str, per_file: int, folder: Path) -> tuple[bool, str]:
-    """Of the runs that match their reference, none may get an error, and few any finding."""
-    log = folder / "cases.jsonl"
-    log.touch()
-    paths = (ROOT / "tools", checkout / "src", checkout, os.environ.get("PYTHONPATH", ROOT))
-    variables = {
-        "PYTHONPATH": os.pathsep.join(map(str, paths)),
-        "WORKBENCH_NKI_VERSION": LIBRARY_VERSION,
-        "LIBRARY_CASES_LOG": str(log),
-        "LIBRARY_CASES_PER_FILE": str(per_file),
-    }
-    options = ["-p", "library_cases", "-m", "fast", "-q", "--tb=line", "--disable-warnings"]
-    command = [python, "-m", "pytest", *options, "--continue-on-collection-errors"]
-    subprocess.run([*command, "test/integration"], cwd=checkout, env=os.environ | variables)
+def run_library(arguments: argparse.Namespace, python: str, log: Path) -> list[dict[str, Any]]:
+    """Every case of the log, after adding those for which there is time."""
+    checkout = arguments.library.resolve()
+    pip(python, "install", "allpairspy", "boto3", "filelock", "pytest-xdist")
+    paths = (ROOT / "tools", checkout / "src", checkout, ROOT)
+    options = [
+        f"--cases-log={log}",
+        f"--cases-minutes={arguments.minutes}",
+        f"--case-seconds={arguments.case_seconds}",
+        *(f"--cases-nki-version={version}" for version in arguments.nki_version),
+    ]
+    command = [python, "-m", "pytest", "-p", "library_cases", "-q", "--tb=short", *options]
+    subprocess.run(
+        [*command, "--disable-warnings", "-k", arguments.k, "test/integration"],
+        cwd=checkout,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))},
+    )
     cases = [json.loads(line) for line in log.read_text().splitlines()]
-    right = [case["findings"] for case in cases if case["matches"]]
-    for (severity, rule), count in Counter(
-        kind for findings in right for kind in {tuple(finding[:2]) for finding in findings}
-    ).most_common():
-        print(f"{count:4} {severity} {rule}")
-    errors = sum(any(finding[0] == "error" for finding in findings) for findings in right)
+    reasons = Counter(case["left_out"].rpartition("\n")[2][-90:] for case in cases)
+    for reason, count in reasons.most_common():
+        print(f"{count:5} left out: {reason}" if reason else f"{count:5} ran to the end")
+    return cases
+
+
+def judge_library(cases: list[dict[str, Any]], version: str) -> tuple[bool, str]:
+    """Of the runs that match their reference, none may get an error, and few any finding."""
+    runs = [run for case in cases for run in case["launches"] if run["nki_version"] == version]
+    kinds = [(run["outcome"], {tuple(found[:2]) for found in run["findings"]}) for run in runs]
+    print(f"NKI {version}:")
+    tally = Counter((outcome, *kind) for outcome, found in kinds for kind in found or [("clean",)])
+    for (outcome, *kind), count in sorted(tally.items()):
+        print(f"{count:5} {outcome}:", *kind)
+    matching = [found for outcome, found in kinds if outcome == "matches"]
+    right = [found for found in matching if REMOVED not in found]
+    errors = sum(any(severity == "error" for severity, _ in found) for found in right)
     flagged = sum(map(bool, right))
-    verdict = f"{len(right)} of {len(cases)} match; {errors} get an error, {flagged} any finding"
+    verdict = (
+        f"{len(matching)} of {len(runs)} match; {len(matching) - len(right)} use what AWS has "
+        f"removed; of the rest, {errors} get an error, {flagged} any finding"
+    )
     passed = bool(right) and not errors and flagged <= MOST_FLAGGED * len(right)
-    return passed, f"nki-library: {verdict}"
+    return passed, f"nki-library on NKI {version}: {verdict}"
 
 
 def main() -> int:
@@ -134,8 +154,13 @@ def main() -> int:
         default=os.environ.get(PYTHON_VARIABLE),
         help=f"a Python with torch, pytest and the workbench (default: ${PYTHON_VARIABLE})",
     )
-    parser.add_argument("--library", type=Path, help="a checkout of aws-neuron/nki-library")
-    parser.add_argument("--per-file", type=int, default=2, help="its cases from each test file")
+    library = parser.add_argument_group("nki-library")
+    library.add_argument("--library", type=Path, help="a checkout of aws-neuron/nki-library")
+    library.add_argument("--nki-version", nargs="+", choices=NKI_VERSIONS, default=VERSIONS)
+    library.add_argument("--minutes", type=float, default=10, help="of CPU time, for all cases")
+    library.add_argument("--case-seconds", type=float, default=8, help="for each stage of a case")
+    library.add_argument("--log", type=Path, help="keeps each case, so that a later run goes on")
+    library.add_argument("-k", default="", help="chooses cases, as pytest's -k does")
     arguments = parser.parse_args()
     chosen = arguments.python
     with tempfile.TemporaryDirectory(prefix="workbench-conformance-") as name:
@@ -144,9 +169,10 @@ def main() -> int:
         python = os.path.abspath(chosen) if chosen and os.sep in chosen else chosen
         python = python or make_environment(folder / "environment")
         if arguments.library:
-            pip(python, "install", "allpairspy", "boto3", "filelock", "pytest-xdist")
-            checkout = arguments.library.resolve()
-            results = [judge_library(checkout, python, arguments.per_file, folder)]
+            log = (arguments.log or folder / "cases.jsonl").resolve()
+            log.touch()
+            cases = run_library(arguments, python, log)
+            results = [judge_library(cases, version) for version in arguments.nki_version]
         else:
             results = [judge(each, python, fetch(each, python, folder)) for each in PROJECTS]
     for passed, verdict in results:
