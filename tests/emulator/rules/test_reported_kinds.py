@@ -286,6 +286,21 @@ def beside_a_register(x, bad):
 # Limits on operands
 
 
+def upper_indices(x, bad):
+    index = nl.zeros((64, 1), I32)[32:] if bad else nl.zeros((32, 1), I32)
+    return x.ap([[64, 32], [1, 32]], vector_offset=index)
+
+
+def gathering_by_upper_indices(x, bad):
+    return stored(nl.load(upper_indices(x, bad)))  # <-
+
+
+def adding_by_upper_indices(x, bad):
+    total = ones(TILE)
+    nisa.dma_compute(total, [total, upper_indices(x, bad)], nl.add)  # <-
+    return stored(total)
+
+
 def deep_scan(x, bad):
     data = ones((32, 4, 4, 4))[:, :2, :2, : 2 if bad else 4]
     nisa.tensor_tensor_scan(scan := sbuf(data.shape), data, data, 0.0, nl.add, nl.add)  # <-
@@ -392,6 +407,8 @@ def seeding(x, bad):
     ("kernel", "rule", "target", "version"),
     [
         (beside_a_register, "offset-beside-register", "trn2", "0.7"),
+        (gathering_by_upper_indices, "index-off-first-partition", "trn2", "0.6"),
+        (adding_by_upper_indices, "index-off-first-partition", "trn2", "0.8"),
         (deep_scan, "deep-operand", "trn2", "0.7"),
         (deep_sum, "deep-operand", "trn1", "0.8"),
         (transposing_into_blocks, "deep-operand", "trn2", "0.8"),

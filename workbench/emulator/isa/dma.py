@@ -30,7 +30,7 @@ from workbench.emulator.rules.operands import (
     expect_member,
     takes,
 )
-from workbench.emulator.rules.placement import index_tile
+from workbench.emulator.rules.placement import first_partition, index_tile
 
 _TRANSPOSE_ROWS = 16  # the DMA engines transpose this many rows at a time
 _TRANSPOSE_ALIGNMENT = 32  # bytes
@@ -71,6 +71,9 @@ def check_ends(call: Call, dst: Tensor, **sources: Tensor) -> None:
             _check_reach(call, label, src)
         if src._indirection is not None and src._space == "sbuf":
             call.broke("dma-from-run-time-offset", f"{label} lies at a run-time offset in SBUF")
+    for end in (dst, *sources.values()):
+        if end._region.indirect == "vector" and (start := first_partition(index_tile(end))):
+            call.broke("index-off-first-partition", f"vector_offset starts at partition {start}")
     if dst._region.buffer.row_bytes > _MOST_ELEMENTS:
         _check_reach(call, "dst", dst)
     if dst._indirection is not None and dst._space == "sbuf" and call.core.loops:

@@ -185,8 +185,7 @@ class Tensor(View):
             return ShiftedTile(self, other)
         return self._add(other)
 
-    def __radd__(self, other: Any) -> Any:
-        return self + other
+    __radd__ = __add__
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         """`np.exp(tile)` is `nl.exp(tile)`. This also serves `np.float32(2) * tile`."""

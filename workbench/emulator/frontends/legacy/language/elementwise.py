@@ -26,15 +26,13 @@ from workbench.emulator.frontends.nki import lowering
 from workbench.emulator.frontends.nki.lowering import in_dtype, is_number, nisa, op, with_scalar
 from workbench.emulator.machine.cores import report, stop
 from workbench.emulator.machine.memory import Tensor as Tile
+from workbench.emulator.numerics.operators import COMPARISONS, LOGICAL
 
 _ARITHMETIC = (
     *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
     *("add", "subtract", "multiply", "divide", "power", "mod", "fmod", "maximum", "minimum"),
 )
-_TESTS = (
-    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
-    *("logical_and", "logical_or", "logical_xor"),
-)
+_TESTS = COMPARISONS + LOGICAL
 _ACTIVATIONS = (
     *("abs", "square", "sign", "sqrt", "rsqrt", "exp", "log", "arctan", "tanh", "erf", "erf_dx"),
     *("relu", "sigmoid", "silu", "silu_dx", "softplus", "mish"),
