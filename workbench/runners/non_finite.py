@@ -52,6 +52,7 @@ class NonFinite(Watcher):
 
     def __init__(self) -> None:
         self._places: dict[Operand, bytes] = {}
+        self._has_scales = False
 
     def wants_operand(self, operand: Operand) -> bool:
         instruction = self.trace[operand.position]
@@ -59,6 +60,9 @@ class NonFinite(Watcher):
         return operand.role != "kept" or indirect or keeps_dst(instruction)
 
     def see(self, operand: Operand, values: np.ndarray) -> None:
+        self._has_scales |= self.trace[operand.position].traits.values_per_element > 1
+        if self._has_scales and values.dtype == np.uint8:  # MX scales travel so, and 255 is NaN
+            values = values.view(dtypes.float8_e8m0fnu.storage)
         if values.dtype.kind not in "iub" and not (finite := np.isfinite(to_float32(values))).all():
             bits = np.packbits([~finite, np.isnan(to_float32(values))])
             self._places[operand] = zlib.compress(bits.tobytes(), 1)

@@ -172,4 +172,17 @@ def test_padding_of_an_mx_factor_reaches_only_its_own_products(padded_factor, ke
         assert (run.output == 256).all() and run.findings == []
     else:
         assert np.isnan(run.output).any()
-        only(run.findings[:1], "uninitialized-read")
+        only(run.findings, "uninitialized-read")
+
+
+def test_a_nan_is_followed_through_an_mx_scale_to_what_made_it():
+    def kernel():
+        values = filled((32, 8), 100, nl.bfloat16)
+        nisa.activation(values, nl.exp, values)  # fault
+        data, scale = nl.ndarray((32, 2), nl.float8_e4m3fn_x4), filled((32, 2), 0, nl.uint8)
+        nisa.quantize_mx(data, values, scale)
+        moved, sums = load(scale), nl.ndarray((2, 2), nl.float32, nl.psum)
+        nisa.nc_matmul_mx(sums, data, data, moved, moved)
+        return store(nl.copy(sums))
+
+    only([f for f in findings(kernel, target="trn3") if f.rule == "non-finite"], "non-finite")
