@@ -3,7 +3,8 @@
 import pytest
 
 from workbench.analysis.checks import source
-from workbench.emulator.machine.replay import Watcher, replay
+from workbench.emulator.machine.replay import replay
+from workbench.emulator.machine.watchers import Watcher
 from workbench.runners import emulate
 
 

@@ -18,7 +18,8 @@ from workbench.core.trace import Instruction, Region, Trace
 from workbench.core.values import dtypes
 from workbench.core.values.comparing import index_of_largest
 from workbench.emulator.machine.memory import Tensor
-from workbench.emulator.machine.replay import Inputs, Operand, Sampler, Watcher, replay
+from workbench.emulator.machine.replay import Inputs, replay
+from workbench.emulator.machine.watchers import Operand, Sampler, Watcher
 from workbench.emulator.numerics.casts import to_float32
 
 _AWAY_FROM_ZERO = "Keep the operand away from zero, by adding an epsilon or with nl.maximum"

@@ -17,7 +17,8 @@ from workbench.analysis.dependence import element, last_write, sources
 from workbench.core.findings import ERROR, Finding, KernelError
 from workbench.core.trace import Instruction, Trace
 from workbench.core.values.nested import copy_arrays
-from workbench.emulator.machine.replay import Finished, Inputs, Operand, Watcher, replay
+from workbench.emulator.machine.replay import Inputs, replay
+from workbench.emulator.machine.watchers import Finished, Operand, Watcher
 from workbench.runners.dispatch import run_emulated
 from workbench.runners.non_finite import NonFinite
 from workbench.runners.run import Run

@@ -29,8 +29,9 @@ from workbench.emulator.machine.cores import (
     stop,
     user_stack,
 )
-from workbench.emulator.machine.memory import Indirection, LateView, Resolved, Tensor, index_in_use
+from workbench.emulator.machine.memory import Indirection, Tensor
 from workbench.emulator.machine.objects import NKIObject
+from workbench.emulator.machine.run_time_views import LateView, Resolved, index_in_use
 
 _PLAIN = frozenset((type(None), int, bool, str))
 

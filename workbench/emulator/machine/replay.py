@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from workbench.core.findings import Stack
 from workbench.core.platform.environment import Settings
@@ -21,248 +19,17 @@ from workbench.core.rules import RULES
 from workbench.core.trace import (
     ON_CHIP,
     Buffer,
-    Instruction,
     Region,
     Trace,
-    row_major_strides,
     whole,
 )
-from workbench.core.values import dtypes
-from workbench.core.values.arrays import PerRank, Spec, as_array, as_torch, is_array, is_torch
-from workbench.core.values.dtypes import DType, as_dtype, bool_
-from workbench.core.values.nested import map_parts, overlapping
+from workbench.core.values.arrays import PerRank
 from workbench.emulator.machine import cores
-from workbench.emulator.machine.call import Call, Issue, as_json, bound, named_by
+from workbench.emulator.machine.call import Issue, as_json, bound, named_by
 from workbench.emulator.machine.control_flow import NEEDS_DATA
-from workbench.emulator.machine.memory import Tensor, allocate, index_in_use, tensor_over
-
-
-def _is_foreign_dtype(value: Any) -> bool:
-    scalar_type = isinstance(value, type) and issubclass(value, np.generic)
-    return scalar_type or isinstance(value, np.dtype) or is_torch(value, "dtype")
-
-
-class HostValues:
-    """One rank's arguments and results."""
-
-    def __init__(self, core: cores.Core) -> None:
-        self._core = core
-        # By the argument's id: the argument, which keeps that id in use, its array and its tensor.
-        self._inputs: dict[int, tuple[Any, Any, Tensor]] = {}
-        self._dense: dict[tuple[int, int], tuple[np.ndarray, Tensor]] = {}  # by span of memory
-        self._specs: dict[str, Tensor] = {}
-        self._in_torch = False
-        self.inputs: list[tuple[Tensor, np.ndarray | None]] = []  # each buffer, and its values
-        self.returned: list[Tensor] = []
-
-    def to_device(self, value: Any, name: str) -> Any:
-        if isinstance(value, PerRank):
-            return self.to_device(value[self._core.rank], name)
-        if isinstance(value, Spec):
-            return self._spec_tensor(value, name)
-        if is_array(value) and not isinstance(value, Tensor):
-            return self._array_tensor(value, name)
-        if _is_foreign_dtype(value):
-            return self._dtype(value, name)
-        self._core.machine.front_end.check_argument(value, name)
-        # An object without tensors, such as a group of all the ranks, is walked once for them all.
-        plain = self._core.machine.shared.setdefault("objects without tensors", set())
-        converted = value if id(value) in plain else map_parts(self.to_device, value, name)
-        if converted is value:
-            plain.add(id(value))
-        return converted
-
-    @staticmethod
-    def _dtype(dtype: Any, name: str) -> DType:
-        try:
-            return as_dtype(dtype)
-        except TypeError as error:
-            raise TypeError(f"argument {name}: {error}") from None
-
-    def _new_input(self, value: np.ndarray | Spec, name: str) -> Tensor:
-        dtype, shape = self._dtype(value.dtype, name), value.shape or (1,)
-        contents = None if isinstance(value, Spec) else value
-        storage = allocate(self._core, shape, dtype, "shared_hbm", name, None, "input", contents)
-        self.inputs.append((tensor_over(storage, dtype), contents))
-        return self.inputs[-1][0]
-
-    def _spec_tensor(self, spec: Spec, name: str) -> Tensor:
-        if self._core.settings.computes:
-            raise TypeError(f"{name} is a Spec, which has no data: pass an array, or use estimate")
-        if name not in self._specs:
-            self._specs[name] = self._new_input(spec, name)
-        return self._specs[name]
-
-    def _array_tensor(self, value: Any, name: str) -> Tensor:
-        if id(value) not in self._inputs:
-            self._in_torch |= is_torch(value)
-            try:
-                array = np.asarray(as_array(value))
-            except TypeError as error:
-                raise TypeError(f"argument {name}: {error}") from None
-            self._inputs[id(value)] = value, array, self._tensor_for(array, name)
-        return self._inputs[id(value)][2]
-
-    def _tensor_for(self, array: np.ndarray, name: str) -> Tensor:
-        """Dense arrays over the very same bytes are views of one buffer, as checks must know."""
-        if not (array.flags.c_contiguous and array.dtype.isnative and array.size):
-            return self._new_input(array, name)
-        span = byte_bounds(array)
-        if span not in self._dense:
-            self._dense[span] = array, self._new_input(array, name)
-            return self._dense[span][1]
-        shape, dtype = array.shape or (1,), self._dtype(array.dtype, name)
-        return self._dense[span][1]._restride(shape, row_major_strides(shape), 0, dtype)
-
-    def share_memory(self) -> None:
-        """Dense arguments that overlap in part on the host do so on the device too."""
-        for group in overlapping(self._dense.values() if self._core.computes else ()):
-            spans = [byte_bounds(array) for array, _ in group]
-            start = spans[0][0]
-            memory = np.empty(max(high for _, high in spans) - start, np.uint8)
-            for (low, high), (_, tensor) in zip(spans, group, strict=True):
-                memory[low - start : high - start] = tensor._storage.bytes
-                tensor._storage.bytes = memory[low - start : high - start]
-
-    def to_host(self, value: Any, name: str = "") -> Any:
-        if not isinstance(value, Tensor):
-            return map_parts(self.to_host, value, name)
-        self._check_output(value)
-        self.returned.append(value)
-        self._core.machine.trace.outputs.append(value._region)
-        if not self._core.machine.computes:
-            return Spec(value.shape, value.dtype)
-        elements = np.require(value._elements(), requirements="C")
-        array = elements != 0 if value.dtype is dtypes.bool_ else elements
-        return as_torch(array) if self._in_torch else array
-
-    def _check_output(self, tensor: Tensor) -> None:
-        machine, buffer = self._core.machine, tensor._region.buffer
-        if tensor.is_indirect():
-            message = "the kernel returns an indirect view. Copy it to a tensor and return that"
-            raise RULES[cores.OPERAND].fatal(message, buffer.stack)
-        machine.trace.notes += machine.front_end.check_output(buffer)
-
-    def written(self) -> list[tuple[Any, Tensor]]:
-        """Each argument that the kernel stored to, with its tensor."""
-        inputs = self._inputs.values() if self._core.machine.computes else ()
-        return [(given, tensor) for given, _, tensor in inputs if tensor._storage.written]
-
-
-Role = Literal["read", "kept", "written"]  # kept is what dst held before
-
-
-class Operand(NamedTuple):
-    position: int
-    role: Role
-    number: int  # among the instruction's reads, or its writes
-
-
-class Finished(BaseException):
-    """Raised by a watcher that has seen enough."""
-
-
-class WatchedCall(Call):
-    def __init__(self, watcher: Watcher, op: str, core: cores.Core, attrs: dict[str, Any]) -> None:
-        super().__init__(op, core, attrs)
-        self.watcher = watcher
-        self.writes: tuple[Tensor, ...] | None = None  # until it has been issued
-        self._outer_error = sys.exception()
-
-    @property
-    def instruction(self) -> Instruction:
-        return self.core.machine.trace[self._position]
-
-    def issue(
-        self,
-        engine: str,
-        reads: tuple[Tensor, ...],
-        writes: tuple[Tensor, ...],
-        *rest: Any,
-        **attrs: Any,
-    ) -> bool:
-        computes = super().issue(engine, reads, writes, *rest, **attrs)
-        self.writes = writes
-        self.prepare(reads, writes)
-        if self.watcher.wants(self._position):
-            indices = (index_in_use(tensor) for tensor in reads + writes if tensor._indirection)
-            self._show("read", (*reads, *(i for i in indices if isinstance(i, Tensor))))
-            self._show("kept", writes[:1])
-        return computes
-
-    def prepare(self, reads: tuple[Tensor, ...], writes: tuple[Tensor, ...]) -> None:
-        """Called once the instruction is in the trace, before it computes."""
-
-    def _show(self, role: Role, tensors: tuple[Tensor, ...]) -> None:
-        for number, tensor in enumerate(tensors):
-            operand = Operand(self._position, role, number)
-            if self.watcher.wants_operand(operand):
-                self.watcher.see(operand, self.read(tensor))
-
-    def _finish(self) -> None:
-        super()._finish()
-        failed = sys.exception() is not self._outer_error
-        if self.writes is not None and not failed and self.watcher.wants(self._position):
-            self._show("written", self.writes)
-            self.watcher.done(self._position)
-
-
-class Watcher:
-    """Makes each instruction's `Call` in a replay, and so sees what that reads and writes."""
-
-    trace: Trace  # the one that is replayed
-    issued: Trace  # by this replay
-    results: list[tuple[Region, Tensor]]  # the outputs and the arguments, by their regions in it
-
-    def new_call(self, op: str, core: cores.Core, attrs: dict[str, Any]) -> Call:
-        return WatchedCall(self, op, core, attrs)
-
-    def wants(self, position: int) -> bool:
-        return True
-
-    def wants_operand(self, operand: Operand) -> bool:
-        return operand.role != "kept"
-
-    def see(self, operand: Operand, values: np.ndarray) -> None:
-        """`values` may be a view, which the kernel will change."""
-
-    def done(self, position: int) -> None:
-        """All of the instruction's operands have been seen."""
-
-    def result(self, region: Region, index: Any = ...) -> np.ndarray:
-        """Elements of an output or an argument, as the replay left them."""
-        tensor = next(tensor for own, tensor in self.results if own[:6] == region[:6])
-        values = self.values_of(tensor, index)
-        return values != 0 if tensor.dtype is bool_ else values
-
-    def values_of(self, tensor: Tensor, index: Any) -> np.ndarray:
-        return tensor._elements()[index]
-
-
-class Unwatched(Watcher):
-    """For a replay whose results alone are wanted."""
-
-    def new_call(self, op: str, core: cores.Core, attrs: dict[str, Any]) -> Call:
-        return Call(op, core, attrs)
-
-
-class Sampler(Watcher):
-    """Keeps chosen elements of chosen operands, which are given as flat indices."""
-
-    def __init__(self, chosen: Mapping[Operand, np.ndarray]) -> None:
-        self.values: dict[Operand, np.ndarray] = {}
-        self._chosen = chosen
-        self._positions = {operand.position for operand in chosen}
-
-    def wants(self, position: int) -> bool:
-        return position in self._positions
-
-    def wants_operand(self, operand: Operand) -> bool:
-        return operand in self._chosen
-
-    def see(self, operand: Operand, values: np.ndarray) -> None:
-        self.values[operand] = values.flat[self._chosen[operand]].astype(np.float64)
-
+from workbench.emulator.machine.host import HostValues
+from workbench.emulator.machine.memory import Tensor
+from workbench.emulator.machine.watchers import Finished, Watcher
 
 Inputs = tuple[Sequence[Any], Mapping[str, Any]]  # a kernel's arguments, by position and by name
 

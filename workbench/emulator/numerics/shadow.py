@@ -20,7 +20,7 @@ from workbench.core.values import dtypes
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.cores import Core
 from workbench.emulator.machine.memory import Storage, Tensor
-from workbench.emulator.machine.replay import Operand, Sampler, WatchedCall
+from workbench.emulator.machine.watchers import Operand, Sampler, WatchedCall
 from workbench.emulator.numerics.casts import EXACT
 from workbench.emulator.numerics.operators import OPERATORS
 

@@ -32,7 +32,7 @@ import numpy as np
 JOB, RESULT, STAGE, LOG, NEFF = "job", "result", "stage.txt", "full.log", "kernel.neff"
 PROTOCOL = 4  # of pickle, which each Python here has
 WAITING = "waiting for a free NeuronCore"
-NO_RUNTIME = "WORKBENCH_NO_RUNTIME"  # without it, the SDK stops after compiling, even on a device
+NO_RUNTIME = "WORKBENCH_NO_RUNTIME"  # the SDK then stops after compiling, even on a device
 POLL_SECONDS = 0.25
 _ALIASED = ".must_alias_input"  # ends the NEFF's name for an input that the kernel writes
 _STAGES = {

@@ -16,7 +16,7 @@ from workbench.core.findings import Line
 from workbench.core.trace import Instruction, Region, Trace, whole
 from workbench.core.values.comparing import index_of_largest
 from workbench.core.values.dtypes import FLOATS, as_dtype
-from workbench.emulator.machine.replay import Operand
+from workbench.emulator.machine.watchers import Operand
 from workbench.runners.non_finite import (
     NonFinite,
     in_words,

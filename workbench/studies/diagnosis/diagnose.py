@@ -22,7 +22,8 @@ from workbench.core.values.comparing import (
 )
 from workbench.core.values.dtypes import NARROW_FLOATS
 from workbench.core.values.nested import map_leaves
-from workbench.emulator.machine.replay import Sampler, replay
+from workbench.emulator.machine.replay import replay
+from workbench.emulator.machine.watchers import Sampler
 from workbench.emulator.numerics.shadow import Shadow
 from workbench.runners.dispatch import LAUNCH_OPTIONS, is_operation, plain_call
 from workbench.runners.non_finite import NonFinite, Origin, findings_at

@@ -20,7 +20,8 @@ from workbench.analysis.dependence import Wanted
 from workbench.core.findings import Finding, Line
 from workbench.core.trace import ON_CHIP, Buffer, Instruction, Region, Trace, whole
 from workbench.emulator.machine.call import Issue
-from workbench.emulator.machine.replay import Inputs, Program, Unwatched, Watcher, replay
+from workbench.emulator.machine.replay import Inputs, Program, replay
+from workbench.emulator.machine.watchers import Unwatched, Watcher
 from workbench.studies.correctness import Output, stored_to
 from workbench.studies.diagnosis import changes
 from workbench.studies.diagnosis.chain import Chain, Suspect

@@ -12,7 +12,8 @@ from workbench.emulator.machine import cores
 from workbench.emulator.machine.call import Call
 from workbench.emulator.machine.control_flow import Register
 from workbench.emulator.machine.layout import LayoutError
-from workbench.emulator.machine.memory import LateView, Tensor
+from workbench.emulator.machine.memory import Tensor
+from workbench.emulator.machine.run_time_views import LateView
 
 Rows = list[list[Any]]  # of a pattern: [stride, count]
 
