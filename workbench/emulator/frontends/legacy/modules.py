@@ -94,10 +94,10 @@ def _operations(*files: ModuleType) -> dict[str, Any]:
 def build_modules() -> dict[str, ModuleType]:
     """Each module by its full name, parents before children."""
     below = {
-        ".language": _operations(control, creation, elementwise, reductions) | _public(types),
-        ".language.constants": _public(types),
-        ".isa": _operations(arithmetic, movement, table) | _public(constants),
-        ".isa.constants": _public(constants),
+        ".language": _operations(control, creation, elementwise, reductions) | types.NAMES,
+        ".language.constants": types.NAMES,
+        ".isa": _operations(arithmetic, movement, table) | constants.NAMES,
+        ".isa.constants": constants.NAMES,
         ".typing": _public(typing_names),
         ".compiler": _public(compiler),
         ".compiler.sbuf": compiler.allocators("sbuf"),

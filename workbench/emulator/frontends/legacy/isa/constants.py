@@ -4,25 +4,15 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from workbench.emulator.isa.constants import get_nc_version
-from workbench.emulator.machine.objects import dge_mode, engine, nc_version, oob_mode, reduce_cmd
+from workbench.emulator.isa import constants as current
+from workbench.emulator.machine.objects import engine
 
-__all__ = [
-    "dge_mode",
-    "dma_engine",
-    "engine",
-    "fp32",
-    "get_nc_version",
-    "gpsimd_engine",
-    "nc_version",
-    "oob_mode",
-    "reduce_cmd",
-    "scalar_engine",
-    "tensor_engine",
-    "unknown_engine",
-    "vector_engine",
-]
-
-tensor_engine, vector_engine, scalar_engine = engine.tensor, engine.vector, engine.scalar
-gpsimd_engine, dma_engine, unknown_engine = engine.gpsimd, engine.dma, engine.unknown
 fp32 = SimpleNamespace(min=np.finfo(np.float32).min)
+
+_UNCHANGED = ("dge_mode", "engine", "get_nc_version", "nc_version", "oob_mode", "reduce_cmd")
+_ENGINES = ("tensor", "vector", "scalar", "gpsimd", "dma", "unknown")
+NAMES = {
+    **{name: getattr(current, name) for name in _UNCHANGED},
+    **{f"{name}_engine": engine[name] for name in _ENGINES},
+    "fp32": fp32,
+}

@@ -7,48 +7,17 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy import bool_, float16, float32, int8, int16, int32, uint8, uint16, uint32
 
 from workbench.core.values import dtypes
 from workbench.emulator.frontends.legacy.isa.constants import fp32
 from workbench.emulator.frontends.legacy.tensors.view import TFLOAT32, machine_dtype
+from workbench.emulator.frontends.nki.language import types as current
 from workbench.emulator.frontends.nki.language.creation import tile_size
-from workbench.emulator.frontends.nki.language.types import hbm, private_hbm, psum, sbuf, shared_hbm
 from workbench.emulator.numerics.casts import round_to_tfloat32
 
-__all__ = [
-    "bfloat16",
-    "bfp16",
-    "bool_",
-    "finfo",
-    "float8_e4m3",
-    "float8_e5m2",
-    "float16",
-    "float32",
-    "fp32",
-    "hbm",
-    "int8",
-    "int16",
-    "int32",
-    "private_hbm",
-    "psum",
-    "sbuf",
-    "shared_hbm",
-    "sizeinbytes",
-    "static_cast",
-    "tfloat32",
-    "tile_size",
-    "uint8",
-    "uint16",
-    "uint32",
-]
-
-bfloat16 = dtypes.bfloat16.storage
-float8_e4m3 = dtypes.float8_e4m3.storage
-float8_e5m2 = dtypes.float8_e5m2.storage
-tfloat32 = TFLOAT32
-
-bfp16 = SimpleNamespace(min=np.float32("-inf"))  # the reference gives its bits, 0xff80
+_OF_NUMPY = ("bool_", "float16", "float32", "int8", "int16", "int32", "uint8", "uint16", "uint32")
+_NARROW_FLOATS = ("bfloat16", "float8_e4m3", "float8_e5m2")
+_MEMORIES = ("hbm", "private_hbm", "psum", "sbuf", "shared_hbm")
 
 
 def sizeinbytes(dtype: Any) -> int:
@@ -66,3 +35,15 @@ def static_cast(input_data: Any, dtype: Any) -> Any:
     if dtype is TFLOAT32:
         return round_to_tfloat32(values.astype(np.float32))[()]
     return values.astype(dtype)[()]
+
+
+NAMES = {
+    **{name: getattr(np, name) for name in _OF_NUMPY},
+    **{name: getattr(dtypes, name).storage for name in _NARROW_FLOATS},
+    **{name: getattr(current, name) for name in _MEMORIES},
+    **{function.__name__: function for function in (finfo, sizeinbytes, static_cast)},
+    "bfp16": SimpleNamespace(min=np.float32("-inf")),  # the reference gives its bits, 0xff80
+    "fp32": fp32,
+    "tfloat32": TFLOAT32,
+    "tile_size": tile_size,
+}

@@ -20,9 +20,10 @@ ALL = slice(None)
 INTEGERS = (int, np.integer)
 
 
+@functools.lru_cache(maxsize=4096)
 def common_shape(first: Shape, second: Shape) -> Shape:
     try:
-        return first if first == second else np.broadcast_shapes(first, second)
+        return np.broadcast_shapes(first, second)
     except ValueError:
         stop(OPERAND, f"indices of shapes {first} and {second} do not broadcast")
 
@@ -38,39 +39,11 @@ def slice_range(part: slice, extent: int) -> range:
     return range(start, stop + extent if stop < 0 else stop, 1 if step is None else step)
 
 
-class Form:
-    """An index without its start. Kernels repeat a few, so each is worked out only once."""
-
-    __slots__ = ("high", "low", "shape", "steps")
-
-    def __init__(self, shape: Shape, steps: Shape) -> None:
-        self.shape, self.steps = shape, steps
-        reaches = [step * (count - 1) for count, step in zip(shape, steps, strict=True)]
-        self.low, self.high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
-
-
-_form = functools.lru_cache(maxsize=4096)(Form)
-
-
 @functools.lru_cache(maxsize=4096)
-def _with_axes(form: Form, kinds: tuple[type, ...]) -> Form:
-    """For a subscript that is all `None` and `:`, given by the types of its parts."""
-    old = list(zip(form.shape, form.steps, strict=True))
-    new = [old.pop(0) if kind is slice else (1, 0) for kind in kinds] + old
-    return _form(*zip(*new, strict=True))
-
-
-@functools.lru_cache(maxsize=4096)
-def _sum(first: Form, second: Form) -> Form:
-    extra = len(first.shape) - len(second.shape)
-    steps = map(operator.add, (0,) * -extra + first.steps, (0,) * extra + second.steps)
-    return _form(common_shape(first.shape, second.shape), tuple(steps))
-
-
-def _starting(form: Form, start: int) -> Index:
-    index = object.__new__(Index)
-    index.form, index.start = form, start
-    return index
+def _reach(shape: Shape, steps: Shape) -> tuple[int, int]:
+    """How far an index goes below its start, and above it. Kernels repeat a few."""
+    reaches = [step * (count - 1) for count, step in zip(shape, steps, strict=True)]
+    return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
 
 
 def _comparison(test: Callable[[Any, int], Any], sign: int = 1, gap: int = 0) -> Callable[..., Any]:
@@ -87,19 +60,11 @@ def _comparison(test: Callable[[Any, int], Any], sign: int = 1, gap: int = 0) ->
 class Index:
     """At each position of `shape`, `start` plus each coordinate times its axis's step."""
 
-    __slots__ = ("form", "start")
+    __slots__ = ("shape", "start", "steps")
     __array_ufunc__ = None  # so that a NumPy integer on the left defers to the methods here
 
     def __init__(self, shape: Shape, steps: Shape, start: int) -> None:
-        self.form, self.start = _form(shape, steps), start
-
-    @property
-    def shape(self) -> Shape:
-        return self.form.shape
-
-    @property
-    def steps(self) -> Shape:
-        return self.form.steps
+        self.shape, self.steps, self.start = shape, steps, start
 
     @classmethod
     def over(cls, values: range, shape: Shape, axis: int) -> Index:
@@ -121,7 +86,8 @@ class Index:
 
     def bounds(self) -> tuple[int, int]:
         """The least value and the greatest."""
-        return self.start + self.form.low, self.start + self.form.high
+        low, high = _reach(self.shape, self.steps)
+        return self.start + low, self.start + high
 
     def within(self, box: Sequence[range]) -> Index:
         """The part at the positions of `box`, whose first axes are this index's."""
@@ -130,8 +96,6 @@ class Index:
         return Index(tuple(map(len, box)), steps, start)
 
     def __getitem__(self, key: Any) -> Index:
-        if type(key) is tuple and key.count(None) + key.count(ALL) == len(key) > 0:
-            return _starting(_with_axes(self.form, tuple(map(type, key))), self.start)
         shape, steps, start, axis = [], [], self.start, 0
         for part in key if type(key) is tuple else (key,):
             if part is None:
@@ -161,10 +125,12 @@ class Index:
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, INTEGERS):
-            return _starting(self.form, self.start + int(other))
+            return Index(self.shape, self.steps, self.start + int(other))
         if type(other) is not Index:
             return NotImplemented
-        return _starting(_sum(self.form, other.form), self.start + other.start)
+        extra = len(self.shape) - len(other.shape)
+        steps = map(operator.add, (0,) * -extra + self.steps, (0,) * extra + other.steps)
+        return Index(common_shape(self.shape, other.shape), tuple(steps), self.start + other.start)
 
     def __mul__(self, factor: Any) -> Any:
         if type(factor) is Index:

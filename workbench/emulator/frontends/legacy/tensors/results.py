@@ -74,8 +74,6 @@ def check_shapes(dst: View, src: View) -> None:
 
 def paired(dst: View, src: View, mask: Any = None) -> tuple[View, View]:
     """Both at one shape, where views allow it. That is a stored tile's, if it suits the mask."""
-    if dst.shape == src.shape:
-        return dst, src
     check_shapes(dst, src)
     follows_src = src._on_chip and not dst._on_chip
     if isinstance(mask, Mask) and len(dst.shape) != len(src.shape):
@@ -170,8 +168,6 @@ class Operation:
     repeats_from: tuple[View, ...] = ()
 
     def parts(self) -> list[tuple[Box, Box]]:
-        if self.boxes is WHOLE:
-            return [(None, None)]
         place = self.place
         return [(box, box if place is None or box is None else place(box)) for box in self.boxes]
 

@@ -45,9 +45,8 @@ def subscript(view: V, key: Any) -> V:
             start = low = high = part
             forms.append(None)
         elif type(part) is Index:
-            start = part.start
-            low, high = start + part.form.low, start + part.form.high
-            forms.append(part.form)
+            (low, high), start = part.bounds(), part.start
+            forms.append((part.shape, part.steps))
         elif type(part) is slice and part.step is None:
             start = low = 0 if part.start is None else part.start
             high = extent if part.stop is None else part.stop
