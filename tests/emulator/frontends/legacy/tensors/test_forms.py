@@ -244,6 +244,17 @@ def test_each_block_is_a_tile_of_its_own_made_at_first_use():
     assert names == [f"halves{at}" for at in ([7, 0], [7, 1], [8, 0], [8, 1], [9, 0])]
 
 
+def test_an_index_may_run_backwards_through_blocks():
+    def kernel(x):
+        blocks = nl.ndarray((2, nl.par_dim(16), 16), x.dtype)
+        for i in nl.affine_range(2):
+            blocks[i] = nl.load(x[nl.ds(16 * i, 16)])
+        i_p, i_b, i_f = nl.mgrid[0:16, 0:2, 0:16]
+        return stored(blocks[1 - i_b, i_p, i_f])
+
+    assert_near(clean_output(wb.run(kernel, X)), X.reshape(2, 16, 16)[::-1].swapaxes(0, 1))
+
+
 @pytest.mark.parametrize("start", [None, 5.0])
 def test_loop_reduce_combines_into_what_it_is_assigned_to(start):
     def reduce(x):

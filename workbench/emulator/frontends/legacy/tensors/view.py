@@ -251,18 +251,14 @@ class View:
 
     def _axes_of_many_instructions(self) -> list[int]:
         """The axes that cross blocks or the columns of an index tile, which no instruction does."""
-        if not (
-            self._gather or (self._memory.block_shape and max(self._strides) >= self._block_size())
-        ):
-            return []
-        steps = zip(self.shape, self._strides, strict=True)
-        limit = self._block_size() if self._memory.block_shape else math.inf
-        axes = [
-            axis for axis, (count, step) in enumerate(steps) if count > 1 and abs(step) >= limit
-        ]
+        axes = self._axes_across_blocks(self.shape) if self._memory.block_shape else []
         if self._gather is not None:
             axes += [axis for axis, step in enumerate(self._gather.index._strides) if axis and step]
         return axes
+
+    def _axes_across_blocks(self, shape: Shape) -> list[int]:
+        size, steps = self._block_size(), enumerate(zip(shape, self._strides, strict=True))
+        return [axis for axis, (count, step) in steps if count > 1 and abs(step) >= size]
 
     def _block_size(self) -> int:
         return self._memory.tile_size * self._memory.dtype.itemsize // self._dtype.itemsize
@@ -305,9 +301,8 @@ class View:
             shape = tuple(map(len, box))
         number = 0
         if memory.block_shape:
-            size = self._block_size()
-            number, offset = divmod(offset, size)
-            if max(strides) >= size and _spans_blocks(shape, strides, size):
+            number, offset = divmod(offset, self._block_size())
+            if self._axes_across_blocks(shape):
                 stop("not-emulated", "only a copy can take an operand that spans blocks")
         program = memory.launch.program
         block = memory.blocks.get(number)
@@ -375,10 +370,6 @@ class View:
         return Indirection(
             "vector" if len(rows) > 1 else "scalar", tile, gather.stride, gather.last
         )
-
-
-def _spans_blocks(shape: Shape, strides: Shape, size: int) -> bool:
-    return any(count > 1 and step >= size for count, step in zip(shape, strides, strict=True))
 
 
 def _follow_dependencies(program: Program, block: Block, key: Any, use: int) -> None:
