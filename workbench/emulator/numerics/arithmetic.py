@@ -184,11 +184,8 @@ def store_checked(
 ) -> None:
     """Store the last of `stages`, the float32 values that `steps` went through from `data`."""
     result = stages[-1]
-    if not dst.dtype.is_integer:
-        casts.store(call, dst, result)
-        return
-    known = casts.bounds(result)
-    if _gives_integers(steps):
+    known = casts.bounds(result) if dst.dtype.is_integer else None
+    if known is not None and _gives_integers(steps):
         operands = [data, *(step.operand for step in steps)]
         if (
             not _small(known)

@@ -1,5 +1,6 @@
 """The operators and activation functions that instructions take, by their names in `nl`."""
 
+import functools
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -127,10 +128,7 @@ def reduce_along(operator: Operator, values: np.ndarray, axis: int) -> np.ndarra
         return getattr(np, operator.name).reduce(values != 0, axis).astype(values.dtype)
     if operator.name == "average":
         return values.mean(axis)
-    result, *rest = np.moveaxis(values, axis, 0)
-    for part in rest:
-        result = operator.apply(result, part)
-    return result
+    return functools.reduce(operator.apply, np.moveaxis(values, axis, 0))
 
 
 class ChainLink(NamedTuple):

@@ -14,7 +14,7 @@ from workbench.core.values import dtypes
 from workbench.core.values.dtypes import DType
 from workbench.emulator.frontends.legacy.tensors import operands
 from workbench.emulator.frontends.legacy.tensors.indices import Box, boxes_of, free_axes_of
-from workbench.emulator.frontends.legacy.tensors.operands import rows_of, tile_of, whole_rows
+from workbench.emulator.frontends.legacy.tensors.operands import tile_of, whole_rows
 from workbench.emulator.frontends.legacy.tensors.results import compute
 from workbench.emulator.frontends.legacy.tensors.view import View
 from workbench.emulator.frontends.nki.lowering import nisa
@@ -86,7 +86,7 @@ def hold_row(name: str, mask: Any = None, dtype: Any = None, **given: Any) -> Vi
         mask,
         data.shape,
         free_axes_of(data.shape) if row.takes_rows else (),
-        place=(lambda box: rows_of(box, row.width)) if row.width else None,
+        place=(lambda box: (box[0], range(row.width))) if row.width else None,
         converts=row.dtype is None,
         accumulators=(tiles["operand1"],) if adds_onto else (),
     )

@@ -9,6 +9,7 @@ import linecache
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -57,14 +58,14 @@ def _comparison(test: Callable[[Any, int], Any], sign: int = 1, gap: int = 0) ->
     return method
 
 
+@dataclass(slots=True, eq=False)
 class Index:
     """At each position of `shape`, `start` plus each coordinate times its axis's step."""
 
-    __slots__ = ("shape", "start", "steps")
+    shape: Shape
+    steps: Shape
+    start: int
     __array_ufunc__ = None  # so that a NumPy integer on the left defers to the methods here
-
-    def __init__(self, shape: Shape, steps: Shape, start: int) -> None:
-        self.shape, self.steps, self.start = shape, steps, start
 
     @classmethod
     def over(cls, values: range, shape: Shape, axis: int) -> Index:
@@ -72,9 +73,6 @@ class Index:
         steps = [0] * len(shape)
         steps[axis] = values.step if len(values) > 1 else 0
         return cls(shape, tuple(steps), values.start)
-
-    def __repr__(self) -> str:
-        return f"Index(shape={self.shape}, steps={self.steps}, start={self.start})"
 
     @property
     def ndim(self) -> int:

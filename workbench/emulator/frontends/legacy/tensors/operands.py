@@ -121,11 +121,6 @@ def column_of(value: Any, label: str, data: View, across_partitions: bool = Fals
     return operand._mapped((partitions, 1), [(0, 0, 1)] * (operand.shape[0] > 1))
 
 
-def rows_of(box: indices.Box, width: int = 1) -> indices.Box:
-    """The same partitions of a tile of another width."""
-    return None if box is None else (box[0], range(width))
-
-
 def whole_rows(tile: View, box: indices.Box) -> indices.Box:
     """The same partitions of another tile, with all of its free dimensions."""
     return box and (box[0], *map(range, tile.shape[1:]))
@@ -142,7 +137,7 @@ def read_column(operand: Any, box: indices.Box, as_float32: bool = True) -> Any:
     """The engines take a column of arithmetic as float32."""
     if not isinstance(operand, View):
         return operand
-    tile = operand._read(rows_of(box))
+    tile = operand._read(whole_rows(operand, box))
     return in_dtype(tile, dtypes.float32) if as_float32 else tile
 
 
@@ -164,7 +159,7 @@ def as_bits(tile: Tile, dtype: DType) -> Tile:
 
 
 def write_column(operand: View | None, box: indices.Box) -> Tile | None:
-    return None if operand is None else operand._write(rows_of(box))
+    return None if operand is None else operand._write(whole_rows(operand, box))
 
 
 def read_pair(first: View, second: View, box: indices.Box) -> tuple[Tile, Tile]:

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -28,17 +29,15 @@ READ, UPDATE, WRITE, PRODUCT = range(4)
 Place = Callable[[Shape], tuple[int, int]]  # a block's index to its (partition, byte)
 
 
+@dataclass(slots=True, eq=False)
 class Block:
     """A tile of the machine, and what has been done to it."""
 
-    __slots__ = ("awaits_initial", "loop_reduced", "preloaded", "tile", "written_at")
-
-    def __init__(self, tile: Tile) -> None:
-        self.tile = tile
-        self.awaits_initial = False
-        self.written_at: dict[Any, int] = {}  # by view, within parallel loops
-        self.preloaded = False  # whether it holds values that are neither products nor zeros
-        self.loop_reduced: set[Any] | None = None  # the views that `nl.loop_reduce` has started
+    tile: Tile
+    awaits_initial: bool = False
+    written_at: dict[Any, int] = field(default_factory=dict)  # by view, within parallel loops
+    preloaded: bool = False  # whether it holds values that are neither products nor zeros
+    loop_reduced: set[Any] | None = None  # the views that `nl.loop_reduce` has started
 
 
 class Memory:
