@@ -21,7 +21,6 @@ EXACT: ContextVar[bool] = ContextVar("exact", default=False)
 Bounds = tuple[float, float]
 
 _FLOAT32 = np.dtype(np.float32)
-_LARGE_TILE = 2**14
 _E4M3FN_ROUNDS_TO_NAN = 464  # halfway from the largest value, 448, to the code that means NaN
 
 
@@ -33,30 +32,11 @@ def to_float32(values: Any) -> Any:
     storage = values.dtype
     if storage == _FLOAT32:
         return values
-    if storage == dtypes.bfloat16.storage and values.ndim:
-        return _widen_bfloat16(values)
+    if storage == dtypes.bfloat16.storage and values.strides[-1:] == (values.itemsize,):
+        return values.astype(np.float32, order="C")  # along unbroken rows, faster than a table
     if storage.itemsize <= 2 and storage.kind not in "iub" and values.ndim:
         return _by_table(values, _FLOAT32)
     return values.astype(np.float32)
-
-
-def _widen_bfloat16(values: np.ndarray) -> np.ndarray:
-    """Zero-extend into words that sit two bytes further on, which also shifts each left by 16."""
-    memory = np.empty(values.size + 1, "<f4")
-    memory[0] = 0
-    np.ndarray(values.shape, "<u4", memory, 2)[...] = values.view(np.uint16)
-    return memory[:-1].reshape(values.shape)
-
-
-def _round_to_bfloat16(values: np.ndarray) -> np.ndarray:
-    """Twice as fast as ml_dtypes' cast on a large tile, but a NaN could carry into the sign."""
-    bits = values.view(np.uint32)
-    rounded = bits >> 16
-    rounded &= 1
-    rounded += bits
-    rounded += 0x7FFF
-    rounded >>= 16
-    return rounded.astype(np.uint16).view(dtypes.bfloat16.storage)
 
 
 def _by_table(values: np.ndarray, storage: np.dtype[Any]) -> np.ndarray:
@@ -127,9 +107,6 @@ def from_float32(
         return values
     if dtype is dtypes.tfloat32:
         return round_to_tfloat32(values)
-    large = values.size >= _LARGE_TILE and values.dtype == _FLOAT32
-    if dtype is dtypes.bfloat16 and large and not np.isnan(values.max()):
-        return _round_to_bfloat16(values)
     if dtype is dtypes.float8_e4m3fn:
         _check_e4m3fn(call, values)
     elif dtype.is_packed:
