@@ -365,7 +365,7 @@ def takes(
 
         def check(call: Call, given: dict[str, Any]) -> None:
             if given.keys() >= required and known.issuperset(given):  # or else the body raises
-                if call.name:
+                if call.name and not call.core.pinned_stack:  # a `LateView` is checked each time
                     claim_name("repeated-instruction-name", call.name)
                 if needs is not None:
                     expect_available(call, needs, "this instruction")

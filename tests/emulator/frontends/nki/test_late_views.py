@@ -64,7 +64,9 @@ def test_a_stride_and_a_count_change_with_each_iteration():
 
         def body(i):
             part = nl.zeros((4, 8), x.dtype)
-            nisa.dma_copy(part.ap([[8, 4], [1, i + 1]]), x.ap([[8, 4], [3 - i, i + 1]], offset=1))
+            nisa.dma_copy(
+                part.ap([[8, 4], [1, i + 1]]), x.ap([[8, 4], [3 - i, i + 1]], offset=1), name="part"
+            )
             nisa.tensor_tensor(total, total, part, nl.add)
 
         nl.fori_loop(0, 4, body)
