@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -121,7 +122,7 @@ def run_library(arguments: argparse.Namespace, python: str, log: Path) -> list[d
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))},
     )
     cases = [json.loads(line) for line in log.read_text().splitlines()]
-    reasons = Counter(case["left_out"].rpartition("\n")[2][-90:] for case in cases)
+    reasons = Counter(re.split("Skipped: |\n", case["left_out"])[-1][:80] for case in cases)
     for reason, count in reasons.most_common():
         print(f"{count:5} left out: {reason}" if reason else f"{count:5} ran to the end")
     return cases
