@@ -125,7 +125,7 @@ class Written:
             self._spans[tile] = first, last + 1 if consumed else _NEVER
 
     def leaves_gaps(self, region: Region) -> bool:
-        """One predicated copy is taken to, and a second to fill them, unless a run knows better."""
+        """One predicated copy is taken to leave gaps, and a second to fill them."""
         places = self.predicated.setdefault(region.buffer, set())
         is_first = region.layout not in places
         places.add(region.layout)

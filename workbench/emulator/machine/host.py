@@ -8,9 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from workbench.core.rules import RULES
-from workbench.core.trace import (
-    row_major_strides,
-)
+from workbench.core.trace import row_major_strides
 from workbench.core.values import dtypes
 from workbench.core.values.arrays import PerRank, Spec, as_array, as_torch, is_array, is_torch
 from workbench.core.values.dtypes import DType, as_dtype

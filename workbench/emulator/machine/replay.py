@@ -16,13 +16,7 @@ from workbench.core.platform.environment import Settings
 from workbench.core.platform.ops import OPS
 from workbench.core.process.temporary_settings import old_objects_unscanned
 from workbench.core.rules import RULES
-from workbench.core.trace import (
-    ON_CHIP,
-    Buffer,
-    Region,
-    Trace,
-    whole,
-)
+from workbench.core.trace import ON_CHIP, Buffer, Region, Trace, whole
 from workbench.core.values.arrays import PerRank
 from workbench.emulator.machine import cores
 from workbench.emulator.machine.call import Issue, as_json, bound, named_by

@@ -8,11 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from workbench.core.trace import (
-    Instruction,
-    Region,
-    Trace,
-)
+from workbench.core.trace import Instruction, Region, Trace
 from workbench.core.values.dtypes import bool_
 from workbench.emulator.machine import cores
 from workbench.emulator.machine.call import Call
